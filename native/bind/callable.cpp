@@ -1,0 +1,154 @@
+#include "bind/callable.hpp"
+
+#include <nanobind/stl/tuple.h>
+
+#include "bind/job.hpp"
+#include "bind/session.hpp"
+
+namespace starloom {
+namespace {
+
+CType to_c_type(nb::handle description) {
+    if (description.is_none()) return {};
+    auto [passing, kind, size] = nb::cast<std::tuple<nb::str, nb::str, int>>(description);
+    return {passing.c_str()[0], kind.c_str()[0], size};
+}
+
+std::unique_ptr<Plan> to_plan(nb::handle description) {
+    auto plan = std::make_unique<Plan>();
+    for (nb::handle slot : description.attr("slots")) {
+        Parameter parameter = make_parameter(slot.attr("label"), slot.attr("mode"));
+        parameter.source = nb::cast<int>(slot.attr("source"));
+        parameter.default_value = slot.attr("default");
+        parameter.c_type = to_c_type(slot.attr("c_type"));
+        plan->parameters.push_back(std::move(parameter));
+    }
+    nb::object keywords = description.attr("keywords");
+    if (nb::len(keywords)) plan->keywords = keywords;
+    return plan;
+}
+
+PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
+    return translate_errors([&] {
+        if (!nb::inst_ready(self)) throw std::runtime_error("this task was never initialised");
+        Callable& callable = *nb::inst_ptr<Callable>(self);
+        const size_t positional_count = PyTuple_GET_SIZE(args);
+        SmallVector<PyObject*, 16> given;
+        for (size_t i = 0; i < positional_count; ++i) given.push_back(PyTuple_GET_ITEM(args, i));
+        nb::object keywords;
+        if (kwargs && PyDict_GET_SIZE(kwargs)) {
+            keywords = checked(PySequence_Tuple(kwargs));
+            PyObject* value;
+            for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, nullptr, &value);) {
+                given.push_back(value);
+            }
+        }
+        const Plan& plan = callable.body->plan_for(positional_count, keywords);
+        Call request{self, callable, plan, given.begin()};
+        // A runtime can close while a call is being prepared for it.
+        while (Session* session = Session::active()) {
+            if (nb::object future = session->submit(request)) return future;
+        }
+        return run_inline(request);
+    });
+}
+
+template <class Visit>
+int for_each_reference(PyObject* self, Visit&& visit) {
+    if (!nb::inst_ready(self)) return 0;
+    Callable& callable = *nb::inst_ptr<Callable>(self);
+    if (int stop = visit(callable.body_owner)) return stop;
+    if (int stop = visit(callable.after)) return stop;
+    if (Body* body = callable.owned_body.get()) {
+        for (nb::object* reference : {&body->function, &body->planner, &body->error_for}) {
+            if (int stop = visit(*reference)) return stop;
+        }
+    }
+    return 0;
+}
+
+int traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    return for_each_reference(
+        self, [&](nb::object& object) { return object ? visit(object.ptr(), arg) : 0; });
+}
+
+int clear(PyObject* self) {
+    return for_each_reference(self, [](nb::object& object) { return object.reset(), 0; });
+}
+
+}  // namespace
+
+Parameter make_parameter(nb::handle label, nb::handle mode) {
+    Parameter parameter;
+    parameter.label = nb::borrow(label);
+    if (mode.is_none()) return parameter;
+    parameter.declared = true;
+    parameter.mode = static_cast<Mode>(nb::cast<int>(mode.attr("_code")));
+    if (parameter.mode == Mode::Reduce) parameter.reduction = nb::borrow(mode);
+    return parameter;
+}
+
+// The planner runs Python, so another thread may fill the same entry meanwhile. Jobs point into
+// plans, so an entry is never replaced.
+const Plan& Body::plan_for(size_t positional_count, nb::handle keywords) {
+    if (!keywords) {
+        if (positional_count < positional_plans_.size() && positional_plans_[positional_count]) {
+            return *positional_plans_[positional_count];
+        }
+        auto plan = to_plan(planner(positional_count, nb::tuple()));
+        if (positional_count >= positional_plans_.size()) {
+            positional_plans_.resize(positional_count + 1);
+        }
+        auto& entry = positional_plans_[positional_count];
+        if (!entry) entry = std::move(plan);
+        return *entry;
+    }
+    nb::object key = nb::make_tuple(positional_count, keywords);
+    if (PyObject* index = PyDict_GetItem(keyword_plan_index_.ptr(), key.ptr())) {
+        return *keyword_plans_[PyLong_AsSize_t(index)];
+    }
+    auto plan = to_plan(planner(positional_count, keywords));
+    const Plan& result = *keyword_plans_.emplace_back(std::move(plan));
+    keyword_plan_index_[key] = keyword_plans_.size() - 1;
+    return result;
+}
+
+void bind_callable(nb::module_& module) {
+    static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call)},
+                                  {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+                                  {Py_tp_clear, reinterpret_cast<void*>(clear)},
+                                  {0, nullptr}};
+    using namespace nb::literals;
+    nb::class_<Callable>(module, "Callable", nb::type_slots(slots))
+        .def(
+            "__init__",
+            [](Callable* self, nb::str name, nb::object function, nb::object planner,
+               uintptr_t address, nb::object returns, nb::object error_for) {
+                auto body = std::make_unique<Body>();
+                body->name = name;
+                body->function = function;
+                body->planner = planner;
+                body->address = reinterpret_cast<void*>(address);
+                body->returns = to_c_type(returns);
+                if (!error_for.is_none()) body->error_for = error_for;
+                new (self) Callable;
+                self->body = body.get();
+                self->owned_body = std::move(body);
+            },
+            "name"_a, "function"_a, "planner"_a, "address"_a = 0, "returns"_a = nb::none(),
+            "error_for"_a = nb::none())
+        .def(
+            "_with_options",
+            [](nb::pointer_and_handle<Callable> self, int64_t priority, nb::tuple after) {
+                auto* copy = new Callable;
+                copy->body = self.p->body;
+                copy->body_owner = nb::borrow(self.h);
+                copy->priority = priority;
+                if (after.size()) copy->after = after;
+                return copy;
+            },
+            nb::rv_policy::take_ownership);
+}
+
+}  // namespace starloom

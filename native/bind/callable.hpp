@@ -1,0 +1,67 @@
+// What `@sl.task` makes.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "bind/python.hpp"
+#include "engine/task.hpp"
+
+namespace starloom {
+
+// A C parameter or result, as starloom.runtime.native describes it.
+struct CType {
+    char passing = 0;  // 'v' by value, '*' pointer, 'a' sl_array; 0 for a void result
+    char kind = 0;     // NumPy's letter, 'S' for char, or 0 if unknown
+    int size = 0;
+};
+
+// One argument of the body, for one way of calling it.
+struct Parameter {
+    nb::object label;  // "gemm() argument 'c'"
+    Mode mode = Mode::In;
+    bool declared = false;  // the mode is the user's, so any object is tracked
+    nb::object reduction;
+    int source = -1;  // its place among the caller's arguments; -1 means `default_value`
+    nb::object default_value;
+    CType c_type;
+};
+
+// How a call with so many positional arguments and these keywords maps onto the body.
+// Python works that out once; see starloom.runtime.signature.
+struct Plan {
+    std::vector<Parameter> parameters;
+    nb::object keywords;  // names of the last parameters, or null
+};
+
+Parameter make_parameter(nb::handle label, nb::handle mode);
+
+struct Body {
+    nb::object name;
+    nb::object function;  // for a native body, only what keeps the code alive
+    nb::object planner;
+    void* address = nullptr;  // set for a native body
+    CType returns;
+    nb::object error_for;  // makes an exception of a native body's non-zero result
+    TaskKind kind;
+
+    const Plan& plan_for(size_t positional_count, nb::handle keywords);
+
+  private:
+    std::vector<std::unique_ptr<Plan>> positional_plans_;
+    std::vector<std::unique_ptr<Plan>> keyword_plans_;
+    nb::dict keyword_plan_index_;
+};
+
+// A body with per-call options.
+struct Callable {
+    Body* body = nullptr;
+    std::unique_ptr<Body> owned_body;
+    nb::object body_owner;  // the Callable that these options came from
+    int64_t priority = 0;
+    nb::object after;  // a tuple of futures, or null
+};
+
+void bind_callable(nb::module_& module);
+
+}  // namespace starloom

@@ -1,0 +1,88 @@
+// One call to a task, from submission until its references are dropped.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "bind/callable.hpp"
+#include "bind/future.hpp"
+#include "exec/c_call.hpp"
+#include "exec/executor.hpp"
+
+namespace starloom {
+
+class Reductions;
+
+// A call as the user made it.
+struct Call {
+    nb::handle object;  // of the callable
+    Callable& callable;
+    const Plan& plan;
+    PyObject* const* given;
+};
+
+struct Job : Work {
+    struct Argument {
+        PyObject* object;  // a strong reference
+        bool plain;        // no array, future or runtime data in it: the body gets it as it is
+    };
+    struct BufferUse {
+        PyObject* owner;  // the array that owns the memory
+        int references;   // to the owner, that are there because of this use
+    };
+
+    struct Recycle {
+        void operator()(Job* job) const;
+    };
+    using Owner = std::unique_ptr<Job, Recycle>;
+    static Owner make();
+    ~Job();
+
+    // Null for the runtime's own jobs, which only carry an order.
+    Body* body = nullptr;
+    const Plan* plan = nullptr;
+    nb::object callable;
+    nb::object future_object;
+    nb::object context;  // the submitter's context variables, NumPy's error state among them
+    nb::object code;     // with `instruction`, where it was submitted
+    int instruction = 0;
+
+    SmallVector<Argument, 6> arguments;  // one per parameter of the plan
+    std::vector<nb::object> kept;        // whatever else must stay alive
+    std::vector<std::pair<nb::object, const Parameter*>> copied_containers;
+    SmallVector<PyObject*, 2> written;
+    SmallVector<Future*, 2> needs;
+    SmallVector<BufferUse, 4> buffers;
+
+    std::unique_ptr<CCall> c_call;  // set if a native body's arguments were all known
+    uint64_t c_result = 0;
+    nb::object result;  // until it is published
+
+    Future& future() const { return *reinterpret_cast<Future*>(future_object.ptr()); }
+    nb::object site() const;
+    // The cause of whatever keeps it from running, or null. Needs no GIL.
+    PyObject* obstacle() const;
+    // Makes what the job was to write bad, and keeps that memory from being reused meanwhile.
+    Fault make_fault(nb::handle cause) const;
+
+    // Calls the body with the GIL held, and returns its result or throws its exception.
+    nb::object invoke(Reductions* reductions, int64_t& result_bytes);
+    // Calls a prepared native body without the GIL. False means it failed: see `native_result`.
+    bool invoke_native() noexcept;
+    nb::object native_result() const;
+    // Gives the future the result of a finished job, unless it has its outcome already.
+    void publish_result();
+
+  private:
+    bool out_of_memory_ = false;
+};
+
+PyObject* cause_of(const Fault& fault);
+// Drops the references of faults that the engine has let go of.
+void bury_faults();
+
+// Whether this thread is inside a task's body.
+bool in_task();
+nb::object run_inline(const Call& call);
+
+}  // namespace starloom

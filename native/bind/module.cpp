@@ -1,0 +1,85 @@
+#define STARLOOM_IMPORTS_NUMPY
+#include <nanobind/stl/string_view.h>
+#include <pthread.h>
+
+#include "bind/session.hpp"
+#include "kernels/tiles.hpp"
+
+using namespace starloom;
+using namespace nb::literals;
+
+namespace {
+
+void bind_session(nb::module_& module) {
+    nb::class_<Lease>(module, "Lease")
+        .def_ro("value", &Lease::value)
+        .def("release", [](Lease& self) {
+            self.release();
+            self.value = nb::none();
+        });
+
+    nb::class_<Session>(module, "Session")
+        .def(nb::init<int, std::string_view, uint64_t, nb::object>())
+        .def("open", [](nb::pointer_and_handle<Session> self,
+                        bool shared) { self.p->open(self.h, shared); })
+        .def("close", &Session::close, "cancel"_a, "revoke_all_holds"_a)
+        .def_prop_ro("closed", &Session::closed)
+        .def_prop_ro("inherited", &Session::inherited)
+        .def_prop_ro("interrupted_twice", &Session::interrupted_twice)
+        .def_prop_ro("runs_this_thread", &Session::runs_this_thread)
+        .def_prop_ro("opened_by_this_thread", &Session::opened_by_this_thread)
+        .def("drain", &Session::drain)
+        .def("wait_for_callbacks", &Session::wait_for_callbacks)
+        .def("forgive", &Session::forgive)
+        .def("take_failure", &Session::take_failure)
+        .def("failure_count", &Session::failure_count)
+        .def(
+            "lease",
+            [](Session& self, nb::handle data, nb::handle mode, nb::str label, bool checked) {
+                return new Lease(self, data, make_parameter(label, mode), checked);
+            },
+            "data"_a.none(), "mode"_a, "label"_a, "checked"_a, nb::rv_policy::take_ownership)
+        .def("counts", [](Session& self) {
+            Executor::Counts counts = self.usable_executor().counts();
+            return nb::make_tuple(counts.submitted, counts.finished, counts.ran, counts.makespan_s);
+        });
+
+    module.def("active_session", [] {
+        Session* session = Session::active();
+        return session ? nb::borrow(session->object()) : nb::none();
+    });
+    module.def("in_task", in_task);
+}
+
+void bind_kernels(nb::module_& module) {
+    module.def("tile_kernels", [](nb::callable address_of) {
+        use_blas([&](const char* name) {
+            return reinterpret_cast<void*>(nb::cast<uintptr_t>(address_of(name)));
+        });
+        nb::dict kernels;
+        for (const TileKernel& kernel : tile_kernels()) {
+            kernels[kernel.name] = nb::capsule(kernel.function, kernel.prototype);
+        }
+        return kernels;
+    });
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+    if (_import_array() < 0) throw nb::python_error();
+    // Tasks are module globals, and those often outlive the interpreter's own clean-up.
+    nb::set_leak_warnings(false);
+    pthread_atfork(nullptr, nullptr, Session::note_fork);
+
+    module.def("install", [](nb::object python_side, nb::type_object data) {
+        hooks = python_side.release().ptr();
+        data_type = reinterpret_cast<PyTypeObject*>(data.release().ptr());
+    });
+    module.attr("MAX_C_WORDS") = CCall::kMaxWords;
+    module.attr("MAX_C_FLOATS") = CCall::kMaxFloats;
+    bind_future(module);
+    bind_callable(module);
+    bind_session(module);
+    bind_kernels(module);
+}

@@ -1,0 +1,99 @@
+// What every binding file needs from Python and NumPy. Unless a comment says otherwise, all state
+// in this folder is guarded by the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL starloom_numpy_api
+#ifndef STARLOOM_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <unistd.h>
+
+#include "engine/layout.hpp"
+
+namespace starloom {
+
+namespace nb = nanobind;
+
+// The parts that are written in Python: starloom.runtime.hooks.
+inline PyObject* hooks = nullptr;
+inline PyTypeObject* data_type = nullptr;
+
+inline nb::object hook(const char* name) { return nb::handle(hooks).attr(name); }
+
+[[noreturn]] inline void raise(nb::handle exception) {
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    throw nb::python_error();
+}
+
+// Takes over the new reference that a C API call returned, or throws its error.
+inline nb::object checked(PyObject* result) {
+    if (!result) throw nb::python_error();
+    return nb::steal(result);
+}
+
+// The boundary of a function that CPython calls directly.
+template <class Body>
+PyObject* translate_errors(Body&& body) {
+    try {
+        return body().release().ptr();
+    } catch (nb::python_error& error) {
+        error.restore();
+    } catch (const std::bad_alloc&) {
+        PyErr_NoMemory();
+    } catch (const std::exception& error) {
+        PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+}
+
+// Before 3.14, CPython unwinds the stack of a thread that asks for the GIL during shutdown. Our
+// destructors would then run without the GIL, so such a thread stops here instead.
+template <class Call>
+auto stop_here_at_shutdown(Call&& call) {
+    struct Guard {
+        bool returned = false;
+        ~Guard() {
+            while (!returned) pause();
+        }
+    } guard;
+    auto result = call();
+    guard.returned = true;
+    return result;
+}
+
+inline void take_gil(PyThreadState* state) {
+    stop_here_at_shutdown([&] { return PyEval_RestoreThread(state), true; });
+}
+
+class WithoutGil {
+  public:
+    WithoutGil() : state_(PyEval_SaveThread()) {}
+    ~WithoutGil() { take_gil(state_); }
+
+  private:
+    PyThreadState* state_;
+};
+
+inline PyArrayObject* as_array(nb::handle object) {
+    return PyArray_Check(object.ptr()) ? reinterpret_cast<PyArrayObject*>(object.ptr()) : nullptr;
+}
+
+inline View view_of(PyArrayObject* array) {
+    return {PyArray_DATA(array), PyArray_ITEMSIZE(array), PyArray_NDIM(array), PyArray_DIMS(array),
+            PyArray_STRIDES(array)};
+}
+
+// Immutable and with nothing inside.
+inline bool is_scalar(nb::handle object) {
+    PyObject* o = object.ptr();
+    return o == Py_None || PyLong_Check(o) || PyFloat_CheckExact(o) || PyUnicode_Check(o) ||
+           PyBytes_Check(o) || PyComplex_CheckExact(o) || PyArray_IsScalar(o, Number) ||
+           PyArray_IsScalar(o, Bool);
+}
+
+}  // namespace starloom

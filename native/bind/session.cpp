@@ -1,0 +1,207 @@
+#include "bind/session.hpp"
+
+#include "bind/delivery.hpp"
+#include "bind/scanner.hpp"
+
+namespace starloom {
+namespace {
+
+// Oldest first. Each holds a reference to its own Python object while it is here.
+std::vector<Session*>& open_sessions = *new std::vector<Session*>;
+
+}  // namespace
+
+Session::Session(int workers, std::string_view scheduler, uint64_t window, nb::object limit_threads)
+    : limit_threads_(std::move(limit_threads)),
+      window_(window),
+      buffers_(workers),
+      modules_seen_(workers + 1) {
+    auto policy = make_policy(scheduler, workers);
+    limit_library_threads(modules_seen_.back());
+    WithoutGil unlocked;
+    executor_ = std::make_unique<Executor>(*this, workers, std::move(policy));
+}
+
+Session::~Session() {
+    if (inherited()) {
+        std::ignore = executor_.release();  // its threads can't be joined here
+    } else if (!closed_) {
+        WithoutGil unlocked;
+        executor_->stop();
+    }
+}
+
+void Session::open(nb::handle self, bool shared) {
+    self_ = self.inc_ref();
+    opener_ = std::this_thread::get_id();
+    shared_ = shared;
+    open_sessions.push_back(this);
+}
+
+Session* Session::active() {
+    if (in_task()) return nullptr;
+    Session* shared = nullptr;
+    bool ambiguous = false;
+    for (size_t i = open_sessions.size(); i-- > 0;) {
+        Session* session = open_sessions[i];
+        if (session->opened_by_this_thread()) return session;
+        if (!session->shared_) continue;
+        if (!shared) shared = session;
+        ambiguous |= shared->opener_ != session->opener_ && !session->inherited();
+    }
+    if (served_) return served_->closed_ ? nullptr : served_;
+    if (ambiguous) raise(hook("ambiguous_runtime")());
+    return shared;
+}
+
+Executor& Session::usable_executor() {
+    if (inherited()) raise(hook("inherited_runtime")());
+    return *executor_;
+}
+
+void Session::close(bool cancel, bool revoke_all_holds) {
+    if (closed_) return;
+    if (!inherited()) {
+        if (runs_this_thread()) raise(hook("closed_from_within")());
+        // From here, other threads' calls wait for the end instead of adding work for ever.
+        closer_ = std::this_thread::get_id();
+        struct Reopen {
+            std::thread::id& closer;
+            ~Reopen() { closer = {}; }
+        } reopen_if_interrupted{closer_};
+        do {
+            executor_->revoke_holds(revoke_all_holds);
+            if (cancel) executor_->cancel_unstarted();
+            drain();
+        } while (!closed_ && (executor_->pending_weight() || !callbacks_due_.empty()));
+        if (closed_) return;
+    }
+    closed_ = true;
+    std::erase(open_sessions, this);
+    nb::object last_reference = nb::steal(self_);
+    if (inherited()) return;
+    {
+        WithoutGil unlocked;
+        executor_->stop();
+    }
+    forgive();
+}
+
+void Session::wait_until_closed() {
+    while (!closed_ && closer_ != std::thread::id()) {
+        WithoutGil unlocked;
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+}
+
+bool Session::take_turn(Wait& wait, Seconds longest, bool has_timeout) {
+    Wait::Status status;
+    {
+        WithoutGil unlocked;
+        status = wait.sleep(longest);
+    }
+    if (status == Wait::Status::Deadlock) raise(hook("deadlock")(in_task(), has_timeout));
+    if (PyErr_CheckSignals() < 0) {
+        nb::python_error error;
+        if (error.matches(PyExc_KeyboardInterrupt)) stop_unstarted();
+        throw error;
+    }
+    return status == Wait::Status::Done;
+}
+
+// A second Ctrl-C stops waiting for the tasks that are running.
+void Session::stop_unstarted() {
+    executor_->cancel_unstarted();
+    Wait quiet(*executor_, Wait::For::Quiet);
+    for (bool over = false; !over;) {
+        {
+            WithoutGil unlocked;
+            over = quiet.sleep(kSignalInterval) != Wait::Status::NotYet;
+        }
+        if (PyErr_CheckSignals() < 0) {
+            interrupted_twice_ = true;
+            throw nb::python_error();
+        }
+    }
+}
+
+void Session::block(Wait& wait, std::optional<double> timeout_s) {
+    const Clock::time_point start = Clock::now();
+    auto left = [&]() -> Seconds {
+        return Seconds(timeout_s.value_or(1e9)) - (Clock::now() - start);
+    };
+    while (!take_turn(wait, std::clamp(left(), Seconds(0), kSignalInterval), bool(timeout_s))) {
+        if (!(left() > Seconds(0))) raise(hook("timed_out")(*timeout_s));
+    }
+    retire_finished();
+}
+
+void Session::drain() {
+    {
+        Wait all(usable_executor(), Wait::For::Drain);
+        block(all);
+    }
+    wait_for_callbacks();
+}
+
+void Session::wait_for_callbacks() {
+    if ((callbacks_due_.empty() && !calling_back_) || !may_block_submitter()) return;
+    Wait collection(*executor_, Wait::For::Collection);
+    block(collection);
+}
+
+void Session::forgive() {
+    usable_executor().with_engine([](Engine& engine) { engine.forgive(); });
+    bury_faults();
+}
+
+void Session::wait_for_writers(nb::handle value, std::optional<double> timeout_s) {
+    if (closed_ || inherited() || is_scalar(value)) return;
+    Parameter reader;
+    reader.label = nb::str("result()");
+    reader.declared = true;
+    Lease lease(*this, value, reader, false, timeout_s);
+}
+
+nb::object Session::take_failure() {
+    if (failures_.empty()) return nb::none();
+    return std::move(failures_.extract(failures_.begin()).mapped());
+}
+
+Lease::Lease(Session& session, nb::handle data, const Parameter& parameter, bool checked,
+             std::optional<double> timeout_s)
+    : session_(session), session_object_(nb::borrow(session.object())), references_(Job::make()) {
+    Executor& executor = session.usable_executor();
+    Scanner scanner(*references_, &session,
+                    checked ? Scanner::Purpose::Acquire : Scanner::Purpose::Order);
+    scanner.add_argument(data, parameter);
+    hold_ = &executor.request(scanner.accesses());
+    try {
+        {
+            Wait grant(executor, Wait::For::Grant, hold_);
+            session.block(grant, timeout_s);
+        }
+        if (hold_->fault) {
+            raise(hook("dependency_error")(parameter.label, nb::handle(cause_of(hold_->fault))));
+        }
+        scanner.commit();
+        if (checked) {
+            Delivery delivery(*references_, nullptr);
+            value = nb::borrow(delivery.deliver(references_->arguments[0].object, parameter));
+        }
+        used_ = true;
+    } catch (const std::exception&) {
+        release();
+        throw;
+    }
+}
+
+void Lease::release() {
+    if (!hold_) return;
+    Hold& hold = *std::exchange(hold_, nullptr);
+    if (!session_.inherited()) session_.usable_executor().release(hold, used_);
+    references_.reset();
+    bury_faults();
+}
+
+}  // namespace starloom

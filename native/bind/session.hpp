@@ -1,0 +1,125 @@
+// The native side of one open sl.Runtime.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+
+#include "bind/buffers.hpp"
+#include "bind/gil_sharing.hpp"
+#include "bind/reductions.hpp"
+#include "exec/wait.hpp"
+
+namespace starloom {
+
+class Scanner;
+
+// The program's own access to some data, until it is released or dropped.
+class Lease {
+  public:
+    Lease(Session& session, nb::handle data, const Parameter& parameter, bool checked,
+          std::optional<double> timeout_s = {});
+    ~Lease() { release(); }
+    void release();
+
+    nb::object value;
+
+  private:
+    Session& session_;
+    nb::object session_object_;
+    Job::Owner references_;
+    Hold* hold_ = nullptr;
+    bool used_ = false;
+};
+
+class Session final : public Host {
+  public:
+    // session.cpp: opening, closing and waiting.
+    Session(int workers, std::string_view scheduler, uint64_t window, nb::object limit_threads);
+    ~Session() override;
+    // Makes it active in this thread and, if `shared`, in threads with no runtime of their own.
+    void open(nb::handle self, bool shared);
+    void close(bool cancel, bool revoke_all_holds);
+    // Where this thread's calls go; null if they run inline.
+    static Session* active();
+    static void note_fork() { ++fork_generation_; }
+
+    nb::handle object() const { return self_; }
+    bool inherited() const { return generation_ != fork_generation_; }
+    bool closed() const { return closed_; }
+    bool interrupted_twice() const { return interrupted_twice_; }
+    bool runs_this_thread() const { return served_ == this; }
+    bool opened_by_this_thread() const {
+        return opener_ == std::this_thread::get_id() && !inherited();
+    }
+    // Raises in a forked child, where the workers are gone and the mutex may be locked for good.
+    Executor& usable_executor();
+
+    // Raises on a timeout, a deadlock or a signal. Ctrl-C also stops all unstarted tasks.
+    void block(Wait& wait, std::optional<double> timeout_s = {});
+    void drain();
+    void wait_for_callbacks();
+    void forgive();
+    void wait_for_writers(nb::handle value, std::optional<double> timeout_s);
+    nb::object take_failure();
+    size_t failure_count() const { return failures_.size(); }
+    void mark_seen(uint64_t sequence) { failures_.extract(sequence); }
+
+    // session_submit.cpp: the submitting side.
+    // Returns the future, or null if the runtime has closed.
+    nb::object submit(const Call& call);
+    void cancel(Future& future);
+    void expose(Future& future);
+    bool is_unsettled(nb::handle object);
+    bool is_in_use(nb::handle object);
+
+    // session_run.cpp: the workers' side.
+    std::unique_ptr<Interpreter> attach(int worker) override;
+    Outcome run(Work& work, int worker, Interpreter& interpreter) override;
+    void retire(Work& work) override;
+    void collect() override;
+    void retire_finished();
+
+  private:
+    class Thread;
+    static constexpr Seconds kSignalInterval{0.02};
+
+    // One turn of a wait. Returns whether it is over.
+    bool take_turn(Wait& wait, Seconds longest, bool has_timeout = false);
+    void stop_unstarted();
+    void wait_until_closed();
+    void make_room();
+    bool may_block_submitter();
+    void submit_bridge(Future& future, bool for_writers);
+    Outcome run_locked(Job& job, int worker);
+    void fail(Job& job, nb::handle exception);
+    void announce(Job& job);
+    void limit_library_threads(Py_ssize_t& modules_seen);
+
+    static inline int fork_generation_ = 0;
+    static inline thread_local Session* served_ = nullptr;  // by this worker or collector
+
+    const int generation_ = fork_generation_;
+    nb::handle self_;
+    nb::object limit_threads_;
+    std::thread::id opener_;
+    std::thread::id closer_;
+    bool shared_ = false;
+    bool closed_ = false;
+    bool interrupted_twice_ = false;
+
+    const uint64_t window_;
+    int window_stretch_ = 0;
+    int buffer_stretch_ = 0;
+    Buffers buffers_;
+    GilSharing gil_sharing_;
+    Reductions reductions_;
+    std::vector<Py_ssize_t> modules_seen_;  // per worker, then one for submitters
+
+    std::map<uint64_t, nb::object> failures_;  // unseen, by sequence number
+    std::deque<nb::object> callbacks_due_;     // futures
+    bool calling_back_ = false;
+    std::unique_ptr<Executor> executor_;
+};
+
+}  // namespace starloom

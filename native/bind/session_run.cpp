@@ -1,0 +1,150 @@
+#include <pthread.h>
+
+#include "bind/session.hpp"
+
+namespace starloom {
+namespace {
+
+using State = Future::State;
+
+// Runs `step`, and returns the exception that it raised, if any.
+template <class Step>
+nb::object exception_from(Step&& step) {
+    if (translate_errors([&] { return step(), nb::none(); })) {
+        Py_DECREF(Py_None);
+        return {};
+    }
+    nb::python_error error;
+    return nb::borrow(error.value());
+}
+
+}  // namespace
+
+class Session::Thread final : public Host::Interpreter {
+  public:
+    Thread() : ticket_(PyGILState_Ensure()), state_(PyEval_SaveThread()) {}
+    ~Thread() override {
+        set_locked(true);
+        PyGILState_Release(ticket_);
+    }
+
+  private:
+    void lock() override { take_gil(state_); }
+    void unlock() override { PyEval_SaveThread(); }
+
+    PyGILState_STATE ticket_;
+    PyThreadState* state_;
+};
+
+std::unique_ptr<Host::Interpreter> Session::attach(int worker) {
+    served_ = this;
+#ifdef __linux__
+    const std::string name = "starloom-" + (worker == kNoWorker ? "gc" : std::to_string(worker));
+    pthread_setname_np(pthread_self(), name.c_str());
+#endif
+    auto thread = std::make_unique<Thread>();
+    if (worker != kNoWorker) {
+        thread->set_locked(true);
+        limit_library_threads(modules_seen_[worker]);
+        thread->set_locked(false);
+    }
+    return thread;
+}
+
+// An import may have loaded another BLAS, and some thread limits are per thread.
+void Session::limit_library_threads(Py_ssize_t& modules_seen) {
+    static PyObject* modules = Py_NewRef(PyImport_GetModuleDict());
+    if (PyDict_GET_SIZE(modules) == modules_seen) return;
+    modules_seen = PyDict_GET_SIZE(modules);
+    const bool on_worker = &modules_seen != &modules_seen_.back();
+    try {
+        limit_threads_(on_worker);
+    } catch (nb::python_error& error) {
+        if (!on_worker) throw;
+        error.discard_as_unraisable(limit_threads_);
+    }
+}
+
+Outcome Session::run(Work& work, int worker, Interpreter& interpreter) {
+    Job& job = static_cast<Job&>(work);
+    if (!job.interpreted && !job.cancelled && !job.obstacle()) {
+        if (!job.body || job.invoke_native()) return {};
+    }
+    interpreter.set_locked(true);
+    return run_locked(job, worker);
+}
+
+Outcome Session::run_locked(Job& job, int worker) {
+    if (!job.body) return {.fault = job.make_fault(job.obstacle())};
+    Future& future = job.future();
+    Outcome outcome{.result = &future};
+    nb::object result;
+    nb::object exception = exception_from([&] {
+        if (job.cancelled) {
+            if (!future.done()) {
+                future.set(State::Cancelled, nb::none(), hook("cancellation")(job.site()));
+            }
+        } else if (nb::handle cause = job.obstacle()) {
+            job.skipped = true;
+            future.set(State::Skipped, hook("dependency_error")(job.site(), cause),
+                       nb::borrow(cause));
+        } else if (!job.interpreted) {
+            result = job.native_result();
+        } else {
+            limit_library_threads(modules_seen_[worker]);
+            result = gil_sharing_.time_body(
+                [&] { return job.invoke(&reductions_, outcome.result_bytes); });
+        }
+    });
+    // A body that forked has returned in the child, where there is nothing to go back to.
+    if (inherited()) _exit(exception ? 1 : 0);
+
+    nb::object combining = exception_from([&] { reductions_.leave(job, *executor_); });
+    if (exception || combining) fail(job, exception ? exception : combining);
+    if (future.cause) return {.fault = job.make_fault(future.cause)};
+    job.result = std::move(result);
+    return outcome;
+}
+
+void Session::fail(Job& job, nb::handle exception) {
+    nb::object cause = nb::none();
+    exception_from([&] { cause = hook("failure")(job.site(), exception); });
+    if (job.future().state != State::Pending) return;
+    failures_.emplace(job.sequence, nb::borrow(exception));
+    job.future().set(State::Failed, nb::borrow(exception), cause);
+}
+
+void Session::retire(Work& work) {
+    Job::Owner job(static_cast<Job*>(&work));
+    announce(*job);
+    buffers_.remove(*job);
+}
+
+void Session::announce(Job& job) {
+    job.publish_result();
+    if (!std::exchange(job.watched, false) || !job.future().callbacks) return;
+    callbacks_due_.push_back(job.future_object);
+    executor_->summon_collector();
+}
+
+void Session::retire_finished() {
+    std::vector<Work*> finished;
+    executor_->take_unretired(finished);
+    // Dropping references can run Python and let a waiter go on, so announce them all first.
+    for (Work* work : finished) announce(static_cast<Job&>(*work));
+    for (Work* work : finished) retire(*work);
+    bury_faults();
+}
+
+void Session::collect() {
+    retire_finished();
+    calling_back_ = true;
+    while (!callbacks_due_.empty()) {
+        nb::object future = std::move(callbacks_due_.front());
+        callbacks_due_.pop_front();
+        as_future(future)->run_callbacks();
+    }
+    calling_back_ = false;
+}
+
+}  // namespace starloom

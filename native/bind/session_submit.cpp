@@ -1,0 +1,146 @@
+#include <cmath>
+
+#include "bind/marshal.hpp"
+#include "bind/scanner.hpp"
+#include "bind/session.hpp"
+
+namespace starloom {
+namespace {
+
+constexpr size_t kRetirementBatch = 64;
+
+// A full window that does not move may be waiting for something the submitter has yet to do, so
+// it doubles after a while. The patience grows faster, lest one long task let it grow unchecked.
+double window_patience_s(int stretch) { return std::max(0.1, std::ldexp(0.004, 2 * stretch)); }
+
+}  // namespace
+
+nb::object Session::submit(const Call& call) {
+    Executor& executor = usable_executor();
+    nb::object keep_alive = nb::borrow(self_);
+    if (closer_ != std::thread::id() && closer_ != std::this_thread::get_id() &&
+        may_block_submitter()) {
+        wait_until_closed();
+    }
+    limit_library_threads(modules_seen_.back());
+
+    Job::Owner job = Job::make();
+    nb::object future_object = new_future();
+    Scanner scanner(*job, this);
+    scanner.add_call(call);
+    job->kind = &job->body->kind;
+    job->priority = call.callable.priority;
+    job->interpreted = !job->body->address || scanner.binds_late() ||
+                       std::ranges::any_of(scanner.accesses(), [](const Access& access) {
+                           return access.mode == Mode::Reduce;
+                       });
+    if (!job->body->address) {
+        job->context = checked(PyContext_CopyCurrent());
+    } else if (!job->interpreted) {
+        SmallVector<PyObject*, 16> values;
+        for (const Job::Argument& argument : job->arguments) values.push_back(argument.object);
+        job->c_call = marshal(call.plan, values.begin());
+    }
+    if (closed_) return {};
+    scanner.commit();
+
+    // No Python runs from here to the submission, so no other thread can retire these jobs.
+    SmallVector<Task*, 4> after;
+    for (Future* needed : job->needs) {
+        if (needed->job && needed->session == this) after.push_back(needed->job);
+    }
+    Future& future = *as_future(future_object);
+    future.job = job.get();
+    future.session = this;
+    self_.inc_ref();
+    job->future_object = future_object;
+    buffers_.add(*job);
+    const uint64_t pending =
+        executor.submit(*job, scanner.accesses(), {after.begin(), after.end()});
+    future.sequence = job.release()->sequence;
+
+    if (pending <= window_ / 2) window_stretch_ = 0;
+    if (executor.unretired_count() >= kRetirementBatch) retire_finished();
+    if ((pending >> window_stretch_) > window_ || buffers_.due_for_check()) {
+        make_room();
+    } else {
+        gil_sharing_.after_submission(executor);
+    }
+    return future_object;
+}
+
+bool Session::may_block_submitter() { return !served_ && !executor_->this_thread_holds(); }
+
+void Session::make_room() {
+    if (!may_block_submitter()) return;
+    auto room_before_stall = [&](uint64_t weight, double patience_s) {
+        Wait room(*executor_, Wait::For::Room, nullptr, weight);
+        while (!take_turn(room, kSignalInterval)) {
+            if (room.stalled_for().count() > patience_s) return false;
+        }
+        return true;
+    };
+
+    const uint64_t limit = window_ << window_stretch_;
+    if (executor_->pending_weight() > limit &&
+        !room_before_stall(limit / 2, window_patience_s(window_stretch_))) {
+        ++window_stretch_;
+    }
+
+    retire_finished();
+    if (!buffers_.due_for_check()) return;
+    if (!buffers_.exceed_allowance(0)) buffer_stretch_ = 0;
+    while (uint64_t pending = executor_->pending_weight()) {
+        if (!buffers_.exceed_allowance(buffer_stretch_)) break;
+        if (!room_before_stall(pending * 3 / 4, MemoryAllowance::patience_s(buffer_stretch_))) {
+            ++buffer_stretch_;
+        }
+        retire_finished();
+    }
+}
+
+void Session::cancel(Future& future) {
+    Executor& executor = usable_executor();
+    nb::object cause = hook("cancellation")(future.job->site());
+    if (future.done() || !executor.cancel(*future.job)) return;
+    future.set(Future::State::Cancelled, nb::none(), cause);
+    future.run_callbacks();
+}
+
+// From now on the program can reach the value's memory directly, so tasks that it submits on that
+// memory must follow those that took the future. Two empty jobs carry that order over.
+void Session::expose(Future& future) {
+    if (future.exposed) return;
+    if (future.used_by_identity && !closed_ && !inherited() && !is_scalar(future.value)) {
+        if (is_unsettled(future.object())) submit_bridge(future, true);
+        if (is_in_use(future.object())) submit_bridge(future, false);
+    }
+    future.exposed = true;
+}
+
+void Session::submit_bridge(Future& future, bool for_writers) {
+    Job::Owner job = Job::make();
+    job->counted = false;
+    job->priority = std::numeric_limits<int64_t>::max();
+    Parameter parameter;
+    parameter.label = nb::str("a task's result");
+    parameter.declared = true;
+    parameter.mode = for_writers ? Mode::InOut : Mode::In;
+    Scanner scanner(*job, this, Scanner::Purpose::Order);
+    scanner.add_argument(future.value, parameter);
+    if (for_writers) scanner.add_identity(future.object(), Mode::In);
+    if (closed_) return;
+    buffers_.add(*job);
+    executor_->submit(*job.release(), scanner.accesses(), {}, for_writers ? nullptr : &future);
+}
+
+bool Session::is_unsettled(nb::handle object) {
+    return executor_->with_engine(
+        [&](Engine& engine) { return engine.is_unsettled(object.ptr()); });
+}
+
+bool Session::is_in_use(nb::handle object) {
+    return executor_->with_engine([&](Engine& engine) { return engine.is_in_use(object.ptr()); });
+}
+
+}  // namespace starloom

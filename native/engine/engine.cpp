@@ -1,0 +1,229 @@
+#include "engine/engine.hpp"
+
+namespace starloom {
+namespace {
+
+void wait_for(Task& task, Group* group) {
+    if (!group || (!group->waiting.empty() && group->waiting.back() == &task)) return;
+    group->sealed = true;
+    group->waiting.push_back(&task);
+    ++task.unmet;
+}
+
+bool can_join(const Group* group, const Access& access) {
+    return group && !group->sealed && group->mode == access.mode &&
+           group->reduction == access.reduction && access.mode != Mode::Out &&
+           access.mode != Mode::InOut;
+}
+
+template <class Visit>
+void for_region_and_neighbours(Region& region, Visit&& visit) {
+    visit(region);
+    for (const Region::Link& link : region.links) visit(*link.other);
+}
+
+}  // namespace
+
+void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after,
+                    const void* after_readers_of) {
+    task.sequence = next_sequence_++;
+    for (Task* earlier : after) {
+        if (earlier->state == Task::State::Finished) continue;
+        earlier->successors.push_back(&task);
+        ++task.unmet;
+    }
+    if (after_readers_of) {
+        Region* region = regions_.find(Layout::identity(after_readers_of));
+        if (region) wait_for(task, region->reads);
+    }
+
+    // All waiting comes before any joining, or a task with overlapping arguments would wait for
+    // itself.
+    SmallVector<Region*, 8> regions;
+    for (const Access& access : accesses) {
+        Region& region = regions_.use(access.layout, writes(access.mode));
+        regions.push_back(&region);
+        wait_for_conflicts(task, region, access);
+    }
+    for (size_t i = 0; i < accesses.size(); ++i) join_group(task, *regions[i], accesses[i]);
+
+    task.weight = 1 + task.unmet / kEdgesPerWeight;
+    if (task.unmet == 0) make_ready(task, kNoWorker);
+}
+
+void Engine::wait_for_conflicts(Task& task, Region& region, const Access& access) {
+    const bool writing = writes(access.mode);
+    wait_for(task, can_join(region.writes, access) ? region.earlier_writes : region.writes);
+    if (writing) wait_for(task, region.reads);
+    for (const Region::Link& link : region.links) {
+        wait_for(task, link.other->writes);
+        if (writing) wait_for(task, link.other->reads);
+    }
+}
+
+// Replacing a group loses no order. A writing group is replaced by one that waits for it. A sealed
+// group of readers has a writer waiting for it, and the new reader waits for that writer.
+void Engine::join_group(Task& task, Region& region, const Access& access) {
+    Group*& group = writes(access.mode) ? region.writes : region.reads;
+    if (!can_join(group, access)) {
+        if (writes(access.mode)) region.earlier_writes = group;
+        group = groups_.make();
+        group->region = &region;
+        group->reduction = access.reduction;
+        group->mode = access.mode;
+    }
+    ++group->unfinished;
+    ++group->contributing;
+    task.groups.push_back(group);
+    task.commutes |= access.mode == Mode::Commute;
+    backlog_.set_last_user(region, task.sequence);
+}
+
+void Engine::satisfy(Task& task, int worker) {
+    if (--task.unmet == 0) make_ready(task, worker);
+}
+
+void Engine::make_ready(Task& task, int worker) {
+    if (task.commutes && !claim_commuted_regions(task)) return;
+    if (task.on_host) {
+        start(task);
+        granted_.push_back(&task);
+        return;
+    }
+    task.state = Task::State::Ready;
+    ++queued_;
+    queued_interpreted_ += task.interpreted;
+    policy_->push(task, worker);
+}
+
+// All or none, so that two tasks never hold one each of the regions that both need.
+bool Engine::claim_commuted_regions(Task& task) {
+    for (Group* group : task.groups) {
+        Region& region = *group->region;
+        if (group->mode != Mode::Commute || !region.commuter) continue;
+        if (!region.waiting_commuters) region.waiting_commuters = std::make_unique<ReadyQueue>();
+        region.waiting_commuters->push(task);
+        return false;
+    }
+    for (Group* group : task.groups) {
+        if (group->mode == Mode::Commute) group->region->commuter = &task;
+    }
+    return true;
+}
+
+void Engine::release_commuted_regions(Task& task, int worker) {
+    for (Group* group : task.groups) {
+        if (group->region->commuter == &task) group->region->commuter = nullptr;
+    }
+    for (Group* group : task.groups) {
+        Region& region = *group->region;
+        while (!region.commuter && region.waiting_commuters && !region.waiting_commuters->empty()) {
+            make_ready(region.waiting_commuters->pop(), worker);
+        }
+    }
+}
+
+Task* Engine::take(int worker) {
+    Task* task = backlog_.can_release() ? &backlog_.release() : nullptr;
+    while (!task && queued_) {
+        task = &policy_->pop(worker);
+        --queued_;
+        queued_interpreted_ -= task->interpreted;
+        if (!task->cancelled && backlog_.hold_back(*task)) task = nullptr;
+    }
+    if (task) start(*task);
+    return task;
+}
+
+// Conflicting accesses run in program order, so the damage that a task finds when it starts is
+// what the sequential program would have left there, whatever the timing.
+void Engine::start(Task& task) {
+    task.state = Task::State::Running;
+    if (damaged_.empty()) return;
+    for (Group* group : task.groups) {
+        if (!reads(group->mode)) continue;
+        for_region_and_neighbours(*group->region, [&](Region& other) {
+            if (!task.fault && other.damage && other.damage->touches(*group->region->layout)) {
+                task.fault = other.damage->fault();
+            }
+        });
+    }
+}
+
+void Engine::record_damage(const Task& task, const Fault& fault) {
+    for (Group* group : task.groups) {
+        Region& region = *group->region;
+        if (fault && writes(group->mode)) {
+            region.damage = std::make_unique<Damage>(*region.layout, fault);
+            damaged_.insert(&region);
+        } else if (group->mode == Mode::Out) {
+            for_region_and_neighbours(region, [&](Region& other) {
+                if (!other.damage || !other.damage->repair(*region.layout)) return;
+                other.damage.reset();
+                damaged_.erase(&other);
+            });
+        }
+    }
+}
+
+void Engine::finish(Task& task, int worker, const Outcome& outcome) {
+    task.state = Task::State::Finished;
+    if (outcome.fault || (!damaged_.empty() && !outcome.untouched))
+        record_damage(task, outcome.fault);
+    if (outcome.result_bytes >= MemoryAllowance::kSmallestCounted) {
+        task.kind->has_large_results = true;
+        Region* region = regions_.find(Layout::identity(outcome.result));
+        if (region && region->users) backlog_.add_result(*region, outcome.result_bytes);
+    }
+    for (Group* group : task.groups) {
+        if (writes(group->mode)) group->region->last_worker = worker;
+    }
+    if (task.commutes) release_commuted_regions(task, worker);
+    for (Group* group : task.groups) leave_group(*group, worker);
+    for (Task* successor : task.successors) satisfy(*successor, worker);
+    task.groups.clear();
+}
+
+void Engine::leave_group(Group& group, int worker) {
+    Region& region = *group.region;
+    if (--region.users == 0 && region.result_bytes) backlog_.remove_result(region);
+    if (--group.unfinished) return;
+    for (Group** latest : {&region.reads, &region.writes, &region.earlier_writes}) {
+        if (*latest == &group) *latest = nullptr;
+    }
+    for (Task* waiting : group.waiting) satisfy(*waiting, worker);
+    groups_.recycle(&group);
+}
+
+bool Engine::leave_reduction(Group& group) {
+    if (--group.contributing) return false;
+    return group.sealed = true;
+}
+
+void Engine::forgive() {
+    for (Region* region : damaged_) region->damage.reset();
+    damaged_.clear();
+}
+
+bool Engine::is_unsettled(const void* identity) {
+    Region* region = regions_.find(Layout::identity(identity));
+    return region && (region->writes || region->damage);
+}
+
+bool Engine::is_in_use(const void* identity) {
+    Region* region = regions_.find(Layout::identity(identity));
+    return region && !region->idle();
+}
+
+void Engine::for_each_blocked(const Task& task, const std::function<void(Task&)>& visit) {
+    for (Task* successor : task.successors) visit(*successor);
+    for (const Group* group : task.groups) {
+        for (Task* waiting : group->waiting) visit(*waiting);
+        const Region& region = *group->region;
+        if (region.commuter == &task && region.waiting_commuters) {
+            region.waiting_commuters->for_each(visit);
+        }
+    }
+}
+
+}  // namespace starloom

@@ -1,0 +1,86 @@
+// The dependency graph. It takes events (submit, take, finish) and has no threads, lock or clock.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <unordered_set>
+
+#include "engine/backlog.hpp"
+#include "engine/policy.hpp"
+#include "engine/pool.hpp"
+#include "engine/region_table.hpp"
+
+namespace starloom {
+
+// What came of running a task.
+struct Outcome {
+    Fault fault{};                 // set if it did not write what it should have
+    bool untouched = false;        // it left its data as it was, good or bad
+    const void* result = nullptr;  // the identity under which other tasks use its result
+    int64_t result_bytes = 0;
+};
+
+class Engine {
+  public:
+    Engine(int workers, std::unique_ptr<Policy> policy)
+        : policy_(std::move(policy)), backlog_(workers) {}
+
+    // Orders the task after every conflicting access and after the tasks in `after`.
+    // With `after_readers_of`, it also follows the current readers of that identity.
+    void submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after = {},
+                const void* after_readers_of = nullptr);
+
+    // The next task for a worker, or null. A task that reads bad data comes with its `fault` set.
+    // It and a cancelled task still pass through a worker, so that all order is kept.
+    Task* take(int worker);
+    void finish(Task& task, int worker, const Outcome& outcome = {});
+
+    // Host tasks that have become Running since the caller last emptied this list.
+    std::vector<Task*>& granted() { return granted_; }
+
+    // Called by each member of a Reduce group before it finishes. True for the last one, which
+    // must combine the private copies; nobody can join the group after that.
+    static bool leave_reduction(Group& group);
+
+    // Declares all data good again.
+    void forgive();
+    // Whether an object has an unfinished or failed writer.
+    bool is_unsettled(const void* identity);
+    // Whether an object has any unfinished access, or a failed writer.
+    bool is_in_use(const void* identity);
+
+    // Visits each task that cannot start until this one has finished, transitive ones apart.
+    static void for_each_blocked(const Task& task, const std::function<void(Task&)>& visit);
+
+    size_t available() const { return queued_ + backlog_.can_release(); }
+    bool only_interpreted_queued() const { return queued_ && queued_ == queued_interpreted_; }
+    Backlog& backlog() { return backlog_; }
+    uint64_t next_sequence() const { return next_sequence_; }
+    size_t region_count() const { return regions_.size(); }
+
+  private:
+    // A task with many edges fills the window faster, which bounds their memory and search time.
+    static constexpr uint32_t kEdgesPerWeight = 16;
+
+    void wait_for_conflicts(Task& task, Region& region, const Access& access);
+    void join_group(Task& task, Region& region, const Access& access);
+    void leave_group(Group& group, int worker);
+    void satisfy(Task& task, int worker);
+    void make_ready(Task& task, int worker);
+    bool claim_commuted_regions(Task& task);
+    void release_commuted_regions(Task& task, int worker);
+    void start(Task& task);
+    void record_damage(const Task& task, const Fault& fault);
+
+    std::unique_ptr<Policy> policy_;
+    RegionTable regions_;
+    Backlog backlog_;
+    Pool<Group> groups_;
+    std::unordered_set<Region*> damaged_;
+    std::vector<Task*> granted_;
+    uint64_t next_sequence_ = 1;
+    size_t queued_ = 0;  // in the policy
+    size_t queued_interpreted_ = 0;
+};
+
+}  // namespace starloom

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/damage.hpp"
+#include "engine/ready_queue.hpp"
+#include "engine/task.hpp"
+
+namespace starloom {
+
+constexpr int kNoWorker = -1;
+
+// The state of one distinct layout. Every view with that layout shares it.
+struct Region {
+    struct Link {
+        Region* other;
+        uint32_t mirror;  // where the link back is, in other->links
+    };
+
+    const Layout* layout = nullptr;
+    uint32_t users = 0;    // unfinished accesses
+    bool written = false;  // at any time since it was interned
+    bool recently_used = false;
+    int last_worker = kNoWorker;  // the last to write it, whose cache may still hold it
+
+    // The latest unfinished groups. Earlier ones are ordered before these, and are forgotten.
+    Group* reads = nullptr;
+    Group* writes = nullptr;
+    Group* earlier_writes = nullptr;  // what a newcomer to `writes` still has to wait for
+
+    // The regions that overlap it. Two that were only ever read are not linked.
+    SmallVector<Link, 2> links;
+
+    Task* commuter = nullptr;  // the one Commute task that may run now
+    std::unique_ptr<ReadyQueue> waiting_commuters;
+
+    std::unique_ptr<Damage> damage;
+
+    uint64_t last_user = 0;    // sequence number
+    int64_t result_bytes = 0;  // not zero while it is in the Backlog
+
+    bool idle() const { return users == 0 && !damage; }
+};
+
+}  // namespace starloom

@@ -1,0 +1,72 @@
+// The nodes of the dependency graph.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "engine/layout.hpp"
+#include "engine/small_vector.hpp"
+
+namespace starloom {
+
+struct Region;
+struct Task;
+
+enum class Mode : uint8_t { In, Out, InOut, Commute, Reduce };
+
+constexpr bool writes(Mode mode) { return mode != Mode::In; }
+constexpr bool reads(Mode mode) { return mode != Mode::Out; }
+
+// Why some data is bad. The engine only passes it on, and may drop it under the caller's lock.
+using Fault = std::shared_ptr<void>;
+
+struct Access {
+    Layout layout;
+    Mode mode;
+    const void* reduction;  // Reduce accesses run together only if this is the same
+};
+using Accesses = SmallVector<Access, 8>;
+
+// Unfinished accesses to one region that need no order among themselves: some readers, some
+// commuting or reducing updates, or a single writer. Tasks wait for whole groups, so n readers
+// followed by m updates cost n + m edges.
+struct Group {
+    Region* region;
+    const void* reduction;
+    Mode mode;
+    bool sealed = false;  // something waits for it, so a new member could close a cycle
+    uint32_t unfinished = 0;
+    uint32_t contributing = 0;  // members that have not yet called Engine::leave_reduction
+    SmallVector<Task*, 4> waiting;
+};
+
+// What all calls of one function have in common.
+struct TaskKind {
+    bool has_large_results = false;
+};
+
+// The driver owns each task, and derives from it to attach a body.
+struct Task {
+    enum class State : uint8_t { Waiting, Ready, Running, Finished };
+
+    // Set by the driver before submission.
+    TaskKind* kind = nullptr;
+    int64_t priority = 0;
+    bool interpreted = false;  // needs the interpreter's lock
+    bool on_host = false;      // the program's own access: granted when ready, never scheduled
+
+    // Set by the driver later.
+    bool cancelled = false;
+
+    // The engine's.
+    State state = State::Waiting;
+    bool commutes = false;
+    uint32_t unmet = 0;   // groups and tasks that it still waits for
+    uint32_t weight = 0;  // its share of the submission window
+    uint64_t sequence = 0;
+    Fault fault;  // once running: set if it reads bad data
+    SmallVector<Group*, 4> groups;
+    SmallVector<Task*, 2> successors;
+};
+
+}  // namespace starloom

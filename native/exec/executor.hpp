@@ -1,0 +1,170 @@
+// Drives the engine with threads.
+//
+// One mutex guards the engine and everything here. The interpreter's lock may be held while taking
+// it, never the other way round, and no Host method is called under it.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "engine/engine.hpp"
+
+namespace starloom {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// A task that a worker runs.
+struct Work : Task {
+    std::atomic<bool> finished{false};  // readable without the mutex
+    bool watched = false;               // retire it without delay
+    bool skipped = false;               // set by the host if it did not run the body
+    bool counted = true;                // the user's own, not the runtime's bookkeeping
+};
+
+// The program's own access to data, from when it is asked for until it is released.
+struct Hold : Task {
+    std::thread::id owner;
+    bool abandoned = false;  // release it as soon as it is granted
+};
+
+// The language that tasks are written in.
+class Host {
+  public:
+    // One thread's handle on the interpreter's lock. Starts and ends unlocked.
+    class Interpreter {
+      public:
+        virtual ~Interpreter() = default;
+        bool locked() const { return locked_; }
+        void set_locked(bool locked) {
+            if (locked == locked_) return;
+            locked ? lock() : unlock();
+            locked_ = locked;
+        }
+
+      private:
+        virtual void lock() = 0;
+        virtual void unlock() = 0;
+        bool locked_ = false;
+    };
+
+    virtual ~Host() = default;
+    // Called first on each worker, and with kNoWorker on the collector.
+    virtual std::unique_ptr<Interpreter> attach(int worker) = 0;
+    // Entered locked if the task is interpreted; may lock and unlock as it needs.
+    virtual Outcome run(Work& work, int worker, Interpreter& interpreter) = 0;
+    // Both locked. `retire` is for work that finished while the lock was held anyway; `collect`
+    // should retire what `Executor::take_unretired` returns.
+    virtual void retire(Work& work) = 0;
+    virtual void collect() = 0;
+};
+
+class Wait;
+
+class Executor {
+  public:
+    struct Counts {
+        uint64_t submitted = 0;
+        uint64_t finished = 0;
+        uint64_t ran = 0;  // neither cancelled nor skipped
+        double makespan_s = 0;
+    };
+
+    // Returns once every thread has attached. Call it and `stop` without the interpreter's lock.
+    Executor(Host& host, int workers, std::unique_ptr<Policy> policy);
+    ~Executor() { stop(); }
+    void stop();
+
+    // Returns the weight of all unfinished work.
+    uint64_t submit(Work& work, std::span<const Access> accesses, std::span<Task* const> after = {},
+                    const void* after_readers_of = nullptr);
+    // False if it has already started.
+    bool cancel(Work& work);
+    void cancel_unstarted();
+    void watch(Work& work);
+
+    // Use a Wait to learn when it is granted. Releasing frees it, granted or not.
+    Hold& request(std::span<const Access> accesses);
+    void release(Hold& hold, bool used);
+    // Lets the tasks behind granted holds go on. The holds must still be released.
+    void revoke_holds(bool of_all_threads);
+    bool this_thread_holds();
+
+    // Work that finished without the interpreter's lock.
+    void take_unretired(std::vector<Work*>& into);
+    size_t unretired_count() const { return unretired_count_.load(std::memory_order_relaxed); }
+    void summon_collector();
+
+    // Workers that have a task to run and are waiting for the interpreter's lock.
+    int interpreter_waiters() const { return interpreter_waiters_.load(std::memory_order_relaxed); }
+    uint64_t pending_weight();
+    Counts counts();
+
+    // For engine calls that make no task ready.
+    template <class Call>
+    auto with_engine(Call&& call) {
+        auto guard = lock();
+        return call(engine_);
+    }
+
+  private:
+    friend class Wait;
+    using Lock = std::unique_lock<std::mutex>;
+
+    struct Worker {
+        std::thread thread;
+        std::thread::id id;
+        std::condition_variable bell;
+        std::atomic<bool> woken{false};
+        Work* running = nullptr;
+    };
+
+    Lock lock();
+    void work(int index);
+    Work* start_next(int index);
+    void complete(Work& work, int index, const Outcome& outcome, Clock::time_point end);
+    void defer_retirement(Work& work);
+    void park(Lock& guard, Worker& worker);
+    void wake_workers();
+    void collect();
+    void finish_hold(Hold& hold, bool used);
+    void notify_waits(const Task* settled);
+    void announce_attached();
+
+    Host& host_;
+    std::mutex mutex_;
+    Engine engine_;
+    std::vector<Worker> workers_;
+    std::vector<Worker*> parked_;
+    size_t searching_ = 0;  // awake and without a task: each will look at the queue before parking
+    size_t running_ = 0;
+    std::atomic<int> interpreter_waiters_{0};
+    bool stopping_ = false;
+    size_t attached_ = 0;
+    std::condition_variable attached_bell_;
+
+    std::vector<Wait*> waits_;
+    std::vector<Hold*> holds_;
+    uint64_t pending_ = 0;
+    uint64_t pending_weight_ = 0;
+    uint64_t cancel_before_ = 0;  // a sequence number
+
+    std::thread collector_;
+    std::condition_variable collector_bell_;
+    std::vector<Work*> unretired_;
+    std::atomic<size_t> unretired_count_{0};
+    bool collector_idle_ = false;
+    bool collector_summoned_ = false;
+    uint64_t collections_started_ = 0;
+    uint64_t collections_ended_ = 0;
+
+    Counts counts_;
+    Clock::time_point first_submission_;
+    Clock::time_point last_progress_;
+};
+
+}  // namespace starloom

@@ -1,0 +1,182 @@
+#include "kernels/tiles.hpp"
+
+#include <starloom.h>
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+namespace starloom {
+namespace {
+
+template <class T>
+struct Blas {
+    using Flag = const char*;
+    using Int = const int*;
+    static inline void (*gemm)(Flag, Flag, Int, Int, Int, const T*, const T*, Int, const T*, Int,
+                               const T*, T*, Int);
+    static inline void (*syrk)(Flag, Flag, Int, Int, const T*, const T*, Int, const T*, T*, Int);
+    static inline void (*trsm)(Flag, Flag, Flag, Flag, Int, Int, const T*, const T*, Int, T*, Int);
+    static inline void (*potrf)(Flag, Int, T*, Int, int*);
+
+    static void load(const std::string& prefix, const std::function<void*(const char*)>& find) {
+        auto load_one = [&](auto& routine, const char* name) {
+            routine =
+                reinterpret_cast<std::decay_t<decltype(routine)>>(find((prefix + name).c_str()));
+        };
+        load_one(gemm, "gemm");
+        load_one(syrk, "syrk");
+        load_one(trsm, "trsm");
+        load_one(potrf, "potrf");
+    }
+};
+
+// To Fortran, a row-major matrix is the transpose of a column-major one.
+template <class T>
+struct Matrix {
+    T* data;
+    int rows, columns;
+    int leading;
+    bool row_major;
+
+    static Matrix of(const sl_array& array) {
+        const int rows = static_cast<int>(array.shape[0]);
+        const int columns = static_cast<int>(array.shape[1]);
+        const bool row_major = columns == 1 || array.strides[1] == array.itemsize;
+        const int64_t step = array.strides[row_major ? 0 : 1] / array.itemsize;
+        // The stride of an axis of length one is arbitrary.
+        const int leading = std::max<int64_t>({step, row_major ? columns : rows, 1});
+        return {static_cast<T*>(array.data), rows, columns, leading, row_major};
+    }
+
+    T& at(int64_t i, int64_t j) const {
+        return data[row_major ? i * leading + j : j * leading + i];
+    }
+    Matrix transposed() const { return {data, columns, rows, leading, !row_major}; }
+    Matrix block(int i, int j, int height, int width) const {
+        return {&at(i, j), height, width, leading, row_major};
+    }
+    const char* transposition() const { return row_major ? "T" : "N"; }
+    const char* triangle(bool lower) const { return lower != row_major ? "L" : "U"; }
+};
+
+template <class T>
+void gemm(T alpha, Matrix<T> a, Matrix<T> b, T beta, Matrix<T> c) {
+    if (c.row_major) return gemm(alpha, b.transposed(), a.transposed(), beta, c.transposed());
+    Blas<T>::gemm(a.transposition(), b.transposition(), &c.rows, &c.columns, &a.columns, &alpha,
+                  a.data, &a.leading, b.data, &b.leading, &beta, c.data, &c.leading);
+}
+
+template <class T>
+void syrk(Matrix<T> a, Matrix<T> c) {
+    const T minus_one = -1, one = 1;
+    Blas<T>::syrk(c.triangle(true), a.transposition(), &c.rows, &a.columns, &minus_one, a.data,
+                  &a.leading, &one, c.data, &c.leading);
+}
+
+// OpenBLAS's own trsm and potrf run well below its gemm rate, so larger tiles are halved until
+// nearly all the work is in gemm and syrk.
+constexpr int kLargestDirect = 64;
+
+int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
+
+template <class T>
+void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
+    const int n = t.rows;
+    if (n > kLargestDirect) {
+        const int half = first_half(n);
+        // Substitution starts at the top of a lower triangle and the bottom of an upper one.
+        const int first = lower ? 0 : n - half, rest = lower ? half : 0;
+        Matrix<T> solved = b.block(first, 0, half, b.columns);
+        Matrix<T> remaining = b.block(rest, 0, n - half, b.columns);
+        trsm(t.block(first, first, half, half), solved, lower);
+        gemm<T>(-1, t.block(rest, first, n - half, half), solved, 1, remaining);
+        return trsm(t.block(rest, rest, n - half, n - half), remaining, lower);
+    }
+    const T one = 1;
+    const Matrix<T> stored = b.row_major ? b.transposed() : b;
+    Blas<T>::trsm(b.row_major ? "R" : "L", t.triangle(lower),
+                  t.row_major != b.row_major ? "T" : "N", "N", &stored.rows, &stored.columns, &one,
+                  t.data, &t.leading, b.data, &b.leading);
+}
+
+// Returns the order of the first leading minor that is not positive, or zero.
+template <class T>
+int potrf(Matrix<T> a) {
+    const int n = a.rows;
+    if (n > kLargestDirect) {
+        const int half = first_half(n);
+        Matrix<T> top = a.block(0, 0, half, half), below = a.block(half, 0, n - half, half);
+        Matrix<T> corner = a.block(half, half, n - half, n - half);
+        if (int order = potrf(top)) return order;
+        trsm(top, below.transposed(), true);
+        syrk(below, corner);
+        int order = potrf(corner);
+        return order ? half + order : 0;
+    }
+    int order = 0;
+    Blas<T>::potrf(a.triangle(true), &n, a.data, &a.leading, &order);
+    // Some builds let NaN through. Any NaN or infinity in the triangle reaches the diagonal.
+    for (int i = 0; i < n && !order; ++i) {
+        if (!std::isfinite(a.at(i, i))) order = i + 1;
+    }
+    return order;
+}
+
+template <class T>
+void clear_above_diagonal(Matrix<T> a) {
+    if (a.row_major) {
+        for (int i = 0; i + 1 < a.rows; ++i) std::fill_n(&a.at(i, i + 1), a.columns - i - 1, T{0});
+    } else {
+        for (int j = 1; j < a.columns; ++j) std::fill_n(&a.at(0, j), j, T{0});
+    }
+}
+
+template <class Call>
+auto by_precision(const sl_array* array, Call&& call) {
+    return array->itemsize == 8 ? call(double{}) : call(float{});
+}
+
+void gemm_kernel(double alpha, const sl_array* a, const sl_array* b, double beta, sl_array* c) {
+    by_precision(c, [&]<class T>(T) {
+        gemm<T>(alpha, Matrix<T>::of(*a), Matrix<T>::of(*b), beta, Matrix<T>::of(*c));
+    });
+}
+
+void syrk_kernel(const sl_array* a, sl_array* c) {
+    by_precision(c, [&]<class T>(T) { syrk(Matrix<T>::of(*a), Matrix<T>::of(*c)); });
+}
+
+void trsm_kernel(const sl_array* t, sl_array* b, bool lower) {
+    by_precision(b, [&]<class T>(T) { trsm(Matrix<T>::of(*t), Matrix<T>::of(*b), lower); });
+}
+
+int64_t potrf_kernel(sl_array* a, int64_t first_row) {
+    return by_precision(a, [&]<class T>(T) -> int64_t {
+        if (int order = potrf(Matrix<T>::of(*a))) return first_row + order;
+        clear_above_diagonal(Matrix<T>::of(*a));
+        return 0;
+    });
+}
+
+}  // namespace
+
+void use_blas(const std::function<void*(const char*)>& address_of) {
+    Blas<float>::load("s", address_of);
+    Blas<double>::load("d", address_of);
+}
+
+std::span<const TileKernel> tile_kernels() {
+    static const TileKernel kernels[] = {
+        {"gemm", "void (double alpha, sl_array *a, sl_array *b, double beta, sl_array *c)",
+         reinterpret_cast<void*>(gemm_kernel)},
+        {"syrk", "void (sl_array *a, sl_array *c)", reinterpret_cast<void*>(syrk_kernel)},
+        {"trsm", "void (sl_array *t, sl_array *b, bool lower)",
+         reinterpret_cast<void*>(trsm_kernel)},
+        {"potrf", "int64_t (sl_array *a, int64_t first_row)",
+         reinterpret_cast<void*>(potrf_kernel)},
+    };
+    return kernels;
+}
+
+}  // namespace starloom

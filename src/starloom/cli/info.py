@@ -1,0 +1,67 @@
+"""`starloom info`."""
+
+import platform
+from importlib import import_module, metadata
+from typing import Any
+
+import typer
+from threadpoolctl import threadpool_info
+
+from starloom.cli.output import JsonOption, print_json
+from starloom.devices import cpu
+from starloom.runtime import SCHEDULERS
+
+_NOT_BUILT = {
+    "cuda": "this version has no CUDA workers",
+    "opencl": "this version has no OpenCL workers",
+    "meters": "this version reads no energy meters",
+    "counters": "this version reads no hardware counters",
+}
+
+
+def info(as_json: JsonOption = False) -> None:
+    """Show what Starloom can use on this machine."""
+    report = _report()
+    if as_json:
+        print_json(report)
+        return
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    rows = [("versions", versions)]
+    for device in report["devices"]:
+        rows.append((device["kind"], f"{device['name']}, {device['workers']} worker(s)"))
+    for library in report["blas"]:
+        rows.append(("blas", " ".join(str(part) for part in library.values() if part)))
+    rows.append(("schedulers", ", ".join(report["schedulers"])))
+    for missing in report["missing"]:
+        rows.append((missing["what"], ". ".join(filter(None, [missing["why"], missing["remedy"]]))))
+    for label, text in rows:
+        typer.echo(f"{label:<12}{text}")
+
+
+def _report() -> dict[str, Any]:
+    import_module("scipy.linalg")  # loads the BLAS that sl.linalg calls
+    versions = {name: metadata.version(name) for name in ("starloom", "numpy", "scipy")}
+    processor = {
+        "kind": "cpu",
+        "name": cpu.model_name() or platform.machine(),
+        "workers": cpu.usable_cores(),
+        "affinity_cores": cpu.affinity_cores(),
+        "quota_cores": cpu.cgroup_quota(),
+    }
+    return {
+        "versions": {**versions, "python": platform.python_version()},
+        "devices": [processor],
+        "meters": [],
+        "counters": [],
+        "missing": [{"what": what, "why": why, "remedy": None} for what, why in _NOT_BUILT.items()],
+        "blas": [
+            {
+                "name": pool["internal_api"],
+                "version": pool["version"],
+                "kernel": pool.get("architecture"),
+            }
+            for pool in threadpool_info()
+            if pool["user_api"] == "blas"
+        ],
+        "schedulers": list(SCHEDULERS),
+    }

@@ -1,0 +1,64 @@
+"""The CPU cores that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The cores in the affinity mask, limited by any cgroup quota."""
+    quota = cgroup_quota()
+    cores = affinity_cores()
+    return cores if quota is None else max(1, min(cores, math.ceil(quota)))
+
+
+def affinity_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def cgroup_quota() -> float | None:
+    """The tightest CPU quota on this process, in cores, or None if it has none."""
+    quotas = (_quota_of(folder) for folder in _cgroup_folders())
+    return min((quota for quota in quotas if quota is not None), default=None)
+
+
+def model_name() -> str | None:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() == "model name":
+            return value.strip()
+    return None
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """This process's CPU cgroups and their ancestors, in both versions of the hierarchy."""
+    mount = Path(os.environ.get("STARLOOM_SYSFS") or "/sys", "fs", "cgroup")
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            yield mount / ("cpu" if controllers else "") / folder
+
+
+def _quota_of(folder: Path) -> float | None:
+    fields = _read(folder / "cpu.max").split() or [
+        _read(folder / "cpu.cfs_quota_us"),
+        _read(folder / "cpu.cfs_period_us"),
+    ]
+    try:
+        quota, period = map(int, fields)
+    except ValueError:  # absent, or "max"
+        return None
+    return quota / period if quota > 0 and period > 0 else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,81 @@
+"""Finds the access mode in a parameter's annotation, whether or not that was left as text."""
+
+import builtins
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from starloom.runtime.modes import MODES, Mode
+
+_MENTIONS_MODE = re.compile(rf"\b({'|'.join(MODES)}|reduction)\b")
+_MAX_QUOTING = 8
+
+
+class _Unknown:
+    """Stands for a name that exists only for type checkers, or only in a scope now gone."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return MODES.get(name, self)
+
+    def __getitem__(self, item: object) -> Any:
+        return item
+
+    def __or__(self, other: object) -> Any:
+        return other
+
+    __ror__ = __or__
+
+
+class _Names(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        if name == "Annotated":
+            return typing.Annotated
+        return vars(builtins).get(name, MODES.get(name, _Unknown()))
+
+
+def mode_in(annotation: object, names: Mapping[str, Any], where: str) -> Mode | None:
+    """The mode that the annotation declares, if any. `names` resolves annotations left as text."""
+    found = set(_modes_in(annotation, names, where, 0))
+    if len(found) > 1:
+        listed = " and ".join(sorted(map(repr, found)))
+        raise TypeError(f"{where} has two access modes, {listed}; a parameter takes one")
+    return found.pop() if found else None
+
+
+def _modes_in(
+    annotation: object, names: Mapping[str, Any], where: str, quoting: int
+) -> Iterator[Mode]:
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, Mode):
+        yield annotation
+    elif isinstance(annotation, str):
+        if quoting < _MAX_QUOTING:
+            yield from _modes_in(_evaluate(annotation, names, where), names, where, quoting + 1)
+    elif typing.get_origin(annotation) is typing.Annotated:
+        inner, *metadata = typing.get_args(annotation)
+        modes = [item for item in metadata if isinstance(item, Mode)]
+        # In `Annotated[sl.Reduce[T], sl.reduction(...)]` the last one refines the first.
+        yield from modes[-1:] or _modes_in(inner, names, where, quoting)
+    elif type(annotation).__name__ == "TypeAliasType":
+        if quoting < _MAX_QUOTING:
+            yield from _modes_in(annotation.__value__, names, where, quoting + 1)  # type: ignore[attr-defined]
+    elif typing.get_origin(annotation) is not typing.Literal:
+        parts = annotation if isinstance(annotation, tuple) else typing.get_args(annotation)
+        for part in parts:
+            yield from _modes_in(part, names, where, quoting)
+
+
+def _evaluate(text: str, names: Mapping[str, Any], where: str) -> object:
+    try:
+        return eval(text, {}, _Names(names))
+    except Exception as error:
+        if not _MENTIONS_MODE.search(text):
+            return None
+        raise TypeError(
+            f"{where} has the annotation {text!r}, which can't be evaluated ({error}). "
+            "Give its mode with @sl.task(modes=...)."
+        ) from None

@@ -1,0 +1,17 @@
+"""The exceptions that Starloom adds."""
+
+
+class AccessError(ValueError):
+    """Data can't be used in the way that its access mode says."""
+
+
+class DependencyError(RuntimeError):
+    """A task did not run, because a task that it needs failed or was cancelled."""
+
+
+class DeadlockError(RuntimeError):
+    """A wait could never end."""
+
+
+class TimedDeadlockError(DeadlockError, TimeoutError):
+    """A wait could end only by its timeout, so that is raised early."""

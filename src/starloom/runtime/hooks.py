@@ -1,0 +1,180 @@
+"""What the extension calls for anything off the per-task path, error messages above all."""
+
+import copy
+import reprlib
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from types import CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from starloom.runtime import _core
+from starloom.runtime.errors import AccessError, DeadlockError, DependencyError, TimedDeadlockError
+
+
+class Cause(NamedTuple):
+    """Why a result or some data is missing: the failure or cancellation at the root."""
+
+    site: str
+    exception: BaseException | None
+
+
+def describe_site(name: str, code: CodeType | None, instruction: int) -> str:
+    if code is None:
+        return f"task {name}()"
+    lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
+    return f"task {name}(), submitted at {code.co_filename}:{next(lines, '?')}"
+
+
+def failure(site: str, exception: BaseException) -> Cause:
+    exception.add_note(f"Raised by {site}")
+    if isinstance(exception, ValueError) and "read-only" in str(exception):
+        exception.add_note(
+            "An array parameter with no mode is sl.In, and arrives read-only. "
+            "Declare one that the task writes as sl.Out or sl.InOut."
+        )
+    return Cause(site, exception)
+
+
+def cancellation(site: str) -> Cause:
+    return Cause(site, None)
+
+
+def cancelled(cause: Cause) -> BaseException:
+    from concurrent.futures import CancelledError  # slow to import
+
+    return CancelledError(f"{cause.site}, was cancelled")
+
+
+def dependency_error(who: str, cause: Cause | None) -> DependencyError:
+    site, exception = cause or Cause("an earlier task", RuntimeError())
+    fate = "was cancelled" if exception is None else f"raised {type(exception).__name__}"
+    error = DependencyError(f"{who} needs what another task did not produce: {site}, {fate}")
+    error.__cause__ = exception
+    return error
+
+
+def native_error(error_for: Callable[[int], object], status: int) -> BaseException:
+    error = error_for(status)
+    if isinstance(error, BaseException):
+        return error
+    return TypeError(f"error= must return an exception, but gave {error!r} for status {status}")
+
+
+def read_only(label: str) -> AccessError:
+    return AccessError(
+        f"{label} is written, but that array is read-only. "
+        "Pass a writable array, or declare it as sl.In."
+    )
+
+
+def self_overlapping(label: str) -> AccessError:
+    return AccessError(
+        f"{label} is written, but that array overlaps itself, as a broadcast array does. "
+        "Pass a copy, or declare it as sl.In."
+    )
+
+
+def never_written(label: str) -> AccessError:
+    return AccessError(
+        f"{label} reads sl.empty data that nothing has written. Write it with sl.Out first."
+    )
+
+
+def not_reducible(label: str, value: object) -> TypeError:
+    return TypeError(f"{label} is sl.Reduce, which needs arrays, not {type(value).__name__}")
+
+
+def too_deep(label: str, limit: int) -> ValueError:
+    return ValueError(f"{label} contains itself, or is nested more than {limit} levels deep")
+
+
+def container_changed(label: str, container: object) -> AccessError:
+    return AccessError(
+        f"{label} is a {type(container).__name__} that the task changed, but the task got a copy, "
+        "so the change would be lost. Declare it as sl.InOut, and keep futures and sl.empty "
+        "data out of it."
+    )
+
+
+def wrong_c_type(label: str, value: object, passing: str, kind: str, size: int) -> TypeError:
+    element = "bytes" if kind == "S" else np.dtype(f"{kind}{size}").name if kind else "plain data"
+    wanted = f"a number that fits {element}" if passing == "v" else f"an array of {element}"
+    given = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else reprlib.repr(value)
+    return TypeError(f"{label} must be {wanted}, not {given}")
+
+
+def too_many_dimensions(label: str, limit: int) -> ValueError:
+    return ValueError(f"{label} has more than {limit} dimensions, the limit for a native body")
+
+
+def overlapping_copy(label: str, other: str) -> AccessError:
+    return AccessError(
+        f"{label} is not contiguous, so it would be copied, but it overlaps {other} and one of "
+        "them is written. Take it as an sl_array, which is passed in place."
+    )
+
+
+def timed_out(seconds: float) -> TimeoutError:
+    return TimeoutError(f"the task did not finish within {seconds} s")
+
+
+def deadlock(in_task: bool, has_timeout: bool) -> DeadlockError:
+    reason = (
+        "it needs this task to end first, or a worker when every worker is waiting. "
+        "Pass the future as an argument instead."
+        if in_task
+        else "it needs data that is held by an acquire() which can't end first. "
+        "Leave that block before waiting."
+    )
+    return (TimedDeadlockError if has_timeout else DeadlockError)(
+        f"this wait could never end: {reason}"
+    )
+
+
+def closed_from_within() -> DeadlockError:
+    return DeadlockError("a runtime can't be closed by one of its own tasks or callbacks")
+
+
+def inherited_runtime() -> RuntimeError:
+    return RuntimeError(
+        "this runtime belongs to the parent process; its workers did not survive the fork. "
+        "Open a new sl.Runtime in the child."
+    )
+
+
+def ambiguous_runtime() -> RuntimeError:
+    return RuntimeError(
+        "several threads have a runtime open, and this thread has none, so it is unclear where "
+        "its tasks should go. Open one runtime for all threads, or one in each."
+    )
+
+
+def rebuild_container(original: Any, items: list[Any]) -> Any:
+    """A container of the same type as `original`, with these items or values."""
+    if isinstance(original, tuple):
+        return getattr(original, "_make", type(original))(items)
+    rebuilt = copy.copy(original)
+    if isinstance(original, dict):
+        for key, item in zip(original, items, strict=True):
+            rebuilt[key] = item
+    else:
+        rebuilt[:] = items
+    return rebuilt
+
+
+def await_future(future: _core.Future[Any]) -> Generator[Any, None, Any]:
+    import asyncio  # slow to import
+
+    if not future.done():
+        loop = asyncio.get_running_loop()
+        finished = asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(finished.set)
+
+        future.add_done_callback(wake)
+        yield from finished.wait().__await__()
+    return future.result()

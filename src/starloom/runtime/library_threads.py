@@ -1,0 +1,50 @@
+"""Keeps BLAS and OpenMP to one thread inside tasks, since the workers already fill the cores."""
+
+import os
+import threading
+
+from threadpoolctl import LibController, ThreadpoolController
+
+
+class _Limits:
+    """Most BLAS libraries have one thread count per process, so all open runtimes share this."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._runtimes = 0
+        self._original: dict[str, tuple[LibController, int]] = {}
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._runtimes += 1
+
+    def apply(self, on_worker: bool) -> None:
+        """Limit every library that is loaded now. Called again after each import."""
+        with self._lock:
+            for library in ThreadpoolController().lib_controllers:
+                if library.user_api == "blas" and library.filepath not in self._original:
+                    self._original[library.filepath] = (library, library.num_threads)
+                    library.set_num_threads(1)
+                elif on_worker and library.user_api == "openmp":
+                    library.set_num_threads(1)  # for this thread only
+
+    def release(self) -> None:
+        with self._lock:
+            self._runtimes -= 1
+            if self._runtimes == 0:
+                self._restore()
+
+    def _restore(self) -> None:
+        while self._original:
+            library, threads = self._original.popitem()[1]
+            library.set_num_threads(threads)
+
+    def _after_fork(self) -> None:
+        # The child keeps one thread until a runtime of its own closes: restoring here would make
+        # OpenBLAS start threads in a process that may be about to exec.
+        self._lock = threading.RLock()
+        self._runtimes = 0
+
+
+limits = _Limits()
+os.register_at_fork(after_in_child=limits._after_fork)

@@ -1,0 +1,135 @@
+"""Matches a call's arguments to a body's parameters, once for each form of call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from starloom.runtime import _core
+from starloom.runtime.annotations import mode_in
+from starloom.runtime.c_types import CType
+from starloom.runtime.data import Data
+from starloom.runtime.modes import Mode, require_mode
+
+_ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Slot(NamedTuple):
+    """One argument as the body gets it."""
+
+    label: str
+    mode: Mode | None
+    source: int  # its place among the call's arguments, or -1 for `default`
+    default: object
+    c_type: CType | None
+
+
+class Plan(NamedTuple):
+    slots: list[Slot]
+    keywords: tuple[str, ...]  # the names of the last slots
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # many functions written in C
+        return _ANY_ARGUMENTS
+
+
+class Planner:
+    """Knows a body's parameters and their modes."""
+
+    def __init__(
+        self,
+        name: str,
+        signature: inspect.Signature,
+        modes: Mapping[str | int, object],
+        names: Mapping[str, Any],
+        c_types: Mapping[str, CType] | None = None,
+    ) -> None:
+        self._name = name
+        self._signature = signature
+        self._c_types = c_types or {}
+        self._modes: dict[str | int, Mode | None] = {
+            key: mode_in(parameter.annotation, names, self._label(key))
+            for key, parameter in signature.parameters.items()
+            if key not in modes
+        }
+        for given, mode in modes.items():
+            self._modes[self._parameter_for(given)] = require_mode(mode, f"modes[{given!r}]")
+
+    def __call__(self, positional_count: int, keywords: tuple[str, ...]) -> Plan:
+        by_keyword = {key: positional_count + i for i, key in enumerate(keywords)}
+        try:
+            bound = self._signature.bind(*range(positional_count), **by_keyword).arguments
+        except TypeError as error:
+            parameters = ", ".join(self._signature.parameters)
+            raise TypeError(f"{self._name}({parameters}): {error}") from None
+
+        # The body is called as the task was, since a wrapper may care how arguments arrive.
+        positional: list[Slot] = []
+        named: dict[str, Slot] = {}
+        for key, slot in self._slots(bound, positional_count):
+            if key is None or self._c_types:
+                positional.append(slot)
+            else:
+                named[key] = slot
+        return Plan([*positional, *named.values()], tuple(named))
+
+    def _slots(
+        self, bound: Mapping[str, Any], positional_count: int
+    ) -> Iterator[tuple[str | None, Slot]]:
+        """Each argument in the body's order, with its keyword if it has one."""
+        for key, parameter in self._signature.parameters.items():
+            mode = self._modes[key]
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                for index in bound.get(key, ()):
+                    yield None, self._slot(index, self._modes.get(index, mode), index)
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                for extra, index in bound.get(key, {}).items():
+                    yield extra, self._slot(extra, self._modes.get(extra, mode), index)
+            elif key in bound:
+                keyword = key if bound[key] >= positional_count else None
+                yield keyword, self._slot(key, mode, bound[key])
+            elif parameter.kind is Parameter.POSITIONAL_ONLY:
+                if any(map(self._default_is_data, self._signature.parameters.values())):
+                    yield None, self._slot(key, mode, -1, parameter.default)
+            elif self._default_is_data(parameter):
+                yield key, self._slot(key, mode, -1, parameter.default)
+
+    def _default_is_data(self, parameter: Parameter) -> bool:
+        default = parameter.default
+        if default is Parameter.empty or default is None:
+            return False
+        tracked = (np.ndarray, Data, _core.Future, list, tuple, dict)
+        return self._modes[parameter.name] is not None or isinstance(default, tracked)
+
+    def _slot(self, key: str | int, mode: Mode | None, source: int, default: object = None) -> Slot:
+        return Slot(self._label(key), mode, source, default, self._c_types.get(str(key)))
+
+    def _label(self, key: str | int) -> str:
+        return f"{self._name}() argument {key!r}"
+
+    def _parameter_for(self, key: str | int) -> str | int:
+        parameters = self._signature.parameters
+        kinds = {parameter.kind for parameter in parameters.values()}
+        if isinstance(key, int):
+            positional = [name for name, p in parameters.items() if p.kind in _POSITIONAL]
+            if 0 <= key < len(positional):
+                return positional[key]
+            if key >= 0 and Parameter.VAR_POSITIONAL in kinds:
+                return key
+        elif key in parameters:
+            return key
+        elif self._signature is _ANY_ARGUMENTS:
+            raise TypeError(
+                f"modes names {key!r}, but the parameters of {self._name}() are unknown. "
+                "Give positions, as in modes={0: sl.InOut}, or wrap it in a function."
+            )
+        choices = ", ".join(map(repr, parameters)) or "none"
+        raise TypeError(
+            f"modes names {key!r}, which is not a parameter of {self._name}(); it has {choices}"
+        )

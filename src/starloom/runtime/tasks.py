@@ -1,0 +1,201 @@
+"""`@sl.task`."""
+
+import functools
+import inspect
+import operator
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType, MethodType
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, overload
+
+from starloom.runtime import _core
+from starloom.runtime._core import Future
+from starloom.runtime.native_body import NativeBody, is_native, native
+from starloom.runtime.signature import Planner, signature_of
+
+R = TypeVar("R")
+Kinds = str | Iterable[str]
+Flops = float | Callable[..., float] | None
+
+DEVICE_KINDS = ("cpu", "cuda", "opencl")
+
+
+class Task(_core.Callable, Generic[R]):
+    """A function whose calls are submitted to the active runtime. Make one with `sl.task`."""
+
+    def __init__(
+        self,
+        body: object,
+        name: str | None,
+        on: Kinds,
+        flops: Flops,
+        modes: Mapping[Any, object],
+        local_names: Mapping[str, Any],
+    ) -> None:
+        if is_native(body):
+            body = native(body)
+        if isinstance(body, Task):
+            raise TypeError(f"{body.name}() is a task already")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}")
+        if not (flops is None or callable(flops) or float(flops) >= 0):
+            raise ValueError(f"flops must be a function or at least 0, not {flops!r}")
+        if "cpu" not in _device_kinds(on):
+            raise ValueError(f"on={on!r} leaves no device to run on: tasks run on 'cpu' workers")
+
+        if isinstance(body, NativeBody):
+            prototype = body.prototype
+            self.name = name or prototype.name or "native"
+            names = ChainMap(dict(local_names), _globals_of(body.source))
+            planner = Planner(self.name, body.signature(), modes, names, prototype.parameters)
+            super().__init__(self.name, body, planner, body.address, prototype.returns, body.error)
+        else:
+            function = _require_plain_function(body)
+            functools.update_wrapper(self, function, updated=())
+            self.name = name or getattr(function, "__name__", type(function).__name__)
+            names = ChainMap(dict(local_names), _globals_of(function))
+            planner = Planner(self.name, signature_of(function), modes, names)
+            super().__init__(self.name, function, planner)
+        self.flops = flops
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Future[R]: ...
+
+    def options(
+        self,
+        *,
+        priority: int = 0,
+        on: Kinds | None = None,
+        after: Future[Any] | Iterable[Future[Any]] | None = None,
+        **unknown: Any,
+    ) -> Callable[..., Future[R]]:
+        """This task with settings for the calls made through the result.
+
+        Among ready tasks, higher `priority` goes first. `on` restricts the kinds of device.
+        `after` names futures that must succeed first, for an order that no argument shows.
+        """
+        if unknown:
+            raise TypeError(
+                f"unknown option {next(iter(unknown))!r} for {self.name}(); "
+                "the options are 'priority', 'on' and 'after'"
+            )
+        try:
+            priority = operator.index(priority)
+        except TypeError:
+            raise TypeError(f"priority must be an integer, not {priority!r}") from None
+        if abs(priority) >= 2**63:
+            raise ValueError(f"priority must fit in 64 bits, which {priority} does not")
+        if on is not None and "cpu" not in _device_kinds(on):
+            raise ValueError(f"{self.name}() can't run on {on!r}: tasks run on 'cpu' workers")
+        return self._with_options(priority, () if after is None else _futures(after))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return str(getattr(self, "__qualname__", self.name))
+
+    def __repr__(self) -> str:
+        return f"<starloom.Task {self.name}>"
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, body: Callable[..., R], /) -> Task[R]: ...
+    @overload
+    def __call__(self, body: object, /) -> Task[Any]: ...
+
+
+@overload
+def task(
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Flops = None,
+    modes: Mapping[Any, object] | None = None,
+) -> _Decorator: ...
+@overload
+def task(
+    body: Callable[..., R],
+    /,
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Flops = None,
+    modes: Mapping[Any, object] | None = None,
+) -> Task[R]: ...
+@overload
+def task(
+    body: object,
+    /,
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Flops = None,
+    modes: Mapping[Any, object] | None = None,
+) -> Task[Any]: ...
+def task(
+    body: object = None,
+    /,
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Flops = None,
+    modes: Mapping[Any, object] | None = None,
+) -> Any:
+    """Make a task of a Python function or a C function.
+
+    Annotate the parameters that it writes with `sl.Out`, `sl.InOut`, `sl.Commute` or `sl.Reduce`,
+    or give them in `modes`, by name or position. `flops` is a number or a function of the
+    arguments.
+    """
+    caller: FrameType = sys._getframe(1)
+    local_names = dict(caller.f_locals) if caller.f_locals is not caller.f_globals else {}
+
+    def decorate(function: object) -> Task[Any]:
+        return Task(function, name, on, flops, modes or {}, local_names)
+
+    return decorate if body is None else decorate(body)
+
+
+def _device_kinds(on: Kinds) -> tuple[str, ...]:
+    kinds = tuple(on) if isinstance(on, Iterable) and not isinstance(on, str) else (on,)
+    for kind in kinds:
+        if kind not in DEVICE_KINDS:
+            choices = ", ".join(map(repr, DEVICE_KINDS))
+            raise ValueError(f"unknown device kind {kind!r}; choose from {choices}")
+    return kinds
+
+
+def _futures(after: Future[Any] | Iterable[Future[Any]]) -> tuple[Future[Any], ...]:
+    futures = tuple(after) if isinstance(after, Iterable) else (after,)
+    for future in futures:
+        if not isinstance(future, Future):
+            raise TypeError(f"after takes futures, not {type(future).__name__}")
+    return futures
+
+
+def _require_plain_function(body: object) -> Callable[..., Any]:
+    if not callable(body):
+        raise TypeError(f"sl.task takes a function, not {body!r}; its options go by keyword")
+    deferring = (
+        inspect.iscoroutinefunction,
+        inspect.isgeneratorfunction,
+        inspect.isasyncgenfunction,
+    )
+    if any(check(body) for check in deferring):
+        raise TypeError(
+            "a generator or async function can't be a task: its code would run after the task ended"
+        )
+    return body
+
+
+def _globals_of(function: object) -> dict[str, Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not callable(function):
+        return {}
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
