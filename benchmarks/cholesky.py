@@ -1,0 +1,82 @@
+"""Cholesky in float64 from a C-ordered array, against StarPU, LAPACK and SciPy."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import scipy.linalg
+import starpu
+from harness import WORKERS, Targets, medians, options, require, show
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
+
+import starloom as sl
+
+Matrix = NDArray[np.float64]
+STARPU_TILES = (64, 128, 256, 512, 1024)
+
+
+def starloom(a: Matrix, overwrite: bool, tile: int | None = None) -> Matrix:
+    with sl.Runtime(cpus=WORKERS):  # starting and stopping it is timed too
+        return sl.linalg.cholesky(a, tile, overwrite)
+
+
+def dpotrf(a: Matrix, lower: bool) -> Matrix:
+    factor, _ = scipy.linalg.lapack.dpotrf(a.T, lower=lower, overwrite_a=True, clean=False)
+    return factor if lower else factor.T
+
+
+def gflops(factorise: Callable[[Matrix], Matrix], a: Matrix) -> float:
+    work = a.copy()
+    start = time.perf_counter()
+    factor = factorise(work)
+    seconds = time.perf_counter() - start
+    lower, x = np.tril(factor), np.random.default_rng(1).random(len(a))
+    require(np.allclose(lower @ (lower.T @ x), a @ x, rtol=1e-12), "L L' differs from A")
+    return len(a) ** 3 / 3 / seconds / 1e9
+
+
+def dgemm_gflops(a: Matrix) -> float:
+    start = time.perf_counter()
+    scipy.linalg.blas.dgemm(1.0, a.T, a.T)
+    return 2 * len(a) ** 3 / (time.perf_counter() - start) / 1e9
+
+
+def main() -> None:
+    chosen = options(__doc__, rounds=9)
+    n = 1024 if chosen.smoke else 4096
+    index = np.arange(n)
+    a = 1 / (1 + np.add.outer(index, index) % 17)  # the baseline program's matrix
+    np.fill_diagonal(a, n)
+    baseline = starpu.program("cholesky", with_blas=True)
+    factorisers = {
+        "Starloom, overwrite": partial(starloom, overwrite=True),
+        "Starloom": partial(starloom, overwrite=False),
+        "Starloom, overwrite, tile 64": partial(starloom, overwrite=True, tile=64),
+        "dpotrf in place, lower": partial(dpotrf, lower=True),
+        "dpotrf in place, upper": partial(dpotrf, lower=False),
+        "scipy.linalg.cholesky": partial(scipy.linalg.cholesky, lower=True),
+    }
+    contenders = {name: partial(gflops, run, a) for name, run in factorisers.items()}
+    contenders |= {f"StarPU, tile {tile}": partial(baseline, n, tile) for tile in STARPU_TILES}
+    contenders["dgemm"] = partial(dgemm_gflops, a)
+    with threadpool_limits(WORKERS):
+        rate = medians(contenders, chosen.rounds)
+    show(f"n = {n} (GFLOP/s)", rate)
+
+    def best(prefix: str) -> float:
+        return max(value for name, value in rate.items() if name.startswith(prefix))
+
+    in_place = rate["Starloom, overwrite"]
+    small = rate["Starloom, overwrite, tile 64"]
+    targets = Targets(enforced=not chosen.smoke)
+    targets.at_least("overwrite against StarPU's best tile", in_place / best("StarPU"), 0.95)
+    targets.at_least("overwrite against the faster dpotrf", in_place / best("dpotrf"), 1.0)
+    targets.at_least("copying against SciPy", rate["Starloom"] / best("scipy"), 1.4)
+    targets.at_least("tile 64 against StarPU's tile 64", small / rate["StarPU, tile 64"], 0.8)
+    targets.report()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Interleaved runs, medians, and the table of targets that every benchmark prints."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+from starloom.devices.cpu import model_name, usable_cores
+
+WORKERS = 2
+_SETTLE_S = 0.2  # BLAS threads spin for a while after a call, and would slow the next contender
+
+
+def options(description: str, rounds: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=rounds, help="runs of each contender")
+    parser.add_argument(
+        "--smoke", action="store_true", help="tiny sizes: check the results, not the targets"
+    )
+    chosen = parser.parse_args()
+    if chosen.smoke:
+        chosen.rounds = 1
+    print(f"{model_name()}, {usable_cores()} cores, {WORKERS} workers, medians of {chosen.rounds}")
+    return chosen
+
+
+def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Run each contender once per round, so that the machine's drift hits all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            time.sleep(_SETTLE_S)
+            samples[name].append(run())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def show(title: str, figures: Mapping[str, float]) -> None:
+    print(f"\n{title}")
+    for name, value in figures.items():
+        print(f"  {name:<44}{value:>10.2f}")
+
+
+def require(correct: object, what: str) -> None:
+    if not correct:
+        sys.exit(f"wrong result: {what}")
+
+
+class Targets:
+    def __init__(self, enforced: bool) -> None:
+        self._enforced = enforced
+        self._rows: list[tuple[str, bool]] = []
+
+    def at_least(self, name: str, value: float, bound: float) -> None:
+        self._rows.append((f"{name:<56}{value:>8.2f}  >= {bound:<6}", value >= bound))
+
+    def at_most(self, name: str, value: float, bound: float) -> None:
+        self._rows.append((f"{name:<56}{value:>8.2f}  <= {bound:<6}", value <= bound))
+
+    def report(self) -> None:
+        if not self._enforced:
+            return
+        print("\nTargets")
+        for row, met in self._rows:
+            print(f"  {row}{'met' if met else 'MISSED'}")
+        sys.exit(0 if all(met for _, met in self._rows) else 1)
