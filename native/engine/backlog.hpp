@@ -11,7 +11,7 @@ namespace starloom {
 
 // How much memory a run may hold beyond what the sequential program would.
 struct MemoryAllowance {
-    static constexpr int64_t kBytes = 96 << 20;
+    static constexpr int64_t kBytes = 64 << 20;
     static constexpr int64_t kSmallestCounted = 16 << 10;
 
     int workers;
@@ -62,6 +62,12 @@ class Backlog {
         return true;
     }
 
+    void note_start(Task& task) {
+        task.produces = task.kind && task.kind->has_large_results;
+        producing_ += task.produces;
+    }
+    void note_finish(const Task& task) { producing_ -= task.produces; }
+
     bool holds_tasks() const { return !held_.empty(); }
     bool can_release() const { return holds_tasks() && has_room_for(*held_.begin()->second); }
     Task& release() { return *held_.extract(held_.begin()).mapped(); }
@@ -76,13 +82,16 @@ class Backlog {
         for (const auto& [last_user, region] : results_) {
             if (last_user >= task.sequence) break;
             bytes += region->result_bytes;
-            if (allowance_.exceeded_by(bytes, ++count, stretch_)) return false;
+            const int64_t coming = producing_ * region->result_bytes;  // an estimate
+            if (allowance_.exceeded_by(bytes + coming, ++count + producing_, stretch_))
+                return false;
         }
         return true;
     }
 
     MemoryAllowance allowance_;
     int stretch_ = 0;
+    int producing_ = 0;  // running tasks that will probably add a result
     std::set<std::pair<uint64_t, Region*>> results_;  // by last user
     std::map<uint64_t, Task*> held_;                  // by sequence number
 };

@@ -139,6 +139,7 @@ Task* Engine::take(int worker) {
 // what the sequential program would have left there, whatever the timing.
 void Engine::start(Task& task) {
     task.state = Task::State::Running;
+    backlog_.note_start(task);
     if (damaged_.empty()) return;
     for (Group* group : task.groups) {
         if (!reads(group->mode)) continue;
@@ -168,6 +169,7 @@ void Engine::record_damage(const Task& task, const Fault& fault) {
 
 void Engine::finish(Task& task, int worker, const Outcome& outcome) {
     task.state = Task::State::Finished;
+    backlog_.note_finish(task);
     if (outcome.fault || (!damaged_.empty() && !outcome.untouched))
         record_damage(task, outcome.fault);
     if (outcome.result_bytes >= MemoryAllowance::kSmallestCounted) {

@@ -61,8 +61,9 @@ struct Task {
     // The engine's.
     State state = State::Waiting;
     bool commutes = false;
-    uint32_t unmet = 0;   // groups and tasks that it still waits for
-    uint32_t weight = 0;  // its share of the submission window
+    bool produces = false;  // counted by the Backlog while it runs
+    uint32_t unmet = 0;     // groups and tasks that it still waits for
+    uint32_t weight = 0;    // its share of the submission window
     uint64_t sequence = 0;
     Fault fault;  // once running: set if it reads bad data
     SmallVector<Group*, 4> groups;

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
 
 def usable_cores() -> int:
     """The cores in the affinity mask, limited by any cgroup quota."""
@@ -36,7 +38,7 @@ def model_name() -> str | None:
 def _cgroup_folders() -> Iterator[Path]:
     """This process's CPU cgroups and their ancestors, in both versions of the hierarchy."""
     mount = Path(os.environ.get("STARLOOM_SYSFS") or "/sys", "fs", "cgroup")
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
+    for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue

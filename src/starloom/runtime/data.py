@@ -64,7 +64,7 @@ def empty(
     `owner` is the rank that holds it; a single process is rank 0.
     """
     try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[arg-type]
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise TypeError(f"shape must be an integer or integers, not {shape!r}") from None
     if any(size < 0 for size in sizes):

@@ -24,6 +24,8 @@ DEVICE_KINDS = ("cpu", "cuda", "opencl")
 class Task(_core.Callable, Generic[R]):
     """A function whose calls are submitted to the active runtime. Make one with `sl.task`."""
 
+    name: str
+
     def __init__(
         self,
         body: object,

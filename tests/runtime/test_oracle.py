@@ -1,0 +1,135 @@
+"""Programs give the result of their sequential run."""
+
+import random
+import time
+
+import numpy as np
+import pytest
+
+import starloom as sl
+from starloom.runtime import SCHEDULERS
+
+
+def digest(x):
+    return np.uint64(hash(x.tobytes()) % 2**64)
+
+
+def mix(source: sl.In, target: sl.InOut, step):
+    seen = digest(source)
+    time.sleep(0)  # lets other workers in, so that a missed order shows
+    target *= np.uint64(3)
+    target += seen ^ np.uint64(step)
+
+
+def overwrite(source: sl.In, target: sl.Out, step):
+    target[...] = digest(source) ^ np.arange(target.size, dtype=np.uint64).reshape(target.shape)
+
+
+def accumulate(source, target, step):
+    seen = digest(source)
+    before = target.copy()
+    time.sleep(0)
+    target[...] = np.add(before, seen)
+
+
+def produce(sources):
+    return np.array([digest(source) for source in sources] * 2)
+
+
+UPDATES = [
+    (mix, sl.task(mix)),
+    (overwrite, sl.task(overwrite)),
+    (accumulate, sl.task(accumulate, modes={"target": sl.Commute})),
+    (accumulate, sl.task(accumulate, modes={"target": sl.Reduce})),
+]
+produce_task = sl.task(produce)
+
+
+def random_view(rng, array):
+    view = array.reshape(-1) if array.flags.c_contiguous and rng.random() < 0.15 else array
+    index = []
+    for size in view.shape:
+        start = rng.randrange(size)
+        if rng.random() < 0.15:
+            index.append(start)
+        else:
+            index.append(slice(start, rng.randint(start, size), rng.choice([1, 1, 2, 3])))
+    view = view[(*index, ...)]
+    view = view[(*(slice(None, None, rng.choice([1, -1])) for _ in view.shape), ...)]
+    return view.transpose(rng.sample(range(view.ndim), view.ndim))
+
+
+def run_program(seed, runtime):
+    """The same choices are made with and without a runtime. Returns all that was computed."""
+    rng = random.Random(seed)
+    arrays = [
+        np.arange(144, dtype=np.uint64).reshape(12, 12),
+        np.asfortranarray(np.arange(120, dtype=np.uint64).reshape(4, 5, 6)),
+    ]
+    favourites = [random_view(rng, rng.choice(arrays)) for _ in range(4)]
+    results, observed = [], []
+
+    def value(result):
+        return result.result() if runtime else result
+
+    def operand():
+        choice = rng.random()
+        if choice < 0.3:
+            return rng.choice(favourites)
+        if choice < 0.45 and results:
+            return rng.choice(results[-3:])
+        if choice < 0.48 and results:
+            return random_view(rng, value(rng.choice(results[-3:])))
+        return random_view(rng, rng.choice(arrays))
+
+    for step in range(300):
+        action, priority = rng.random(), rng.randint(-2, 2)
+        if action < 0.1:
+            results.append((produce_task if runtime else produce)([operand(), operand()]))
+        elif action < 0.12:
+            view = operand()
+            if runtime:
+                with runtime.acquire(view, sl.In) as current:
+                    observed.append(current.copy())
+            else:
+                observed.append(view.copy())
+        else:
+            function, task = rng.choice(UPDATES)
+            run = task.options(priority=priority) if runtime else function
+            run(operand(), operand(), step)
+    if runtime:
+        runtime.wait()
+    return [x.tobytes() for x in [*arrays, *map(value, results), *observed]]
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize("cpus", [1, 2, 8])
+def test_random_programs_equal_their_sequential_run(cpus, scheduler):
+    for seed in range(20):
+        with sl.Runtime(cpus, scheduler=scheduler, window=[1, 16, 8192][seed % 3]) as runtime:
+            assert run_program(seed, runtime) == run_program(seed, None), f"seed {seed}"
+
+
+def test_jacobi_on_shifted_views_equals_numpy(rt):
+    def average(north, south, west, east, out: sl.Out):
+        out[...] = (north + south + west + east) / 4
+
+    def assign(source, target: sl.Out):
+        target[...] = source
+
+    def jacobi(average, assign):
+        u, new = np.random.default_rng(0).random((51, 51)), np.empty((49, 49))
+        cuts = [(i, min(i + 10, 49)) for i in range(0, 49, 10)]
+        tiles = [(slice(*i), slice(*j)) for i in cuts for j in cuts]
+        shifted = u[:-2, 1:-1], u[2:, 1:-1], u[1:-1, :-2], u[1:-1, 2:]
+        for _ in range(40):
+            for tile in tiles:
+                average(*(view[tile] for view in shifted), new[tile])
+            for tile in tiles:
+                assign(new[tile], u[1:-1, 1:-1][tile])
+            average(*shifted, u[1:-1, 1:-1])  # in place: the call's own arguments overlap
+        return u
+
+    u = jacobi(sl.task(average), sl.task(assign))
+    rt.wait(u)
+    assert np.array_equal(u, jacobi(average, assign))

@@ -1,0 +1,150 @@
+import gc
+import os
+import time
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import PATIENCE_S, Gate, add, call, eventually, fail, fill, run_python, total
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import starloom as sl
+
+linux_only = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs /proc")
+
+
+@linux_only
+@pytest.mark.parametrize("cpus", [2, 8])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        "consume(call(np.ones, N), result)",
+        "data = sl.empty(N); fill(data, 1); consume(data, result)",
+        "consume(np.ones(N), result)",
+    ],
+)
+def test_1000_pairs_of_8_mb_stay_under_300_mb(pair, cpus):
+    # The consumers form a chain and are the slower side, so the producers could run far ahead.
+    done = run_python(f"""
+        @sl.task
+        def consume(x, result: sl.InOut):
+            time.sleep(0.001)
+            result += x.sum()
+
+        N, result = 1_000_000, np.zeros(1)
+        with sl.Runtime({cpus}):
+            for _ in range(1000):
+                {pair}
+        assert result == 1000 * N
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+    """)
+    assert int(done.stdout) * 1024 < 300e6
+
+
+def test_held_back_producers_go_on_when_their_consumers_are_stuck(rt):
+    x = np.zeros(1)
+    with Gate(x):
+        for _ in range(20):
+            made = call(np.zeros, 1_000_000)
+            sl.task(lambda made, x: None)(made, x)
+        assert made.exception(PATIENCE_S) is None
+
+
+def test_arguments_and_results_are_freed_as_soon_as_nothing_needs_them(rt):
+    argument, data = np.ones(3), sl.empty(3)
+    fill(data, 1)
+    references = [weakref.ref(argument), call(weakref.ref, call(set)).result()]
+    references.append(call(lambda view: weakref.ref(view.base), data).result())
+    future = total(argument)
+    del argument, data
+    assert future.result() == 3
+    assert eventually(lambda: not any(reference() is not None for reference in references))
+
+
+def test_data_of_failed_and_cancelled_tasks_is_freed(rt):
+    x = np.zeros(1)
+    reference = weakref.ref(x)
+    with Gate(x):
+        fail(x)
+        add(x, 1).cancel()
+        add(x, 1)
+    del x
+    with pytest.raises(ValueError, match="planted"):
+        rt.wait()
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_task_that_refers_to_itself_is_collected():
+    def make():
+        @sl.task
+        def recursive():
+            return recursive
+
+        recursive.options(priority=1)()
+        return weakref.ref(recursive)
+
+    reference = make()
+    gc.collect()
+    assert reference() is None
+
+
+def our_threads():
+    threads = Path("/proc/self/task").iterdir()
+    return [path for path in threads if (path / "comm").read_text().startswith("starloom")]
+
+
+@linux_only
+def test_idle_workers_are_never_scheduled():
+    def switches():
+        lines = [(path / "status").read_text().splitlines() for path in our_threads()]
+        return [line for status in lines for line in status if "ctxt" in line or "State" in line]
+
+    def stays_asleep():
+        before = switches()
+        time.sleep(0.3)
+        return before == switches() and not any("running" in line for line in before)
+
+    with sl.Runtime(4) as rt:
+        for _ in range(100):
+            call(time.sleep, 0)
+        rt.wait()
+        assert len(our_threads()) == 5
+        assert eventually(stays_asleep)
+
+
+@linux_only
+def test_closing_leaves_no_thread_or_file_behind():
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(20):
+        with sl.Runtime(3):
+            call(int)
+    time.sleep(0.05)  # the kernel lists a joined thread for a moment longer
+    assert our_threads() == []
+    assert len(os.listdir("/proc/self/fd")) == before
+
+
+def blas_threads():
+    return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+
+def test_blas_threads_are_limited_inside_tasks_and_restored():
+    with threadpool_limits(2):
+        with sl.Runtime(2):
+            with sl.Runtime(1):
+                pass
+            assert call(blas_threads).result() == {1}
+        assert blas_threads() == {2}
+
+
+def test_a_blas_loaded_while_the_runtime_is_open_is_limited_too():
+    run_python("""
+        from threadpoolctl import threadpool_info
+        threads = lambda: {pool["num_threads"] for pool in threadpool_info()}
+        before = threads()
+        with sl.Runtime(2):
+            import scipy.linalg
+            assert call(threads).result() == {1}
+        assert threads() == before
+    """)

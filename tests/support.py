@@ -1,0 +1,87 @@
+"""Tasks and helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import starloom as sl
+
+PATIENCE_S = 20
+ROOT = Path(__file__).parent.parent
+
+
+@sl.task
+def fill(x: sl.Out, value):
+    x[...] = value
+
+
+@sl.task
+def add(x: sl.InOut, value):
+    x += value
+
+
+@sl.task
+def total(x):
+    return x.sum()
+
+
+@sl.task
+def fail(x: sl.InOut = None, error=None):
+    raise error or ValueError("planted")
+
+
+@sl.task
+def call(function, *args):
+    return function(*args)
+
+
+class Gate:
+    """A task that keeps its worker and its data until the block ends."""
+
+    def __init__(self, data=None, mode=sl.InOut):
+        self.started, self.opened = threading.Event(), threading.Event()
+
+        def gate(data):
+            self.started.set()
+            assert self.opened.wait(PATIENCE_S), "the gate was never opened"
+
+        self.future = sl.task(gate, modes={"data": mode})(data)
+
+    def __enter__(self):
+        assert self.started.wait(PATIENCE_S)
+        return self
+
+    def __exit__(self, *_):
+        self.opened.set()
+
+
+def stays_pending(future):
+    time.sleep(0.03)
+    return not future.done()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return condition()
+
+
+def python_command(source):
+    header = "import os, sys, time, threading, numpy as np, starloom as sl\nfrom support import *\n"
+    return [sys.executable, "-c", header + textwrap.dedent(source)]
+
+
+CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+
+
+def run_python(source, status=0):
+    done = subprocess.run(
+        python_command(source), capture_output=True, text=True, timeout=100, env=CHILD_ENVIRONMENT
+    )
+    assert done.returncode == status, done.stderr
+    return done
