@@ -1,11 +1,15 @@
+import os
+
 import pytest
 
 import starloom as sl
 
+os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # read when OpenCL first loads
+
 
 @pytest.fixture
 def rt():
-    with sl.Runtime(cpus=2) as runtime:
+    with sl.Runtime(2, 0, 0) as runtime:
         yield runtime
 
 
@@ -15,5 +19,5 @@ def anywhere(request):
     if request.param == "inline":
         yield lambda: None
     else:
-        with sl.Runtime(cpus=2) as runtime:
+        with sl.Runtime(2, 0, 0) as runtime:
             yield runtime.wait

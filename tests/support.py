@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
+
 import starloom as sl
 
 PATIENCE_S = 20
@@ -57,6 +59,34 @@ class Gate:
 
     def __exit__(self, *_):
         self.opened.set()
+
+
+def random_view(rng, array):
+    view = array.reshape(-1) if array.flags.c_contiguous and rng.random() < 0.15 else array
+    index = []
+    for size in view.shape:
+        start = rng.randrange(size)
+        if rng.random() < 0.15:
+            index.append(start)
+        else:
+            index.append(slice(start, rng.randint(start, size), rng.choice([1, 1, 2, 3])))
+    view = view[(*index, ...)]
+    view = view[(*(slice(None, None, rng.choice([1, -1])) for _ in view.shape), ...)]
+    return view.transpose(rng.sample(range(view.ndim), view.ndim))
+
+
+def random_array(*shape, dtype=np.float64):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def positive_definite(n, dtype=np.float64):
+    return (random_array(n, n) @ random_array(n, n).T / max(n, 1) + np.eye(n)).astype(dtype)
+
+
+def assert_close(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    tolerance = 100 * np.finfo(expected.dtype).eps * np.abs(expected).max(initial=1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
 
 
 def stays_pending(future):

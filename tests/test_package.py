@@ -36,7 +36,7 @@ def test_every_public_name_is_in_the_manual():
 
 def test_a_runtime_loads_no_heavy_library():
     loaded = run_python("""
-        with sl.Runtime():
+        with sl.Runtime(cuda=0, opencl=0):
             call(int)
         print(*sys.modules)
     """).stdout.split()

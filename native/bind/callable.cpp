@@ -49,7 +49,10 @@ PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
         while (Session* session = Session::active()) {
             if (nb::object future = session->submit(request)) return future;
         }
-        return run_inline(request);
+        const Kinds kinds = callable.body->kinds & callable.allowed_kinds;
+        if (kinds >> std::max(running_kind(), kCpuKind) & 1) return run_inline(request);
+        return hook("run_on_device")(nb::handle(self), callable.body->name, kinds, nb::handle(args),
+                                     kwargs ? nb::handle(kwargs) : nb::handle(Py_None));
     });
 }
 
@@ -60,7 +63,10 @@ int for_each_reference(PyObject* self, Visit&& visit) {
     if (int stop = visit(callable.body_owner)) return stop;
     if (int stop = visit(callable.after)) return stop;
     if (Body* body = callable.owned_body.get()) {
-        for (nb::object* reference : {&body->function, &body->planner, &body->error_for}) {
+        for (nb::object& function : body->functions) {
+            if (int stop = visit(function)) return stop;
+        }
+        for (nb::object* reference : {&body->planner, &body->error_for}) {
             if (int stop = visit(*reference)) return stop;
         }
     }
@@ -123,11 +129,10 @@ void bind_callable(nb::module_& module) {
     nb::class_<Callable>(module, "Callable", nb::type_slots(slots))
         .def(
             "__init__",
-            [](Callable* self, nb::str name, nb::object function, nb::object planner,
-               uintptr_t address, nb::object returns, nb::object error_for) {
+            [](Callable* self, nb::str name, nb::object planner, uintptr_t address,
+               nb::object returns, nb::object error_for) {
                 auto body = std::make_unique<Body>();
                 body->name = name;
-                body->function = function;
                 body->planner = planner;
                 body->address = reinterpret_cast<void*>(address);
                 body->returns = to_c_type(returns);
@@ -136,15 +141,24 @@ void bind_callable(nb::module_& module) {
                 self->body = body.get();
                 self->owned_body = std::move(body);
             },
-            "name"_a, "function"_a, "planner"_a, "address"_a = 0, "returns"_a = nb::none(),
+            "name"_a, "planner"_a, "address"_a = 0, "returns"_a = nb::none(),
             "error_for"_a = nb::none())
+        .def("_implement",
+             [](Callable& self, int kind, nb::object function) {
+                 if (kind < 0 || kind >= kKindCount) throw nb::index_error();
+                 if (self.body->functions[kind]) return;
+                 self.body->functions[kind] = function;
+                 self.body->kinds |= 1 << kind;
+             })
         .def(
             "_with_options",
-            [](nb::pointer_and_handle<Callable> self, int64_t priority, nb::tuple after) {
+            [](nb::pointer_and_handle<Callable> self, int64_t priority, nb::tuple after,
+               Kinds kinds) {
                 auto* copy = new Callable;
                 copy->body = self.p->body;
                 copy->body_owner = nb::borrow(self.h);
                 copy->priority = priority;
+                copy->allowed_kinds = kinds;
                 if (after.size()) copy->after = after;
                 return copy;
             },

@@ -9,6 +9,12 @@
 
 namespace starloom {
 
+// Kinds of device, in the order of starloom.devices.KINDS; a set of them has a bit for each.
+using Kinds = unsigned;
+constexpr int kKindCount = 3;
+constexpr int kCpuKind = 0;
+constexpr Kinds kAllKinds = (1 << kKindCount) - 1;
+
 // A C parameter or result, as starloom.runtime.native describes it.
 struct CType {
     char passing = 0;  // 'v' by value, '*' pointer, 'a' sl_array; 0 for a void result
@@ -38,7 +44,8 @@ Parameter make_parameter(nb::handle label, nb::handle mode);
 
 struct Body {
     nb::object name;
-    nb::object function;  // for a native body, only what keeps the code alive
+    nb::object functions[kKindCount];  // for a native body, only what keeps the code alive
+    Kinds kinds = 0;
     nb::object planner;
     void* address = nullptr;  // set for a native body
     CType returns;
@@ -59,6 +66,7 @@ struct Callable {
     std::unique_ptr<Body> owned_body;
     nb::object body_owner;  // the Callable that these options came from
     int64_t priority = 0;
+    Kinds allowed_kinds = kAllKinds;
     nb::object after;  // a tuple of futures, or null
 };
 

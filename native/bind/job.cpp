@@ -20,12 +20,32 @@ struct FaultRecord {
 // The engine drops faults under the executor's mutex and without the GIL, so they wait here.
 std::atomic<FaultRecord*> dead_faults{nullptr};
 
-thread_local int task_depth = 0;
+thread_local int current_kind = -1;
 
-struct InsideTask {
-    InsideTask() { ++task_depth; }
-    ~InsideTask() { --task_depth; }
-};
+PyObject* call_planned(nb::handle function, const Plan& plan, PyObject* const* values) {
+    PyObject* keywords = plan.keywords.ptr();
+    size_t positional_count = plan.parameters.size() - (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    return stop_here_at_shutdown(
+        [&] { return PyObject_Vectorcall(function.ptr(), values, positional_count, keywords); });
+}
+
+nb::object done_future(nb::object result) {
+    nb::object future = new_future();
+    as_future(future)->set(Future::State::Succeeded, std::move(result));
+    return future;
+}
+
+// Inside a body on an accelerator, the arguments are that device's arrays already.
+nb::object run_inline_on_device(const Call& call) {
+    SmallVector<PyObject*, 8> values;
+    for (const Parameter& parameter : call.plan.parameters) {
+        PyObject* value = call.argument_for(parameter);
+        Future* future = as_future(value);
+        values.push_back(future && !future->session ? future->value : value);
+    }
+    nb::handle function = call.callable.body->functions[current_kind];
+    return done_future(checked(call_planned(function, call.plan, values.begin())));
+}
 
 }  // namespace
 
@@ -70,9 +90,15 @@ void bury_faults() {
     }
 }
 
-nb::object Job::invoke(Reductions* reductions, int64_t& result_bytes) {
-    InsideTask inside;
-    Delivery delivery(*this, reductions);
+nb::object Job::invoke(Reductions* reductions, const Devices* devices, int64_t& result_bytes) {
+    InsideTask inside(kCpuKind);
+    Delivery delivery(*this, reductions, devices);
+    delivery.fetch_inputs();
+    return call_body(body->address ? nb::handle() : body->functions[kCpuKind], delivery,
+                     result_bytes);
+}
+
+nb::object Job::call_body(nb::handle function, Delivery& delivery, int64_t& result_bytes) {
     SmallVector<PyObject*, 8> values;
     for (uint32_t i = 0; i < arguments.size(); ++i) {
         const Argument& argument = arguments[i];
@@ -80,30 +106,26 @@ nb::object Job::invoke(Reductions* reductions, int64_t& result_bytes) {
                                         : delivery.deliver(argument.object, plan->parameters[i]));
     }
 
-    if (body->address) {
+    if (!function) {
         c_call = marshal(*plan, values.begin());
         {
             WithoutGil unlocked;
             invoke_native();
         }
+        delivery.finish();
         return native_result();
     }
 
-    PyObject* keywords = plan->keywords.ptr();
-    size_t positional_count = values.size() - (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     if (context && PyContext_Enter(context.ptr()) < 0) throw nb::python_error();
-    PyObject* returned = stop_here_at_shutdown([&] {
-        return PyObject_Vectorcall(body->function.ptr(), values.begin(), positional_count,
-                                   keywords);
-    });
+    PyObject* returned = call_planned(function, *plan, values.begin());
     if (context) PyContext_Exit(context.ptr());
     nb::object value = checked(returned);
-    delivery.check_containers_unchanged();
+    delivery.finish();
     return is_scalar(value) ? value : delivery.detach(value, result_bytes);
 }
 
 bool Job::invoke_native() noexcept {
-    InsideTask inside;
+    InsideTask inside(kCpuKind);
     try {
         c_result = narrow(c_call->invoke(body->address, body->returns.kind == 'f'), body->returns);
     } catch (const std::bad_alloc&) {
@@ -125,9 +147,12 @@ void Job::publish_result() {
     }
 }
 
-bool in_task() { return task_depth > 0; }
+int running_kind() { return current_kind; }
+InsideTask::InsideTask(int kind) : outer_kind_(std::exchange(current_kind, kind)) {}
+InsideTask::~InsideTask() { current_kind = outer_kind_; }
 
 nb::object run_inline(const Call& call) {
+    if (current_kind > kCpuKind) return run_inline_on_device(call);
     Job::Owner job = Job::make();
     Scanner scanner(*job, nullptr);
     scanner.add_call(call);
@@ -136,10 +161,7 @@ nb::object run_inline(const Call& call) {
     }
     scanner.commit();
     int64_t result_bytes = 0;
-    nb::object result = job->invoke(nullptr, result_bytes);
-    nb::object future = new_future();
-    as_future(future)->set(Future::State::Succeeded, std::move(result));
-    return future;
+    return done_future(job->invoke(nullptr, nullptr, result_bytes));
 }
 
 }  // namespace starloom

@@ -11,7 +11,19 @@
 
 namespace starloom {
 
+class Delivery;
+class Devices;
 class Reductions;
+
+// An array among a call's arguments.
+struct Leaf {
+    PyArrayObject* array;  // for a resident, its footprint
+    const Parameter* parameter;
+    PyObject* resident;  // set if it lives on a device
+    Future* via;         // the future that it came from, if any
+
+    nb::handle object() const { return reinterpret_cast<PyObject*>(array); }
+};
 
 // A call as the user made it.
 struct Call {
@@ -19,6 +31,10 @@ struct Call {
     Callable& callable;
     const Plan& plan;
     PyObject* const* given;
+
+    PyObject* argument_for(const Parameter& parameter) const {
+        return parameter.source < 0 ? parameter.default_value.ptr() : given[parameter.source];
+    }
 };
 
 struct Job : Work {
@@ -46,6 +62,7 @@ struct Job : Work {
     nb::object context;  // the submitter's context variables, NumPy's error state among them
     nb::object code;     // with `instruction`, where it was submitted
     int instruction = 0;
+    bool binds_late = false;  // some argument is known only when it starts
 
     SmallVector<Argument, 6> arguments;  // one per parameter of the plan
     std::vector<nb::object> kept;        // whatever else must stay alive
@@ -66,7 +83,9 @@ struct Job : Work {
     Fault make_fault(nb::handle cause) const;
 
     // Calls the body with the GIL held, and returns its result or throws its exception.
-    nb::object invoke(Reductions* reductions, int64_t& result_bytes);
+    nb::object invoke(Reductions* reductions, const Devices* devices, int64_t& result_bytes);
+    // The same for a Python function, or with none for the native body.
+    nb::object call_body(nb::handle function, Delivery& delivery, int64_t& result_bytes);
     // Calls a prepared native body without the GIL. False means it failed: see `native_result`.
     bool invoke_native() noexcept;
     nb::object native_result() const;
@@ -81,8 +100,19 @@ PyObject* cause_of(const Fault& fault);
 // Drops the references of faults that the engine has let go of.
 void bury_faults();
 
-// Whether this thread is inside a task's body.
-bool in_task();
+// The kind of device whose task body this thread is inside, or -1.
+int running_kind();
+inline bool in_task() { return running_kind() >= 0; }
+
+class InsideTask {
+  public:
+    explicit InsideTask(int kind);
+    ~InsideTask();
+
+  private:
+    int outer_kind_;
+};
+
 nb::object run_inline(const Call& call);
 
 }  // namespace starloom

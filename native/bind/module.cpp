@@ -1,5 +1,6 @@
 #define STARLOOM_IMPORTS_NUMPY
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 #include <pthread.h>
 
 #include "bind/session.hpp"
@@ -13,13 +14,22 @@ namespace {
 void bind_session(nb::module_& module) {
     nb::class_<Lease>(module, "Lease")
         .def_ro("value", &Lease::value)
+        .def_ro("arrays", &Lease::arrays)
         .def("release", [](Lease& self) {
             self.release();
             self.value = nb::none();
         });
 
     nb::class_<Session>(module, "Session")
-        .def(nb::init<int, std::string_view, uint64_t, nb::object>())
+        .def(nb::init<int, std::string_view, uint64_t, nb::object, nb::handle>(), "cpus"_a,
+             "scheduler"_a, "window"_a, "limit_threads"_a, "offload"_a.none())
+        .def("land", &Session::land, "token"_a, "error"_a.none())
+        .def("is_needed",
+             [](Session& self, Directory& directory, Directory::Id id) {
+                 const Layout layout = directory.layout_of(id);
+                 return self.usable_executor().with_engine(
+                     [&](Engine& engine) { return engine.is_needed(layout); });
+             })
         .def("open", [](nb::pointer_and_handle<Session> self,
                         bool shared) { self.p->open(self.h, shared); })
         .def("close", &Session::close, "cancel"_a, "revoke_all_holds"_a)
@@ -51,6 +61,25 @@ void bind_session(nb::module_& module) {
     module.def("in_task", in_task);
 }
 
+PyArrayObject* require_array(nb::handle object) {
+    if (!as_array(object)) throw nb::type_error("expected an array");
+    return as_array(object);
+}
+
+void bind_directory(nb::module_& module) {
+    nb::class_<Directory>(module, "Directory")
+        .def(nb::init<>())
+        .def("add",
+             [](Directory& self, nb::handle array) {
+                 return self.add(Layout::of(view_of(require_array(array))));
+             })
+        .def("remove", &Directory::remove)
+        .def("overlapping", [](Directory& self, nb::handle array) {
+            return self.overlapping(Layout::of(view_of(require_array(array))));
+        });
+    module.def("view_key", [](nb::handle array) { return view_key(require_array(array)); });
+}
+
 void bind_kernels(nb::module_& module) {
     module.def("tile_kernels", [](nb::callable address_of) {
         use_blas([&](const char* name) {
@@ -72,14 +101,17 @@ NB_MODULE(_core, module) {
     nb::set_leak_warnings(false);
     pthread_atfork(nullptr, nullptr, Session::note_fork);
 
-    module.def("install", [](nb::object python_side, nb::type_object data) {
-        hooks = python_side.release().ptr();
-        data_type = reinterpret_cast<PyTypeObject*>(data.release().ptr());
-    });
+    module.def("install",
+               [](nb::object python_side, nb::type_object data, nb::type_object resident) {
+                   resident_type = reinterpret_cast<PyTypeObject*>(resident.release().ptr());
+                   hooks = python_side.release().ptr();
+                   data_type = reinterpret_cast<PyTypeObject*>(data.release().ptr());
+               });
     module.attr("MAX_C_WORDS") = CCall::kMaxWords;
     module.attr("MAX_C_FLOATS") = CCall::kMaxFloats;
     bind_future(module);
     bind_callable(module);
+    bind_directory(module);
     bind_session(module);
     bind_kernels(module);
 }

@@ -22,6 +22,7 @@ namespace nb = nanobind;
 // The parts that are written in Python: starloom.runtime.hooks.
 inline PyObject* hooks = nullptr;
 inline PyTypeObject* data_type = nullptr;
+inline PyTypeObject* resident_type = nullptr;
 
 inline nb::object hook(const char* name) { return nb::handle(hooks).attr(name); }
 
@@ -86,6 +87,12 @@ inline PyArrayObject* as_array(nb::handle object) {
 inline View view_of(PyArrayObject* array) {
     return {PyArray_DATA(array), PyArray_ITEMSIZE(array), PyArray_NDIM(array), PyArray_DIMS(array),
             PyArray_STRIDES(array)};
+}
+
+inline bool same_view(PyArrayObject* a, PyArrayObject* b) {
+    return PyArray_DATA(a) == PyArray_DATA(b) && PyArray_SAMESHAPE(a, b) &&
+           PyArray_CompareLists(PyArray_STRIDES(a), PyArray_STRIDES(b), PyArray_NDIM(a)) &&
+           PyArray_EquivArrTypes(a, b);
 }
 
 // Immutable and with nothing inside.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "bind/devices.hpp"
+
 namespace starloom {
 namespace {
 
@@ -12,32 +14,27 @@ const Group* find_group(const Job& job, const Layout& layout, nb::handle reducti
     return nullptr;
 }
 
-bool same_view(PyArrayObject* a, PyArrayObject* b) {
-    return PyArray_DATA(a) == PyArray_DATA(b) && PyArray_SAMESHAPE(a, b) &&
-           std::equal(PyArray_STRIDES(a), PyArray_STRIDES(a) + PyArray_NDIM(a),
-                      PyArray_STRIDES(b)) &&
-           PyArray_EquivArrTypes(a, b);
-}
-
 }  // namespace
 
-nb::object Reductions::private_copy(const Job& job, PyArrayObject* target, Future* via,
-                                    nb::handle reduction) {
-    const Group* group = via ? find_group(job, Layout::identity(via), reduction) : nullptr;
+nb::object Reductions::private_copy(const Job& job, const Leaf& leaf, int place) {
+    PyArrayObject* target = leaf.array;
+    nb::handle reduction = leaf.parameter->reduction;
+    const Group* group =
+        leaf.via ? find_group(job, Layout::identity(leaf.via), reduction) : nullptr;
     if (!group) group = find_group(job, Layout::of(view_of(target)), reduction);
     if (!group) throw std::runtime_error("a Reduce argument changed after its task was submitted");
     for (Copy& copy : copies_[group]) {
-        if (copy.user || !same_view(as_array(copy.target), target)) continue;
+        if (copy.user || copy.place != place || !same_view(as_array(copy.target), target)) continue;
         copy.user = &job;
         return copy.array;
     }
-    nb::object original = nb::borrow(reinterpret_cast<PyObject*>(target));
+    nb::object original = nb::borrow(leaf.object());
     nb::object array = reduction.attr("_start")(original);
-    copies_[group].push_back({original, array, nb::borrow(reduction), &job});
+    copies_[group].push_back({original, array, nb::borrow(reduction), &job, place});
     return array;
 }
 
-void Reductions::leave(const Job& job, Executor& executor) {
+void Reductions::leave(const Job& job, Executor& executor, const Devices& devices) {
     std::vector<Copy> complete;
     for (Group* group : job.groups) {
         if (group->mode != Mode::Reduce) continue;
@@ -50,7 +47,11 @@ void Reductions::leave(const Job& job, Executor& executor) {
             copies_.erase(group);
         }
     }
-    for (Copy& copy : complete) copy.reduction.attr("_combine")(copy.target, copy.array);
+    for (Copy& copy : complete) {
+        devices.fetch(as_array(copy.array), Mode::InOut);
+        devices.fetch(as_array(copy.target), Mode::InOut);
+        copy.reduction.attr("_combine")(copy.target, copy.array);
+    }
 }
 
 }  // namespace starloom

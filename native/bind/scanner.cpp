@@ -1,6 +1,7 @@
 #include "bind/scanner.hpp"
 
 #include "bind/containers.hpp"
+#include "bind/foreign.hpp"
 #include "bind/session.hpp"
 
 namespace starloom {
@@ -20,9 +21,7 @@ void Scanner::add_call(const Call& call) {
         job_.instruction = PyFrame_GetLasti(frame);
     }
     for (const Parameter& parameter : call.plan.parameters) {
-        add_argument(
-            parameter.source < 0 ? parameter.default_value.ptr() : call.given[parameter.source],
-            parameter);
+        add_argument(call.argument_for(parameter), parameter);
     }
     if (!call.callable.after) return;
     for (nb::handle future : call.callable.after) add_after(*as_future(future));
@@ -50,6 +49,15 @@ nb::object Scanner::scan(nb::handle object, const Parameter& parameter, int dept
         return scan_data(object, parameter, depth);
     } else if (is_container(object)) {
         return scan_container(object, parameter, depth);
+    } else if (nb::object adopted = is_scalar(object) ? nb::object() : adopt(object)) {
+        if (as_array(adopted)) {
+            add_array(as_array(adopted), parameter, depth);
+        } else {
+            job_.kept.push_back(adopted);
+            if (writes(parameter.mode)) job_.written.push_back(adopted.ptr());
+            add_array(footprint_of(adopted), parameter, depth, adopted.ptr());
+        }
+        return adopted;
     } else if (parameter.declared && !object.is_none()) {
         if (parameter.mode == Mode::Reduce) raise(hook("not_reducible")(parameter.label, object));
         add_identity(object, parameter.mode);
@@ -63,8 +71,10 @@ void Scanner::add_identity(nb::handle object, Mode mode, const void* reduction) 
     if (writes(mode)) job_.written.push_back(object.ptr());
 }
 
-void Scanner::add_array(PyArrayObject* array, const Parameter& parameter, int depth) {
+void Scanner::add_array(PyArrayObject* array, const Parameter& parameter, int depth,
+                        PyObject* resident) {
     ++found_;
+    leaves_.push_back({array, &parameter, resident, nullptr});
     auto* object = reinterpret_cast<PyObject*>(array);
     if (writes(parameter.mode)) {
         if (purpose_ != Purpose::Order) check_writable(array, parameter);
@@ -75,6 +85,10 @@ void Scanner::add_array(PyArrayObject* array, const Parameter& parameter, int de
     access.layout = Layout::of(view_of(array));
     access.mode = parameter.mode;
     access.reduction = parameter.reduction.ptr();
+    if (resident && parameter.mode == Mode::Reduce) {  // updated where it lives, one at a time
+        access.mode = Mode::InOut;
+        access.reduction = nullptr;
+    }
     if (access.layout.empty()) accesses_.pop_back();
 
     PyArrayObject* owner = array;

@@ -25,6 +25,7 @@ class Scanner {
     void commit();
 
     std::span<const Access> accesses() const { return {accesses_.begin(), accesses_.size()}; }
+    std::span<const Leaf> leaves() const { return {leaves_.begin(), leaves_.size()}; }
     // Whether some argument is known only when the task starts.
     bool binds_late() const { return binds_late_; }
 
@@ -34,13 +35,15 @@ class Scanner {
     nb::object scan_container(nb::handle container, const Parameter& parameter, int depth);
     nb::object scan_future(Future& future, const Parameter& parameter, int depth);
     nb::object scan_data(nb::handle data, const Parameter& parameter, int depth);
-    void add_array(PyArrayObject* array, const Parameter& parameter, int depth);
+    void add_array(PyArrayObject* array, const Parameter& parameter, int depth,
+                   PyObject* resident = nullptr);
     void add_after(Future& future);
 
     Job& job_;
     Session* session_;
     Purpose purpose_;
     Accesses accesses_;
+    SmallVector<Leaf, 8> leaves_;
     std::vector<std::pair<nb::object, nb::object>> first_writes_;  // data, and its new array
     size_t found_ = 0;                                             // arrays, futures and data
     bool binds_late_ = false;

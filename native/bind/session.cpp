@@ -11,15 +11,17 @@ std::vector<Session*>& open_sessions = *new std::vector<Session*>;
 
 }  // namespace
 
-Session::Session(int workers, std::string_view scheduler, uint64_t window, nb::object limit_threads)
+Session::Session(int cpus, std::string_view scheduler, uint64_t window, nb::object limit_threads,
+                 nb::handle offload)
     : limit_threads_(std::move(limit_threads)),
       window_(window),
-      buffers_(workers),
-      modules_seen_(workers + 1) {
-    auto policy = make_policy(scheduler, workers);
+      devices_(cpus, offload),
+      buffers_(cpus + devices_.count()),
+      modules_seen_(cpus + devices_.count() + 1) {
+    auto policy = make_policy(scheduler, cpus);
     limit_library_threads(modules_seen_.back());
     WithoutGil unlocked;
-    executor_ = std::make_unique<Executor>(*this, workers, std::move(policy));
+    executor_ = std::make_unique<Executor>(*this, cpus, devices_.count(), std::move(policy));
 }
 
 Session::~Session() {
@@ -73,6 +75,8 @@ void Session::close(bool cancel, bool revoke_all_holds) {
             executor_->revoke_holds(revoke_all_holds);
             if (cancel) executor_->cancel_unstarted();
             drain();
+            // Other threads' calls will run inline, so their data must be on the host by then.
+            if (!closed_ && devices_.offload()) devices_.offload().attr("bring_all_home")();
         } while (!closed_ && (executor_->pending_weight() || !callbacks_due_.empty()));
         if (closed_) return;
     }
@@ -161,6 +165,7 @@ void Session::wait_for_writers(nb::handle value, std::optional<double> timeout_s
     reader.label = nb::str("result()");
     reader.declared = true;
     Lease lease(*this, value, reader, false, timeout_s);
+    if (devices_.offload()) devices_.offload().attr("settle")(lease.arrays, false);
 }
 
 nb::object Session::take_failure() {
@@ -186,8 +191,11 @@ Lease::Lease(Session& session, nb::handle data, const Parameter& parameter, bool
         }
         scanner.commit();
         if (checked) {
-            Delivery delivery(*references_, nullptr);
+            Delivery delivery(*references_, nullptr, &session.devices());
             value = nb::borrow(delivery.deliver(references_->arguments[0].object, parameter));
+        }
+        for (const Leaf& leaf : scanner.leaves()) {
+            arrays.append(leaf.resident ? nb::handle(leaf.resident) : leaf.object());
         }
         used_ = true;
     } catch (const std::exception&) {
@@ -201,6 +209,7 @@ void Lease::release() {
     Hold& hold = *std::exchange(hold_, nullptr);
     if (!session_.inherited()) session_.usable_executor().release(hold, used_);
     references_.reset();
+    arrays.clear();
     bury_faults();
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "bind/buffers.hpp"
+#include "bind/devices.hpp"
 #include "bind/gil_sharing.hpp"
 #include "bind/reductions.hpp"
 #include "exec/wait.hpp"
@@ -17,12 +18,15 @@ class Scanner;
 // The program's own access to some data, until it is released or dropped.
 class Lease {
   public:
+    // A checked lease refuses misuse and has a value. An unchecked Out hands the data back as it
+    // is.
     Lease(Session& session, nb::handle data, const Parameter& parameter, bool checked,
           std::optional<double> timeout_s = {});
     ~Lease() { release(); }
     void release();
 
     nb::object value;
+    nb::list arrays;  // every array and resident in the data
 
   private:
     Session& session_;
@@ -35,7 +39,8 @@ class Lease {
 class Session final : public Host {
   public:
     // session.cpp: opening, closing and waiting.
-    Session(int workers, std::string_view scheduler, uint64_t window, nb::object limit_threads);
+    Session(int cpus, std::string_view scheduler, uint64_t window, nb::object limit_threads,
+            nb::handle offload);
     ~Session() override;
     // Makes it active in this thread and, if `shared`, in threads with no runtime of their own.
     void open(nb::handle self, bool shared);
@@ -80,6 +85,11 @@ class Session final : public Host {
     void collect() override;
     void retire_finished();
 
+    // session_launch.cpp: accelerators.
+    // `token` is what the device worker's `end` was given, and `error` an exception or None.
+    void land(uintptr_t token, nb::handle error);
+    const Devices& devices() const { return devices_; }
+
   private:
     class Thread;
     static constexpr Seconds kSignalInterval{0.02};
@@ -92,6 +102,9 @@ class Session final : public Host {
     bool may_block_submitter();
     void submit_bridge(Future& future, bool for_writers);
     Outcome run_locked(Job& job, int worker);
+    // Returns what `let_fly` takes.
+    nb::object launch(Job& job, int place, Outcome& outcome);
+    void let_fly(Job& job, int place, nb::handle staged);
     void fail(Job& job, nb::handle exception);
     void announce(Job& job);
     void limit_library_threads(Py_ssize_t& modules_seen);
@@ -111,6 +124,7 @@ class Session final : public Host {
     const uint64_t window_;
     int window_stretch_ = 0;
     int buffer_stretch_ = 0;
+    Devices devices_;
     Buffers buffers_;
     GilSharing gil_sharing_;
     Reductions reductions_;

@@ -68,7 +68,12 @@ void Session::limit_library_threads(Py_ssize_t& modules_seen) {
 Outcome Session::run(Work& work, int worker, Interpreter& interpreter) {
     Job& job = static_cast<Job&>(work);
     if (!job.interpreted && !job.cancelled && !job.obstacle()) {
-        if (!job.body || job.invoke_native()) return {};
+        if (!job.body) return {};
+        if (executor_->place_of(worker) != kHost || devices_.hold_data_of(job)) {
+            job.c_call.reset();
+        } else if (job.invoke_native()) {
+            return {};
+        }
     }
     interpreter.set_locked(true);
     return run_locked(job, worker);
@@ -77,8 +82,9 @@ Outcome Session::run(Work& work, int worker, Interpreter& interpreter) {
 Outcome Session::run_locked(Job& job, int worker) {
     if (!job.body) return {.fault = job.make_fault(job.obstacle())};
     Future& future = job.future();
+    const int place = executor_->place_of(worker);
     Outcome outcome{.result = &future};
-    nb::object result;
+    nb::object staged;
     nb::object exception = exception_from([&] {
         if (job.cancelled) {
             if (!future.done()) {
@@ -88,30 +94,42 @@ Outcome Session::run_locked(Job& job, int worker) {
             job.skipped = true;
             future.set(State::Skipped, hook("dependency_error")(job.site(), cause),
                        nb::borrow(cause));
-        } else if (!job.interpreted) {
-            result = job.native_result();
+        } else if (job.c_call) {
+            job.result = job.native_result();
+        } else if (place != kHost) {
+            staged = gil_sharing_.time_body([&] { return launch(job, place, outcome); });
         } else {
             limit_library_threads(modules_seen_[worker]);
-            result = gil_sharing_.time_body(
-                [&] { return job.invoke(&reductions_, outcome.result_bytes); });
+            job.result = gil_sharing_.time_body(
+                [&] { return job.invoke(&reductions_, &devices_, outcome.result_bytes); });
         }
     });
     // A body that forked has returned in the child, where there is nothing to go back to.
     if (inherited()) _exit(exception ? 1 : 0);
+    if (outcome.retry_at) return outcome;
 
-    nb::object combining = exception_from([&] { reductions_.leave(job, *executor_); });
+    if (outcome.in_flight) {
+        exception = exception_from([&] { let_fly(job, place, staged); });
+        outcome.in_flight = !exception;
+    }
+    nb::object combining = exception_from([&] { reductions_.leave(job, *executor_, devices_); });
     if (exception || combining) fail(job, exception ? exception : combining);
-    if (future.cause) return {.fault = job.make_fault(future.cause)};
-    job.result = std::move(result);
+    if (future.cause)
+        return {.fault = job.make_fault(future.cause), .in_flight = outcome.in_flight};
     return outcome;
 }
 
+// A task whose input was lost with another task's failure is that failure's victim, not a new one.
 void Session::fail(Job& job, nb::handle exception) {
     nb::object cause = nb::none();
-    exception_from([&] { cause = hook("failure")(job.site(), exception); });
+    bool victim = false;
+    exception_from([&] {
+        victim = nb::cast<bool>(hook("follows_from_failure")(exception));
+        cause = hook("failure")(job.site(), exception);
+    });
     if (job.future().state != State::Pending) return;
-    failures_.emplace(job.sequence, nb::borrow(exception));
-    job.future().set(State::Failed, nb::borrow(exception), cause);
+    if (!victim) failures_.emplace(job.sequence, nb::borrow(exception));
+    job.future().set(victim ? State::Skipped : State::Failed, nb::borrow(exception), cause);
 }
 
 void Session::retire(Work& work) {

@@ -30,13 +30,20 @@ nb::object Session::submit(const Call& call) {
     scanner.add_call(call);
     job->kind = &job->body->kind;
     job->priority = call.callable.priority;
-    job->interpreted = !job->body->address || scanner.binds_late() ||
-                       std::ranges::any_of(scanner.accesses(), [](const Access& access) {
-                           return access.mode == Mode::Reduce;
-                       });
-    if (!job->body->address) {
+    job->binds_late = scanner.binds_late();
+    const Kinds kinds = job->body->kinds & call.callable.allowed_kinds;
+    const Places places = devices_.places_for(kinds);
+    if (!places) raise(hook("no_device")(job->body->name, kinds));
+    job->places = devices_.narrow(places, scanner.leaves(), job->body->name);
+    job->interpreted =
+        !job->body->address || job->binds_late ||
+        std::ranges::any_of(scanner.leaves(), [](const Leaf& leaf) { return leaf.resident; }) ||
+        std::ranges::any_of(scanner.accesses(),
+                            [](const Access& access) { return access.mode == Mode::Reduce; });
+    if (!job->body->address || job->places != place_bit(kHost)) {
         job->context = checked(PyContext_CopyCurrent());
-    } else if (!job->interpreted) {
+    }
+    if (!job->interpreted && (job->places & place_bit(kHost))) {
         SmallVector<PyObject*, 16> values;
         for (const Job::Argument& argument : job->arguments) values.push_back(argument.object);
         job->c_call = marshal(call.plan, values.begin());
@@ -121,6 +128,7 @@ void Session::expose(Future& future) {
 void Session::submit_bridge(Future& future, bool for_writers) {
     Job::Owner job = Job::make();
     job->counted = false;
+    job->places = devices_.everywhere();
     job->priority = std::numeric_limits<int64_t>::max();
     Parameter parameter;
     parameter.label = nb::str("a task's result");

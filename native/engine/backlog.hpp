@@ -57,7 +57,8 @@ class Backlog {
 
     // Returns false if the task may run now.
     bool hold_back(Task& task) {
-        if (!task.kind || !task.kind->has_large_results || has_room_for(task)) return false;
+        if (!task.kind || !task.kind->has_large_results || task.admitted || has_room_for(task))
+            return false;
         held_.emplace(task.sequence, &task);
         return true;
     }
@@ -70,7 +71,11 @@ class Backlog {
 
     bool holds_tasks() const { return !held_.empty(); }
     bool can_release() const { return holds_tasks() && has_room_for(*held_.begin()->second); }
-    Task& release() { return *held_.extract(held_.begin()).mapped(); }
+    Task& release() {
+        Task& task = *held_.extract(held_.begin()).mapped();
+        task.admitted = true;
+        return task;
+    }
 
     // For when the consumers turn out to be waiting for something that needs the producers.
     void stretch() { ++stretch_; }

@@ -90,10 +90,28 @@ void Engine::make_ready(Task& task, int worker) {
         granted_.push_back(&task);
         return;
     }
+    enqueue(task, worker);
+}
+
+void Engine::enqueue(Task& task, int worker) {
     task.state = Task::State::Ready;
+    if (task.places != place_bit(kHost)) return device_queues_.push(task);
     ++queued_;
     queued_interpreted_ += task.interpreted;
-    policy_->push(task, worker);
+    policy_->push(task, place_of(worker) == kHost ? worker : kNoWorker);
+}
+
+Task* Engine::dequeue(int worker) {
+    const int place = place_of(worker);
+    Task* task = nullptr;
+    if (place == kHost && queued_) {
+        task = &policy_->pop(worker);
+        --queued_;
+        queued_interpreted_ -= task->interpreted;
+    }
+    Task* better = device_queues_.empty() ? nullptr : device_queues_.pop(place, task);
+    if (better && task) enqueue(*task, worker);
+    return better ? better : task;
 }
 
 // All or none, so that two tasks never hold one each of the regions that both need.
@@ -124,14 +142,14 @@ void Engine::release_commuted_regions(Task& task, int worker) {
 }
 
 Task* Engine::take(int worker) {
-    Task* task = backlog_.can_release() ? &backlog_.release() : nullptr;
-    while (!task && queued_) {
-        task = &policy_->pop(worker);
-        --queued_;
-        queued_interpreted_ -= task->interpreted;
-        if (!task->cancelled && backlog_.hold_back(*task)) task = nullptr;
-    }
-    if (task) start(*task);
+    if (backlog_.can_release()) enqueue(backlog_.release(), worker);
+    Task* task;
+    do {
+        task = dequeue(worker);
+    } while (task && !task->cancelled && backlog_.hold_back(*task));
+    if (!task) return nullptr;
+    start(*task);
+    device_queues_.set_busy(place_of(worker), true);
     return task;
 }
 
@@ -168,8 +186,12 @@ void Engine::record_damage(const Task& task, const Fault& fault) {
 }
 
 void Engine::finish(Task& task, int worker, const Outcome& outcome) {
-    task.state = Task::State::Finished;
     backlog_.note_finish(task);
+    device_queues_.set_busy(place_of(worker), false);
+    if (outcome.retry_at) {
+        task.places = outcome.retry_at;
+        return enqueue(task, worker);
+    }
     if (outcome.fault || (!damaged_.empty() && !outcome.untouched))
         record_damage(task, outcome.fault);
     if (outcome.result_bytes >= MemoryAllowance::kSmallestCounted) {
@@ -182,8 +204,13 @@ void Engine::finish(Task& task, int worker, const Outcome& outcome) {
     }
     if (task.commutes) release_commuted_regions(task, worker);
     for (Group* group : task.groups) leave_group(*group, worker);
-    for (Task* successor : task.successors) satisfy(*successor, worker);
     task.groups.clear();
+    if (!outcome.in_flight) land(task, worker);
+}
+
+void Engine::land(Task& task, int worker) {
+    task.state = Task::State::Finished;
+    for (Task* successor : task.successors) satisfy(*successor, worker);
 }
 
 void Engine::leave_group(Group& group, int worker) {
@@ -215,6 +242,11 @@ bool Engine::is_unsettled(const void* identity) {
 bool Engine::is_in_use(const void* identity) {
     Region* region = regions_.find(Layout::identity(identity));
     return region && !region->idle();
+}
+
+bool Engine::is_needed(const Layout& layout) {
+    Region* region = regions_.find(layout);
+    return region && region->users;
 }
 
 void Engine::for_each_blocked(const Task& task, const std::function<void(Task&)>& visit) {

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "engine/backlog.hpp"
+#include "engine/device_queues.hpp"
 #include "engine/policy.hpp"
 #include "engine/pool.hpp"
 #include "engine/region_table.hpp"
@@ -18,12 +19,16 @@ struct Outcome {
     bool untouched = false;        // it left its data as it was, good or bad
     const void* result = nullptr;  // the identity under which other tasks use its result
     int64_t result_bytes = 0;
+    bool in_flight =
+        false;            // launched on a device, where its data's next users can queue behind it
+    Places retry_at = 0;  // it did not start, and needs one of these places instead
 };
 
 class Engine {
   public:
-    Engine(int workers, std::unique_ptr<Policy> policy)
-        : policy_(std::move(policy)), backlog_(workers) {}
+    // Workers are numbered from zero, the CPUs first. The policy serves the CPUs.
+    Engine(int cpus, int devices, std::unique_ptr<Policy> policy)
+        : policy_(std::move(policy)), device_queues_(cpus), backlog_(cpus + devices) {}
 
     // Orders the task after every conflicting access and after the tasks in `after`.
     // With `after_readers_of`, it also follows the current readers of that identity.
@@ -34,6 +39,8 @@ class Engine {
     // It and a cancelled task still pass through a worker, so that all order is kept.
     Task* take(int worker);
     void finish(Task& task, int worker, const Outcome& outcome = {});
+    // Ends a task that `finish` left in flight.
+    void land(Task& task, int worker);
 
     // Host tasks that have become Running since the caller last emptied this list.
     std::vector<Task*>& granted() { return granted_; }
@@ -49,10 +56,18 @@ class Engine {
     // Whether an object has any unfinished access, or a failed writer.
     bool is_in_use(const void* identity);
 
+    // Whether an unfinished task has an argument with exactly this layout.
+    bool is_needed(const Layout& layout);
+
     // Visits each task that cannot start until this one has finished, transitive ones apart.
     static void for_each_blocked(const Task& task, const std::function<void(Task&)>& visit);
 
-    size_t available() const { return queued_ + backlog_.can_release(); }
+    int place_of(int worker) const { return device_queues_.place_of(worker); }
+    size_t available(int place = kHost) const {
+        return (place == kHost ? queued_ : 0) + device_queues_.available(place) +
+               backlog_.can_release();
+    }
+    bool anything_available() const { return available() || !device_queues_.empty(); }
     bool only_interpreted_queued() const { return queued_ && queued_ == queued_interpreted_; }
     Backlog& backlog() { return backlog_; }
     uint64_t next_sequence() const { return next_sequence_; }
@@ -67,12 +82,15 @@ class Engine {
     void leave_group(Group& group, int worker);
     void satisfy(Task& task, int worker);
     void make_ready(Task& task, int worker);
+    void enqueue(Task& task, int worker);
+    Task* dequeue(int worker);
     bool claim_commuted_regions(Task& task);
     void release_commuted_regions(Task& task, int worker);
     void start(Task& task);
     void record_damage(const Task& task, const Fault& fault);
 
     std::unique_ptr<Policy> policy_;
+    DeviceQueues device_queues_;
     RegionTable regions_;
     Backlog backlog_;
     Pool<Group> groups_;

@@ -27,7 +27,7 @@ class WorkStealing final : public Policy {
 
     void push(Task& task, int worker) override {
         int home = last_writer(task);
-        if (home == kNoWorker) home = worker;
+        if (home == kNoWorker || home >= workers()) home = worker;
         (home == kNoWorker ? unplaced() : queues_[home]).push(task);
         prioritised_ += task.priority != 0;
     }
@@ -59,6 +59,7 @@ class WorkStealing final : public Policy {
         return a->empty() || (!b->empty() && a->top() < b->top()) ? b : a;
     }
 
+    int workers() const { return static_cast<int>(queues_.size()) - 1; }
     ReadyQueue& unplaced() { return queues_.back(); }
 
     std::vector<ReadyQueue> queues_;

@@ -17,6 +17,12 @@ enum class Mode : uint8_t { In, Out, InOut, Commute, Reduce };
 constexpr bool writes(Mode mode) { return mode != Mode::In; }
 constexpr bool reads(Mode mode) { return mode != Mode::Out; }
 
+// Where a task can run. All CPU workers share the place kHost; each accelerator is a place of its
+// own, with one worker.
+using Places = uint64_t;
+constexpr int kHost = 0;
+constexpr Places place_bit(int place) { return Places{1} << place; }
+
 // Why some data is bad. The engine only passes it on, and may drop it under the caller's lock.
 using Fault = std::shared_ptr<void>;
 
@@ -52,7 +58,8 @@ struct Task {
     // Set by the driver before submission.
     TaskKind* kind = nullptr;
     int64_t priority = 0;
-    bool interpreted = false;  // needs the interpreter's lock
+    Places places = place_bit(kHost);
+    bool interpreted = false;  // on a CPU, it needs the interpreter's lock
     bool on_host = false;      // the program's own access: granted when ready, never scheduled
 
     // Set by the driver later.
@@ -62,6 +69,7 @@ struct Task {
     State state = State::Waiting;
     bool commutes = false;
     bool produces = false;  // counted by the Backlog while it runs
+    bool admitted = false;  // the Backlog has let it go
     uint32_t unmet = 0;     // groups and tasks that it still waits for
     uint32_t weight = 0;    // its share of the submission window
     uint64_t sequence = 0;

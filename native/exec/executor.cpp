@@ -27,8 +27,15 @@ void relax_cpu() {
 
 }  // namespace
 
-Executor::Executor(Host& host, int workers, std::unique_ptr<Policy> policy)
-    : host_(host), engine_(workers, std::move(policy)), workers_(workers), searching_(workers) {
+Executor::Executor(Host& host, int cpus, int devices, std::unique_ptr<Policy> policy)
+    : host_(host),
+      engine_(cpus, devices, std::move(policy)),
+      workers_(cpus + devices),
+      cpus_(cpus),
+      searching_(cpus) {
+    const int workers = cpus + devices;
+    counts_.ran.resize(1 + devices);
+    for (int i = 0; i < workers; ++i) workers_[i].place = place_of(i);
     try {
         for (int i = 0; i < workers; ++i) workers_[i].thread = std::thread([this, i] { work(i); });
         collector_ = std::thread([this] { collect(); });
@@ -89,6 +96,7 @@ void Executor::work(int index) {
         --interpreter_waiters_;
     };
     Clock::time_point last_offered;
+    const bool on_device = self.place != kHost;
 
     Lock guard = lock();
     self.id = std::this_thread::get_id();
@@ -96,10 +104,14 @@ void Executor::work(int index) {
     for (Work* finished = nullptr;;) {
         // A task taken before the interpreter's lock would be stuck with this worker while
         // another, which has the lock, could have run it.
-        const bool lock_first = !interpreter->locked() && engine_.only_interpreted_queued();
+        const bool lock_first =
+            !interpreter->locked() &&
+            (on_device ? engine_.available(self.place) > 0 : engine_.only_interpreted_queued());
         Work* next = lock_first ? nullptr : start_next(index);
         if (!next && !lock_first && !interpreter->locked()) {
             if (stopping_) break;
+            // What it could not take itself may be for another kind of worker.
+            if (engine_.anything_available()) wake_workers();
             park(guard, self);
             continue;
         }
@@ -107,7 +119,7 @@ void Executor::work(int index) {
         guard.unlock();
 
         if (finished) host_.retire(*std::exchange(finished, nullptr));
-        if (!lock_first && !(next && next->interpreted)) {
+        if (!lock_first && !(next && (next->interpreted || on_device))) {
             interpreter->set_locked(false);
         } else if (!interpreter->locked()) {
             lock_interpreter();
@@ -126,7 +138,7 @@ void Executor::work(int index) {
         }
 
         guard = lock();
-        complete(*next, index, outcome, end);
+        if (!complete(*next, index, outcome, end)) continue;
         if (interpreter->locked()) {
             finished = next;
         } else {
@@ -140,22 +152,48 @@ Work* Executor::start_next(int index) {
     auto* work = static_cast<Work*>(engine_.take(index));
     if (!work) return nullptr;
     if (work->sequence < cancel_before_ && work->counted) work->cancelled = true;
-    --searching_;
+    searching_ -= index < cpus_;
     ++running_;
     return workers_[index].running = work;
 }
 
-void Executor::complete(Work& work, int index, const Outcome& outcome, Clock::time_point end) {
+bool Executor::complete(Work& work, int index, Outcome& outcome, Clock::time_point end) {
+    outcome.in_flight &= !work.landed;
     engine_.finish(work, index, outcome);
     workers_[index].running = nullptr;
-    ++searching_;
+    searching_ += index < cpus_;
+    if (outcome.retry_at) {
+        --running_;
+        return false;
+    }
+    counts_.ran[workers_[index].place] += work.counted && !work.cancelled && !work.skipped;
+    if (outcome.in_flight) {
+        work.let_go = true;
+        notify_waits(nullptr);
+        return false;
+    }
+    conclude(work, end);
+    return true;
+}
+
+bool Executor::land(Work& work) {
+    const Clock::time_point end = Clock::now();
+    Lock guard = lock();
+    work.landed = true;
+    if (!work.let_go) return false;
+    engine_.land(work, kNoWorker);
+    conclude(work, end);
+    wake_workers();
+    return true;
+}
+
+void Executor::conclude(Work& work, Clock::time_point end) {
     --running_;
     --pending_;
     pending_weight_ -= work.weight;
     last_progress_ = std::max(last_progress_, end);
     if (work.counted) {
         ++counts_.finished;
-        counts_.ran += !work.cancelled && !work.skipped;
         counts_.makespan_s = Seconds(last_progress_ - first_submission_).count();
     }
     work.finished.store(true, std::memory_order_release);
@@ -166,21 +204,34 @@ void Executor::complete(Work& work, int index, const Outcome& outcome, Clock::ti
 // No wake-up is lost: a worker parks only after finding nothing under the mutex, and whoever
 // makes a task available calls this before unlocking.
 void Executor::wake_workers() {
-    if (parked_.empty()) return;
     // Tasks that are held back need a worker to time them.
-    size_t wanted = std::max<size_t>(engine_.available(), engine_.backlog().holds_tasks());
-    while (!parked_.empty() && searching_ < wanted) {
-        Worker& worker = *parked_.back();  // the last to park may still be spinning
-        parked_.pop_back();
-        ++searching_;
-        worker.woken.store(true, std::memory_order_relaxed);
-        worker.bell.notify_one();
+    const size_t timers = engine_.backlog().holds_tasks();
+    for (size_t i = cpus_; i < workers_.size(); ++i) {
+        Worker& worker = workers_[i];
+        if (worker.parked && (engine_.available(worker.place) || (timers && !cpus_))) wake(worker);
     }
+    if (parked_.empty()) return;
+    const size_t wanted = std::max(engine_.available(), timers);
+    // The last to park may still be spinning.
+    while (!parked_.empty() && searching_ < wanted) wake(*parked_.back());
+}
+
+void Executor::wake(Worker& worker) {
+    if (worker.place == kHost) {
+        parked_.erase(std::find(parked_.rbegin(), parked_.rend(), &worker).base() - 1);
+        ++searching_;
+    }
+    worker.parked = false;
+    worker.woken.store(true, std::memory_order_relaxed);
+    worker.bell.notify_one();
 }
 
 void Executor::park(Lock& guard, Worker& worker) {
-    --searching_;
-    parked_.push_back(&worker);
+    if (worker.place == kHost) {
+        --searching_;
+        parked_.push_back(&worker);
+    }
+    worker.parked = true;
     worker.woken.store(false, std::memory_order_relaxed);
     auto woken = [&] { return worker.woken.load(std::memory_order_relaxed); };
 
@@ -202,9 +253,7 @@ void Executor::park(Lock& guard, Worker& worker) {
         }
         worker.bell.wait_for(guard, Seconds(backlog.patience_s()) - stalled);
     }
-    if (woken()) return;
-    std::erase(parked_, &worker);
-    ++searching_;
+    if (!woken()) wake(worker);
 }
 
 bool Executor::cancel(Work& work) {

@@ -24,6 +24,9 @@ struct Work : Task {
     bool watched = false;               // retire it without delay
     bool skipped = false;               // set by the host if it did not run the body
     bool counted = true;                // the user's own, not the runtime's bookkeeping
+    // Work in flight ends when its worker has let go of it and it has landed, in either order.
+    bool let_go = false;
+    bool landed = false;
 };
 
 // The program's own access to data, from when it is asked for until it is released.
@@ -55,7 +58,7 @@ class Host {
     virtual ~Host() = default;
     // Called first on each worker, and with kNoWorker on the collector.
     virtual std::unique_ptr<Interpreter> attach(int worker) = 0;
-    // Entered locked if the task is interpreted; may lock and unlock as it needs.
+    // Entered locked on a device or if the task is interpreted; may lock and unlock as it needs.
     virtual Outcome run(Work& work, int worker, Interpreter& interpreter) = 0;
     // Both locked. `retire` is for work that finished while the lock was held anyway; `collect`
     // should retire what `Executor::take_unretired` returns.
@@ -70,18 +73,21 @@ class Executor {
     struct Counts {
         uint64_t submitted = 0;
         uint64_t finished = 0;
-        uint64_t ran = 0;  // neither cancelled nor skipped
+        std::vector<uint64_t> ran;  // by place; neither cancelled nor skipped
         double makespan_s = 0;
     };
 
     // Returns once every thread has attached. Call it and `stop` without the interpreter's lock.
-    Executor(Host& host, int workers, std::unique_ptr<Policy> policy);
+    Executor(Host& host, int cpus, int devices, std::unique_ptr<Policy> policy);
     ~Executor() { stop(); }
     void stop();
 
     // Returns the weight of all unfinished work.
     uint64_t submit(Work& work, std::span<const Access> accesses, std::span<Task* const> after = {},
                     const void* after_readers_of = nullptr);
+    // Reports the end of work whose outcome was in flight. True if the caller must retire it.
+    bool land(Work& work);
+    int place_of(int worker) const { return engine_.place_of(worker); }
     // False if it has already started.
     bool cancel(Work& work);
     void cancel_unstarted();
@@ -121,12 +127,17 @@ class Executor {
         std::condition_variable bell;
         std::atomic<bool> woken{false};
         Work* running = nullptr;
+        int place = kHost;
+        bool parked = false;
     };
 
     Lock lock();
     void work(int index);
     Work* start_next(int index);
-    void complete(Work& work, int index, const Outcome& outcome, Clock::time_point end);
+    // False if the work is not over yet.
+    bool complete(Work& work, int index, Outcome& outcome, Clock::time_point end);
+    void conclude(Work& work, Clock::time_point end);
+    void wake(Worker& worker);
     void defer_retirement(Work& work);
     void park(Lock& guard, Worker& worker);
     void wake_workers();
@@ -139,9 +150,10 @@ class Executor {
     std::mutex mutex_;
     Engine engine_;
     std::vector<Worker> workers_;
-    std::vector<Worker*> parked_;
-    size_t searching_ = 0;  // awake and without a task: each will look at the queue before parking
-    size_t running_ = 0;
+    const int cpus_;
+    std::vector<Worker*> parked_;  // CPU workers
+    size_t searching_ = 0;         // CPU workers that will look at the queue before they park
+    size_t running_ = 0;           // in flight too
     std::atomic<int> interpreter_waiters_{0};
     bool stopping_ = false;
     size_t attached_ = 0;

@@ -41,7 +41,8 @@ void Wait::update(const Task* settled) {
             done_ = remaining_ == 0;
             break;
         case For::Quiet:
-            done_ = remaining_ == 0 || (!executor_.running_ && !executor_.engine_.available());
+            done_ =
+                remaining_ == 0 || (!executor_.running_ && !executor_.engine_.anything_available());
             break;
         case For::Room:
             done_ = executor_.pending_weight_ <= limit_;
@@ -103,15 +104,21 @@ bool Wait::can_never_end() const {
     return occupies_last_worker();
 }
 
+// True if this is a worker, and the only tasks that could start need workers that are waiting.
 bool Wait::occupies_last_worker() const {
-    auto is_waiting = [&](const Executor::Worker& worker) {
-        return std::ranges::any_of(executor_.waits_, [&](const Wait* wait) {
+    auto is_me = [&](const Executor::Worker& worker) { return worker.id == thread_; };
+    if (std::ranges::none_of(executor_.workers_, is_me)) return false;
+    size_t waiting = 0;
+    for (const Executor::Worker& worker : executor_.workers_) {
+        const bool waits = std::ranges::any_of(executor_.waits_, [&](const Wait* wait) {
             return wait->thread_ == worker.id && !wait->done_ && !wait->gave_up_;
         });
-    };
-    auto is_me = [&](const Executor::Worker& worker) { return worker.id == thread_; };
-    return std::ranges::any_of(executor_.workers_, is_me) &&
-           std::ranges::all_of(executor_.workers_, is_waiting);
+        if (!waits && executor_.engine_.available(worker.place)) return false;
+        waiting += waits && worker.running;
+    }
+    Engine& engine = executor_.engine_;
+    return waiting == executor_.running_ &&
+           (engine.anything_available() || waiting == executor_.workers_.size());
 }
 
 }  // namespace starloom

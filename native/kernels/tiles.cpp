@@ -52,7 +52,9 @@ struct Matrix {
     T& at(int64_t i, int64_t j) const {
         return data[row_major ? i * leading + j : j * leading + i];
     }
-    Matrix transposed() const { return {data, columns, rows, leading, !row_major}; }
+    Matrix transposed(bool really = true) const {
+        return really ? Matrix{data, columns, rows, leading, !row_major} : *this;
+    }
     Matrix block(int i, int j, int height, int width) const {
         return {&at(i, j), height, width, leading, row_major};
     }
@@ -61,10 +63,11 @@ struct Matrix {
 };
 
 template <class T>
-void gemm(T alpha, Matrix<T> a, Matrix<T> b, T beta, Matrix<T> c) {
-    if (c.row_major) return gemm(alpha, b.transposed(), a.transposed(), beta, c.transposed());
+void gemm(T alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
+    if (c.row_major) return gemm(alpha, b.transposed(), a.transposed(), c.transposed());
+    const T one = 1;
     Blas<T>::gemm(a.transposition(), b.transposition(), &c.rows, &c.columns, &a.columns, &alpha,
-                  a.data, &a.leading, b.data, &b.leading, &beta, c.data, &c.leading);
+                  a.data, &a.leading, b.data, &b.leading, &one, c.data, &c.leading);
 }
 
 template <class T>
@@ -90,7 +93,7 @@ void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
         Matrix<T> solved = b.block(first, 0, half, b.columns);
         Matrix<T> remaining = b.block(rest, 0, n - half, b.columns);
         trsm(t.block(first, first, half, half), solved, lower);
-        gemm<T>(-1, t.block(rest, first, n - half, half), solved, 1, remaining);
+        gemm<T>(-1, t.block(rest, first, n - half, half), solved, remaining);
         return trsm(t.block(rest, rest, n - half, n - half), remaining, lower);
     }
     const T one = 1;
@@ -137,9 +140,11 @@ auto by_precision(const sl_array* array, Call&& call) {
     return array->itemsize == 8 ? call(double{}) : call(float{});
 }
 
-void gemm_kernel(double alpha, const sl_array* a, const sl_array* b, double beta, sl_array* c) {
+void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_array* b,
+                 bool transpose_b, sl_array* c) {
     by_precision(c, [&]<class T>(T) {
-        gemm<T>(alpha, Matrix<T>::of(*a), Matrix<T>::of(*b), beta, Matrix<T>::of(*c));
+        gemm<T>(alpha, Matrix<T>::of(*a).transposed(transpose_a),
+                Matrix<T>::of(*b).transposed(transpose_b), Matrix<T>::of(*c));
     });
 }
 
@@ -147,8 +152,12 @@ void syrk_kernel(const sl_array* a, sl_array* c) {
     by_precision(c, [&]<class T>(T) { syrk(Matrix<T>::of(*a), Matrix<T>::of(*c)); });
 }
 
-void trsm_kernel(const sl_array* t, sl_array* b, bool lower) {
-    by_precision(b, [&]<class T>(T) { trsm(Matrix<T>::of(*t), Matrix<T>::of(*b), lower); });
+// Solving from the right is solving the transposed system from the left.
+void trsm_kernel(const sl_array* t, bool transposed, sl_array* b, bool left) {
+    const bool upper = transposed == left;
+    by_precision(b, [&]<class T>(T) {
+        trsm(Matrix<T>::of(*t).transposed(upper), Matrix<T>::of(*b).transposed(!left), !upper);
+    });
 }
 
 int64_t potrf_kernel(sl_array* a, int64_t first_row) {
@@ -168,10 +177,12 @@ void use_blas(const std::function<void*(const char*)>& address_of) {
 
 std::span<const TileKernel> tile_kernels() {
     static const TileKernel kernels[] = {
-        {"gemm", "void (double alpha, sl_array *a, sl_array *b, double beta, sl_array *c)",
+        {"gemm",
+         "void (double alpha, sl_array *a, bool transpose_a, sl_array *b, bool transpose_b, "
+         "sl_array *c)",
          reinterpret_cast<void*>(gemm_kernel)},
         {"syrk", "void (sl_array *a, sl_array *c)", reinterpret_cast<void*>(syrk_kernel)},
-        {"trsm", "void (sl_array *t, sl_array *b, bool lower)",
+        {"trsm", "void (sl_array *t, bool transposed, sl_array *b, bool left)",
          reinterpret_cast<void*>(trsm_kernel)},
         {"potrf", "int64_t (sl_array *a, int64_t first_row)",
          reinterpret_cast<void*>(potrf_kernel)},

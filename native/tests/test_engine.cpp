@@ -10,7 +10,7 @@ using namespace starloom;
 namespace {
 
 struct Graph {
-    explicit Graph(const char* policy = "eager") : engine(2, make_policy(policy, 2)) {}
+    explicit Graph(const char* policy = "eager") : engine(2, 2, make_policy(policy, 2)) {}
     ~Graph() {
         for (Task& task : tasks) {
             if (task.state == Task::State::Running) engine.finish(task, 0);

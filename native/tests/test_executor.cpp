@@ -25,7 +25,7 @@ struct Driver final : Host {
     };
 
     Driver(int workers, const char* policy) {
-        executor = std::make_unique<Executor>(*this, workers, make_policy(policy, workers));
+        executor = std::make_unique<Executor>(*this, workers, 0, make_policy(policy, workers));
     }
     ~Driver() override {
         CHECK(wait(Wait::For::Drain) == Wait::Status::Done);

@@ -3,7 +3,17 @@ import threading
 import numpy as np
 import pytest
 from numpy.linalg import LinAlgError
-from support import Gate, add, call, fail, fill, total
+from support import (
+    Gate,
+    add,
+    assert_close,
+    call,
+    fail,
+    fill,
+    positive_definite,
+    random_array,
+    total,
+)
 
 import starloom as sl
 
@@ -27,24 +37,10 @@ LAYOUTS = {
 }
 
 
-def random(*shape, dtype=np.float64):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def positive_definite(n, dtype=np.float64):
-    return (random(n, n) @ random(n, n).T / max(n, 1) + np.eye(n)).astype(dtype)
-
-
-def assert_close(actual, expected):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    tolerance = 100 * np.finfo(expected.dtype).eps * np.abs(expected).max(initial=1)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "tile"), SIZES)
 def test_any_size_matches_numpy(rt, n, tile, dtype):
-    a, b = positive_definite(n, dtype), random(n, 70, dtype=dtype)
+    a, b = positive_definite(n, dtype), random_array(n, 70, dtype=dtype)
     assert_close(sl.linalg.cholesky(a, tile), np.linalg.cholesky(a))
     assert_close(sl.linalg.solve(a, b, tile), np.linalg.solve(a, b))
     assert_close(sl.linalg.solve(a, b[:, 0], tile), np.linalg.solve(a, b[:, 0]))
@@ -57,7 +53,7 @@ def test_any_size_matches_numpy(rt, n, tile, dtype):
 @pytest.mark.parametrize("tile", [10, 150])
 def test_any_layout_matches_numpy(rt, layout, tile):
     arrange = LAYOUTS[layout]
-    a, b = positive_definite(151), random(151, 11)
+    a, b = positive_definite(151), random_array(151, 11)
     assert_close(sl.linalg.matmul(arrange(a), arrange(b), tile), a @ b)
     assert_close(sl.linalg.solve(arrange(a), arrange(b), tile), np.linalg.solve(a, b))
     lower_only = arrange(np.where(np.tri(151), a, np.nan))
@@ -69,14 +65,14 @@ def test_any_layout_matches_numpy(rt, layout, tile):
 @pytest.mark.parametrize(
     ("a", "b"),
     [
-        (random(9), random(9, 4)),
-        (random(4, 9), random(9)),
-        (random(9), random(9)),
-        (random(4, 9)[:, :1], random(4, 9)[:1]),
-        (random(9, 9)[:, 2], random(9, 9)[::-1, 3]),
-        (np.broadcast_to(random(9), (4, 9)), random(9, 2)),
-        (random(3, 0), random(0, 2)),
-        (random(3, 4, dtype="f4"), random(4, 2)),
+        (random_array(9), random_array(9, 4)),
+        (random_array(4, 9), random_array(9)),
+        (random_array(9), random_array(9)),
+        (random_array(4, 9)[:, :1], random_array(4, 9)[:1]),
+        (random_array(9, 9)[:, 2], random_array(9, 9)[::-1, 3]),
+        (np.broadcast_to(random_array(9), (4, 9)), random_array(9, 2)),
+        (random_array(3, 0), random_array(0, 2)),
+        (random_array(3, 4, dtype="f4"), random_array(4, 2)),
     ],
 )
 def test_matmul_of_vectors_and_odd_shapes(a, b):
@@ -150,7 +146,7 @@ def test_inside_a_task_it_runs_inline():
     with sl.Runtime(1) as rt:
         assert_close(call(sl.linalg.cholesky, a, 8).result(), np.linalg.cholesky(a))
         assert isinstance(call(sl.linalg.cholesky, -a).exception(), LinAlgError)
-    assert rt.stats().tasks_by_device == {"cpu": 2}
+    assert rt.stats().tasks_by_device["cpu"] == 2
 
 
 def test_its_own_runtime_does_not_capture_other_threads_calls():

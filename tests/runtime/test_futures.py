@@ -100,7 +100,7 @@ def test_cancelling_stops_dependants_and_keeps_the_order(rt):
         with pytest.raises(sl.DependencyError, match=r"add\(\).*was cancelled"):
             dependant.result()
     assert x == 7
-    assert rt.stats().tasks_by_device == {"cpu": 2}
+    assert rt.stats().tasks_by_device["cpu"] == 2
 
 
 def test_callbacks_have_run_when_wait_returns(rt):

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from support import random_view
 
 import starloom as sl
 from starloom.runtime import SCHEDULERS
@@ -43,20 +44,6 @@ UPDATES = [
     (accumulate, sl.task(accumulate, modes={"target": sl.Reduce})),
 ]
 produce_task = sl.task(produce)
-
-
-def random_view(rng, array):
-    view = array.reshape(-1) if array.flags.c_contiguous and rng.random() < 0.15 else array
-    index = []
-    for size in view.shape:
-        start = rng.randrange(size)
-        if rng.random() < 0.15:
-            index.append(start)
-        else:
-            index.append(slice(start, rng.randint(start, size), rng.choice([1, 1, 2, 3])))
-    view = view[(*index, ...)]
-    view = view[(*(slice(None, None, rng.choice([1, -1])) for _ in view.shape), ...)]
-    return view.transpose(rng.sample(range(view.ndim), view.ndim))
 
 
 def run_program(seed, runtime):

@@ -33,7 +33,7 @@ def test_1000_pairs_of_8_mb_stay_under_300_mb(pair, cpus):
             result += x.sum()
 
         N, result = 1_000_000, np.zeros(1)
-        with sl.Runtime({cpus}):
+        with sl.Runtime({cpus}, 0, 0):
             for _ in range(1000):
                 {pair}
         assert result == 1000 * N
@@ -106,7 +106,7 @@ def test_idle_workers_are_never_scheduled():
         time.sleep(0.3)
         return before == switches() and not any("running" in line for line in before)
 
-    with sl.Runtime(4) as rt:
+    with sl.Runtime(4, 0, 0) as rt:
         for _ in range(100):
             call(time.sleep, 0)
         rt.wait()
@@ -118,7 +118,7 @@ def test_idle_workers_are_never_scheduled():
 def test_closing_leaves_no_thread_or_file_behind():
     before = len(os.listdir("/proc/self/fd"))
     for _ in range(20):
-        with sl.Runtime(3):
+        with sl.Runtime(3, 0, 0):
             call(int)
     time.sleep(0.05)  # the kernel lists a joined thread for a moment longer
     assert our_threads() == []

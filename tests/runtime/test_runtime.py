@@ -119,7 +119,7 @@ def test_a_task_called_inside_a_task_runs_inline():
 
     with sl.Runtime(1) as rt:
         assert outer(np.zeros(2)).result() == (2, True)
-    assert rt.stats().tasks_by_device == {"cpu": 1}
+    assert rt.stats().tasks_by_device["cpu"] == 1
 
 
 def test_several_threads_submit_to_one_runtime():
@@ -135,7 +135,7 @@ def test_several_threads_submit_to_one_runtime():
     with sl.Runtime(3, window=64) as rt, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(program, rows)) == [6000] * 4
     assert shared == 12000
-    assert rt.stats().tasks_by_device == {"cpu": 24000}
+    assert rt.stats().tasks_by_device["cpu"] == 24000
 
 
 def test_a_thread_that_submits_while_the_runtime_closes_keeps_its_order():
@@ -214,7 +214,7 @@ def test_stats():
         time.sleep(0.01)
     stats = rt.stats()
     assert 0.02 <= stats.makespan_s <= elapsed
-    assert (stats.tasks_by_device, stats.bytes_moved, stats.messages_sent) == ({"cpu": 1}, 0, 0)
+    assert (stats.tasks_by_device["cpu"], stats.bytes_moved, stats.messages_sent) == (1, 0, 0)
 
 
 def test_a_runtime_opens_once_and_its_data_stays_readable():

@@ -37,14 +37,17 @@ def cholesky(
     tile: Annotated[int | None, typer.Option(min=1, help="Tile size; chosen if left out.")] = None,
     dtype: Annotated[Precision, typer.Option(help="Precision.")] = Precision.float64,
     scheduler: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEDULERS)}.")] = "auto",
+    opencl: Annotated[
+        int | None, typer.Option(min=0, help="OpenCL devices; by default, GPUs only.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Factorise a random positive definite matrix on all cores."""
+    """Factorise a random positive definite matrix on all cores and GPUs."""
     try:
-        runtime = Runtime(scheduler=scheduler, progress=not as_json)
+        runtime = Runtime(opencl=opencl, scheduler=scheduler, progress=not as_json)
         a = _positive_definite(n, np.dtype(dtype.value))
         factor = a.copy()
-    except (ValueError, MemoryError) as error:
+    except (ValueError, RuntimeError, MemoryError) as error:
         fail(str(error), BAD_INPUT)
 
     linalg.cholesky(np.eye(1))  # loads BLAS before the clock starts
@@ -73,7 +76,10 @@ def cholesky(
         )
     else:
         typer.echo(f"Cholesky, n = {n}, {dtype.value}, {runtime.cpus} CPU worker(s)")
-        typer.echo(f"{sum(tasks.values())} tasks in {seconds:.3f} s: {gflops:.1f} GFLOP/s")
+        where = ", ".join(f"{count} on {kind}" for kind, count in tasks.items())
+        typer.echo(
+            f"{sum(tasks.values())} tasks ({where}) in {seconds:.3f} s: {gflops:.1f} GFLOP/s"
+        )
         typer.echo(f"relative residual {residual:.1e}: {'correct' if passed else 'WRONG'}")
     if not passed:
         fail(f"the residual {residual:.1e} is above {tolerance:.1e}", CHECK_FAILED)

@@ -8,12 +8,11 @@ import typer
 from threadpoolctl import threadpool_info
 
 from starloom.cli.output import JsonOption, print_json
-from starloom.devices import cpu
+from starloom.devices import cpu, discovery
+from starloom.devices.base import KINDS, Unavailable
 from starloom.runtime import SCHEDULERS
 
 _NOT_BUILT = {
-    "cuda": "this version has no CUDA workers",
-    "opencl": "this version has no OpenCL workers",
     "meters": "this version reads no energy meters",
     "counters": "this version reads no hardware counters",
 }
@@ -28,7 +27,11 @@ def info(as_json: JsonOption = False) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
     rows = [("versions", versions)]
     for device in report["devices"]:
-        rows.append((device["kind"], f"{device['name']}, {device['workers']} worker(s)"))
+        use = f"{device['workers']} worker(s)"
+        if "memory_bytes" in device:
+            use = f"{device['memory_bytes'] / 2**30:.1f} GiB"
+            use += "" if device["workers"] else f"; used only with Runtime({device['kind']}=N)"
+        rows.append((device["kind"], f"{device['name']}, {use}"))
     for library in report["blas"]:
         rows.append(("blas", " ".join(str(part) for part in library.values() if part)))
     rows.append(("schedulers", ", ".join(report["schedulers"])))
@@ -41,19 +44,35 @@ def info(as_json: JsonOption = False) -> None:
 def _report() -> dict[str, Any]:
     import_module("scipy.linalg")  # loads the BLAS that sl.linalg calls
     versions = {name: metadata.version(name) for name in ("starloom", "numpy", "scipy")}
-    processor = {
+    processor: dict[str, Any] = {
         "kind": "cpu",
         "name": cpu.model_name() or platform.machine(),
         "workers": cpu.usable_cores(),
         "affinity_cores": cpu.affinity_cores(),
         "quota_cores": cpu.cgroup_quota(),
     }
+    devices, missing = [processor], list[dict[str, Any]]()
+    default = discovery.select(None, None)
+    for kind in KINDS[1:]:
+        try:
+            devices += [
+                {
+                    "kind": kind,
+                    "name": device.name,
+                    "workers": int(device in default),
+                    **device.details,
+                }
+                for device in discovery.find(kind)
+            ]
+        except Unavailable as absent:
+            missing.append({"what": kind, "why": absent.why, "remedy": absent.remedy})
     return {
         "versions": {**versions, "python": platform.python_version()},
-        "devices": [processor],
+        "devices": devices,
         "meters": [],
         "counters": [],
-        "missing": [{"what": what, "why": why, "remedy": None} for what, why in _NOT_BUILT.items()],
+        "missing": missing
+        + [{"what": what, "why": why, "remedy": None} for what, why in _NOT_BUILT.items()],
         "blas": [
             {
                 "name": pool["internal_api"],

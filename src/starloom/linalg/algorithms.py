@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from starloom.linalg.kernels import clear, copy, gemm, potrf, syrk, trsm
+from starloom.linalg.kernels import Kernels, clear, copy
 from starloom.runtime import Future
 
 Matrix = NDArray[Any]
@@ -20,39 +20,48 @@ def copy_rows(source: Matrix, target: Matrix, tile: int, lower_only: bool = Fals
         copy(source[i, columns], target[i, columns])
 
 
-def factorise(a: Matrix, tile: int) -> list[Future[None]]:
-    """Replace the lower triangle by its Cholesky factor. Returns the tasks that can fail."""
+def clear_upper_tiles(a: Matrix, tile: int) -> None:
+    # Nothing waits for these, so they can fill the gaps when workers run short of other tasks.
+    for i in blocks(len(a), tile)[:-1]:
+        clear.options(priority=-1)(a[i, i.stop :])
+
+
+def factorise(a: Matrix, tile: int, kernels: Kernels) -> list[Future[None]]:
+    """Replace the lower triangle by its Cholesky factor. Returns the tasks that can fail.
+
+    Finishing one column at a time puts the critical path first, and lets a device that can't hold
+    the matrix write each tile back only once.
+    """
+    potrf, trsm, syrk, gemm = kernels
     cuts = blocks(len(a), tile)
     tiles = [[a[i, j] for j in cuts[: row + 1]] for row, i in enumerate(cuts)]
     pivots = []
-    for k in range(len(cuts)):
-        pivots.append(potrf(tiles[k][k], cuts[k].start))
-        for i in range(k + 1, len(cuts)):
-            trsm(tiles[k][k], tiles[i][k].T, True)
-        for j in range(k + 1, len(cuts)):
+    for j in range(len(cuts)):
+        below = range(j + 1, len(cuts))
+        for k in range(j):
             syrk(tiles[j][k], tiles[j][j])
-            for i in range(j + 1, len(cuts)):
-                gemm(-1.0, tiles[i][k], tiles[j][k].T, 1.0, tiles[i][j])
+        pivots.append(potrf(tiles[j][j], cuts[j].start))
+        for i in below:
+            for k in range(j):
+                gemm(-1.0, tiles[i][k], False, tiles[j][k], True, tiles[i][j])
+            trsm(tiles[j][j], True, tiles[i][j], False)
     return pivots
 
 
-def clear_upper_tiles(a: Matrix, tile: int) -> None:
-    for i in blocks(len(a), tile)[:-1]:
-        clear(a[i, i.stop :])
-
-
-def substitute(t: Matrix, b: Matrix, tile: int, lower: bool) -> None:
-    """Replace b by inverse(t) @ b, for a triangular t."""
-    cuts = blocks(len(t), tile)[:: 1 if lower else -1]
+def substitute(factor: Matrix, b: Matrix, tile: int, transposed: bool, kernels: Kernels) -> None:
+    """Replace b by inverse(factor) @ b, or by inverse(factor.T) @ b."""
+    cuts = blocks(len(factor), tile)[:: -1 if transposed else 1]
     for j in blocks(b.shape[1], tile):
         for step, k in enumerate(cuts):
-            trsm(t[k, k], b[k, j], lower)
+            kernels.trsm(factor[k, k], transposed, b[k, j], True)
             for i in cuts[step + 1 :]:
-                gemm(-1.0, t[i, k], b[k, j], 1.0, b[i, j])
+                t = factor[k, i] if transposed else factor[i, k]
+                kernels.gemm(-1.0, t, transposed, b[k, j], False, b[i, j])
 
 
-def multiply(a: Matrix, b: Matrix, c: Matrix, tile: int) -> None:
-    """Set c to a @ b."""
+def multiply(a: Matrix, b: Matrix, c: Matrix, tile: int, kernels: Kernels) -> None:
+    """Add a @ b to c."""
     for i in blocks(c.shape[0], tile):
         for j in blocks(c.shape[1], tile):
-            gemm(1.0, a[i], b[:, j], 0.0, c[i, j])
+            for k in blocks(len(b), tile):
+                kernels.gemm(1.0, a[i, k], False, b[k, j], False, c[i, j])

@@ -1,15 +1,13 @@
 """Checks and prepares the arguments, runs an algorithm, and waits for its result."""
 
 import math
-import operator
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike, NDArray
 
-from starloom.runtime import Data, Future, In, Runtime, borrowed_runtime
+from starloom.runtime import Data, Future, routine
 
 Matrix = NDArray[Any]
 Operand = ArrayLike | Future[Any] | Data
@@ -23,28 +21,29 @@ def cholesky(a: Operand, tile: int | None = None, overwrite: bool = False) -> Ma
     Only the lower triangle of `a` is read. With `overwrite`, the factor replaces `a`, which is
     returned. Raises `LinAlgError` if the matrix is not positive definite.
     """
-    from starloom.linalg import algorithms
+    from starloom.linalg import algorithms, tiling  # SciPy is slow to import
 
     if overwrite and not isinstance(a, np.ndarray | Future | Data):
         raise TypeError(f"overwrite=True needs an array, not {type(a).__name__}")
-    with borrowed_runtime() as runtime:
-        a = _square(_array(a, runtime))
+    with routine() as call:
+        a = _square(call.take(a))
         dtype = _working_dtype(a)
         if overwrite and a.dtype.kind != "f":
             raise TypeError(f"overwrite=True needs a floating-point array, not {a.dtype}")
         if overwrite and not a.flags.writeable:
             raise ValueError("overwrite=True needs a writable array, and this one is read-only")
-        size = _tile_size(tile, _factorisation_tile(len(a), runtime))
+        size, kernels = tiling.choose(call, tile, len(a), dtype.itemsize)
         if overwrite and _suits_blas(a, dtype):
             factor = a
             algorithms.clear_upper_tiles(a, size)
         else:
             factor = np.zeros(a.shape, dtype)
             algorithms.copy_rows(a, factor, size, lower_only=True)
-        pivots = algorithms.factorise(factor, size)
+        pivots = algorithms.factorise(factor, size, kernels)
         if overwrite and factor is not a:
             algorithms.copy_rows(factor, a, size)
-        _finish((a, factor) if overwrite else factor, runtime, pivots)
+        call.finish((a, factor) if overwrite else factor, pivots)
+        _check_pivots(factor)
         return a if overwrite else factor
 
 
@@ -53,59 +52,58 @@ def solve(a: Operand, b: Operand, tile: int | None = None) -> Matrix:
 
     Only the lower triangle of `a` is read. Raises `LinAlgError` if it is not positive definite.
     """
-    from starloom.linalg import algorithms
+    from starloom.linalg import algorithms, tiling
 
-    with borrowed_runtime() as runtime:
-        a, b = _square(_array(a, runtime)), _array(b, runtime)
+    with routine() as call:
+        a, b = _square(call.take(a)), call.take(b)
         if b.ndim not in (1, 2) or len(b) != len(a):
             raise ValueError(f"b must be a vector or matrix with {len(a)} rows, not {b.shape}")
         dtype = _working_dtype(a, b)
-        size = _tile_size(tile, _factorisation_tile(len(a), runtime))
+        size, kernels = tiling.choose(call, tile, len(a), dtype.itemsize)
         factor, x = np.zeros(a.shape, dtype), np.empty(b.shape, dtype)
         algorithms.copy_rows(a, factor, size, lower_only=True)
-        pivots = algorithms.factorise(factor, size)
+        pivots = algorithms.factorise(factor, size, kernels)
         algorithms.copy_rows(_as_columns(b), _as_columns(x), size)
-        algorithms.substitute(factor, _as_columns(x), size, lower=True)
-        algorithms.substitute(factor.T, _as_columns(x), size, lower=False)
-        _finish((x, factor), runtime, pivots)
+        for transposed in (False, True):
+            algorithms.substitute(factor, _as_columns(x), size, transposed, kernels)
+        call.finish(x, pivots)
+        # A bad pivot spoils x, and otherwise the factor need not come back from a device.
+        if not (x.size and np.isfinite(x).all()):
+            call.finish(factor, pivots)
+            _check_pivots(factor)
         return x
 
 
 def matmul(a: Operand, b: Operand, tile: int | None = None) -> Matrix:
     """The product `a @ b` of matrices or vectors."""
-    from starloom.linalg import algorithms
+    from starloom.linalg import algorithms, tiling
 
-    with borrowed_runtime() as runtime:
-        a, b = _array(a, runtime), _array(b, runtime)
+    with routine() as call:
+        a, b = call.take(a), call.take(b)
         if a.ndim not in (1, 2) or b.ndim not in (1, 2) or a.shape[-1] != len(b):
             raise ValueError(f"can't multiply shapes {a.shape} and {b.shape}")
         dtype = _working_dtype(a, b)
         left, right = a if a.ndim == 2 else a[None], _as_columns(b)
         product = np.zeros((len(left), right.shape[1]), dtype)
-        size = _tile_size(tile, _product_tile(product.size, runtime))
+        size, kernels = tiling.choose(call, tile, math.sqrt(product.size), dtype.itemsize)
         operands = []
         for operand in (left, right):
             usable = operand if _suits_blas(operand, dtype) else np.empty(operand.shape, dtype)
             if usable is not operand:
                 algorithms.copy_rows(operand, usable, size)
             operands.append(usable)
-        algorithms.multiply(operands[0], operands[1], product, size)
-        _finish(product, runtime)
+        algorithms.multiply(operands[0], operands[1], product, size, kernels)
+        call.finish(product)
         return product.reshape(a.shape[:-1] + b.shape[1:])
 
 
-def _array(operand: Operand, runtime: Runtime | None) -> Matrix:
-    """The array itself, without reading it: tasks may still be writing it."""
-    if isinstance(operand, Future):
-        return _array(operand.result(), runtime)
-    if isinstance(operand, Data):
-        return operand._written_array()
-    if isinstance(operand, np.ma.MaskedArray):
-        raise TypeError("a masked array has no matrix product or factor; fill it first")
-    if isinstance(operand, np.ndarray) or runtime is None:
-        return np.asarray(operand)
-    with runtime.acquire(operand, In) as settled:
-        return np.array(settled)
+def _check_pivots(factor: Matrix) -> None:
+    """A GPU reports a bad pivot as NaN, so that the host need not wait for each tile's status."""
+    from starloom.linalg.kernels import not_positive_definite
+
+    bad = np.flatnonzero(~np.isfinite(factor.diagonal()))
+    if bad.size:
+        raise not_positive_definite(int(bad[0]) + 1)
 
 
 def _square(a: Matrix) -> Matrix:
@@ -138,34 +136,3 @@ def _suits_blas(a: Matrix, dtype: np.dtype[Any]) -> bool:
         )
         for inner in (0, 1)
     )
-
-
-def _tile_size(tile: int | None, default: int) -> int:
-    if tile is None:
-        return default
-    if operator.index(tile) < 1:
-        raise ValueError(f"tile must be at least 1, not {tile}")
-    return operator.index(tile)
-
-
-def _factorisation_tile(n: int, runtime: Runtime | None) -> int:
-    """Large tiles make BLAS efficient, and many tiles keep all workers busy."""
-    workers = runtime.cpus if runtime else 1
-    return _rounded_tile(n / (6 * math.sqrt(workers)))
-
-
-def _product_tile(elements: int, runtime: Runtime | None) -> int:
-    workers = runtime.cpus if runtime else 1
-    return _rounded_tile(math.sqrt(elements / (8 * workers)))
-
-
-def _rounded_tile(ideal: float) -> int:
-    return min(max(math.ceil(ideal / 64) * 64, 128), 1024)
-
-
-def _finish(
-    written: object, runtime: Runtime | None, can_fail: Iterable[Future[None]] = ()
-) -> None:
-    """Wait for these arrays alone: other tasks, and their failures, are the caller's business."""
-    if runtime is not None:
-        runtime._settle(written, can_fail)

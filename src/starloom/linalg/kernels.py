@@ -1,31 +1,73 @@
 """The tasks that the algorithms are made of. Importing this loads SciPy's BLAS."""
 
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
 from numpy.linalg import LinAlgError
 from scipy.linalg import cython_blas, cython_lapack
 
-from starloom.runtime import In, InOut, Out, capsule_address, native, task, tile_kernels
+from starloom.runtime import (
+    Future,
+    In,
+    InOut,
+    Out,
+    Task,
+    capsule_address,
+    native,
+    task,
+    tile_kernels,
+)
 
 _routines = {**vars(cython_blas)["__pyx_capi__"], **vars(cython_lapack)["__pyx_capi__"]}
-_kernels = tile_kernels(lambda name: capsule_address(_routines[name]))
+_on_cpu = tile_kernels(lambda name: capsule_address(_routines[name]))
 
 
-def _not_positive_definite(order: int) -> LinAlgError:
+class Kernels(NamedTuple):
+    # a = cholesky(a), with zeros above the diagonal; `first_row` is for the error message
+    potrf: Callable[..., Future[None]]
+    # b = inverse(t) @ b if `left`, else b @ inverse(t), for a lower triangle t or its transpose
+    trsm: Callable[..., Future[None]]
+    # c -= a @ a.T, on and below the diagonal
+    syrk: Callable[..., Future[None]]
+    # c += alpha * a @ b, with either of a and b transposed
+    gemm: Callable[..., Future[None]]
+
+
+def not_positive_definite(order: int) -> LinAlgError:
     return LinAlgError(
         f"Matrix is not positive definite: its leading minor of order {order} "
         "is not positive and finite"
     )
 
 
-# a = cholesky(a), with zeros above the diagonal; `first_row` is for the error message
-potrf = task(
-    native(_kernels["potrf"], error=_not_positive_definite), name="potrf", modes={"a": InOut}
+def _on_device(kind: str, name: str) -> Callable[..., None]:
+    """The back end's library loads when a device first runs the kernel."""
+
+    def body(*arguments: Any) -> None:
+        getattr(import_module(f"starloom.linalg.{kind}_kernels"), name)(*arguments)
+
+    return body
+
+
+def _kernel(name: str, written: str, *kinds: str) -> Task[None]:
+    error = not_positive_definite if name == "potrf" else None
+    kernel = task(native(_on_cpu[name], error=error), name=name, modes={written: InOut})
+    for kind in kinds:
+        kernel.on(kind)(_on_device(kind, name))
+    return kernel
+
+
+_tasks = (
+    _kernel("potrf", "a", "cuda"),
+    _kernel("trsm", "b", "cuda"),
+    _kernel("syrk", "c", "cuda", "opencl"),
+    _kernel("gemm", "c", "cuda", "opencl"),
 )
-# b = inverse(t) @ b, for a `lower` or upper triangle t
-trsm = task(_kernels["trsm"], name="trsm", modes={"b": InOut})
-# c -= a @ a.T, on and below the diagonal
-syrk = task(_kernels["syrk"], name="syrk", modes={"c": InOut})
-# c = alpha * a @ b + beta * c
-gemm = task(_kernels["gemm"], name="gemm", modes={"c": InOut})
+
+
+def kernels_on(*kinds: str) -> Kernels:
+    return Kernels(*(kernel.options(on=kinds) for kernel in _tasks))
 
 
 @task

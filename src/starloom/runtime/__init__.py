@@ -3,36 +3,47 @@
 from starloom.runtime import _core, hooks
 from starloom.runtime._core import Future, tile_kernels
 from starloom.runtime.data import Data, empty
-from starloom.runtime.errors import AccessError, DeadlockError, DependencyError
+from starloom.runtime.errors import (
+    AccessError,
+    DataLostError,
+    DeadlockError,
+    DependencyError,
+    DeviceError,
+)
+from starloom.runtime.foreign import Resident
+from starloom.runtime.library import Routine, routine
 from starloom.runtime.modes import Commute, In, InOut, Out, Reduce, reduction
 from starloom.runtime.native_body import NativeArray, capsule_address, get_include, native
-from starloom.runtime.runtime import SCHEDULERS, Runtime, Stats, borrowed_runtime
+from starloom.runtime.runtime import SCHEDULERS, Runtime, Stats
 from starloom.runtime.tasks import Task, task
 
-_core.install(hooks, Data)
+_core.install(hooks, Data, Resident)
 
 __all__ = [
     "SCHEDULERS",
     "AccessError",
     "Commute",
     "Data",
+    "DataLostError",
     "DeadlockError",
     "DependencyError",
+    "DeviceError",
     "Future",
     "In",
     "InOut",
     "NativeArray",
     "Out",
     "Reduce",
+    "Routine",
     "Runtime",
     "Stats",
     "Task",
-    "borrowed_runtime",
     "capsule_address",
     "empty",
     "get_include",
     "native",
     "reduction",
+    "routine",
     "task",
     "tile_kernels",
 ]

@@ -15,3 +15,11 @@ class DeadlockError(RuntimeError):
 
 class TimedDeadlockError(DeadlockError, TimeoutError):
     """A wait could end only by its timeout, so that is raised early."""
+
+
+class DeviceError(RuntimeError):
+    """An accelerator's driver reported a failure after the work was launched."""
+
+
+class DataLostError(DependencyError):
+    """The only valid copy of some data was on a device, and can't be had."""

@@ -8,9 +8,19 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from starloom.devices import discovery
+from starloom.devices.base import KINDS
 from starloom.runtime import _core
-from starloom.runtime.errors import AccessError, DeadlockError, DependencyError, TimedDeadlockError
+from starloom.runtime.errors import (
+    AccessError,
+    DataLostError,
+    DeadlockError,
+    DependencyError,
+    TimedDeadlockError,
+)
+from starloom.runtime.foreign import adopt as adopt
 
 
 class Cause(NamedTuple):
@@ -178,3 +188,57 @@ def await_future(future: _core.Future[Any]) -> Generator[Any, None, Any]:
         future.add_done_callback(wake)
         yield from finished.wait().__await__()
     return future.result()
+
+
+def follows_from_failure(exception: BaseException) -> bool:
+    return isinstance(exception, DataLostError) and exception.__cause__ is not None
+
+
+def _kind_names(kinds: int) -> list[str]:
+    return [kind for code, kind in enumerate(KINDS) if kinds >> code & 1]
+
+
+def no_device(name: str, kinds: int) -> RuntimeError:
+    names = _kind_names(kinds)
+    return RuntimeError(
+        f"{name}() can run only on {' or '.join(map(repr, names))}, and no such device is active "
+        f"here. `starloom info` lists the devices; sl.Runtime({names[0].replace('cpu', 'cpus')}=1) "
+        "asks for one."
+    )
+
+
+def run_on_device(
+    task: _core.Callable,
+    name: str,
+    kinds: int,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None,
+) -> _core.Future[Any]:
+    """Run a call that has no CPU implementation, with no runtime open."""
+    from starloom.runtime.library import private_runtime  # it imports this module's users
+
+    usable = [kind for kind in _kind_names(kinds) if kind != "cpu" and discovery.exists(kind)]
+    if _core.in_task() or not usable:
+        raise no_device(name, kinds)
+    with private_runtime(cpus=0, **{"cuda": 0, "opencl": 0, usable[0]: 1}):
+        return task(*args, **(kwargs or {}))
+
+
+def partial_overlap(written: str, other: str) -> AccessError:
+    return AccessError(
+        f"{written} is written and partly overlaps {other}. On a device each is an array of its "
+        "own, so this call needs a CPU implementation and arrays in host memory."
+    )
+
+
+def host_only_dtype(label: str, array: NDArray[Any]) -> TypeError:
+    return TypeError(f"{label} has dtype {array.dtype}, which no accelerator can hold")
+
+
+def too_large(name: str, total: int, largest: int, worker: Any) -> MemoryError:
+    if total > worker.capacity:
+        sizes = f"needs {total} bytes at once, and {worker.device.name} holds {worker.capacity}"
+    else:
+        limit = worker.largest_buffer
+        sizes = f"has an array of {largest} bytes, and {worker.device.name} allows {limit}"
+    return MemoryError(f"{name}() {sizes}. Use smaller tiles, or add a CPU implementation.")

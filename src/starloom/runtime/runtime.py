@@ -3,23 +3,26 @@
 import atexit
 import operator
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
-from starloom.devices import cpu
+from starloom.devices import cpu, discovery
 from starloom.runtime import _core
-from starloom.runtime.errors import DeadlockError, DependencyError
+from starloom.runtime.errors import DataLostError, DeadlockError
+from starloom.runtime.foreign import Resident, adopt
 from starloom.runtime.library_threads import limits
 from starloom.runtime.modes import MODES, Reduction, require_mode
+from starloom.runtime.offload.facade import Offload
 
 SCHEDULERS = ("auto", "eager", "ws")
 MAX_WORKERS = 4096
+MAX_DEVICES = 63
 DEFAULT_WINDOW = 8192
 
-_open: dict[_core.Session, "Runtime"] = {}
+open_runtimes: dict[_core.Session, "Runtime"] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +33,15 @@ class Stats:
     tasks_by_device: dict[str, int]  # tasks that ran, by kind of device
     bytes_moved: int
     messages_sent: int
+    device_time_s: dict[str, float]  # by kind of accelerator; estimated for short tasks
 
 
 class Runtime:
     """Runs the tasks that are called while it is open. Use it in a `with` block.
 
-    `cpus` is the number of workers; by default, the cores that this process may use. `window` is
-    how many unfinished tasks the program may run ahead by. `progress` shows a bar on a terminal.
+    `cpus`, `cuda` and `opencl` are how many of each to use; by default, what this process may use.
+    `device_memory` caps each accelerator, in bytes. `window` is how many unfinished tasks the
+    program may run ahead by. `progress` shows a bar on a terminal.
     """
 
     def __init__(
@@ -46,16 +51,25 @@ class Runtime:
         opencl: int | None = None,
         scheduler: str = "auto",
         *,
+        device_memory: int | None = None,
         progress: bool = False,
         window: int = DEFAULT_WINDOW,
     ) -> None:
         if scheduler not in SCHEDULERS:
             choices = ", ".join(map(repr, SCHEDULERS))
             raise ValueError(f"unknown scheduler {scheduler!r}; choose from {choices}")
-        if cuda or opencl:
-            raise ValueError("tasks run on CPU workers only, so cuda and opencl must be 0 or None")
-        self._cpus = cpu.usable_cores() if cpus is None else _count("cpus", cpus, MAX_WORKERS)
-        self._window = _count("window", window, 2**30)
+        self._cpus = cpu.usable_cores() if cpus is None else _count("cpus", cpus, 0, MAX_WORKERS)
+        self._window = _count("window", window, 1, 2**30)
+        if device_memory is not None:
+            device_memory = _count("device_memory", device_memory, 1, 2**62)
+        self._device_memory = device_memory
+        self._devices = discovery.select(
+            None if cuda is None else _count("cuda", cuda, 0, MAX_DEVICES),
+            None if opencl is None else _count("opencl", opencl, 0, MAX_DEVICES),
+        )[:MAX_DEVICES]
+        if not (self._cpus or self._devices):
+            raise ValueError("cpus must be at least 1 when there is no accelerator")
+        self._offload: Offload | None = None
         self._policy = "ws" if scheduler == "auto" else scheduler
         self._progress = progress
         self._session: _core.Session | None = None
@@ -88,12 +102,17 @@ class Runtime:
     def wait(self, *arrays: object) -> None:
         """Wait for the tasks on these arrays, or for all, and hand the data back to the caller."""
         session = self._session_for("wait")
-        if arrays:
-            session.lease(arrays, MODES["Out"], "wait()", checked=False).release()
-            session.wait_for_callbacks()
-        else:
-            session.drain()
-            session.forgive()
+        try:
+            if arrays:
+                self._hand_back(arrays, MODES["Out"])
+                session.wait_for_callbacks()
+            else:
+                session.drain()
+                session.forgive()
+                if self._offload:
+                    self._offload.settle(None, hand_back=True)
+        except DataLostError as loss:
+            raise _first_of(session.take_failure(), loss)  # noqa: B904
         _raise_unseen_failure(session)
 
     def drain(self) -> None:
@@ -109,48 +128,70 @@ class Runtime:
         if access is MODES["Commute"] or isinstance(access, Reduction):
             access = MODES["InOut"]
         lease = self._session_for("acquire").lease(data, access, "acquire()", checked=True)
+        residents = [array for array in lease.arrays if isinstance(array, Resident)]
         try:
+            if residents and self._offload:
+                self._offload.settle(residents, hand_back=False)
             yield lease.value
         finally:
-            lease.release()
+            try:
+                for resident in residents:  # waiting tasks must follow what the block enqueued
+                    adopt(resident.original)
+            finally:
+                lease.release()
 
     def stats(self) -> Stats:
         """What has run so far. It also works after the runtime has closed."""
-        _, _, ran, makespan_s = self._session.counts() if self._session else (0, 0, 0, 0.0)
+        _, _, ran, makespan_s = self._session.counts() if self._session else (0, 0, [0], 0.0)
+        tasks, device_time_s = {"cpu": ran[0]}, dict[str, float]()
+        for worker, count in zip(
+            self._offload.workers if self._offload else [], ran[1:], strict=True
+        ):
+            kind = worker.device.kind
+            tasks[kind] = tasks.get(kind, 0) + count
+            device_time_s[kind] = device_time_s.get(kind, 0.0) + worker.busy_s
         return Stats(
-            makespan_s=makespan_s, tasks_by_device={"cpu": ran}, bytes_moved=0, messages_sent=0
+            makespan_s=makespan_s,
+            tasks_by_device=tasks,
+            bytes_moved=self._offload.bytes_moved if self._offload else 0,
+            messages_sent=0,
+            device_time_s=device_time_s,
         )
 
-    def _settle(self, result: object, can_fail: Iterable[_core.Future[Any]]) -> None:
-        """Wait for a library routine's result, and raise only the failures that concern it."""
-        session = self._session_for("wait")
+    def _hand_back(self, data: object, mode: object) -> None:
+        """With Out, bad data counts as good again. With InOut, it raises."""
+        lease = self._session_for("wait").lease(data, mode, "the result", checked=False)
         try:
-            session.lease(result, MODES["InOut"], "the result", checked=False).release()
-        except DependencyError:
-            session.lease(result, MODES["Out"], "the result", checked=False).release()
-            for future in can_fail:
-                error = future.exception()
-                if error is not None and not isinstance(error, DependencyError):
-                    raise error from None
-            raise
+            if self._offload:
+                self._offload.settle(lease.arrays, hand_back=True)
+        finally:
+            lease.release()
 
     def _start(self, shared: bool) -> Self:
         if self._session is not None:
             raise RuntimeError("a Runtime opens only once; make a new one")
         outer = _runtime_opened_by_this_thread()
         if outer is not None:
-            outer.drain()  # the two don't see each other's tasks
+            outer.drain()  # the two don't see each other's tasks or replicas
+            if outer._offload:
+                outer._offload.settle(None, hand_back=True)
         with ExitStack() as cleanup:
             limits.acquire()
             cleanup.callback(limits.release)
-            session = _core.Session(self._cpus, self._policy, self._window, limits.apply)
+            offload = Offload(self._devices, self._device_memory) if self._devices else None
+            if offload:
+                cleanup.callback(offload.close)
+            session = _core.Session(self._cpus, self._policy, self._window, limits.apply, offload)
+            if offload:
+                offload.session = session
+            self._offload = offload
             if self._progress and sys.stderr is not None and sys.stderr.isatty():
                 from starloom.runtime.progress import ProgressBar  # Rich is slow to import
 
                 cleanup.callback(ProgressBar(lambda: session.counts()[:2]).stop)
             self._session = session
             self._cleanup = cleanup.pop_all()
-            _open[session] = self
+            open_runtimes[session] = self
             session.open(shared)
         return self
 
@@ -169,10 +210,11 @@ class Runtime:
                 session.close(cancel=True, revoke_all_holds=at_exit)
             raise
         finally:
-            if session.closed and _open.pop(session, None) and not session.inherited:
+            if session.closed and open_runtimes.pop(session, None) and not session.inherited:
                 self._cleanup.close()
         if not session.inherited:
-            _report_unseen_failures(session, error)
+            loss = self._offload.final_loss if self._offload else None
+            _report_unseen_failures(session, loss, error)
 
     def _session_for(self, method: str) -> _core.Session:
         if self._session is None:
@@ -187,34 +229,28 @@ class Runtime:
         return self._session
 
 
-@contextmanager
-def borrowed_runtime() -> Iterator[Runtime | None]:
-    """The active runtime, or else one for this thread and block alone. None inside a task."""
-    if _core.in_task():
-        yield None
-    elif (session := _core.active_session()) is not None:
-        yield _open[session]
-    else:
-        # Not shared: another thread's calls expect to run inline, and would never be waited for.
-        runtime = Runtime()._start(shared=False)
-        with ExitStack() as stack:
-            stack.push(runtime)
-            yield runtime
-
-
 def _runtime_opened_by_this_thread() -> Runtime | None:
-    mine = [runtime for session, runtime in list(_open.items()) if session.opened_by_this_thread]
+    mine = [
+        runtime for session, runtime in list(open_runtimes.items()) if session.opened_by_this_thread
+    ]
     return mine[-1] if mine and not _core.in_task() else None
 
 
-def _count(name: str, value: int, most: int) -> int:
+def _count(name: str, value: int, least: int, most: int) -> int:
     try:
         count = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if not 1 <= count <= most:
-        raise ValueError(f"{name} must be from 1 to {most}, not {count}")
+    if not least <= count <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {count}")
     return count
+
+
+def _first_of(failure: BaseException | None, loss: DataLostError) -> BaseException:
+    if failure is None:
+        return loss
+    failure.add_note(f"Also, {loss}")
+    return failure
 
 
 def _raise_unseen_failure(session: _core.Session) -> None:
@@ -222,9 +258,13 @@ def _raise_unseen_failure(session: _core.Session) -> None:
         raise failure
 
 
-def _report_unseen_failures(session: _core.Session, leaving_with: BaseException | None) -> None:
+def _report_unseen_failures(
+    session: _core.Session, loss: DataLostError | None, leaving_with: BaseException | None
+) -> None:
     """Raise the earliest, unless that would hide the exception that is leaving the block."""
     first = session.take_failure()
+    if loss is not None:
+        first = _first_of(first, loss)
     if first is None:
         return
     others = session.failure_count()
@@ -243,5 +283,5 @@ def _close_forgotten_runtimes() -> None:
     ended_by = getattr(sys, "last_value", None)
     interrupt = ended_by if isinstance(ended_by, KeyboardInterrupt) else None
     with ExitStack() as stack:
-        for runtime in list(_open.values()):
+        for runtime in list(open_runtimes.values()):
             stack.callback(runtime._finish, interrupt, at_exit=True)

@@ -14,6 +14,7 @@ from starloom.runtime.data import Data
 from starloom.runtime.modes import Mode, require_mode
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
+_TRACKED = (np.ndarray, Data, _core.Future, list, tuple, dict)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -53,6 +54,7 @@ class Planner:
         self._name = name
         self._signature = signature
         self._c_types = c_types or {}
+        self._passes_defaults = False
         self._modes: dict[str | int, Mode | None] = {
             key: mode_in(parameter.annotation, names, self._label(key))
             for key, parameter in signature.parameters.items()
@@ -79,6 +81,22 @@ class Planner:
                 named[key] = slot
         return Plan([*positional, *named.values()], tuple(named))
 
+    def modes_by_position(self) -> dict[int, Mode]:
+        modes = [self._modes[key] for key in self._signature.parameters]
+        return {position: mode for position, mode in enumerate(modes) if mode is not None}
+
+    def check_fits(self, other: inspect.Signature) -> None:
+        """Refuse an implementation that can't take the task's positional arguments."""
+        self._passes_defaults = True  # it may not repeat them
+        count = sum(p.kind in _POSITIONAL for p in self._signature.parameters.values())
+        try:
+            other.bind_partial(*range(count))
+        except TypeError:
+            raise TypeError(
+                f"an implementation of {self._name}{self._signature} needs the same parameters, "
+                f"not {other}"
+            ) from None
+
     def _slots(
         self, bound: Mapping[str, Any], positional_count: int
     ) -> Iterator[tuple[str | None, Slot]]:
@@ -95,17 +113,11 @@ class Planner:
                 keyword = key if bound[key] >= positional_count else None
                 yield keyword, self._slot(key, mode, bound[key])
             elif parameter.kind is Parameter.POSITIONAL_ONLY:
-                if any(map(self._default_is_data, self._signature.parameters.values())):
-                    yield None, self._slot(key, mode, -1, parameter.default)
-            elif self._default_is_data(parameter):
+                yield None, self._slot(key, mode, -1, parameter.default)
+            elif (
+                self._passes_defaults or mode is not None or isinstance(parameter.default, _TRACKED)
+            ):
                 yield key, self._slot(key, mode, -1, parameter.default)
-
-    def _default_is_data(self, parameter: Parameter) -> bool:
-        default = parameter.default
-        if default is Parameter.empty or default is None:
-            return False
-        tracked = (np.ndarray, Data, _core.Future, list, tuple, dict)
-        return self._modes[parameter.name] is not None or isinstance(default, tracked)
 
     def _slot(self, key: str | int, mode: Mode | None, source: int, default: object = None) -> Slot:
         return Slot(self._label(key), mode, source, default, self._c_types.get(str(key)))

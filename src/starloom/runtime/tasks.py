@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, overload
 
+from starloom.devices.base import KINDS
 from starloom.runtime import _core
 from starloom.runtime._core import Future
 from starloom.runtime.native_body import NativeBody, is_native, native
@@ -18,7 +19,7 @@ R = TypeVar("R")
 Kinds = str | Iterable[str]
 Flops = float | Callable[..., float] | None
 
-DEVICE_KINDS = ("cpu", "cuda", "opencl")
+Body = TypeVar("Body")
 
 
 class Task(_core.Callable, Generic[R]):
@@ -43,27 +44,54 @@ class Task(_core.Callable, Generic[R]):
             raise TypeError(f"name must be a string, not {name!r}")
         if not (flops is None or callable(flops) or float(flops) >= 0):
             raise ValueError(f"flops must be a function or at least 0, not {flops!r}")
-        if "cpu" not in _device_kinds(on):
-            raise ValueError(f"on={on!r} leaves no device to run on: tasks run on 'cpu' workers")
+        kinds = _device_kinds(on)
 
         if isinstance(body, NativeBody):
+            _require_cpu(kinds)
             prototype = body.prototype
             self.name = name or prototype.name or "native"
             names = ChainMap(dict(local_names), _globals_of(body.source))
             planner = Planner(self.name, body.signature(), modes, names, prototype.parameters)
-            super().__init__(self.name, body, planner, body.address, prototype.returns, body.error)
+            super().__init__(self.name, planner, body.address, prototype.returns, body.error)
         else:
             function = _require_plain_function(body)
             functools.update_wrapper(self, function, updated=())
             self.name = name or getattr(function, "__name__", type(function).__name__)
             names = ChainMap(dict(local_names), _globals_of(function))
             planner = Planner(self.name, signature_of(function), modes, names)
-            super().__init__(self.name, function, planner)
+            super().__init__(self.name, planner)
         self.flops = flops
+        self._planner = planner
+        self._kinds: set[str] = set()
+        self._add(kinds, body)
 
     if TYPE_CHECKING:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Future[R]: ...
+
+    def on(self, *kinds: str) -> Callable[[Body], Body]:
+        """A decorator that adds an implementation, with the same parameters, for these devices.
+
+        The modes are the task's. Where a kind has several implementations, the first is used.
+        """
+        chosen = _device_kinds(kinds)
+
+        def decorate(body: Body) -> Body:
+            if isinstance(body, NativeBody) or is_native(body):
+                _require_cpu(chosen)
+                native_task = task(body, name=self.name, modes=self._planner.modes_by_position())
+                self._add(chosen, lambda *args, **kwargs: native_task(*args, **kwargs).result())
+            else:
+                self._planner.check_fits(signature_of(_require_plain_function(body)))
+                self._add(chosen, body)
+            return body
+
+        return decorate
+
+    def _add(self, kinds: tuple[str, ...], body: object) -> None:
+        self._kinds.update(kinds)
+        for kind in kinds:
+            self._implement(KINDS.index(kind), body)
 
     def options(
         self,
@@ -89,9 +117,14 @@ class Task(_core.Callable, Generic[R]):
             raise TypeError(f"priority must be an integer, not {priority!r}") from None
         if abs(priority) >= 2**63:
             raise ValueError(f"priority must fit in 64 bits, which {priority} does not")
-        if on is not None and "cpu" not in _device_kinds(on):
-            raise ValueError(f"{self.name}() can't run on {on!r}: tasks run on 'cpu' workers")
-        return self._with_options(priority, () if after is None else _futures(after))
+        allowed = 2 ** len(KINDS) - 1
+        if on is not None:
+            kinds = _device_kinds(on)
+            if self._kinds.isdisjoint(kinds):
+                has = ", ".join(map(repr, sorted(self._kinds)))
+                raise ValueError(f"{self.name}() has no implementation on {on!r}, only on {has}")
+            allowed = sum(1 << KINDS.index(kind) for kind in set(kinds))
+        return self._with_options(priority, () if after is None else _futures(after), allowed)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
         return self if instance is None else MethodType(self, instance)
@@ -164,11 +197,16 @@ def task(
 
 def _device_kinds(on: Kinds) -> tuple[str, ...]:
     kinds = tuple(on) if isinstance(on, Iterable) and not isinstance(on, str) else (on,)
-    for kind in kinds:
-        if kind not in DEVICE_KINDS:
-            choices = ", ".join(map(repr, DEVICE_KINDS))
+    for kind in kinds or [kinds]:
+        if kind not in KINDS:
+            choices = ", ".join(map(repr, KINDS))
             raise ValueError(f"unknown device kind {kind!r}; choose from {choices}")
     return kinds
+
+
+def _require_cpu(kinds: tuple[str, ...]) -> None:
+    if set(kinds) != {"cpu"}:
+        raise ValueError("a native body runs on 'cpu' only; add others with @task.on(...)")
 
 
 def _futures(after: Future[Any] | Iterable[Future[Any]]) -> tuple[Future[Any], ...]:

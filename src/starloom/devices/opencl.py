@@ -1,0 +1,173 @@
+"""OpenCL devices, through PyOpenCL."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyopencl
+import pyopencl.array
+from numpy.typing import NDArray
+
+from starloom.devices.base import Adopted, Buffer, Device, DeviceArray, Event, Rows, Unavailable
+
+cl: Any = pyopencl
+
+_opening = threading.Lock()
+_contexts: dict[Any, Any] = {}  # by platform: one context lets its devices share buffers and events
+_foreign: dict[tuple[Any, Any], "OpenCLDevice"] = {}
+
+
+class OpenCLDevice(Device):
+    kind = "opencl"
+    copies_need_pinning = False
+
+    def __init__(self, device: Any, context: Any = None) -> None:
+        self._device = device
+        self.domain = self._context = context
+        self.queue: Any = None
+        self.name = device.name.strip()
+        self.used_by_default = not device.type & cl.device_type.CPU
+        self.largest_buffer = device.max_mem_alloc_size
+        self.details = {
+            "platform": device.platform.name,
+            "vendor": device.vendor,
+            "memory_bytes": device.global_mem_size,
+        }
+
+    def open(self) -> int:
+        with _opening:
+            if self.queue is None:
+                platform = self._device.platform
+                if self._context is None and platform not in _contexts:
+                    _contexts[platform] = cl.Context(platform.get_devices())
+                self.domain = self._context = self._context or _contexts[platform]
+                self._uploads = cl.CommandQueue(self._context, self._device)
+                self._downloads = cl.CommandQueue(self._context, self._device)
+                self._maps = cl.CommandQueue(self._context, self._device)
+                profiling = cl.command_queue_properties.PROFILING_ENABLE
+                self.queue = cl.CommandQueue(self._context, self._device, profiling)
+        return int(self._device.global_mem_size)  # OpenCL does not say how much is in use
+
+    def enter_thread(self) -> None:
+        """Bodies find the queue on their arrays."""
+
+    def allocate(self, nbytes: int) -> Buffer:
+        try:
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+        except cl.MemoryError as error:
+            raise MemoryError(str(error)) from error
+
+    def array(
+        self, buffer: Buffer | None, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> DeviceArray:
+        return cl.array.Array(self.queue, shape, dtype, data=buffer)
+
+    def pinned_buffer(self, nbytes: int) -> NDArray[np.uint8]:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        buffer = cl.Buffer(self._context, flags, nbytes)
+        mapped, _ = cl.enqueue_map_buffer(self._maps, buffer, access, 0, (nbytes,), np.uint8)
+        return np.asarray(mapped)
+
+    def upload(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event:
+        return _copy(self._uploads, buffer, rows.memory, after, **_host_copy(rows))
+
+    def download(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event:
+        return _copy(self._downloads, rows.memory, buffer, after, **_host_copy(rows))
+
+    def reaches(self, other: Device) -> bool:
+        return other.domain is self.domain
+
+    def copy_from(
+        self, buffer: Buffer, other: Device, source: Buffer, nbytes: int, after: Sequence[Event]
+    ) -> Event:
+        return _copy(self._uploads, buffer, source, after, byte_count=nbytes)
+
+    def order_after(self, events: Sequence[Event]) -> None:
+        cl.enqueue_barrier(self.queue, wait_for=list(events))
+
+    def mark(self) -> Event:
+        event = cl.enqueue_marker(self.queue)
+        self.queue.flush()
+        return event
+
+    def wait(self, event: Event) -> None:
+        event.wait()
+        if (status := event.command_execution_status) < 0:
+            raise RuntimeError(cl.status_code.to_string(status, "OpenCL error %d"))
+
+    def seconds_between(self, start: Event, end: Event) -> float:
+        return max(float(end.profile.end - start.profile.end), 0) * 1e-9
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, cl.array.Array)
+
+    def read(self, array: DeviceArray) -> NDArray[Any]:
+        values: NDArray[Any] = array.get(self.queue)
+        return values
+
+    def write(self, array: DeviceArray, values: NDArray[Any]) -> None:
+        array.set(values, self.queue)
+
+
+def _host_copy(rows: Rows) -> dict[str, Any]:
+    if rows.height == 1:
+        return {"is_blocking": False}
+    return {
+        "is_blocking": False,
+        "buffer_origin": (0, 0),
+        "host_origin": (0, 0),
+        "region": (rows.width, rows.height),
+        "buffer_pitches": (rows.width,),
+        "host_pitches": (rows.pitch,),
+    }
+
+
+def _copy(queue: Any, target: Any, source: Any, after: Sequence[Event], **how: Any) -> Event:
+    event = cl.enqueue_copy(queue, target, source, wait_for=list(after), **how)
+    queue.flush()  # another queue may wait only for commands that were flushed
+    return event
+
+
+@cache
+def devices() -> list[OpenCLDevice]:
+    """All OpenCL devices, those that are the CPU itself last."""
+    remedy = "Install your device's OpenCL driver, or PoCL: pip install 'pyopencl[pocl]'"
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise Unavailable(f"no OpenCL platform was found ({error})", remedy) from None
+    found = [OpenCLDevice(device) for platform in platforms for device in _devices_of(platform)]
+    if not found:
+        raise Unavailable("no OpenCL platform has a device", remedy)
+    return sorted(found, key=lambda device: not device.used_by_default)
+
+
+def _devices_of(platform: Any) -> list[Any]:
+    try:
+        return list(platform.get_devices())
+    except cl.Error:  # one broken driver must not hide the others
+        return []
+
+
+def adopt(array: Any) -> Adopted:
+    if array.queue is None:
+        raise ValueError("a PyOpenCL array needs a queue: use array.with_queue(queue)")
+    if not array.flags.c_contiguous:
+        raise ValueError("a PyOpenCL array must be C-contiguous to be given to a task")
+    place = (array.context, array.queue.device)
+    home = next((d for d in devices() if (d.domain, d._device) == place), None)
+    if home is None:
+        home = _foreign.get(place) or _foreign.setdefault(place, OpenCLDevice(place[1], place[0]))
+    home.open()
+    if array.queue != home.queue:
+        produced = [*array.events, cl.enqueue_marker(array.queue)]
+        array.queue.flush()
+        home.order_after(produced)
+    # Buffers have no addresses, so each gets a range far above the host's. A collision between
+    # two only adds an order.
+    handle = array.base_data.int_ptr if array.base_data is not None else 0
+    address = 2**61 + (handle >> 4) % 2**24 * 2**36 + array.offset
+    return Adopted(home, array.with_queue(home.queue), address)

@@ -1,0 +1,85 @@
+"""What a library routine, such as those of `sl.linalg`, needs from the runtime."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starloom.runtime import _core
+from starloom.runtime.data import Data
+from starloom.runtime.errors import DependencyError
+from starloom.runtime.foreign import Resident, adopt
+from starloom.runtime.modes import MODES
+from starloom.runtime.runtime import Runtime, open_runtimes
+
+
+class Routine:
+    """One call of a routine that takes ordinary arrays and returns finished ones."""
+
+    def __init__(self, runtime: Runtime | None) -> None:
+        self._runtime = runtime  # None inside a task, where everything runs inline
+        self.inputs: list[NDArray[Any]] = []
+
+    @property
+    def cpus(self) -> int:
+        return self._runtime.cpus if self._runtime else 1
+
+    def capacity_of(self, kind: str) -> int:
+        """The bytes that every active device of a kind can hold; 0 if there is none."""
+        offload = self._runtime._offload if self._runtime else None
+        workers = offload.workers if offload else []
+        return min((w.capacity for w in workers if w.device.kind == kind), default=0)
+
+    def take(self, operand: object) -> NDArray[Any]:
+        """The array itself, without reading it: tasks may still be writing it."""
+        if isinstance(operand, _core.Future):
+            return self.take(operand.result())
+        if isinstance(operand, np.ma.MaskedArray):
+            raise TypeError("a masked array can't be used here; fill it first")
+        array = operand._written_array() if isinstance(operand, Data) else adopt(operand)
+        if isinstance(array, Resident):
+            raise TypeError("this takes arrays in host memory, and moves their tiles itself")
+        if array is None and self._runtime and not isinstance(operand, np.ndarray):
+            with self._runtime.acquire(operand, MODES["In"]) as settled:
+                array = np.array(settled)
+        self.inputs.append(np.asarray(operand if array is None else array))
+        return self.inputs[-1]
+
+    def finish(self, written: object, can_fail: Iterable[_core.Future[Any]] = ()) -> None:
+        """Wait for these arrays alone, and raise only the failures that concern them."""
+        runtime = self._runtime
+        if runtime is None:
+            return
+        try:
+            runtime._hand_back(written, MODES["InOut"])
+        except DependencyError:
+            runtime._hand_back(written, MODES["Out"])
+            for future in can_fail:
+                error = future.exception()
+                if error is not None and not isinstance(error, DependencyError):
+                    raise error from None
+            raise
+        finally:
+            if runtime._offload:  # the caller may change the inputs now
+                runtime._offload.forget_clean(self.inputs)
+
+
+@contextmanager
+def private_runtime(**options: Any) -> Iterator[Runtime]:
+    """Not shared: another thread's calls expect to run inline, and would never be waited for."""
+    with ExitStack() as stack:
+        yield stack.push(Runtime(**options)._start(shared=False))
+
+
+@contextmanager
+def routine() -> Iterator[Routine]:
+    """Use the active runtime, or else one for this thread and block alone."""
+    if _core.in_task():
+        yield Routine(None)
+    elif (session := _core.active_session()) is not None:
+        yield Routine(open_runtimes[session])
+    else:
+        with private_runtime() as runtime:
+            yield Routine(runtime)

@@ -1,0 +1,1 @@
+"""Runs tasks on accelerators and moves their data: everything that the back ends share."""

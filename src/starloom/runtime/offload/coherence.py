@@ -1,0 +1,280 @@
+"""Keeps host memory and its replicas in agreement: many readers or one writer, written back late.
+
+The engine has already ordered conflicting tasks by the time that they get here. What is left is to
+order the steps on the devices in the same way, by events wherever possible.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from starloom.runtime import _core
+from starloom.runtime.errors import DataLostError
+from starloom.runtime.offload.memory import Memory
+from starloom.runtime.offload.replicas import Datum, Replica, unfinished
+from starloom.runtime.offload.steps import Launch, Step
+from starloom.runtime.offload.transfers import Transfers
+
+# A view's key, the view, whether it is read, and whether it is written.
+Wanted = tuple[object, NDArray[Any], bool, bool]
+
+
+class Coherence:
+    def __init__(self, is_needed: Callable[[int], bool]) -> None:
+        self.lock = threading.RLock()
+        self.directory = _core.Directory()
+        self.transfers = Transfers()
+        self._is_needed = is_needed
+        self._by_key: dict[object, Datum] = {}
+        self._by_number: dict[int, Datum] = {}
+        self._lingering: set[Datum] = set()  # with no replica, but perhaps with unfinished steps
+        # An array can be freed on any thread at any moment, so that only leaves a message here.
+        # Messages are read before any lookup, since the address may be in use again.
+        self._freed: deque[Datum] = deque()
+
+    # The device side. The caller holds the lock.
+
+    def place(self, memory: Memory, wanted: list[Wanted]) -> list[Replica]:
+        """A replica of each view, kept from eviction until `release`."""
+        if self._freed:
+            self._forget_freed()
+        replicas = []
+        for key, _, _, _ in wanted:
+            datum = self._by_key.get(key)
+            replica = datum.replicas.get(memory) if datum else None
+            if replica is None or (replica.source and replica.source.error):
+                return self._place_missing(memory, wanted)
+            replicas.append(replica)
+        for replica in replicas:
+            replica.used = True
+            replica.datum.users += 1
+        return replicas
+
+    def release(self, memory: Memory, replica: Replica, launch: Launch | None, wrote: bool) -> None:
+        datum = replica.datum
+        datum.users -= 1
+        replica.used = False
+        if launch is not None:
+            datum.launches[memory] = replica.last_launch = launch
+        if wrote:
+            if len(datum.replicas) != 1 or datum.neighbours or memory not in datum.replicas:
+                self._make_sole(memory, replica)
+            datum.dirty = True
+            replica.readers.clear()  # the launch follows them
+            datum.producer = replica.source = launch
+        if datum.replicas.get(memory) is replica:
+            memory.replicas.move_to_end(replica)
+        elif replica.buffer is not None:  # an Out that was never written
+            memory.recycle(replica)
+            self._lingering.add(datum)
+
+    def _place_missing(self, memory: Memory, wanted: list[Wanted]) -> list[Replica]:
+        self._forget_spent()
+        data = [self._datum(key, array) for key, array, _, _ in wanted]
+        read = {datum for datum, (_, _, reads, _) in zip(data, wanted, strict=True) if reads}
+        placed: dict[Datum, Replica] = {}
+        for datum in data:
+            datum.users += 1
+            replica = datum.replicas.get(memory)
+            if replica is not None and replica.source and replica.source.error:
+                self._drop(memory, replica)
+            elif replica is not None:  # before any allocation, which could evict it
+                replica.used = True
+                placed[datum] = replica
+        try:
+            for datum in data:
+                if datum not in placed:
+                    placed[datum] = self._new_replica(memory, datum)
+                    if datum in read:
+                        self._fill(memory, placed[datum])
+        except BaseException:
+            for datum in data:
+                if datum in placed:
+                    self.release(memory, placed[datum], None, wrote=False)
+                else:
+                    datum.users -= 1
+                    self._lingering.add(datum)
+            raise
+        return [placed[datum] for datum in data]
+
+    def _new_replica(self, memory: Memory, datum: Datum) -> Replica:
+        for neighbour in datum.neighbours:
+            self._write_back(neighbour)
+        host = datum.host
+        buffer, blockers = memory.allocate(host.nbytes, self._evict)
+        replica = Replica(datum, buffer, None, blockers)
+        try:
+            replica.array = memory.device.array(buffer, host.shape, host.dtype)
+        except BaseException:
+            memory.recycle(replica)
+            raise
+        replica.used = True
+        return replica
+
+    def _fill(self, memory: Memory, replica: Replica) -> None:
+        datum = replica.datum
+        related = (datum, *datum.neighbours)
+        if loss := next(filter(None, map(Datum.loss, related)), None):
+            raise loss
+        for other, source in datum.replicas.items():
+            if memory.device.reaches(other.device) and not (source.source and source.source.error):
+                step = self.transfers.copy_across(memory, replica, other, source)
+                source.readers = [*unfinished(source.readers), step]
+                break
+        else:
+            self._write_back(datum)
+            downloads = [other.producer for other in related if other.producer]
+            step = self.transfers.upload(memory, replica, replica.blockers, downloads)
+            datum.copies = [*unfinished(datum.copies), step]
+        replica.source, replica.blockers = step, [step]
+        datum.replicas[memory] = replica
+        memory.replicas[replica] = None
+
+    def _make_sole(self, memory: Memory, replica: Replica) -> None:
+        for datum in (replica.datum, *replica.datum.neighbours):
+            for other, stale in list(datum.replicas.items()):
+                if stale is not replica:
+                    self._drop(other, stale)
+        replica.datum.replicas[memory] = replica
+        memory.replicas[replica] = None
+
+    def _evict(self, memory: Memory) -> bool:
+        victim = memory.victim(lambda replica: self._is_needed(replica.datum.number))
+        if victim is None:
+            return False
+        if len(victim.datum.replicas) == 1:
+            self._write_back(victim.datum)
+        self._drop(memory, victim)
+        return True
+
+    # The host side.
+
+    def fetch(self, array: NDArray[Any], reads: bool, writes: bool) -> None:
+        """Let a CPU task or `acquire` use the array."""
+        overwritten = None if reads else _core.view_key(array)
+        loss = self._to_host(lambda: self._overlapping([array]), writes, overwritten)
+        if loss and reads:
+            raise loss
+
+    def settle(self, arrays: list[NDArray[Any]] | None, hand_back: bool) -> DataLostError | None:
+        """Wait for all steps on these arrays, or on any, and report a loss.
+
+        After handing back, the host has the only copy, and counts as good.
+        """
+
+        def data() -> list[Datum]:
+            return list(self._by_key.values()) if arrays is None else self._overlapping(arrays)
+
+        return self._to_host(data, hand_back, None, hand_back)
+
+    def forget_clean(self, arrays: list[NDArray[Any]]) -> None:
+        """Drop the replicas that the host also has, so that changes there are seen."""
+        with self.lock:
+            for datum in self._overlapping(arrays):
+                if not datum.dirty:
+                    self._drop_all(datum)
+
+    def _to_host(
+        self,
+        find: Callable[[], list[Datum]],
+        exclusive: bool,
+        overwritten: object,
+        handing_back: bool = False,
+    ) -> DataLostError | None:
+        steps: list[Step] = []
+        with self.lock:
+            self._forget_freed()
+            data = find()
+            for datum in data:
+                if datum.key == overwritten:
+                    datum.dirty, datum.producer = False, None
+                self._write_back(datum)
+                steps += [datum.producer] if datum.producer else []
+                if exclusive:
+                    steps += datum.copies
+                    self._drop_all(datum)
+                if handing_back:
+                    steps += datum.launches.values()
+        for step in steps:  # without the lock, so that devices go on meanwhile
+            step.wait()
+        with self.lock:
+            losses = [loss for datum in data if (loss := datum.loss())]
+            for datum in data:
+                if handing_back and datum.loss():
+                    datum.dirty, datum.producer = False, None
+            self._forget_spent()
+        return losses[0] if losses else None
+
+    # Both sides.
+
+    def _write_back(self, datum: Datum) -> None:
+        if not datum.dirty:
+            return
+        for memory, replica in datum.replicas.items():
+            # The bytes may still be on their way up or down for an overlapping view.
+            earlier = [step for other in (datum, *datum.neighbours) for step in other.copies]
+            try:
+                step = self.transfers.download(memory, replica, earlier)
+            except Exception as error:
+                step = memory.downloads.failed(error, [replica.source] if replica.source else [])
+            if step is not None:
+                replica.readers = [*unfinished(replica.readers), step]
+                datum.copies = [*unfinished(datum.copies), step]
+                datum.producer = step
+            break
+        datum.dirty = False
+
+    def _datum(self, key: object, array: NDArray[Any]) -> Datum:
+        if key in self._by_key:
+            return self._by_key[key]
+        neighbours = self._overlapping([array])
+        datum = Datum(key, self.directory.add(array), array, self._freed.append)
+        self._by_key[key] = self._by_number[datum.number] = datum
+        datum.neighbours.update(neighbours)
+        for neighbour in neighbours:
+            neighbour.neighbours.add(datum)
+        return datum
+
+    def _overlapping(self, arrays: Iterable[NDArray[Any]]) -> list[Datum]:
+        numbers = {number for array in arrays for number in self.directory.overlapping(array)}
+        return [self._by_number[number] for number in sorted(numbers)]
+
+    def _drop(self, memory: Memory, replica: Replica) -> None:
+        datum = replica.datum
+        if datum.dirty and len(datum.replicas) == 1 and replica.source and replica.source.error:
+            datum.producer = replica.source
+        del datum.replicas[memory]
+        memory.recycle(replica)
+        if not datum.replicas:
+            self._lingering.add(datum)
+
+    def _drop_all(self, datum: Datum) -> None:
+        for memory, replica in list(datum.replicas.items()):
+            if not replica.used:  # by a task that another thread submitted since
+                self._drop(memory, replica)
+
+    def _forget_freed(self) -> None:
+        while self._freed:
+            datum = self._freed.popleft()
+            self._drop_all(datum)
+            self._forget(datum)
+
+    def _forget_spent(self) -> None:
+        for datum in list(self._lingering):
+            if datum.replicas:
+                self._lingering.remove(datum)
+            elif datum.is_spent():
+                self._forget(datum)
+
+    def _forget(self, datum: Datum) -> None:
+        self._lingering.discard(datum)
+        if self._by_number.pop(datum.number, None) is None:
+            return
+        del self._by_key[datum.key]
+        self.directory.remove(datum.number)
+        datum.host.owner = lambda: None
+        for neighbour in datum.neighbours:
+            neighbour.neighbours.remove(datum)

@@ -1,0 +1,70 @@
+"""Host memory as the source and target of copies."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starloom.devices.base import Rows
+
+# Copy engines move narrow rows far more slowly than the CPU packs them.
+_NARROWEST_ROW = 32
+_WIDEST_PITCH = 2**31 - 1
+
+
+class _Memory:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: np.dtype[Any],
+    owner: object,
+) -> NDArray[Any]:
+    """An array of opaque items over existing memory, which `owner` keeps alive."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": tuple(shape),
+        "strides": tuple(strides),
+        "typestr": f"|V{dtype.itemsize}",
+    }
+    return np.asarray(_Memory(interface, owner))
+
+
+class HostView:
+    """Remembers where a view is without keeping its memory alive, so dropped data is freed."""
+
+    def __init__(self, array: NDArray[Any], when_freed: Callable[[object], None]) -> None:
+        owner = array
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        # The end of an array that only borrows its memory says nothing about that memory.
+        self.owner: Callable[[], NDArray[Any] | None]
+        self.owner = weakref.ref(owner, when_freed) if owner.flags.owndata else lambda: owner
+        self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
+        self._address, self._strides = array.ctypes.data, array.strides
+
+    def items(self, owner: NDArray[Any]) -> NDArray[Any]:
+        return array_at(self._address, self.shape, self._strides, self.dtype, owner)
+
+    def rows(self, owner: NDArray[Any]) -> Rows | None:
+        """The view as a 2-D copy in C order, if it is one."""
+        axes = [axis for axis in zip(self.shape, self._strides, strict=True) if axis[0] != 1]
+        width = self.dtype.itemsize
+        while axes and axes[-1][1] == width:
+            width *= axes.pop()[0]
+        height, pitch = axes.pop() if axes else (1, width)
+        while axes and axes[-1][1] == height * pitch:
+            height *= axes.pop()[0]
+        if axes or (height > 1 and not _NARROWEST_ROW <= width <= pitch <= _WIDEST_PITCH):
+            return None
+        span = ((height - 1) * pitch + width,)
+        memory = array_at(self._address, span, (1,), np.dtype(np.uint8), owner).view(np.uint8)
+        return Rows(memory, width, height, pitch)

@@ -1,0 +1,122 @@
+"""Copies between memories. They are enqueued here and never waited for."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starloom.devices.base import Device, Rows
+from starloom.runtime.offload.host_view import HostView
+from starloom.runtime.offload.memory import Memory
+from starloom.runtime.offload.replicas import Replica
+from starloom.runtime.offload.steps import Step, events_to_follow
+
+# Larger allocations are mapped on their own, so they share no page with another array.
+_SMALLEST_PINNED = 32 << 20
+_SPARE_STAGING_BYTES = 512 << 20
+
+
+class Transfers:
+    """Guarded by the coherence lock.
+
+    A view goes by a 2-D copy if it can. Otherwise the CPU packs it into pinned staging memory.
+    """
+
+    def __init__(self) -> None:
+        self.bytes_moved = 0
+        self._pinned: dict[int, Any] = {}  # by the owner's id: its finalizer
+        self._staging: dict[tuple[Device, int], deque[NDArray[np.uint8]]] = {}
+
+    def upload(
+        self, memory: Memory, replica: Replica, after: list[Step], needs: list[Step]
+    ) -> Step:
+        """`needs` are the downloads that the host memory is waiting for."""
+        device, host = memory.device, replica.datum.host
+        owner = host.owner()
+        assert owner is not None, "the task that is being launched holds it"
+        rows = self._direct_rows(device, host, owner)
+        held: object = owner
+        if rows is None:
+            for step in needs:
+                step.wait()
+            rows, items, held = self._stage(device, host)
+            items[...] = host.items(owner)
+        event = device.upload(replica.buffer, rows, events_to_follow(after + needs, device))
+        return self._started(Step(memory.uploads, event, needs), host.nbytes, held)
+
+    def download(self, memory: Memory, replica: Replica, after: list[Step]) -> Step | None:
+        """None if the host array is gone."""
+        device, host = memory.device, replica.datum.host
+        owner = host.owner()
+        if owner is None:
+            return None
+        rows = self._direct_rows(device, host, owner)
+        held: object = owner
+        unpack: Callable[[], None] | None = None
+        if rows is None:
+            rows, items, held = self._stage(device, host)
+
+            def unpack() -> None:
+                host.items(owner)[...] = items
+
+        needs = [replica.source] if replica.source else []
+        event = device.download(replica.buffer, rows, events_to_follow(after + needs, device))
+        step = Step(memory.downloads, event, needs)
+        step.on_host = unpack
+        return self._started(step, host.nbytes, held)
+
+    def copy_across(self, memory: Memory, replica: Replica, other: Memory, source: Replica) -> Step:
+        device, nbytes = memory.device, replica.datum.host.nbytes
+        needs = [source.source] if source.source else []
+        after = events_to_follow(replica.blockers + needs, device)
+        event = device.copy_from(replica.buffer, other.device, source.buffer, nbytes, after)
+        return self._started(Step(memory.uploads, event, needs), nbytes, None)
+
+    def close(self) -> None:
+        while self._pinned:
+            self._pinned.popitem()[1]()
+        self._staging.clear()
+
+    def _started(self, step: Step, nbytes: int, held: object) -> Step:
+        self.bytes_moved += nbytes
+        step.held = held
+        step.watcher.add(step)
+        return step
+
+    def _direct_rows(self, device: Device, host: HostView, owner: NDArray[Any]) -> Rows | None:
+        rows = host.rows(owner)
+        if rows is None or not device.copies_need_pinning or id(owner) in self._pinned:
+            return rows
+        # Pinning takes about as long as a copy, so it must be a fair part of the whole.
+        worthwhile = owner.flags.owndata and _SMALLEST_PINNED < owner.nbytes <= 1024 * host.nbytes
+        if not (worthwhile and device.pin(owner.ctypes.data, owner.nbytes)):
+            return None
+        self._pinned[id(owner)] = weakref.finalize(
+            owner, self._unpin, device, id(owner), owner.ctypes.data
+        )
+        return rows
+
+    def _unpin(self, device: Device, owner_id: int, address: int) -> None:
+        self._pinned.pop(owner_id, None)
+        device.unpin(address)
+
+    def _stage(self, device: Device, host: HostView) -> tuple[Rows, NDArray[Any], "_Loan"]:
+        size = max(1 << (host.nbytes - 1).bit_length(), 4096)
+        spare = self._staging.setdefault((device, size), deque(maxlen=_SPARE_STAGING_BYTES // size))
+        buffer = spare.pop() if spare else device.pinned_buffer(size)
+        memory = buffer[: host.nbytes]
+        items = memory.view(f"V{host.dtype.itemsize}").reshape(host.shape)
+        return Rows(memory, host.nbytes, 1, host.nbytes), items, _Loan(buffer, spare)
+
+
+class _Loan:
+    """Returns a staging buffer to its pool when the step that holds this lets go of it."""
+
+    def __init__(self, buffer: NDArray[np.uint8], pool: deque[NDArray[np.uint8]]) -> None:
+        self._buffer, self._pool = buffer, pool
+
+    def __del__(self) -> None:
+        self._pool.append(self._buffer)

@@ -1,0 +1,8 @@
+import pytest
+from device_tasks import require
+
+
+@pytest.fixture(params=["opencl", "cuda"])
+def kind(request):
+    require(request.param)
+    return request.param

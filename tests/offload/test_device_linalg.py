@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from device_tasks import runtime_with
+from numpy.linalg import LinAlgError
+from support import Gate, assert_close, positive_definite, random_array
+
+import starloom as sl
+from starloom.linalg import kernels
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("cap", [None, 4 * 48 * 48 * 8])
+def test_cholesky_runs_on_two_kinds_of_device(kind, dtype, cap):
+    a = positive_definite(301, dtype)
+    with runtime_with(kind, device_memory=cap) as rt:
+        assert_close(sl.linalg.cholesky(a, 48), np.linalg.cholesky(a))
+        fortran = np.asfortranarray(a)
+        assert_close(sl.linalg.cholesky(fortran, 48, overwrite=True), np.linalg.cholesky(a))
+        b = random_array(301, 50, dtype=dtype)
+        assert_close(sl.linalg.solve(a, b, 48), np.linalg.solve(a, b))
+    assert min(rt.stats().tasks_by_device.values()) > 0
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("transpose_a", [False, True])
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_each_kernel_matches_the_cpus(kind, dtype, transpose_a, transpose_b):
+    def compute(potrf, trsm, syrk, gemm):
+        a = random_array(*(37, 70)[:: -1 if transpose_a else 1], dtype=dtype)
+        b = random_array(*(70, 45)[:: -1 if transpose_b else 1], dtype=dtype)
+        c, square = random_array(37, 45, dtype=dtype), np.eye(len(a), dtype=dtype)
+        gemm(0.5, a, transpose_a, b, transpose_b, c)
+        syrk(a, square)
+        left = transpose_b
+        t = positive_definite(37 if left else 45, dtype)
+        potrf(t, 0)
+        trsm(t, transpose_a, c, left)
+        return c, square, t
+
+    with runtime_with(kind):
+        on_device = [k.options(on=kind) if kind in k._kinds else k for k in kernels._tasks]
+        pairs = list(zip(compute(*on_device), compute(*kernels.kernels_on("cpu")), strict=True))
+    for actual, expected in pairs:
+        assert_close(actual, expected)
+
+
+def test_an_input_changed_between_calls_is_seen(kind):
+    a, b = random_array(40, 30), random_array(30, 20)
+    with runtime_with(kind), Gate():  # the only CPU worker is taken
+        for _ in range(2):
+            assert_close(sl.linalg.matmul(a, b, 16), a @ b)
+            a += 1
+
+
+@pytest.mark.parametrize("tile", [16, 1024])
+def test_a_matrix_that_is_not_positive_definite(kind, tile):
+    a = np.eye(1100 if tile > 100 else 100)
+    a[90, 90] = -1
+    with runtime_with(kind):
+        with pytest.raises(LinAlgError, match="order 91 "):
+            sl.linalg.cholesky(a, tile)
+        with pytest.raises(LinAlgError, match="order 91 "):
+            sl.linalg.solve(a, np.ones(len(a)), tile)
