@@ -148,8 +148,7 @@ void Delivery::fetch_inputs() {
     stage_ = Stage::Host;
 }
 
-nb::object Delivery::stage_on(nb::handle worker, int place) {
-    static PyObject* begin = PyUnicode_InternFromString("begin");
+nb::list Delivery::wanted_on(int place) {
     nb::list wanted;
     for (const Leaf& leaf : leaves_) {
         if (leaf.resident) continue;
@@ -157,11 +156,13 @@ nb::object Delivery::stage_on(nb::handle worker, int place) {
         const Mode mode = leaf.parameter->mode;
         wanted.append(nb::make_tuple(view_key(as_array(array)), array, reads(mode), writes(mode)));
     }
+    return wanted;
+}
+
+void Delivery::use_device_arrays(nb::handle worker, nb::handle arrays) {
     stage_ = Stage::Device;
     worker_ = worker;
-    device_arrays_ = nb::list();
-    return checked(PyObject_CallMethodObjArgs(worker.ptr(), begin, job_.body->name.ptr(),
-                                              wanted.ptr(), device_arrays_.ptr(), nullptr));
+    device_arrays_ = arrays;
 }
 
 void Delivery::finish() const {

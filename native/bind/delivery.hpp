@@ -15,10 +15,11 @@ class Delivery {
     Delivery(const Job& job, Reductions* reductions, const Devices* devices);
     ~Delivery();
 
-    // For a body on an accelerator, first `collect` the arrays and then stage them there.
-    // That returns what the worker's `end` takes.
+    // For a body on an accelerator: `collect` the arrays, see what the device must hold, and give
+    // back a list with a device array for each of those.
     std::span<const Leaf> collect();
-    nb::object stage_on(nb::handle worker, int place);
+    nb::list wanted_on(int place);
+    void use_device_arrays(nb::handle worker, nb::handle arrays);
     // For a body on the host. It must come first: delivering an Out discards what a device has
     // of that view, which another argument may read.
     void fetch_inputs();
@@ -66,7 +67,7 @@ class Delivery {
 
     SmallVector<Leaf, 8> leaves_;
     nb::handle worker_;
-    nb::object device_arrays_;  // one for each leaf that is not resident
+    nb::handle device_arrays_;  // one for each leaf that is not resident
     uint32_t next_leaf_ = 0;
     uint32_t next_device_array_ = 0;
 };

@@ -38,7 +38,8 @@ Devices::Devices(int cpus, nb::handle offload) {
     directory_ = nb::cast<Directory*>(offload.attr("directory"));
     for (nb::handle worker : offload.attr("workers")) {
         const int kind = nb::cast<int>(worker.attr("kind_code"));
-        devices_.push_back({nb::borrow(worker), kind, nb::cast<int64_t>(worker.attr("capacity")),
+        devices_.push_back({nb::borrow(worker), nb::cast<Streak*>(worker.attr("streak")), kind,
+                            nb::cast<int64_t>(worker.attr("capacity")),
                             nb::cast<int64_t>(worker.attr("largest_buffer"))});
         places_of_kind_[kind] |= place_bit(count());
     }

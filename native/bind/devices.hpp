@@ -6,6 +6,7 @@
 
 #include "bind/directory.hpp"
 #include "bind/job.hpp"
+#include "bind/streak.hpp"
 
 namespace starloom {
 
@@ -16,6 +17,7 @@ class Devices {
 
     int count() const { return static_cast<int>(devices_.size()); }
     nb::handle worker(int place) const { return devices_[place - 1].worker; }
+    Streak& streak(int place) const { return *devices_[place - 1].streak; }
     int kind_of(int place) const { return devices_[place - 1].kind; }
     Places everywhere() const { return places_for(kAllKinds); }
     Places places_for(Kinds kinds) const;
@@ -32,6 +34,7 @@ class Devices {
   private:
     struct Device {
         nb::object worker;
+        Streak* streak;  // the worker owns it
         int kind;
         int64_t capacity;
         int64_t largest_buffer;

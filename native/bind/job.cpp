@@ -116,9 +116,10 @@ nb::object Job::call_body(nb::handle function, Delivery& delivery, int64_t& resu
         return native_result();
     }
 
-    if (context && PyContext_Enter(context.ptr()) < 0) throw nb::python_error();
+    nb::object own_context = context ? checked(PyContext_Copy(context.ptr())) : nb::object();
+    if (context && PyContext_Enter(own_context.ptr()) < 0) throw nb::python_error();
     PyObject* returned = call_planned(function, *plan, values.begin());
-    if (context) PyContext_Exit(context.ptr());
+    if (context) PyContext_Exit(own_context.ptr());
     nb::object value = checked(returned);
     delivery.finish();
     return is_scalar(value) ? value : delivery.detach(value, result_bytes);

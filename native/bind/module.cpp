@@ -23,7 +23,7 @@ void bind_session(nb::module_& module) {
     nb::class_<Session>(module, "Session")
         .def(nb::init<int, std::string_view, uint64_t, nb::object, nb::handle>(), "cpus"_a,
              "scheduler"_a, "window"_a, "limit_threads"_a, "offload"_a.none())
-        .def("land", &Session::land, "token"_a, "error"_a.none())
+        .def("land", &Session::land, "tokens"_a, "error"_a.none())
         .def("is_needed",
              [](Session& self, Directory& directory, Directory::Id id) {
                  const Layout layout = directory.layout_of(id);
@@ -66,7 +66,23 @@ PyArrayObject* require_array(nb::handle object) {
     return as_array(object);
 }
 
-void bind_directory(nb::module_& module) {
+void bind_offload(nb::module_& module) {
+    nb::class_<Streak>(module, "Streak")
+        .def(nb::init<>())
+        .def_ro("short_s", &Streak::short_s)
+        .def_rw("budget", &Streak::budget)
+        .def_rw("estimated_s", &Streak::estimated_s)
+        .def("open", [](Streak& self, nb::list tokens) { self.open(tokens); })
+        .def("join", &Streak::join)
+        .def("close", &Streak::close)
+        .def("forget", &Streak::forget)
+        .def("offer",
+             [](Streak& self, nb::handle key, nb::handle array, nb::handle replica, bool writable) {
+                 nb::object entry = nb::make_tuple(array, replica, writable);
+                 if (self.tokens && (writable || !self.ready.contains(key)))
+                     self.ready[key] = entry;
+             });
+
     nb::class_<Directory>(module, "Directory")
         .def(nb::init<>())
         .def("add",
@@ -111,7 +127,7 @@ NB_MODULE(_core, module) {
     module.attr("MAX_C_FLOATS") = CCall::kMaxFloats;
     bind_future(module);
     bind_callable(module);
-    bind_directory(module);
+    bind_offload(module);
     bind_session(module);
     bind_kernels(module);
 }

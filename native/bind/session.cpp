@@ -89,6 +89,7 @@ void Session::close(bool cancel, bool revoke_all_holds) {
         executor_->stop();
     }
     forgive();
+    contexts_.clear();
 }
 
 void Session::wait_until_closed() {

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "bind/buffers.hpp"
+#include "bind/contexts.hpp"
 #include "bind/devices.hpp"
 #include "bind/gil_sharing.hpp"
 #include "bind/reductions.hpp"
@@ -86,8 +87,8 @@ class Session final : public Host {
     void retire_finished();
 
     // session_launch.cpp: accelerators.
-    // `token` is what the device worker's `end` was given, and `error` an exception or None.
-    void land(uintptr_t token, nb::handle error);
+    // A token is what the device worker's `end` was given, and `error` an exception or None.
+    void land(nb::list tokens, nb::handle error);
     const Devices& devices() const { return devices_; }
 
   private:
@@ -102,9 +103,7 @@ class Session final : public Host {
     bool may_block_submitter();
     void submit_bridge(Future& future, bool for_writers);
     Outcome run_locked(Job& job, int worker);
-    // Returns what `let_fly` takes.
-    nb::object launch(Job& job, int place, Outcome& outcome);
-    void let_fly(Job& job, int place, nb::handle staged);
+    void launch(Job& job, int place, Outcome& outcome);
     void fail(Job& job, nb::handle exception);
     void announce(Job& job);
     void limit_library_threads(Py_ssize_t& modules_seen);
@@ -126,6 +125,7 @@ class Session final : public Host {
     int buffer_stretch_ = 0;
     Devices devices_;
     Buffers buffers_;
+    Contexts contexts_;
     GilSharing gil_sharing_;
     Reductions reductions_;
     std::vector<Py_ssize_t> modules_seen_;  // per worker, then one for submitters

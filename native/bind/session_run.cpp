@@ -82,9 +82,10 @@ Outcome Session::run(Work& work, int worker, Interpreter& interpreter) {
 Outcome Session::run_locked(Job& job, int worker) {
     if (!job.body) return {.fault = job.make_fault(job.obstacle())};
     Future& future = job.future();
+    prefetch(&future, sizeof future);
+    for (const Job::Argument& argument : job.arguments) prefetch(argument.object, 128);
     const int place = executor_->place_of(worker);
     Outcome outcome{.result = &future};
-    nb::object staged;
     nb::object exception = exception_from([&] {
         if (job.cancelled) {
             if (!future.done()) {
@@ -97,7 +98,7 @@ Outcome Session::run_locked(Job& job, int worker) {
         } else if (job.c_call) {
             job.result = job.native_result();
         } else if (place != kHost) {
-            staged = gil_sharing_.time_body([&] { return launch(job, place, outcome); });
+            gil_sharing_.time_body([&] { launch(job, place, outcome); });
         } else {
             limit_library_threads(modules_seen_[worker]);
             job.result = gil_sharing_.time_body(
@@ -108,10 +109,6 @@ Outcome Session::run_locked(Job& job, int worker) {
     if (inherited()) _exit(exception ? 1 : 0);
     if (outcome.retry_at) return outcome;
 
-    if (outcome.in_flight) {
-        exception = exception_from([&] { let_fly(job, place, staged); });
-        outcome.in_flight = !exception;
-    }
     nb::object combining = exception_from([&] { reductions_.leave(job, *executor_, devices_); });
     if (exception || combining) fail(job, exception ? exception : combining);
     if (future.cause)

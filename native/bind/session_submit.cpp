@@ -41,7 +41,7 @@ nb::object Session::submit(const Call& call) {
         std::ranges::any_of(scanner.accesses(),
                             [](const Access& access) { return access.mode == Mode::Reduce; });
     if (!job->body->address || job->places != place_bit(kHost)) {
-        job->context = checked(PyContext_CopyCurrent());
+        job->context = contexts_.snapshot();
     }
     if (!job->interpreted && (job->places & place_bit(kHost))) {
         SmallVector<PyObject*, 16> values;

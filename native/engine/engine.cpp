@@ -16,6 +16,15 @@ bool can_join(const Group* group, const Access& access) {
            access.mode != Mode::InOut;
 }
 
+void prefetch_successors(const Task& task) {
+    constexpr size_t kTaskWithBody = 576;
+    for (const Group* group : task.groups) prefetch(group, sizeof(Group));
+    for (const Group* group : task.groups) {
+        if (group->unfinished != 1 || group->waiting.empty()) continue;
+        prefetch(group->waiting[group->waiting.size() - 1], kTaskWithBody);
+    }
+}
+
 template <class Visit>
 void for_region_and_neighbours(Region& region, Visit&& visit) {
     visit(region);
@@ -149,6 +158,7 @@ Task* Engine::take(int worker) {
     } while (task && !task->cancelled && backlog_.hold_back(*task));
     if (!task) return nullptr;
     start(*task);
+    prefetch_successors(*task);
     device_queues_.set_busy(place_of(worker), true);
     return task;
 }

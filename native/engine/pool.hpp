@@ -3,6 +3,8 @@
 #include <new>
 #include <vector>
 
+#include "engine/prefetch.hpp"
+
 namespace starloom {
 
 // Recycles the storage of short-lived objects. The caller provides the locking.
@@ -20,6 +22,7 @@ class Pool {
         if (spare_.empty()) return new (::operator new(sizeof(T))) T;
         void* block = spare_.back();
         spare_.pop_back();
+        if (!spare_.empty()) prefetch(spare_.back(), sizeof(T));
         return new (block) T;
     }
 

@@ -251,6 +251,8 @@ def test_a_task_sees_the_context_of_its_call(rt):
         variable.set("later")
     assert isinstance(division.exception(), FloatingPointError)
     assert seen.result() == "at the call"
+    call(variable.set, "in a task").result()
+    assert call(variable.get).result() == variable.get() == "later"
 
 
 def test_tasks_look_and_pickle_like_their_functions():

@@ -95,6 +95,9 @@ class Device(ABC):
     def order_after(self, events: Sequence[Event]) -> None:
         """Hold later work on the compute queue back until these events."""
 
+    def defer(self) -> None:  # noqa: B027
+        """A hint that many small launches follow, and need not start before the next `mark`."""
+
     @abstractmethod
     def mark(self) -> Event:
         """An event for all work on the compute queue so far."""

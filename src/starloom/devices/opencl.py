@@ -1,7 +1,9 @@
 """OpenCL devices, through PyOpenCL."""
 
 import threading
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -27,6 +29,7 @@ class OpenCLDevice(Device):
         self._device = device
         self.domain = self._context = context
         self.queue: Any = None
+        self._gates: deque[Event] = deque()
         self.name = device.name.strip()
         self.used_by_default = not device.type & cl.device_type.CPU
         self.largest_buffer = device.max_mem_alloc_size
@@ -88,8 +91,21 @@ class OpenCLDevice(Device):
     def order_after(self, events: Sequence[Event]) -> None:
         cl.enqueue_barrier(self.queue, wait_for=list(events))
 
+    def defer(self) -> None:
+        # A CPU driver starts each command at once, and waking its threads for every small kernel
+        # costs twice what the kernel does. Behind a gate they get a whole batch.
+        if not self.used_by_default:
+            gate = cl.UserEvent(self._context)
+            self._gates.append(gate)
+            cl.enqueue_barrier(self.queue, wait_for=[gate])
+
     def mark(self) -> Event:
-        event = cl.enqueue_marker(self.queue)
+        try:
+            event = cl.enqueue_marker(self.queue)
+        finally:
+            with suppress(IndexError):
+                while True:
+                    self._gates.popleft().set_status(cl.command_execution_status.COMPLETE)
         self.queue.flush()
         return event
 

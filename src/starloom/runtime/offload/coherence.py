@@ -121,6 +121,7 @@ class Coherence:
             raise loss
         for other, source in datum.replicas.items():
             if memory.device.reaches(other.device) and not (source.source and source.source.error):
+                other.streak.forget()
                 step = self.transfers.copy_across(memory, replica, other, source)
                 source.readers = [*unfinished(source.readers), step]
                 break
@@ -214,6 +215,7 @@ class Coherence:
         if not datum.dirty:
             return
         for memory, replica in datum.replicas.items():
+            memory.streak.forget()
             # The bytes may still be on their way up or down for an overlapping view.
             earlier = [step for other in (datum, *datum.neighbours) for step in other.copies]
             try:
@@ -231,7 +233,7 @@ class Coherence:
         if key in self._by_key:
             return self._by_key[key]
         neighbours = self._overlapping([array])
-        datum = Datum(key, self.directory.add(array), array, self._freed.append)
+        datum = Datum(key, self.directory.add(array), array, self._note_freed)
         self._by_key[key] = self._by_number[datum.number] = datum
         datum.neighbours.update(neighbours)
         for neighbour in neighbours:
@@ -246,6 +248,7 @@ class Coherence:
         datum = replica.datum
         if datum.dirty and len(datum.replicas) == 1 and replica.source and replica.source.error:
             datum.producer = replica.source
+        memory.streak.forget()
         del datum.replicas[memory]
         memory.recycle(replica)
         if not datum.replicas:
@@ -253,8 +256,14 @@ class Coherence:
 
     def _drop_all(self, datum: Datum) -> None:
         for memory, replica in list(datum.replicas.items()):
+            memory.streak.forget()  # first, so that no task can start using it after the test
             if not replica.used:  # by a task that another thread submitted since
                 self._drop(memory, replica)
+
+    def _note_freed(self, datum: Datum) -> None:
+        self._freed.append(datum)
+        for memory in list(datum.replicas):
+            memory.streak.forget()
 
     def _forget_freed(self) -> None:
         while self._freed:

@@ -30,7 +30,9 @@ class Offload:
         self.directory = self._coherence.directory
         self.fetch = self._coherence.fetch
         self.forget_clean = self._coherence.forget_clean
-        self.workers = [DeviceWorker(m, self._coherence, self._land) for m in self._memories]
+        self.workers = [
+            DeviceWorker(m, self._coherence, self._land, self._pending) for m in self._memories
+        ]
 
     @property
     def bytes_moved(self) -> int:
@@ -62,5 +64,9 @@ class Offload:
         self._coherence.transfers.close()
         vars(self).pop("session", None)  # a cycle that the garbage collector can't see
 
-    def _land(self, token: int, error: BaseException | None) -> None:
-        self.session.land(token, error)
+    def _land(self, tokens: list[int], error: BaseException | None) -> None:
+        self.session.land(tokens, error)
+
+    def _pending(self) -> int:
+        submitted, finished, _, _ = self.session.counts()
+        return submitted - finished

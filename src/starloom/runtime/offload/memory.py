@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from starloom.devices.base import Buffer, Device
+from starloom.runtime import _core
 from starloom.runtime.offload.replicas import Replica, unfinished
 from starloom.runtime.offload.steps import Step, Watcher
 
@@ -19,6 +20,7 @@ class Memory:
         self.capacity = capacity
         self.allocated = 0  # spare buffers included
         self.replicas: OrderedDict[Replica, None] = OrderedDict()  # least recently used first
+        self.streak = _core.Streak()
         self.uploads = Watcher(device, "uploads")
         self.downloads = Watcher(device, "downloads")
         # A spare buffer comes with the steps that may still touch it, so that reusing it is a

@@ -33,18 +33,25 @@ class Step:
 
 
 class Launch(Step):
-    """A task's work on a compute queue. A short one gets an event only if something needs it."""
+    """The work of a task, or of a streak of short ones, on a compute queue.
 
-    __slots__ = ("footprint", "load", "start", "token")
+    Short tasks get an event only if something needs it.
+    """
+
+    __slots__ = ("footprint", "load", "start", "tokens")
 
     footprint: tuple[str, int]
     load: int
     start: Event | None
-    token: int
+    tokens: list[int]  # the extension's handles on the tasks
 
     def passed_on(self) -> BaseException | None:
-        if self.error is None or isinstance(self.error, DataLostError):
-            return self.error
+        if self.error is None:
+            return None
+        if isinstance(self.error, DataLostError):
+            again = DataLostError(*self.error.args)  # each task adds its own note
+            again.__cause__ = self.error.__cause__
+            return again
         device = self.watcher.device.name
         lost = DataLostError(
             f"data was lost when task {self.footprint[0]}() failed on {device}: {self.error}"
@@ -76,9 +83,14 @@ class Watcher:
     """
 
     def __init__(
-        self, device: Device, name: str, finished: Callable[[list[Any]], None] | None = None
+        self,
+        device: Device,
+        name: str,
+        starting: Callable[[Any], None] = lambda step: None,
+        finished: Callable[[list[Any]], None] = lambda steps: None,
     ) -> None:
         self.device = device
+        self._starting = starting
         self._finished = finished
         self._steps: deque[Step] = deque()
         self._progress = threading.Condition()
@@ -129,6 +141,7 @@ class Watcher:
     def _finish(self, batch: list[Step]) -> None:
         failure: BaseException | None = None
         last = batch[-1]
+        self._starting(last)
         try:
             self.device.wait(last.event if last.event is not None else self.device.mark())
             if last.on_host is not None:
@@ -152,8 +165,7 @@ class Watcher:
         self._announce(judged)
 
     def _announce(self, steps: list[Step]) -> None:
-        if self._finished is not None:
-            self._finished(steps)
+        self._finished(steps)
         for step in steps:
             step.done = True
             step.event = step.on_host = step.held = None

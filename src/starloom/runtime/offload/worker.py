@@ -1,6 +1,8 @@
 """The Python half of a device's worker: what happens around each body."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from starloom.devices.base import KINDS, DeviceArray, Event
@@ -15,94 +17,111 @@ _LONG_LOAD = 1024
 _MAX_LOAD = 4 * _LONG_LOAD
 # Two events cost as much as a short kernel, so only a sample of those is timed.
 _SHORT_S = 200e-6
-_SAMPLE_EVERY = 128
+_SAMPLE_EVERY = 512
+_MAX_FOOTPRINTS = 100_000
+# With this many tasks pending, a streak is left to grow for a moment before its end is marked.
+_BUSY_QUEUE = 32
+_STREAK_S = 1e-3
 
-# The task's name and bytes, its arguments, their replicas, what made its inputs, its start.
-Staged = tuple[tuple[str, int], list[Wanted], list[Replica], list[Step], Event | None]
+Footprint = tuple[str, int]  # the task's name and bytes
+Staged = tuple[Footprint, list[Wanted], list[Replica], Event | None]  # the last is its start
 
 
 class DeviceWorker:
-    """The extension calls `begin`, then the body, then `end`, all on the worker's own thread."""
+    """The extension calls `begin`, then the body, then `end`, all on the worker's own thread.
+
+    It skips both for a task that can join the open streak; see native/bind/streak.hpp.
+    """
 
     def __init__(
         self,
         memory: Memory,
         coherence: Coherence,
-        land: Callable[[int, BaseException | None], None],
+        land: Callable[[list[int], BaseException | None], None],
+        pending: Callable[[], int],
     ) -> None:
         self.device = memory.device
         self.kind_code = KINDS.index(self.device.kind)
         self.capacity = memory.capacity
         self.largest_buffer = self.device.largest_buffer
-        self.busy_s = 0.0
+        self.streak = memory.streak
         self._memory = memory
         self._coherence = coherence
         self._land = land
-        self._watcher = Watcher(self.device, "launches", self._finished)
+        self._pending = pending
+        self._watcher = Watcher(self.device, "launches", self._close_streak, self._finished)
         self._latest: Launch | None = None
         self._entered = False
         self._load_launched = self._load_landed = 0  # each has one writer
-        self._latest_s: dict[tuple[str, int], float] = {}
-        self._untimed = 0
+        self._measured_s = 0.0
+        self._short_streaks = 0  # in a row, although tasks were plenty
 
-    def begin(self, name: str, wanted: list[Wanted], arrays: list[DeviceArray]) -> Staged:
+    @property
+    def busy_s(self) -> float:
+        return self._measured_s + self.streak.estimated_s
+
+    def begin(self, name: str, everything: list[Wanted], arrays: list[DeviceArray]) -> Staged:
         """Bring the arguments to the device, and append to `arrays` what the body gets."""
         if not self._entered:
             self.device.enter_thread()
             self._entered = True
-        everything, nbytes = wanted, 0
-        for _, array, _, _ in everything:
-            nbytes += array.nbytes
-            if not array.nbytes:
-                wanted = [want for want in everything if want[1].nbytes]
-
+        wanted = [want for want in everything if want[1].nbytes]
+        footprint = _footprint(name, wanted)
         with self._coherence.lock:
             replicas = self._coherence.place(self._memory, wanted)
-        footprint = name, nbytes
-        needs: list[Step] = []
         try:
-            blockers: list[Step] = []
-            for replica, (_, _, reads, writes) in zip(replicas, wanted):  # noqa: B905
-                arrays.append(replica.array)
-                source = replica.source
-                if reads and source is not None:
-                    needs.append(source)
-                if replica.blockers:
-                    blockers += replica.blockers
-                if writes and replica.readers:
-                    blockers += replica.readers
-            if blockers:
-                self._follow(blockers, replicas)
-            if wanted is not everything:
-                self._insert_empty_arrays(everything, arrays)
-            self._untimed += 1
-            is_long = self._latest_s.get(footprint, _SHORT_S) >= _SHORT_S
-            start = self.device.mark() if is_long or self._untimed >= _SAMPLE_EVERY else None
+            self._follow_blockers(replicas, wanted)
+            placed = iter(replicas)
+            arrays += [
+                next(placed).array
+                if array.nbytes
+                else self.device.array(None, array.shape, array.dtype)
+                for _, array, _, _ in everything
+            ]
+            start = None
+            seconds = self.streak.short_s.get(footprint)
+            if seconds is None or self.streak.budget <= 0:
+                start = self.device.mark()
+            else:
+                self.streak.budget -= 1
+                self.streak.estimated_s += seconds
         except BaseException:
             with self._coherence.lock:
                 for replica in replicas:
                     self._coherence.release(self._memory, replica, None, wrote=False)
             raise
-        return footprint, wanted, replicas, needs, start
+        return footprint, wanted, replicas, start
+
+    def begin_late(self, name: str, wanted: list[Wanted], replicas: list[Replica]) -> Staged:
+        """For a task that started as part of a streak, but failed or found it disturbed."""
+        with self._coherence.lock:
+            for replica in replicas:
+                replica.datum.users += 1
+        return _footprint(name, wanted), wanted, replicas, None
 
     def end(self, staged: Staged, token: int) -> None:
         """Record what the body enqueued. `token` is 0 if it raised, and otherwise lands later."""
-        footprint, wanted, replicas, needs, start = staged
-        launch = Launch(self._watcher, None, needs)
-        launch.footprint, launch.start, launch.token, launch.load = footprint, None, token, 1
-        if start is not None:
-            self._time(launch, start)
-        coherence, memory = self._coherence, self._memory
-        with coherence.lock:
-            for replica, (_, _, _, writes) in zip(replicas, wanted):  # noqa: B905
+        footprint, wanted, replicas, start = staged
+        uses = list(zip(replicas, wanted, strict=True))
+        needs = [replica.source for replica, (_, _, reads, _) in uses if reads and replica.source]
+        is_short = start is None and token != 0
+        with self._coherence.lock:
+            launch = self._latest
+            is_new = not (launch and is_short and self._join(launch, needs, token))
+            if is_new or launch is None:
+                launch = self._new_launch(footprint, needs, start, token)
+                if is_short:
+                    self._open_streak(launch)
+            for replica, (_, _, _, writes) in uses:
                 # A body that raised may have changed an array, but can't have filled a new one.
                 wrote = writes and (token != 0 or replica.source is not None)
-                coherence.release(memory, replica, launch, wrote)
-            self._load_launched += launch.load
-            self._latest = launch
-            self._watcher.add(launch)
-        if self._load_launched - self._load_landed >= _MAX_LOAD:
-            self._watcher.wait_until(lambda: self._load_launched - self._load_landed < _MAX_LOAD)
+                self._coherence.release(self._memory, replica, launch, wrote)
+            for replica, (key, _, _, writes) in uses if is_short else ():
+                self.streak.offer(key, replica.array, replica, writes)
+            if is_new:
+                self._watcher.add(launch)
+        if self._is_far_ahead():
+            self._watcher.wait_until(lambda: not self._is_far_ahead())
 
     def bring_home(self, result: object) -> Any:
         """A result as the host needs it."""
@@ -120,41 +139,83 @@ class DeviceWorker:
     def close(self) -> None:
         self._watcher.stop()
 
-    def _follow(self, blockers: list[Step], replicas: list[Replica]) -> None:
+    def _is_far_ahead(self) -> bool:
+        return self._load_launched - self._load_landed >= _MAX_LOAD
+
+    def _follow_blockers(self, replicas: list[Replica], wanted: list[Wanted]) -> None:
+        blockers: list[Step] = []
+        for replica, (_, _, _, writes) in zip(replicas, wanted, strict=True):
+            blockers += replica.blockers + replica.readers if writes else replica.blockers
+        if not blockers:
+            return
         others = [step for step in blockers if step.watcher is not self._watcher]
         if events := events_to_follow(others, self.device):
             self.device.order_after(events)
         for replica in replicas:
             replica.blockers = []  # this launch covers them from now on
 
-    def _insert_empty_arrays(self, wanted: list[Wanted], arrays: list[DeviceArray]) -> None:
-        for index, (_, array, _, _) in enumerate(wanted):
-            if not array.nbytes:
-                arrays.insert(index, self.device.array(None, array.shape, array.dtype))
+    def _join(self, launch: Launch, needs: list[Step], token: int) -> bool:
+        """A launch may come to need earlier launches, but never a copy, which might need it."""
+        for step in needs:
+            if step.error or not (step.done or step.watcher is self._watcher):
+                return False
+        launch.needs = [*launch.needs, *(s for s in needs if not (s.done or s is launch))]
+        return self.streak.join(token)
 
-    def _time(self, launch: Launch, start: Event) -> None:
-        self._untimed = 0
-        if self._latest_s.get(launch.footprint, _SHORT_S) >= _SHORT_S:
-            launch.load = _LONG_LOAD
-        try:
-            launch.start, launch.event = start, self.device.mark()
-        except Exception:  # the watcher tries again, and reports it
-            return
+    def _new_launch(
+        self, footprint: Footprint, needs: list[Step], start: Event | None, token: int
+    ) -> Launch:
+        if self._latest is not None:
+            self.streak.close(self._latest.tokens)
+        launch = self._latest = Launch(self._watcher, None, needs)
+        launch.footprint, launch.tokens = footprint, [token] if token else []
+        launch.start, launch.load = None, 1
+        if start is not None:
+            self.streak.budget = _SAMPLE_EVERY
+            launch.load = _SAMPLE_EVERY if footprint in self.streak.short_s else _LONG_LOAD
+            with suppress(Exception):  # the watcher tries again, and reports it
+                launch.event = self.device.mark()
+                launch.start = start
+        self._load_launched += launch.load
+        return launch
+
+    def _open_streak(self, launch: Launch) -> None:
+        self.streak.open(launch.tokens)
+        # Streaks stay short if bodies wait for the device, and deferring makes those wait longer.
+        # So after short ones, it is tried ever more rarely.
+        if self._short_streaks.bit_count() <= 1 and self._pending() > _BUSY_QUEUE:
+            with suppress(Exception):  # only a hint
+                self.device.defer()
+
+    # The rest runs on the watcher's thread.
+
+    def _close_streak(self, launch: Launch) -> None:
+        if launch is self._latest and launch.event is None and self._pending() > _BUSY_QUEUE:
+            time.sleep(_STREAK_S)
+            self._short_streaks = 0 if len(launch.tokens) > _BUSY_QUEUE else self._short_streaks + 1
+        self.streak.close(launch.tokens)
 
     def _finished(self, launches: list[Launch]) -> None:
         for launch in launches:
             if launch.start is not None and launch.error is None:
-                self._latest_s[launch.footprint] = self._measure(launch)
-            self.busy_s += self._latest_s.get(launch.footprint, 0.0)
+                self._measure(launch)
             launch.start = None
             self._load_landed += launch.load
-            if launch.token:
-                self._land(launch.token, launch.error)
+            if launch.error is None:
+                self._land(launch.tokens, None)
+                continue
+            for index, token in enumerate(launch.tokens):  # one failure, and the rest its victims
+                self._land([token], launch.passed_on() if index else launch.error)
 
-    def _measure(self, launch: Launch) -> float:
-        if len(self._latest_s) > 10_000:
-            self._latest_s.clear()
-        try:
-            return self.device.seconds_between(launch.start, launch.event)
-        except Exception:  # a driver without profiling: treat the task as long, and go on
-            return _SHORT_S
+    def _measure(self, launch: Launch) -> None:
+        short_s = self.streak.short_s
+        short_s.pop(launch.footprint, None)
+        with suppress(Exception):  # a driver that can't time: the task counts as long
+            seconds = self.device.seconds_between(launch.start, launch.event)
+            self._measured_s += seconds
+            if seconds < _SHORT_S and len(short_s) < _MAX_FOOTPRINTS:
+                short_s[launch.footprint] = seconds
+
+
+def _footprint(name: str, wanted: list[Wanted]) -> Footprint:
+    return name, sum(array.nbytes for _, array, _, _ in wanted)
