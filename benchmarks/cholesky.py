@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -14,12 +15,12 @@ from threadpoolctl import threadpool_limits
 import starloom as sl
 
 Matrix = NDArray[np.float64]
-STARPU_TILES = (64, 128, 256, 512, 1024)
+STARPU_TILES = (512, 256, 1024, 128, 64)
 
 
-def starloom(a: Matrix, overwrite: bool, tile: int | None = None) -> Matrix:
-    with sl.Runtime(cpus=WORKERS):  # starting and stopping it is timed too
-        return sl.linalg.cholesky(a, tile, overwrite)
+def starloom_gflops(a: Matrix, **options: Any) -> float:
+    with sl.Runtime(WORKERS, cuda=0, opencl=0):  # as for StarPU, starting it is not timed
+        return gflops(partial(sl.linalg.cholesky, **options), a)
 
 
 def dpotrf(a: Matrix, lower: bool) -> Matrix:
@@ -44,21 +45,20 @@ def dgemm_gflops(a: Matrix) -> float:
 
 
 def main() -> None:
-    chosen = options(__doc__, rounds=9)
+    chosen = options(__doc__, rounds=15)
     n = 1024 if chosen.smoke else 4096
     index = np.arange(n)
     a = 1 / (1 + np.add.outer(index, index) % 17)  # the baseline program's matrix
     np.fill_diagonal(a, n)
     baseline = starpu.program("cholesky", with_blas=True)
-    factorisers = {
-        "Starloom, overwrite": partial(starloom, overwrite=True),
-        "Starloom": partial(starloom, overwrite=False),
-        "Starloom, overwrite, tile 64": partial(starloom, overwrite=True, tile=64),
-        "dpotrf in place, lower": partial(dpotrf, lower=True),
-        "dpotrf in place, upper": partial(dpotrf, lower=False),
-        "scipy.linalg.cholesky": partial(scipy.linalg.cholesky, lower=True),
+    contenders = {
+        "dpotrf in place, lower": partial(gflops, partial(dpotrf, lower=True), a),
+        "dpotrf in place, upper": partial(gflops, partial(dpotrf, lower=False), a),
+        "scipy.linalg.cholesky": partial(gflops, partial(scipy.linalg.cholesky, lower=True), a),
+        "Starloom": partial(starloom_gflops, a),
+        "Starloom, overwrite, tile 64": partial(starloom_gflops, a, overwrite=True, tile=64),
+        "Starloom, overwrite": partial(starloom_gflops, a, overwrite=True),
     }
-    contenders = {name: partial(gflops, run, a) for name, run in factorisers.items()}
     contenders |= {f"StarPU, tile {tile}": partial(baseline, n, tile) for tile in STARPU_TILES}
     contenders["dgemm"] = partial(dgemm_gflops, a)
     with threadpool_limits(WORKERS):

@@ -43,7 +43,7 @@ def submit(shape: str, count: int) -> None:
 
 def microseconds_per_task(shape: str, count: int, scheduler: str = "auto") -> float:
     warm_up = 1024
-    with sl.Runtime(cpus=WORKERS, scheduler=scheduler) as runtime:
+    with sl.Runtime(WORKERS, cuda=0, opencl=0, scheduler=scheduler) as runtime:
         submit(shape, warm_up)
         runtime.wait()
         start = time.perf_counter()

@@ -20,7 +20,7 @@ def milliseconds_to_raise() -> float:
 
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     try:
-        with sl.Runtime(cpus=WORKERS):
+        with sl.Runtime(WORKERS, cuda=0, opencl=0):
             for _ in range(1_000_000):
                 nap()
     except KeyboardInterrupt:

@@ -44,7 +44,7 @@ def plain_threads(x: NDArray[np.float64], out: NDArray[np.float64], count: int) 
 
 
 def tasks(x: NDArray[np.float64], out: NDArray[np.float64], count: int) -> float:
-    with sl.Runtime(cpus=WORKERS) as runtime:
+    with sl.Runtime(WORKERS, cuda=0, opencl=0) as runtime:
         start = time.perf_counter()
         for k in range(count):
             sine_task(x, out[k % ROWS])

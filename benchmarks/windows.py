@@ -21,7 +21,7 @@ def update(window: sl.InOut) -> None:
 
 def microseconds_per_window(task: sl.Task[None], width: int, count: int) -> float:
     x = np.zeros(count + width)
-    with sl.Runtime(cpus=WORKERS) as runtime:
+    with sl.Runtime(WORKERS, cuda=0, opencl=0) as runtime:
         start = time.perf_counter()
         for i in range(count):
             task(x[i : i + width])

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <string>
+#include <vector>
 
 namespace starloom {
 namespace {
@@ -79,7 +80,7 @@ void syrk(Matrix<T> a, Matrix<T> c) {
 
 // OpenBLAS's own trsm and potrf run well below its gemm rate, so larger tiles are halved until
 // nearly all the work is in gemm and syrk.
-constexpr int kLargestDirect = 64;
+constexpr int kLargestDirect = 32;
 
 int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
 
@@ -135,37 +136,68 @@ void clear_above_diagonal(Matrix<T> a) {
     }
 }
 
+// BLAS packs what it reads but updates its result where it lies. Rows of a tile that are a multiple
+// of the page size apart compete for the same cache sets, which costs about a tenth of the speed.
+// So with enough `work` per element, the result is updated in a padded copy.
+template <class T, class Update>
+void update_in_cache_friendly_copy(Matrix<T> c, int64_t work, Update&& update) {
+    constexpr int64_t kLeastWork = 128, kMostBytes = 16 << 20, kLine = 64 / sizeof(T);
+    const int64_t lines = c.row_major ? c.rows : c.columns, length = c.row_major ? c.columns : c.rows;
+    const int64_t leading = ((length + kLine - 1) / kLine | 1) * kLine;
+    const int64_t bytes = lines * leading * sizeof(T);
+    const bool conflicts = c.leading * sizeof(T) % 2048 == 0;
+    if (!conflicts || work < kLeastWork || bytes > kMostBytes) return update(c);
+
+    thread_local std::vector<T> storage;
+    storage.resize(std::max<size_t>(storage.size(), lines * leading + kLine));
+    T* aligned = storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % 64 / sizeof(T);
+    for (int64_t i = 0; i < lines; ++i) std::copy_n(c.data + i * c.leading, length, aligned + i * leading);
+    update(Matrix<T>{aligned, c.rows, c.columns, static_cast<int>(leading), c.row_major});
+    for (int64_t i = 0; i < lines; ++i) std::copy_n(aligned + i * leading, length, c.data + i * c.leading);
+}
+
 template <class Call>
 auto by_precision(const sl_array* array, Call&& call) {
     return array->itemsize == 8 ? call(double{}) : call(float{});
 }
 
-void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_array* b,
-                 bool transpose_b, sl_array* c) {
+// A plain product touches its result only once for every 256 or so terms, so a copy pays off later.
+constexpr int kTermsPerUnitOfWork = 4;
+
+void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_array* b, bool transpose_b, sl_array* c) {
     by_precision(c, [&]<class T>(T) {
-        gemm<T>(alpha, Matrix<T>::of(*a).transposed(transpose_a),
-                Matrix<T>::of(*b).transposed(transpose_b), Matrix<T>::of(*c));
+        Matrix<T> left = Matrix<T>::of(*a).transposed(transpose_a), right = Matrix<T>::of(*b).transposed(transpose_b);
+        update_in_cache_friendly_copy(Matrix<T>::of(*c), left.columns / kTermsPerUnitOfWork,
+                                      [&](Matrix<T> result) { gemm<T>(alpha, left, right, result); });
     });
 }
 
 void syrk_kernel(const sl_array* a, sl_array* c) {
-    by_precision(c, [&]<class T>(T) { syrk(Matrix<T>::of(*a), Matrix<T>::of(*c)); });
+    by_precision(c, [&]<class T>(T) {
+        update_in_cache_friendly_copy(Matrix<T>::of(*c), a->shape[1] / 2 / kTermsPerUnitOfWork,
+                                      [&](Matrix<T> result) { syrk(Matrix<T>::of(*a), result); });
+    });
 }
 
 // Solving from the right is solving the transposed system from the left.
 void trsm_kernel(const sl_array* t, bool transposed, sl_array* b, bool left) {
     const bool upper = transposed == left;
     by_precision(b, [&]<class T>(T) {
-        trsm(Matrix<T>::of(*t).transposed(upper), Matrix<T>::of(*b).transposed(!left), !upper);
+        update_in_cache_friendly_copy(Matrix<T>::of(*b), t->shape[0], [&](Matrix<T> result) {
+            trsm(Matrix<T>::of(*t).transposed(upper), result.transposed(!left), !upper);
+        });
     });
 }
 
 int64_t potrf_kernel(sl_array* a, int64_t first_row) {
-    return by_precision(a, [&]<class T>(T) -> int64_t {
-        if (int order = potrf(Matrix<T>::of(*a))) return first_row + order;
-        clear_above_diagonal(Matrix<T>::of(*a));
-        return 0;
+    int order = 0;
+    by_precision(a, [&]<class T>(T) {
+        update_in_cache_friendly_copy(Matrix<T>::of(*a), a->shape[0], [&](Matrix<T> result) {
+            order = potrf(result);
+            clear_above_diagonal(result);
+        });
     });
+    return order ? first_row + order : 0;
 }
 
 }  // namespace

@@ -189,3 +189,28 @@ TEST_CASE("random programs keep every order and spread failures byte by byte") {
         }
     }
 }
+
+TEST_CASE("a task stays with the device that has its data, unless that device is busy") {
+    constexpr int kCpu = 0, kFirstDevice = 2, kSecondDevice = 3;
+    Graph graph;
+    auto submit = [&](Access access, Places places = 0b111) {
+        Task& task = graph.tasks.emplace_back();
+        task.places = places;
+        graph.engine.submit(task, {&access, 1});
+        return &task;
+    };
+    Task* first = submit(x(Mode::Out), 0b100);
+    CHECK_FALSE(graph.engine.take(kFirstDevice));
+    REQUIRE(graph.engine.take(kSecondDevice) == first);
+    Task *reader = submit(x(Mode::In)), *other_reader = submit(x(Mode::In));
+    Task& follower = graph.tasks.emplace_back();
+    graph.engine.submit(follower, {}, {&first, 1});
+
+    graph.engine.finish(*first, kSecondDevice, {.in_flight = true});
+    CHECK_FALSE(graph.engine.take(kCpu));
+    CHECK_FALSE(graph.engine.take(kFirstDevice));
+    CHECK(graph.engine.take(kSecondDevice) == reader);
+    CHECK(graph.take_all() == std::vector{other_reader});
+    graph.engine.land(*first, kNoWorker);
+    CHECK(graph.take_all() == std::vector{&follower});
+}

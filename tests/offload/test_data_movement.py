@@ -1,4 +1,5 @@
 import gc
+import random
 import threading
 import weakref
 
@@ -271,3 +272,45 @@ def test_a_host_tensor_is_an_array_like_any_other(kind):
         bump.options(on="cpu")(tensor[1:3])
         assert total(tensor).result() == 16
     assert tensor.numpy().sum() == 16
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_runs_of_short_tasks_with_interruptions(kind, seed):
+    """Such runs take a fast path, which every other use of their arrays has to interrupt."""
+    rng = random.Random(seed)
+    data, expected, seen = counting(4, 8), counting(4, 8), []
+    with runtime_with(kind, min(require(kind), 2), device_memory=3 * 64) as rt:
+        for _ in range(60):
+            a, b = rng.sample(range(4), 2)
+            for step in range(rng.choice([1, 5, 100])):
+                update.options(on=kind)(data[a], data[b], 3, step)
+                blend(expected[a], expected[b], 3, step)
+                a, b = (b, a) if rng.random() < 0.2 else (a, b)
+                if rng.random() < 0.03:
+                    reader = identity.options(on=rng.choice(["cpu", kind]))
+                    seen.append((reader(data[b]), expected[b].copy()))
+            if rng.random() < 0.3:
+                rt.wait(data[a])
+                data[a] += 1
+                expected[a] += 1
+    assert np.array_equal(data, expected)
+    assert all(np.array_equal(future.result(), values) for future, values in seen)
+
+
+def test_another_threads_waits_lose_no_update(kind):
+    x, done = counting(8), threading.Event()
+    with runtime_with(kind) as rt:
+
+        def keep_waiting():
+            while not done.is_set():
+                rt.wait()
+
+        waiter = threading.Thread(target=keep_waiting)
+        waiter.start()
+        for step in range(5000):
+            future = bump.options(on=kind)(x)
+            if step % 250 == 0:
+                future.result()
+        done.set()
+        waiter.join()
+    assert x[0] == 5000

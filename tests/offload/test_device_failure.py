@@ -171,3 +171,18 @@ def test_dependent_tasks_are_launched_and_inputs_prefetched_while_the_device_is_
         finally:
             busy.set_status(cl.command_execution_status.COMPLETE)
     assert x[0] == 3
+
+
+def test_a_failure_in_the_middle_of_a_run_of_short_tasks(kind):
+    @sl.task(on=kind)
+    def step(x: sl.InOut, k):
+        bump(x)
+        assert k != 700
+
+    x = counting(4)
+    with runtime_with(kind) as rt:
+        futures = [step(x, k) for k in range(1000)]
+        with pytest.raises(AssertionError):
+            rt.wait()
+    assert [future.exception() is None for future in futures] == [k < 700 for k in range(1000)]
+    assert x[0] == 701

@@ -4,7 +4,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from starloom.linalg.kernels import Kernels, clear, copy
+from starloom.linalg.kernels import clear, copy
+from starloom.linalg.tiling import Tiling
 from starloom.runtime import Future
 
 Matrix = NDArray[Any]
@@ -26,42 +27,42 @@ def clear_upper_tiles(a: Matrix, tile: int) -> None:
         clear.options(priority=-1)(a[i, i.stop :])
 
 
-def factorise(a: Matrix, tile: int, kernels: Kernels) -> list[Future[None]]:
+def factorise(a: Matrix, tiling: Tiling) -> list[Future[None]]:
     """Replace the lower triangle by its Cholesky factor. Returns the tasks that can fail.
 
     Finishing one column at a time puts the critical path first, and lets a device that can't hold
     the matrix write each tile back only once.
     """
-    potrf, trsm, syrk, gemm = kernels
-    cuts = blocks(len(a), tile)
-    tiles = [[a[i, j] for j in cuts[: row + 1]] for row, i in enumerate(cuts)]
+    potrf, trsm, syrk, gemm = tiling.kernels
+    cuts = blocks(len(a), tiling.size)
     pivots = []
-    for j in range(len(cuts)):
-        below = range(j + 1, len(cuts))
-        for k in range(j):
-            syrk(tiles[j][k], tiles[j][j])
-        pivots.append(potrf(tiles[j][j], cuts[j].start))
-        for i in below:
-            for k in range(j):
-                gemm(-1.0, tiles[i][k], False, tiles[j][k], True, tiles[i][j])
-            trsm(tiles[j][j], True, tiles[i][j], False)
+    for step, j in enumerate(cuts):
+        finished = blocks(j.start, tiling.depth)
+        for k in finished:
+            syrk(a[j, k], a[j, j])
+        pivots.append(potrf(a[j, j], j.start))
+        for i in cuts[step + 1 :]:
+            for k in finished:
+                gemm(-1.0, a[i, k], False, a[j, k], True, a[i, j])
+            trsm(a[j, j], True, a[i, j], False)
     return pivots
 
 
-def substitute(factor: Matrix, b: Matrix, tile: int, transposed: bool, kernels: Kernels) -> None:
+def substitute(factor: Matrix, b: Matrix, transposed: bool, tiling: Tiling) -> None:
     """Replace b by inverse(factor) @ b, or by inverse(factor.T) @ b."""
-    cuts = blocks(len(factor), tile)[:: -1 if transposed else 1]
-    for j in blocks(b.shape[1], tile):
+    _, trsm, _, gemm = tiling.kernels
+    cuts = blocks(len(factor), tiling.size)[:: -1 if transposed else 1]
+    for j in blocks(b.shape[1], tiling.size):
         for step, k in enumerate(cuts):
-            kernels.trsm(factor[k, k], transposed, b[k, j], True)
+            trsm(factor[k, k], transposed, b[k, j], True)
             for i in cuts[step + 1 :]:
                 t = factor[k, i] if transposed else factor[i, k]
-                kernels.gemm(-1.0, t, transposed, b[k, j], False, b[i, j])
+                gemm(-1.0, t, transposed, b[k, j], False, b[i, j])
 
 
-def multiply(a: Matrix, b: Matrix, c: Matrix, tile: int, kernels: Kernels) -> None:
+def multiply(a: Matrix, b: Matrix, c: Matrix, tiling: Tiling) -> None:
     """Add a @ b to c."""
-    for i in blocks(c.shape[0], tile):
-        for j in blocks(c.shape[1], tile):
-            for k in blocks(len(b), tile):
-                kernels.gemm(1.0, a[i, k], False, b[k, j], False, c[i, j])
+    for i in blocks(c.shape[0], tiling.size):
+        for j in blocks(c.shape[1], tiling.size):
+            for k in blocks(len(b), tiling.depth):
+                tiling.kernels.gemm(1.0, a[i, k], False, b[k, j], False, c[i, j])

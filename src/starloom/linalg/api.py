@@ -32,16 +32,16 @@ def cholesky(a: Operand, tile: int | None = None, overwrite: bool = False) -> Ma
             raise TypeError(f"overwrite=True needs a floating-point array, not {a.dtype}")
         if overwrite and not a.flags.writeable:
             raise ValueError("overwrite=True needs a writable array, and this one is read-only")
-        size, kernels = tiling.choose(call, tile, len(a), dtype.itemsize)
+        tiles = tiling.choose(call, tile, len(a), dtype.itemsize)
         if overwrite and _suits_blas(a, dtype):
             factor = a
-            algorithms.clear_upper_tiles(a, size)
+            algorithms.clear_upper_tiles(a, tiles.size)
         else:
             factor = np.zeros(a.shape, dtype)
-            algorithms.copy_rows(a, factor, size, lower_only=True)
-        pivots = algorithms.factorise(factor, size, kernels)
+            algorithms.copy_rows(a, factor, tiles.size, lower_only=True)
+        pivots = algorithms.factorise(factor, tiles)
         if overwrite and factor is not a:
-            algorithms.copy_rows(factor, a, size)
+            algorithms.copy_rows(factor, a, tiles.size)
         call.finish((a, factor) if overwrite else factor, pivots)
         _check_pivots(factor)
         return a if overwrite else factor
@@ -59,13 +59,13 @@ def solve(a: Operand, b: Operand, tile: int | None = None) -> Matrix:
         if b.ndim not in (1, 2) or len(b) != len(a):
             raise ValueError(f"b must be a vector or matrix with {len(a)} rows, not {b.shape}")
         dtype = _working_dtype(a, b)
-        size, kernels = tiling.choose(call, tile, len(a), dtype.itemsize)
+        tiles = tiling.choose(call, tile, len(a), dtype.itemsize)
         factor, x = np.zeros(a.shape, dtype), np.empty(b.shape, dtype)
-        algorithms.copy_rows(a, factor, size, lower_only=True)
-        pivots = algorithms.factorise(factor, size, kernels)
-        algorithms.copy_rows(_as_columns(b), _as_columns(x), size)
+        algorithms.copy_rows(a, factor, tiles.size, lower_only=True)
+        pivots = algorithms.factorise(factor, tiles)
+        algorithms.copy_rows(_as_columns(b), _as_columns(x), tiles.size)
         for transposed in (False, True):
-            algorithms.substitute(factor, _as_columns(x), size, transposed, kernels)
+            algorithms.substitute(factor, _as_columns(x), transposed, tiles)
         call.finish(x, pivots)
         # A bad pivot spoils x, and otherwise the factor need not come back from a device.
         if not (x.size and np.isfinite(x).all()):
@@ -85,14 +85,14 @@ def matmul(a: Operand, b: Operand, tile: int | None = None) -> Matrix:
         dtype = _working_dtype(a, b)
         left, right = a if a.ndim == 2 else a[None], _as_columns(b)
         product = np.zeros((len(left), right.shape[1]), dtype)
-        size, kernels = tiling.choose(call, tile, math.sqrt(product.size), dtype.itemsize)
+        tiles = tiling.choose(call, tile, math.sqrt(product.size), dtype.itemsize)
         operands = []
         for operand in (left, right):
             usable = operand if _suits_blas(operand, dtype) else np.empty(operand.shape, dtype)
             if usable is not operand:
-                algorithms.copy_rows(operand, usable, size)
+                algorithms.copy_rows(operand, usable, tiles.size)
             operands.append(usable)
-        algorithms.multiply(operands[0], operands[1], product, size, kernels)
+        algorithms.multiply(operands[0], operands[1], product, tiles)
         call.finish(product)
         return product.reshape(a.shape[:-1] + b.shape[1:])
 

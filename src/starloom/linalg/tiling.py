@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import NamedTuple
 
 from starloom.linalg.kernels import Kernels, kernels_on
 from starloom.runtime import Routine
@@ -11,21 +12,33 @@ _GPU_ONLY_TILE = 1024
 _TILES_ON_DEVICE = 16
 
 
-def choose(call: Routine, tile: int | None, extent: float, itemsize: int) -> tuple[int, Kernels]:
+class Tiling(NamedTuple):
+    size: int
+    depth: int  # how many terms of a product one task adds up: a multiple of the size
+    kernels: Kernels
+
+
+def choose(call: Routine, tile: int | None, extent: float, itemsize: int) -> Tiling:
     """`extent` is the side of a square with the area that workers can share."""
     gpu_bytes = call.capacity_of("cuda")
     if tile is not None:
-        if (tile := operator.index(tile)) < 1:
+        if (size := operator.index(tile)) < 1:
             raise ValueError(f"tile must be at least 1, not {tile}")
     elif gpu_bytes:
         fitting = math.sqrt(gpu_bytes / _TILES_ON_DEVICE / itemsize)
-        tile = _rounded(min(max(extent / 8, _GPU_ONLY_TILE), fitting, 4096))
+        size = _rounded(min(max(extent / 8, _GPU_ONLY_TILE), fitting, 4096))
     else:
         # Large tiles make BLAS efficient, and many tiles keep all workers busy.
-        tile = _rounded(min(extent / (4 * math.sqrt(max(call.cpus, 1))), 1024))
-    if min(tile, extent) >= _GPU_ONLY_TILE and 3 * tile * tile * itemsize <= gpu_bytes:
-        return tile, kernels_on("cuda")
-    return tile, kernels_on("cpu", "cuda", "opencl")
+        share = extent / math.sqrt(max(call.cpus, 1))
+        size = _rounded(min(max(share / 7.5, min(share / 3, 256)), 1024))
+
+    if min(size, extent) >= _GPU_ONLY_TILE and 3 * size * size * itemsize <= gpu_bytes:
+        return Tiling(size, size, kernels_on("cuda"))
+    # One long update of a tile is faster than many short ones. But a device needs its inputs to be
+    # the same tiles that it holds, and many workers need the short ones to share.
+    cpus_alone = not (gpu_bytes or call.capacity_of("opencl"))
+    whole_rows = tile is None and cpus_alone and extent / size >= 4 * call.cpus
+    return Tiling(size, size * 64 if whole_rows else size, kernels_on("cpu", "cuda", "opencl"))
 
 
 def _rounded(ideal: float) -> int:

@@ -1,6 +1,7 @@
 """Keeps BLAS and OpenMP to one thread inside tasks, since the workers already fill the cores."""
 
 import os
+import sys
 import threading
 
 from threadpoolctl import LibController, ThreadpoolController
@@ -12,16 +13,22 @@ class _Limits:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._runtimes = 0
+        self._modules_at_scan = 0
+        self._loaded: list[LibController] = []
         self._original: dict[str, tuple[LibController, int]] = {}
 
     def acquire(self) -> None:
         with self._lock:
             self._runtimes += 1
+            self._modules_at_scan = 0
 
     def apply(self, on_worker: bool) -> None:
         """Limit every library that is loaded now. Called again after each import."""
         with self._lock:
-            for library in ThreadpoolController().lib_controllers:
+            if self._modules_at_scan != len(sys.modules):  # a scan takes milliseconds
+                self._modules_at_scan = len(sys.modules)
+                self._loaded = ThreadpoolController().lib_controllers
+            for library in self._loaded:
                 if library.user_api == "blas" and library.filepath not in self._original:
                     self._original[library.filepath] = (library, library.num_threads)
                     library.set_num_threads(1)
