@@ -80,7 +80,7 @@ void syrk(Matrix<T> a, Matrix<T> c) {
 
 // OpenBLAS's own trsm and potrf run well below its gemm rate, so larger tiles are halved until
 // nearly all the work is in gemm and syrk.
-constexpr int kLargestDirect = 32;
+constexpr int kLargestDirect = 16;
 
 int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
 
@@ -142,7 +142,8 @@ void clear_above_diagonal(Matrix<T> a) {
 template <class T, class Update>
 void update_in_cache_friendly_copy(Matrix<T> c, int64_t work, Update&& update) {
     constexpr int64_t kLeastWork = 128, kMostBytes = 16 << 20, kLine = 64 / sizeof(T);
-    const int64_t lines = c.row_major ? c.rows : c.columns, length = c.row_major ? c.columns : c.rows;
+    const int64_t lines = c.row_major ? c.rows : c.columns,
+                  length = c.row_major ? c.columns : c.rows;
     const int64_t leading = ((length + kLine - 1) / kLine | 1) * kLine;
     const int64_t bytes = lines * leading * sizeof(T);
     const bool conflicts = c.leading * sizeof(T) % 2048 == 0;
@@ -151,9 +152,11 @@ void update_in_cache_friendly_copy(Matrix<T> c, int64_t work, Update&& update) {
     thread_local std::vector<T> storage;
     storage.resize(std::max<size_t>(storage.size(), lines * leading + kLine));
     T* aligned = storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % 64 / sizeof(T);
-    for (int64_t i = 0; i < lines; ++i) std::copy_n(c.data + i * c.leading, length, aligned + i * leading);
+    for (int64_t i = 0; i < lines; ++i)
+        std::copy_n(c.data + i * c.leading, length, aligned + i * leading);
     update(Matrix<T>{aligned, c.rows, c.columns, static_cast<int>(leading), c.row_major});
-    for (int64_t i = 0; i < lines; ++i) std::copy_n(aligned + i * leading, length, c.data + i * c.leading);
+    for (int64_t i = 0; i < lines; ++i)
+        std::copy_n(aligned + i * leading, length, c.data + i * c.leading);
 }
 
 template <class Call>
@@ -164,11 +167,14 @@ auto by_precision(const sl_array* array, Call&& call) {
 // A plain product touches its result only once for every 256 or so terms, so a copy pays off later.
 constexpr int kTermsPerUnitOfWork = 4;
 
-void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_array* b, bool transpose_b, sl_array* c) {
+void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_array* b,
+                 bool transpose_b, sl_array* c) {
     by_precision(c, [&]<class T>(T) {
-        Matrix<T> left = Matrix<T>::of(*a).transposed(transpose_a), right = Matrix<T>::of(*b).transposed(transpose_b);
-        update_in_cache_friendly_copy(Matrix<T>::of(*c), left.columns / kTermsPerUnitOfWork,
-                                      [&](Matrix<T> result) { gemm<T>(alpha, left, right, result); });
+        Matrix<T> left = Matrix<T>::of(*a).transposed(transpose_a),
+                  right = Matrix<T>::of(*b).transposed(transpose_b);
+        update_in_cache_friendly_copy(
+            Matrix<T>::of(*c), left.columns / kTermsPerUnitOfWork,
+            [&](Matrix<T> result) { gemm<T>(alpha, left, right, result); });
     });
 }
 

@@ -42,7 +42,9 @@ def cupy():
 def test_every_name_that_we_use_exists_in_cupy(cupy, path):
     roots = {"cupy": cupy, "runtime": cupy.cuda.runtime}
     tree = ast.parse(files("starloom").joinpath(path).read_text())
-    used = [ast.unparse(node).split(".") for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    used = [
+        ast.unparse(node).split(".") for node in ast.walk(tree) if isinstance(node, ast.Attribute)
+    ]
     ours = [names for names in used if names[0] in roots and all(map(str.isidentifier, names))]
     assert ours
     for root, *names in ours:

@@ -74,22 +74,64 @@ class MemoryPointer:
         self.device_id = getattr(_current, "device", 0)
 
 
-class Array(np.ndarray):
+class Array(np.lib.mixins.NDArrayOperatorsMixin):
+    """Not an ndarray, so that it can't be taken for host data."""
+
     __module__ = "cupy"
     device = Device(0)
 
-    def __new__(cls, shape, dtype, memptr=None):
-        return super().__new__(cls, shape, dtype, memptr and memptr.memory)
+    def __init__(self, shape, dtype, memptr=None):
+        self._values = np.ndarray(shape, dtype, memptr and memptr.memory)
+
+    @classmethod
+    def of(cls, values):
+        array = cls.__new__(cls)
+        array._values = np.asarray(values)
+        return array
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.ctypes.data)
+        return SimpleNamespace(ptr=self._values.ctypes.data)
 
     def get(self):
-        return np.array(self, order="C")
+        return np.array(self._values, order="C")
 
     def set(self, values):
-        self[...] = values
+        self._values[...] = values
+
+    def ravel(self):
+        return Array.of(self._values.ravel())
+
+    def reshape(self, shape):
+        return Array.of(self._values.reshape(shape))
+
+    def __dlpack__(self):
+        raise NotImplementedError("CuPy arrays are used as they are")
+
+    def __getattr__(self, name):
+        if name not in ("shape", "strides", "dtype", "size", "nbytes", "itemsize", "flags", "fill"):
+            raise AttributeError(name)
+        return getattr(self._values, name)
+
+    def __len__(self):
+        return len(self._values)
+
+    def __getitem__(self, index):
+        return Array.of(self._values[_plain(index)])
+
+    def __setitem__(self, index, values):
+        self._values[index] = _plain(values)
+
+    def __array_ufunc__(self, ufunc, method, *inputs, out=None):
+        result = ufunc(*map(_plain, inputs), out=out and _plain(out[0]))
+        return out[0] if out else Array.of(result)
+
+    def __array_function__(self, function, types, args, kwargs):
+        return Array.of(function(*args, **kwargs))
+
+
+def _plain(value):
+    return value._values if isinstance(value, Array) else value
 
 
 Array.__name__ = "ndarray"
@@ -126,7 +168,7 @@ def _potrf(name, handle, triangle, n, a, leading, _work, _count, status):
 
 
 def _finish_factor(_grid, _block, arguments):
-    a, n, (status,) = arguments
+    a, n, (status,) = map(_plain, arguments)
     a[np.triu_indices(n, 1)] = 0
     for row in range(status - 1, n) if status else ():
         a[row, row] = np.nan
@@ -187,7 +229,7 @@ MODULES = {
         "cuda": cuda,
         "ndarray": Array,
         "empty": Array,
-        "asarray": lambda values: np.array(values).view(Array),
+        "asarray": lambda values: Array.of(np.array(values)),
         "RawModule": lambda code, name_expressions: SimpleNamespace(
             get_function=dict.fromkeys(name_expressions, _finish_factor).__getitem__
         ),

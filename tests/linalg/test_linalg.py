@@ -62,6 +62,18 @@ def test_any_layout_matches_numpy(rt, layout, tile):
     assert_close(lower_only.astype(float), np.linalg.cholesky(a))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_power_of_two_pitch_which_takes_the_copying_path(rt, dtype, order):
+    a = positive_definite(1536, dtype)
+    b = random_array(1536, 512, dtype=dtype)
+    work = np.array(a, order=order)
+    assert_close(sl.linalg.cholesky(work, 520, overwrite=True), np.linalg.cholesky(a))
+    assert_close(sl.linalg.cholesky(a), np.linalg.cholesky(a))
+    assert_close(sl.linalg.solve(a, b), np.linalg.solve(a, b))
+    assert_close(sl.linalg.matmul(a, b), a @ b)
+
+
 @pytest.mark.parametrize(
     ("a", "b"),
     [

@@ -37,12 +37,14 @@ def factorise(a: Matrix, tiling: Tiling) -> list[Future[None]]:
     cuts = blocks(len(a), tiling.size)
     pivots = []
     for step, j in enumerate(cuts):
-        finished = blocks(j.start, tiling.depth)
-        for k in finished:
-            syrk(a[j, k], a[j, j])
+        # The newest column comes apart, so that the rest is off the critical path.
+        if step:
+            newest = cuts[step - 1]
+            for k in [*blocks(newest.start, tiling.depth), newest]:
+                syrk(a[j, k], a[j, j])
         pivots.append(potrf(a[j, j], j.start))
         for i in cuts[step + 1 :]:
-            for k in finished:
+            for k in blocks(j.start, tiling.depth):
                 gemm(-1.0, a[i, k], False, a[j, k], True, a[i, j])
             trsm(a[j, j], True, a[i, j], False)
     return pivots
