@@ -18,9 +18,9 @@ Matrix = NDArray[np.float64]
 STARPU_TILES = (512, 256, 1024, 128, 64)
 
 
-def starloom_gflops(a: Matrix, **options: Any) -> float:
+def starloom_gflops(a: Matrix, warm: bool = True, **options: Any) -> float:
     with sl.Runtime(WORKERS, cuda=0, opencl=0):  # as for StarPU, starting it is not timed
-        return gflops(partial(sl.linalg.cholesky, **options), a)
+        return gflops(partial(sl.linalg.cholesky, **options), a, warm)
 
 
 def dpotrf(a: Matrix, lower: bool) -> Matrix:
@@ -28,8 +28,10 @@ def dpotrf(a: Matrix, lower: bool) -> Matrix:
     return factor if lower else factor.T
 
 
-def gflops(factorise: Callable[[Matrix], Matrix], a: Matrix) -> float:
+def gflops(factorise: Callable[[Matrix], Matrix], a: Matrix, warm: bool = True) -> float:
     work = a.copy()
+    if warm:  # StarPU's workers spin while it fills its matrix, so its cores never start from idle
+        factorise(a[: len(a) * 3 // 4, : len(a) * 3 // 4].copy())
     start = time.perf_counter()
     factor = factorise(work)
     seconds = time.perf_counter() - start
@@ -57,6 +59,7 @@ def main() -> None:
         "scipy.linalg.cholesky": partial(gflops, partial(scipy.linalg.cholesky, lower=True), a),
         "Starloom": partial(starloom_gflops, a),
         "Starloom, overwrite, tile 64": partial(starloom_gflops, a, overwrite=True, tile=64),
+        "Starloom, overwrite, from idle": partial(starloom_gflops, a, warm=False, overwrite=True),
         "Starloom, overwrite": partial(starloom_gflops, a, overwrite=True),
     }
     contenders |= {f"StarPU, tile {tile}": partial(baseline, n, tile) for tile in STARPU_TILES}

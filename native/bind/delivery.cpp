@@ -85,7 +85,7 @@ nb::object Delivery::resolve_leaf(const Leaf& leaf, nb::handle original, int dep
         throw std::runtime_error("a container of arrays changed while its task was starting");
     }
     if (leaf.resident) return borrow_resident(leaf);
-    return nb::borrow(PyList_GET_ITEM(device_arrays_.ptr(), next_device_array_++));
+    return nb::borrow(placed_[next_placed_++].on_device);
 }
 
 nb::object Delivery::private_copy_or_self(const Leaf& leaf, int place) {
@@ -148,21 +148,15 @@ void Delivery::fetch_inputs() {
     stage_ = Stage::Host;
 }
 
-nb::list Delivery::wanted_on(int place) {
-    nb::list wanted;
+std::span<Delivery::Placed> Delivery::place_on(nb::handle worker, int place) {
     for (const Leaf& leaf : leaves_) {
         if (leaf.resident) continue;
-        nb::object array = private_copy_or_self(leaf, place);
-        const Mode mode = leaf.parameter->mode;
-        wanted.append(nb::make_tuple(view_key(as_array(array)), array, reads(mode), writes(mode)));
+        PyObject* host = keep(private_copy_or_self(leaf, place));
+        placed_.push_back({as_array(host), leaf.parameter->mode, nullptr});
     }
-    return wanted;
-}
-
-void Delivery::use_device_arrays(nb::handle worker, nb::handle arrays) {
     stage_ = Stage::Device;
     worker_ = worker;
-    device_arrays_ = arrays;
+    return {placed_.begin(), placed_.size()};
 }
 
 void Delivery::finish() const {

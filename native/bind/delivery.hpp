@@ -15,11 +15,19 @@ class Delivery {
     Delivery(const Job& job, Reductions* reductions, const Devices* devices);
     ~Delivery();
 
-    // For a body on an accelerator: `collect` the arrays, see what the device must hold, and give
-    // back a list with a device array for each of those.
+    struct Placed {
+        PyArrayObject* host;
+        Mode mode;
+        PyObject* on_device;
+    };
+
+    // For a body on an accelerator: `collect` the arrays, then ask which the device must hold, and
+    // fill in the device's array for each.
     std::span<const Leaf> collect();
-    nb::list wanted_on(int place);
-    void use_device_arrays(nb::handle worker, nb::handle arrays);
+    std::span<Placed> place_on(nb::handle worker, int place);
+    // Holds a reference for as long as the delivery lives.
+    PyObject* keep(nb::object object);
+
     // For a body on the host. It must come first: delivering an Out discards what a device has
     // of that view, which another argument may read.
     void fetch_inputs();
@@ -54,7 +62,6 @@ class Delivery {
     nb::object detach_within(nb::handle object, int depth, int64_t& array_bytes,
                              bool& too_deep) const;
     void watch(nb::handle copy, const Parameter& parameter);
-    PyObject* keep(nb::object object);
 
     const Job& job_;
     Reductions* reductions_;
@@ -67,9 +74,9 @@ class Delivery {
 
     SmallVector<Leaf, 8> leaves_;
     nb::handle worker_;
-    nb::handle device_arrays_;  // one for each leaf that is not resident
+    SmallVector<Placed, 8> placed_;  // one for each leaf that is not resident
     uint32_t next_leaf_ = 0;
-    uint32_t next_device_array_ = 0;
+    uint32_t next_placed_ = 0;
 };
 
 }  // namespace starloom

@@ -76,12 +76,10 @@ void bind_offload(nb::module_& module) {
         .def("join", &Streak::join)
         .def("close", &Streak::close)
         .def("forget", &Streak::forget)
-        .def("offer",
-             [](Streak& self, nb::handle key, nb::handle array, nb::handle replica, bool writable) {
-                 nb::object entry = nb::make_tuple(array, replica, writable);
-                 if (self.tokens && (writable || !self.ready.contains(key)))
-                     self.ready[key] = entry;
-             });
+        .def("offer", [](Streak& self, nb::handle array, nb::object device_array,
+                         nb::object replica, bool writable) {
+            self.offer(require_array(array), device_array, replica, writable);
+        });
 
     nb::class_<Directory>(module, "Directory")
         .def(nb::init<>())

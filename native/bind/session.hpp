@@ -105,6 +105,7 @@ class Session final : public Host {
     Outcome run_locked(Job& job, int worker);
     void launch(Job& job, int place, Outcome& outcome);
     void fail(Job& job, nb::handle exception);
+    void retire_all(const std::vector<Work*>& finished);
     void announce(Job& job);
     void limit_library_threads(Py_ssize_t& modules_seen);
 

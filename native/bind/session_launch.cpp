@@ -9,10 +9,12 @@ namespace {
 // A job's arrays on a device, from before its body until the device's worker has its launch.
 class Staging {
   public:
-    // `wanted` has a (key, array, reads, writes) for each array.
-    Staging(nb::handle worker, Streak& streak, nb::handle name, nb::list wanted)
-        : worker_(worker), streak_(streak), name_(name), wanted_(std::move(wanted)) {
-        if (!continue_streak()) staged_ = worker_.attr("begin")(name_, wanted_, arrays);
+    Staging(nb::handle worker, Streak& streak, nb::handle name, Delivery& delivery, int place)
+        : worker_(worker), streak_(streak), name_(name), placed_(delivery.place_on(worker, place)) {
+        if (continue_streak(delivery)) return;
+        nb::list arrays;
+        staged_ = worker_.attr("begin")(name_, wanted(), arrays);
+        for (size_t i = 0; i < placed_.size(); ++i) placed_[i].on_device = delivery.keep(arrays[i]);
     }
 
     // `token` is 0 if the body raised. Otherwise the job may land at any time from here on.
@@ -22,53 +24,54 @@ class Staging {
             if (token && streak_.generation == generation_ && streak_.join(number)) {
                 return mark_replicas_used(Py_False);
             }
-            staged_ = worker_.attr("begin_late")(name_, wanted_, replicas_);
+            nb::list replicas;
+            for (PyObject* replica : replicas_) replicas.append(nb::handle(replica));
+            staged_ = worker_.attr("begin_late")(name_, wanted(), replicas);
         }
         worker_.attr("end")(staged_, number);
     }
 
-    nb::list arrays;
-
   private:
-    bool continue_streak() {
-        if (!streak_.tokens || streak_.budget <= 0) return false;
-        generation_ = streak_.generation;
-        int64_t bytes = 0;
-        for (nb::handle want : wanted_) {
-            auto field = [&](int i) { return PyTuple_GET_ITEM(want.ptr(), i); };
-            PyObject* entry = PyDict_GetItem(streak_.ready.ptr(), field(0));
-            if (!entry || (field(3) == Py_True && PyTuple_GET_ITEM(entry, 2) != Py_True)) {
-                return give_up();
-            }
-            arrays.append(nb::handle(PyTuple_GET_ITEM(entry, 0)));
-            replicas_.append(nb::handle(PyTuple_GET_ITEM(entry, 1)));
-            bytes += PyArray_NBYTES(as_array(field(1)));
+    nb::list wanted() const {
+        nb::list wanted;
+        for (const Delivery::Placed& array : placed_) {
+            nb::handle host = reinterpret_cast<PyObject*>(array.host);
+            wanted.append(
+                nb::make_tuple(view_key(array.host), host, reads(array.mode), writes(array.mode)));
         }
+        return wanted;
+    }
+
+    bool continue_streak(Delivery& delivery) {
+        int64_t bytes = 0;
+        for (const Delivery::Placed& array : placed_) bytes += PyArray_NBYTES(array.host);
         nb::object footprint = nb::make_tuple(name_, bytes);
+        // Nothing below runs Python, so no other thread can disturb the streak meanwhile.
         PyObject* seconds = PyDict_GetItem(streak_.short_s.ptr(), footprint.ptr());
-        // An allocation above may have let another thread in.
-        if (!seconds || streak_.generation != generation_) return give_up();
+        if (!seconds || !streak_.tokens || streak_.budget <= 0) return false;
+        for (Delivery::Placed& array : placed_) {
+            Streak::Ready* ready = streak_.find(array.host);
+            if (!ready || (writes(array.mode) && !ready->writable)) return false;
+            array.on_device = delivery.keep(ready->device_array);
+            replicas_.push_back(delivery.keep(ready->replica));
+        }
         mark_replicas_used(Py_True);
+        generation_ = streak_.generation;
         streak_.estimated_s += PyFloat_AsDouble(seconds);
         --streak_.budget;
         return true;
     }
 
-    bool give_up() {
-        arrays.clear();
-        return false;
-    }
-
     void mark_replicas_used(PyObject* used) {
         static PyObject* attribute = PyUnicode_InternFromString("used");
-        for (nb::handle replica : replicas_) PyObject_SetAttr(replica.ptr(), attribute, used);
+        for (PyObject* replica : replicas_) PyObject_SetAttr(replica, attribute, used);
     }
 
     nb::handle worker_;
     Streak& streak_;
     nb::handle name_;
-    nb::list wanted_;
-    nb::list replicas_;
+    std::span<Delivery::Placed> placed_;
+    SmallVector<PyObject*, 8> replicas_;
     nb::object staged_;  // null while it is part of the streak
     uint64_t generation_ = 0;
 };
@@ -88,8 +91,7 @@ void Session::launch(Job& job, int place, Outcome& outcome) {
         }
     }
 
-    Staging staging(worker, devices_.streak(place), job.body->name, delivery.wanted_on(place));
-    delivery.use_device_arrays(worker, staging.arrays);
+    Staging staging(worker, devices_.streak(place), job.body->name, delivery, place);
     try {
         job.result = job.call_body(job.body->functions[devices_.kind_of(place)], delivery,
                                    outcome.result_bytes);
@@ -102,11 +104,14 @@ void Session::launch(Job& job, int place, Outcome& outcome) {
 }
 
 void Session::land(nb::list tokens, nb::handle error) {
+    std::vector<Work*> jobs;
     for (nb::handle token : tokens) {
-        Job& job = *reinterpret_cast<Job*>(nb::cast<uintptr_t>(token));
-        if (!error.is_none()) fail(job, error);
-        if (executor_->land(job)) retire(job);
+        auto* job = static_cast<Job*>(PyLong_AsVoidPtr(token.ptr()));
+        if (!error.is_none()) fail(*job, error);
+        jobs.push_back(job);
     }
+    executor_->land(jobs);
+    retire_all(jobs);
 }
 
 }  // namespace starloom

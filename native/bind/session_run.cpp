@@ -145,6 +145,10 @@ void Session::announce(Job& job) {
 void Session::retire_finished() {
     std::vector<Work*> finished;
     executor_->take_unretired(finished);
+    retire_all(finished);
+}
+
+void Session::retire_all(const std::vector<Work*>& finished) {
     // Dropping references can run Python and let a waiter go on, so announce them all first.
     for (Work* work : finished) announce(static_cast<Job&>(*work));
     for (Work* work : finished) retire(*work);

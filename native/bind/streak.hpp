@@ -5,14 +5,37 @@
 // launch, and Python's bookkeeping, which costs more than a small kernel, is skipped.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
 #include "bind/python.hpp"
 
 namespace starloom {
 
 struct Streak {
-    // View key to (device array, replica, whether it may be written). Python fills it while the
-    // streak is open, and calls `forget` before it changes any replica on this device.
-    nb::dict ready;
+    // A host view, described so as not to keep it alive, and its replica.
+    struct Ready {
+        void* data;
+        std::vector<npy_intp> shape_and_strides;
+        nb::object dtype;
+        nb::object device_array;
+        nb::object replica;
+        bool writable;
+
+        bool matches(PyArrayObject* array) const {
+            const size_t ndim = PyArray_NDIM(array);
+            const npy_intp* mine = shape_and_strides.data();
+            return data == PyArray_DATA(array) && shape_and_strides.size() == 2 * ndim &&
+                   dtype.ptr() == reinterpret_cast<PyObject*>(PyArray_DESCR(array)) &&
+                   std::equal(mine, mine + ndim, PyArray_DIMS(array)) &&
+                   std::equal(mine + ndim, mine + 2 * ndim, PyArray_STRIDES(array));
+        }
+    };
+    static constexpr size_t kMaxReady = 64;
+
+    // Python fills it while the streak is open, and calls `forget` before it changes any replica
+    // on this device.
+    std::vector<Ready> ready;
     nb::dict short_s;   // (task name, bytes) to device seconds, for tasks known to be short
     nb::object tokens;  // the open launch's list of jobs, or null
     uint64_t generation = 0;
@@ -21,7 +44,26 @@ struct Streak {
 
     void forget() {
         ++generation;
-        ready.clear();
+        std::vector<Ready>().swap(ready);
+    }
+
+    Ready* find(PyArrayObject* array) {
+        auto found = std::ranges::find_if(ready, [&](const Ready& r) { return r.matches(array); });
+        return found == ready.end() ? nullptr : &*found;
+    }
+
+    void offer(PyArrayObject* array, nb::object device_array, nb::object replica, bool writable) {
+        if (Ready* known = find(array)) {
+            known->writable |= writable;
+        } else if (tokens && ready.size() < kMaxReady) {
+            std::vector<npy_intp> axes(PyArray_DIMS(array),
+                                       PyArray_DIMS(array) + PyArray_NDIM(array));
+            axes.insert(axes.end(), PyArray_STRIDES(array),
+                        PyArray_STRIDES(array) + PyArray_NDIM(array));
+            ready.push_back({PyArray_DATA(array), std::move(axes),
+                             nb::borrow(reinterpret_cast<PyObject*>(PyArray_DESCR(array))),
+                             device_array, replica, writable});
+        }
     }
 
     // A launch's end can be marked only once nothing more can join it.

@@ -176,15 +176,16 @@ bool Executor::complete(Work& work, int index, Outcome& outcome, Clock::time_poi
     return true;
 }
 
-bool Executor::land(Work& work) {
+void Executor::land(std::vector<Work*>& landed) {
     const Clock::time_point end = Clock::now();
     Lock guard = lock();
-    work.landed = true;
-    if (!work.let_go) return false;
-    engine_.land(work, kNoWorker);
-    conclude(work, end);
+    for (Work* work : landed) work->landed = true;
+    std::erase_if(landed, [](const Work* work) { return !work->let_go; });
+    for (Work* work : landed) {
+        engine_.land(*work, kNoWorker);
+        conclude(*work, end);
+    }
     wake_workers();
-    return true;
 }
 
 void Executor::conclude(Work& work, Clock::time_point end) {

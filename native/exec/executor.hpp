@@ -85,8 +85,9 @@ class Executor {
     // Returns the weight of all unfinished work.
     uint64_t submit(Work& work, std::span<const Access> accesses, std::span<Task* const> after = {},
                     const void* after_readers_of = nullptr);
-    // Reports the end of work whose outcome was in flight. True if the caller must retire it.
-    bool land(Work& work);
+    // Reports the end of work whose outcome was in flight. Leaves in the list what the caller must
+    // retire.
+    void land(std::vector<Work*>& landed);
     int place_of(int worker) const { return engine_.place_of(worker); }
     // False if it has already started.
     bool cancel(Work& work);

@@ -116,8 +116,8 @@ class DeviceWorker:
                 # A body that raised may have changed an array, but can't have filled a new one.
                 wrote = writes and (token != 0 or replica.source is not None)
                 self._coherence.release(self._memory, replica, launch, wrote)
-            for replica, (key, _, _, writes) in uses if is_short else ():
-                self.streak.offer(key, replica.array, replica, writes)
+            for replica, (_, host, _, writes) in uses if is_short else ():
+                self.streak.offer(host, replica.array, replica, writes)
             if is_new:
                 self._watcher.add(launch)
         if self._is_far_ahead():
