@@ -32,7 +32,7 @@ void bind_session(nb::module_& module) {
              })
         .def("open", [](nb::pointer_and_handle<Session> self,
                         bool shared) { self.p->open(self.h, shared); })
-        .def("close", &Session::close, "cancel"_a, "revoke_all_holds"_a)
+        .def("close", &Session::close, "cancel"_a, "at_exit"_a)
         .def_prop_ro("closed", &Session::closed)
         .def_prop_ro("inherited", &Session::inherited)
         .def_prop_ro("interrupted_twice", &Session::interrupted_twice)

@@ -49,6 +49,12 @@ nb::object Scanner::scan(nb::handle object, const Parameter& parameter, int dept
         return scan_data(object, parameter, depth);
     } else if (is_container(object)) {
         return scan_container(object, parameter, depth);
+    } else if (PyArray_IsScalar(object.ptr(), Generic)) {
+        if (writes(parameter.mode) && purpose_ != Purpose::Order) {
+            raise(hook("written_scalar")(parameter.label));
+        }
+        // Unlike other scalars, an element of a structured array is a view.
+        if (PyArray_IsScalar(object.ptr(), Void)) return object.attr("copy")();
     } else if (nb::object adopted = is_scalar(object) ? nb::object() : adopt(object)) {
         if (as_array(adopted)) {
             add_array(as_array(adopted), parameter, depth);

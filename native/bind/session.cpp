@@ -61,23 +61,28 @@ Executor& Session::usable_executor() {
     return *executor_;
 }
 
-void Session::close(bool cancel, bool revoke_all_holds) {
+void Session::close(bool cancel, bool at_exit) {
     if (closed_) return;
     if (!inherited()) {
         if (runs_this_thread()) raise(hook("closed_from_within")());
-        // From here, other threads' calls wait for the end instead of adding work for ever.
-        closer_ = std::this_thread::get_id();
+        // A daemon thread could add work for ever, so at exit or after Ctrl-C its calls wait for
+        // the end. At other times they go on, because a running task may be waiting for that
+        // thread.
+        if (at_exit || cancel) closer_ = std::this_thread::get_id();
         struct Reopen {
             std::thread::id& closer;
             ~Reopen() { closer = {}; }
         } reopen_if_interrupted{closer_};
+        uint64_t submitted;
         do {
-            executor_->revoke_holds(revoke_all_holds);
+            submitted = executor_->counts().submitted;
+            executor_->revoke_holds(at_exit);
             if (cancel) executor_->cancel_unstarted();
             drain();
             // Other threads' calls will run inline, so their data must be on the host by then.
             if (!closed_ && devices_.offload()) devices_.offload().attr("bring_all_home")();
-        } while (!closed_ && (executor_->pending_weight() || !callbacks_due_.empty()));
+        } while (!closed_ && (executor_->counts().submitted != submitted ||
+                              executor_->pending_weight() || !callbacks_due_.empty()));
         if (closed_) return;
     }
     closed_ = true;

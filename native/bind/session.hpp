@@ -45,7 +45,7 @@ class Session final : public Host {
     ~Session() override;
     // Makes it active in this thread and, if `shared`, in threads with no runtime of their own.
     void open(nb::handle self, bool shared);
-    void close(bool cancel, bool revoke_all_holds);
+    void close(bool cancel, bool at_exit);
     // Where this thread's calls go; null if they run inline.
     static Session* active();
     static void note_fork() { ++fork_generation_; }

@@ -134,6 +134,7 @@ def read_only():
         (lambda: add([read_only()], 1), sl.AccessError, "'x'.*read-only"),
         (lambda: fill(np.broadcast_to(0.0, 3), 1), sl.AccessError, "'x'.*overlaps itself"),
         (lambda: add(as_strided(np.zeros(5), (3, 3), (8, 8)), 1), sl.AccessError, "itself"),
+        (lambda: add(np.zeros(3)[0], 1), sl.AccessError, "'x'.*scalar"),
         (lambda: add(np.zeros(1)), TypeError, r"add\(.*missing.*'value'"),
         (lambda: add(1, 2, 3), TypeError, r"add\(x, value\): too many"),
         (lambda: add(1, 2, colour=3), TypeError, "colour"),
@@ -239,6 +240,14 @@ def test_a_returned_view_of_an_argument_is_copied(anywhere):
     assert not head.result().any()
     assert not nested.result()["k"][0].any()
     assert head.result().flags.writeable
+
+
+def test_an_element_of_a_structured_array_is_read_at_the_call(rt):
+    records = np.zeros(2, "i4,i4")
+    with Gate(x := np.zeros(1)):
+        first = call(lambda record, _: record["f0"], records[0], x)
+        fill(records["f0"], 7).result()
+    assert first.result() == 0
 
 
 def test_a_task_sees_the_context_of_its_call(rt):

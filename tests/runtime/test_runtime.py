@@ -154,6 +154,17 @@ def test_a_thread_that_submits_while_the_runtime_closes_keeps_its_order():
     assert x == expected
 
 
+def test_closing_does_not_block_a_thread_that_a_task_is_waiting_for():
+    def through_a_thread():
+        time.sleep(0.05)  # by now the block has ended
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: call(int, "7").result()).result()
+
+    with sl.Runtime(2):
+        future = call(through_a_thread)
+    assert future.result() == 7
+
+
 def test_threads_with_their_own_runtimes_stay_apart():
     barrier = threading.Barrier(3)
 

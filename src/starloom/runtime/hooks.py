@@ -86,6 +86,13 @@ def self_overlapping(label: str) -> AccessError:
     )
 
 
+def written_scalar(label: str) -> AccessError:
+    return AccessError(
+        f"{label} is written, but it is a NumPy scalar, so the change would be lost. "
+        "For one element of an array, pass x[i, ...] or x[i : i + 1]."
+    )
+
+
 def never_written(label: str) -> AccessError:
     return AccessError(
         f"{label} reads sl.empty data that nothing has written. Write it with sl.Out first."

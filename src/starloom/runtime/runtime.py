@@ -203,11 +203,11 @@ class Runtime:
         if interrupted and session.interrupted_twice and not at_exit:
             return  # a task is stuck, and the user wants out; exit will try again
         try:
-            session.close(cancel=interrupted, revoke_all_holds=at_exit)
+            session.close(cancel=interrupted, at_exit=at_exit)
         except BaseException:
             # A signal ended the wait. Still, nothing may run once the block has been left.
             if not (interrupted or session.interrupted_twice):
-                session.close(cancel=True, revoke_all_holds=at_exit)
+                session.close(cancel=True, at_exit=at_exit)
             raise
         finally:
             if session.closed and open_runtimes.pop(session, None) and not session.inherited:
