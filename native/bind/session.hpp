@@ -104,6 +104,7 @@ class Session final : public Host {
     void submit_bridge(Future& future, bool for_writers);
     Outcome run_locked(Job& job, int worker);
     void launch(Job& job, int place, Outcome& outcome);
+    void trim_heaps(int64_t result_bytes);
     void fail(Job& job, nb::handle exception);
     void retire_all(const std::vector<Work*>& finished);
     void announce(Job& job);
@@ -124,6 +125,7 @@ class Session final : public Host {
     const uint64_t window_;
     int window_stretch_ = 0;
     int buffer_stretch_ = 0;
+    int64_t bytes_since_trim_ = 0;
     Devices devices_;
     Buffers buffers_;
     Contexts contexts_;

@@ -1,4 +1,7 @@
 #include <pthread.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "bind/session.hpp"
 
@@ -108,12 +111,27 @@ Outcome Session::run_locked(Job& job, int worker) {
     // A body that forked has returned in the child, where there is nothing to go back to.
     if (inherited()) _exit(exception ? 1 : 0);
     if (outcome.retry_at) return outcome;
+    if (outcome.result_bytes >= MemoryAllowance::kSmallestCounted) trim_heaps(outcome.result_bytes);
 
     nb::object combining = exception_from([&] { reductions_.leave(job, *executor_, devices_); });
     if (exception || combining) fail(job, exception ? exception : combining);
     if (future.cause)
         return {.fault = job.make_fault(future.cause), .in_flight = outcome.in_flight};
     return outcome;
+}
+
+// glibc gives each worker a heap that keeps its largest size, which with many workers adds up to
+// several times the results that are alive. While producers are being held back, they have the time
+// to fault pages in again.
+void Session::trim_heaps([[maybe_unused]] int64_t result_bytes) {
+#ifdef __GLIBC__
+    if ((bytes_since_trim_ += result_bytes) < MemoryAllowance::kBytes / 2) return;
+    bytes_since_trim_ = 0;
+    if (!executor_->with_engine([](Engine& engine) { return engine.backlog().holds_tasks(); }))
+        return;
+    WithoutGil unlocked;
+    malloc_trim(0);
+#endif
 }
 
 // A task whose input was lost with another task's failure is that failure's victim, not a new one.
