@@ -211,6 +211,11 @@ class Coherence:
 
     # Both sides.
 
+    def count_bytes(self, nbytes: int) -> None:
+        """For a copy that was made outside `transfers`."""
+        with self.lock:
+            self.transfers.bytes_moved += nbytes
+
     def _write_back(self, datum: Datum) -> None:
         if not datum.dirty:
             return

@@ -29,6 +29,7 @@ class Offload:
         self.final_loss: DataLostError | None = None
         self.directory = self._coherence.directory
         self.fetch = self._coherence.fetch
+        self.count_bytes = self._coherence.count_bytes
         self.forget_clean = self._coherence.forget_clean
         self.workers = [
             DeviceWorker(m, self._coherence, self._land, self._pending) for m in self._memories
@@ -37,10 +38,6 @@ class Offload:
     @property
     def bytes_moved(self) -> int:
         return self._coherence.transfers.bytes_moved
-
-    def count_bytes(self, nbytes: int) -> None:
-        with self._coherence.lock:
-            self._coherence.transfers.bytes_moved += nbytes
 
     def settle(self, arrays: Sequence[NDArray[Any] | Resident] | None, hand_back: bool) -> None:
         """Make the host's copies current, or all of them. Raises if one was lost."""

@@ -128,8 +128,7 @@ class DeviceWorker:
         if not self.device.is_array(result):
             return result
         values = self.device.read(result)
-        with self._coherence.lock:
-            self._coherence.transfers.bytes_moved += values.nbytes
+        self._coherence.count_bytes(values.nbytes)
         return values if values.ndim else values[()]
 
     def wait_until_idle(self) -> None:
