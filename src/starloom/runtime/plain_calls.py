@@ -32,9 +32,7 @@ def task_named(name: str, label: str) -> Task[Any]:
     Each name and label has a model of its own. It lasts for the run and is never stored, since
     the time depends on arguments that the footprint does not show.
     """
-    task = Task[Any](_run, name, "cpu", None, {}, {})
-    task._implementations[0].label, task._implementations[0].code = label, ""
-    return task
+    return Task[Any](_run, name, "cpu", None, {}, {}, label=label, stores_models=False)
 
 
 def with_options(

@@ -30,9 +30,13 @@ class Implementation:
     kind: str
     source: object  # what its models are keyed by
     cost: Amount | None
+    stored: bool  # whether its models outlive the run
 
     @functools.cached_property
     def code(self) -> str:
+        """What the store knows it by. The store keeps nothing under an empty hash."""
+        if not self.stored:
+            return ""
         from starloom.models import code_hash  # `import starloom` need not wait for it
 
         return code_hash(self.source)
@@ -54,7 +58,11 @@ class Task(_core.Callable, Generic[R]):
         footprint: str | Iterable[str | int] = (),
         terms: Mapping[str, Callable[..., float]] | None = None,
         cost: Amount | None = None,
+        *,
+        label: str | None = None,
+        stores_models: bool = True,
     ) -> None:
+        """`label` names the first implementation, in place of its function's name."""
         if is_native(body):
             body = native(body)
         if isinstance(body, Task):
@@ -86,7 +94,8 @@ class Task(_core.Callable, Generic[R]):
         if self._terms or callable(cost) or callable(flops):
             planner.pass_defaults()
         self._implementations: list[Implementation] = []
-        self._add(kinds, body, body, cost)
+        self._stores_models = stores_models
+        self._add(kinds, body, body, cost, label)
 
     if TYPE_CHECKING:
 
@@ -118,16 +127,23 @@ class Task(_core.Callable, Generic[R]):
         return decorate
 
     def _add(
-        self, kinds: tuple[str, ...], body: object, source: object, cost: Amount | None
+        self,
+        kinds: tuple[str, ...],
+        body: object,
+        source: object,
+        cost: Amount | None,
+        label: str | None = None,
     ) -> None:
         name = getattr(source, "__name__", type(source).__name__)
         if isinstance(source, NativeBody):
             name, source = source.prototype.name or "native", source.source or source.owner
+        name = label or name
         for kind in dict.fromkeys(kinds):
             taken = {other.label for other in self._implementations if other.kind == kind}
             labels = (f"{name}#{number}" for number in itertools.count(2))
-            label = next(filter(lambda label: label not in taken, itertools.chain([name], labels)))
-            self._implementations.append(Implementation(label, kind, source, cost))
+            free = next(filter(lambda label: label not in taken, itertools.chain([name], labels)))
+            added = Implementation(free, kind, source, cost, self._stores_models)
+            self._implementations.append(added)
             self._implement(KINDS.index(kind), body)
 
     def options(
