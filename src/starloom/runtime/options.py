@@ -1,9 +1,11 @@
 """The arguments of `sl.Runtime`, checked, with the environment's defaults."""
 
+import math
 import operator
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import TYPE_CHECKING
 
 from starloom.runtime.policy import Policy
@@ -20,6 +22,7 @@ DEFAULT_WINDOW = 8192
 
 StrPath = str | os.PathLike[str]
 _CALIBRATION_NUMBERS = {"0": "freeze", "1": "auto", "2": "force"}
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 @dataclass(kw_only=True)
@@ -37,8 +40,10 @@ class Options:
     simulate: "Machine | None"
     calibrate: str | None
     sample_log: StrPath | None
+    check: bool
     progress: bool
     window: int
+    stall_s: float | None
 
     def __post_init__(self) -> None:
         self.cpus = _limit("cpus", self.cpus, 0, MAX_WORKERS)
@@ -47,6 +52,8 @@ class Options:
         self.device_memory = _limit("device_memory", self.device_memory, 1, 2**62)
         self.comm_memory = _limit("comm_memory", self.comm_memory, 1, 2**62)
         self.window = _count("window", self.window, 1, 2**30)
+        self.stall_s = _seconds("stall_s", self.stall_s)
+        self.check = _switch("check", self.check, "STARLOOM_CHECK")
         _choose("objective", self.objective, OBJECTIVES)
         self._check_scheduler()
         if self.calibrate is not None:
@@ -97,6 +104,26 @@ def _path(name: str, value: StrPath | None, variable: str) -> StrPath | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path, not {value!r}")
     return (os.environ.get(variable) or None) if value is None else value
+
+
+def _switch(name: str, value: bool, variable: str) -> bool:
+    """The environment can turn it on, since the argument's default can't be told from False."""
+    if value not in (True, False, None):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    wish = os.environ.get(variable, "").strip().lower()
+    if wish not in _YES + _NO:
+        raise ValueError(f"{variable} must be 1 or 0, not {wish!r}")
+    return bool(value) or wish in _YES
+
+
+def _seconds(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, or None for off, not {value!r}")
+    return float(value)
 
 
 def _count(name: str, value: int, least: int, most: int) -> int:

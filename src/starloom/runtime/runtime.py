@@ -1,10 +1,8 @@
 """`sl.Runtime`."""
 
-import atexit
 import copy
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +15,8 @@ from starloom.runtime.foreign import Resident, adopt
 from starloom.runtime.modes import MODES, Reduction, require_mode
 from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES, Options, StrPath
 from starloom.runtime.policy import Policy
+from starloom.runtime.registry import open_runtimes as open_runtimes
+from starloom.runtime.registry import opened_by_this_thread
 from starloom.runtime.stats import NOTHING_YET, Stats, gather_stats
 from starloom.runtime.tasks import Task
 
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
     from starloom.simulation import Machine
     from starloom.trace.recording.writer import Writer
 
-open_runtimes: dict[_core.Session, "Runtime"] = {}
-
 
 class Runtime:
     """Runs the tasks that are called while it is open. Use it in a `with` block.
@@ -45,7 +43,9 @@ class Runtime:
     `counters` names events to count for each task. `comm` is an MPI communicator. `simulate` is a
     machine to run on in virtual time. `calibrate` is "auto", "force" or "freeze", and `sample_log`
     a file for every measured duration. `window` is how many unfinished tasks the program may run
-    ahead by. `progress` shows a bar on a terminal.
+    ahead by. `check` looks for code that breaks the rule of sequential results, and is slow.
+    `progress` shows a bar on a terminal. `stall_s` is how long nothing may progress, in seconds,
+    before the runtime says what the pending tasks wait for; None turns that off.
     """
 
     def __init__(
@@ -60,12 +60,14 @@ class Runtime:
         counters: Iterable[str] = (),
         comm: object = None,
         simulate: "Machine | None" = None,
-        *,
+        check: bool = False,
         progress: bool = False,
+        *,
         calibrate: str | None = None,
         sample_log: StrPath | None = None,
         comm_memory: int | None = None,
         window: int = DEFAULT_WINDOW,
+        stall_s: float | None = 60.0,
     ) -> None:
         self._options = options = Options(
             cpus=cpus,
@@ -81,8 +83,10 @@ class Runtime:
             simulate=simulate,
             calibrate=calibrate,
             sample_log=sample_log,
+            check=check,
             progress=progress,
             window=window,
+            stall_s=stall_s,
         )
         counts = (options.cpus, options.cuda, options.opencl)
         self._cluster = None if comm is None else cluster.join(comm, options.comm_memory)
@@ -308,7 +312,7 @@ class Runtime:
     def _start(self, shared: bool) -> Self:
         if self._session is not None:
             raise RuntimeError("a Runtime opens only once; make a new one")
-        outer = _runtime_opened_by_this_thread()
+        outer = opened_by_this_thread()
         if outer is not None:
             outer.drain()  # the two don't see each other's tasks or replicas
             if outer._offload:
@@ -385,19 +389,3 @@ class Runtime:
                 "Calls made inside a task have finished when they return."
             )
         return self._session
-
-
-def _runtime_opened_by_this_thread() -> Runtime | None:
-    mine = [
-        runtime for session, runtime in list(open_runtimes.items()) if session.opened_by_this_thread
-    ]
-    return mine[-1] if mine and not _core.in_task() else None
-
-
-@atexit.register
-def _close_forgotten_runtimes() -> None:
-    ended_by = getattr(sys, "last_value", None)
-    interrupt = ended_by if isinstance(ended_by, KeyboardInterrupt) else None
-    with ExitStack() as stack:
-        for runtime in list(open_runtimes.values()):
-            stack.callback(runtime._finish, interrupt, at_exit=True)
