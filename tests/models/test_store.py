@@ -342,6 +342,12 @@ def test_a_newer_version_is_left_untouched(home):
     assert [path.read_bytes() for path in home.iterdir()] == [before]
 
 
+def test_making_a_store_loads_nothing_that_only_using_it_needs():
+    program = "import sys, starloom.models; starloom.models.Store(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"sqlite3", "starloom.models.hashing"} & set(loaded)
+
+
 @pytest.mark.thorough
 def test_loading_and_predicting_import_nothing_heavy():
     Store().add([(KEY, Footprint.of_size(n), Summary(1, n + 9.0), False) for n in (1, 9, 99, 999)])

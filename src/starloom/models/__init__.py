@@ -1,7 +1,9 @@
 """What tasks cost: measured entries, predictions from them, and the store that keeps them."""
 
+from typing import TYPE_CHECKING
+
 from starloom.models.database import StoreError, StoreWarning
-from starloom.models.identity import code_hash, cpu_hardware, device_hardware
+from starloom.models.identity import cpu_hardware, device_hardware
 from starloom.models.model import Model
 from starloom.models.records import Estimate, Footprint, Key, Link, Prediction, Summary
 from starloom.models.store import Store
@@ -21,3 +23,15 @@ __all__ = [
     "cpu_hardware",
     "device_hardware",
 ]
+
+# Hashing loads OpenSSL, which opening a runtime need not wait for.
+if TYPE_CHECKING:
+    from starloom.models.hashing import code_hash
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "code_hash":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from starloom.models.hashing import code_hash
+
+        return code_hash

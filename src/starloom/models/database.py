@@ -12,10 +12,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
+    from pathlib import Path
     from sqlite3 import Connection
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Damaged(Exception):
 
 
 class Database:
-    def __init__(self, path: Path, strict: bool) -> None:
+    def __init__(self, path: "Path", strict: bool) -> None:
         self.path = path
         self._strict = strict
         self._warned: set[str] = set()

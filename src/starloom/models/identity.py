@@ -1,12 +1,9 @@
-"""What a model is filed under: the hardware, and a hash of the code."""
+"""What a model is filed under: a name for the hardware."""
 
 import os
 from functools import cache
 
 from starloom.devices.base import Device
-from starloom.models.hashing import code_hash
-
-__all__ = ["code_hash", "cpu_hardware", "device_hardware"]
 
 _CPU_INFO = "/proc/cpuinfo"
 # Virtual machines give many generations one name, and Arm gives none.

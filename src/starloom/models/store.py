@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starloom.models.database import Damaged, Database
@@ -17,6 +16,7 @@ from starloom.models.model import Entries, Model, cheapest_by_size
 from starloom.models.records import IMPORTED, Footprint, Key, Link, Summary, item_size
 
 if TYPE_CHECKING:
+    from pathlib import Path
     from sqlite3 import Connection
 
 Update = tuple[Key, Footprint, Summary, bool]  # the new samples only; whether they replace the old
@@ -40,13 +40,13 @@ class Listing(NamedTuple):
     updated: float  # seconds since the epoch
 
 
-def default_home() -> Path:
+def _default_home() -> str:
     if named := os.environ.get("STARLOOM_HOME"):
-        return Path(os.path.expanduser(named))
+        return os.path.expanduser(named)
     cache = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(cache):
         cache = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    return Path(cache, "starloom")
+    return os.path.join(cache, "starloom")
 
 
 class Store:
@@ -57,9 +57,23 @@ class Store:
     """
 
     def __init__(self, home: str | os.PathLike[str] | None = None, *, strict: bool = False) -> None:
-        self.home = (default_home() if home is None else Path(home)).absolute()
-        self.path = self.home / "models.sqlite"
-        self._database = Database(self.path, strict)
+        named = _default_home() if home is None else os.fspath(home)
+        self._home = named if os.path.isabs(named) else os.path.join(os.getcwd(), named)
+        self._strict = strict
+
+    @cached_property
+    def home(self) -> Path:
+        from pathlib import Path  # like json, it would slow the opening of a runtime
+
+        return Path(self._home)
+
+    @property
+    def path(self) -> Path:
+        return self.home / "models.sqlite"
+
+    @cached_property
+    def _database(self) -> Database:
+        return Database(self.path, self._strict)
 
     def load(self, key: Key) -> Model:
         """For predicting and learning on: counts are capped at `MAX_WEIGHT`."""
@@ -207,6 +221,8 @@ def _capped(summary: Summary) -> Summary:
 
 def _encode(footprint: Footprint) -> str:
     """Equal footprints give equal text, whichever types of number they hold."""
+    import json
+
     arrays = [([int(length) for length in shape], dtype) for shape, dtype in footprint.arrays]
     scalars = [(name, float(value) + 0.0) for name, value in footprint.scalars]
     terms = [(name, float(value) + 0.0) for name, value in footprint.terms]
@@ -214,6 +230,8 @@ def _encode(footprint: Footprint) -> str:
 
 
 def _decode(text: str) -> Footprint:
+    import json
+
     try:
         arrays, scalars, terms = json.loads(text)
         footprint = Footprint(

@@ -1,6 +1,5 @@
 """The bytes of a trace file, as docs/trace-format.md describes them."""
 
-import re
 import struct
 
 import numpy as np
@@ -13,7 +12,7 @@ MAX_CHUNK_BYTES = 16 << 20  # of records, before packing; a JSON chunk may be lo
 
 HEADER, DECLARATIONS, END = b"HEAD", b"DECL", b"DONE"
 
-FILE_NAME = re.compile(r"run(?P<number>\d+)-(?P<token>[0-9a-f]{8})-rank(?P<rank>\d+)\.sltrace")
+FILE_NAME = r"run(?P<number>\d+)-(?P<token>[0-9a-f]{8})-rank(?P<rank>\d+)\.sltrace"
 
 PROGRAM = 0xFFFFFFFF  # the thread number of whatever is not a worker
 UNKNOWN_TIME = -(2**63)

@@ -1,6 +1,7 @@
 """A folder may hold the files of several runs."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,7 +15,7 @@ def latest_run(files: Iterable[Path] | str | os.PathLike[str]) -> tuple[list[Pat
     run_of = {
         path: (int(found["number"]), found["token"])
         for path in paths
-        if (found := FILE_NAME.match(path.name))
+        if (found := re.match(FILE_NAME, path.name))
     }
     runs = set(run_of.values())
     if len(runs) < 2:

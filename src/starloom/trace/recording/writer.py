@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import socket
 import sys
 import threading
@@ -301,7 +302,7 @@ def _create(folder: Path, run_id: str, rank: int) -> tuple[Path, int]:
     """Runs are numbered for people, and told apart by a token, so ranks need not agree first."""
     folder.mkdir(parents=True, exist_ok=True)
     token = hashlib.sha256(run_id.encode()).hexdigest()[:8]
-    earlier = [found for name in os.listdir(folder) if (found := layout.FILE_NAME.match(name))]
+    earlier = [found for name in os.listdir(folder) if (found := re.match(layout.FILE_NAME, name))]
     fresh = max((int(found["number"]) for found in earlier), default=0) + 1
     number = max((int(f["number"]) for f in earlier if f["token"] == token), default=fresh)
     while True:
