@@ -1,8 +1,11 @@
+import gc
+import json
 import operator
 import random
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,6 +85,48 @@ def test_dataframes(each_way):
     pandas.testing.assert_frame_equal(means.compute(scheduler=get), frame.groupby("key").mean())
 
 
+@pytest.mark.thorough
+def test_shuffles_and_persisted_collections(tmp_path):
+    pandas, frames = module("pandas"), module("dask.dataframe")
+    frame = pandas.DataFrame({"key": np.arange(300) * 7 % 300, "value": random_array(300)})
+    bag = module("dask.bag").range(90, npartitions=3)
+    stored = np.zeros((6, 6))
+    with dask.config.set(scheduler=get, temporary_directory=str(tmp_path)):
+        indexed = frames.from_pandas(frame, npartitions=3).set_index("key").persist().compute()
+        groups = bag.groupby(lambda n: n % 2).starmap(lambda k, ns: (k, sum(ns))).compute()
+        da.store(da.eye(6, chunks=2).persist(), stored)
+    pandas.testing.assert_frame_equal(indexed, frame.set_index("key").sort_index())
+    assert dict(groups) == {0: 1980, 1: 2025}
+    assert (stored == np.eye(6)).all()
+
+
+def test_tasks_see_the_callers_context():
+    graph = dict.fromkeys("ab", (np.divide, 1.0, 0.0))
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        get(graph, ["a", "b"])
+
+
+def test_threads_compute_at_once(anywhere):
+    def check(seed):
+        graph = random_graph(random.Random(seed))
+        keys = list(graph)
+        return get(graph, keys, num_workers=2, callbacks=[]) == dask.get(graph, keys, callbacks=[])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(check, range(12)))
+    assert gc.isenabled()
+
+
+def test_planning_does_not_undo_another_threads_resuming_of_the_collector(monkeypatch):
+    monkeypatch.setattr(gc, "isenabled", lambda: False)
+    try:
+        get({"a": (abs, -1)}, "a")
+        monkeypatch.undo()
+        assert gc.isenabled()
+    finally:
+        gc.enable()
+
+
 def test_values_pass_as_they_are():
     array = np.zeros(100_000)
     graph = {"a": (lambda: array,), "view": (np.transpose, "a"), "fill": (np.copyto, "a", 1.0)}
@@ -155,6 +200,39 @@ def test_a_failure_arrives_untouched_and_stops_the_rest(each_way, anywhere, erro
     assert len(ran) == count < 400
 
 
+def test_nothing_runs_after_a_failure_has_been_raised(each_way, rt):
+    running = set()
+
+    def work(i, broken, *_):
+        running.add(i)
+        time.sleep(0.001)
+        running.remove(i)
+        return 1 / (i != broken)
+
+    for seed in range(10):
+        rng = random.Random(seed)
+        broken, keys, graph = rng.randrange(45), [], {}
+        for i in range(45):
+            inputs = rng.sample(keys, min(i, rng.choice([0, 1, 2, 40])))
+            keys.append(("work", i))
+            graph[keys[-1]] = (work, i, broken, *inputs)
+        with pytest.raises(ZeroDivisionError):
+            get({**graph, "all": (len, keys)}, "all")
+        assert not running
+        stats = rt.stats()
+        rt.wait()
+        assert rt.stats().tasks_by_device == stats.tasks_by_device
+
+
+@pytest.mark.parametrize("hook", ["start", "start_state", "pretask", "posttask"])
+def test_a_callback_that_raises_fails_the_graph(hook):
+    def broken(*_):
+        raise LookupError(hook)
+
+    with Callback(**{hook: broken}), pytest.raises(LookupError, match=hook):
+        get({"a": (abs, 1), "b": (abs, 2)}, ["a", "b"])
+
+
 def test_bad_graphs_are_refused(each_way):
     spec = module("dask._task_spec")
     with pytest.raises(RuntimeError, match="Cycle detected"):
@@ -174,6 +252,16 @@ def test_it_shares_the_open_runtime_without_waiting_for_other_tasks():
             assert get(graph, ["a", "b"]) == (1, 2)
         assert isinstance(failed.exception(), ValueError)
     assert rt.stats().tasks_by_device == {"cpu": 4}
+
+
+def test_a_task_may_compute_and_only_the_outer_graph_is_watched():
+    seen = []
+    inner = dask.delayed(lambda n: int(da.ones(n, chunks=2).sum().compute()), name="inner")
+    calls = [inner(n) for n in (4, 6, 8)]
+    with dask.config.set(scheduler=get), Callback(pretask=lambda key, *_: seen.append(key)):
+        assert dask.compute(*calls, num_workers=2) == (4, 6, 8)
+    assert {call.key for call in calls} <= set(seen)
+    assert not any("sum" in str(key) for key in seen)
 
 
 def test_graphs_nest_in_graphs_and_tasks(rt):
@@ -228,6 +316,53 @@ def test_the_progress_bar_and_profiler(capsys):
 
 
 @pytest.mark.thorough
+def test_the_cache_and_its_profiler_and_the_resource_profiler():
+    module("cachey")
+    module("psutil")
+    loads = []
+
+    def load(i):
+        loads.append(i)
+        time.sleep(0.02)
+        return i
+
+    graph = {("load", i): (load, i) for i in range(4)}
+    graph["sum"] = (sum, list(graph))
+    with module("dask.cache").Cache(1e6):
+        with diagnostics.CacheProfiler() as held:
+            assert get(graph, "sum") == 6
+        assert get({**graph, "more": (max, "sum", ("load", 3))}, "more") == 6
+    assert sorted(loads) == [0, 1, 2, 3]
+    assert {entry.key for entry in held.results} == set(graph)
+
+    done = run_python("""
+        from dask.diagnostics import ResourceProfiler
+        from starloom.dask import get
+        with ResourceProfiler(dt=0.01) as used:
+            while not used.results:
+                get({"a": (time.sleep, 0.1), "b": (time.sleep, 0.1)}, ["a", "b"])
+                used._stop_collect()
+        print(used.results[0].mem > 0)
+    """)
+    assert done.stdout == "True\n"
+
+
+@pytest.mark.thorough
+def test_explain_shows_dasks_names(tmp_path):
+    with sl.Runtime(2, 0, 0, trace=tmp_path):
+        da.arange(40, chunks=4).sum(split_every=4).compute(scheduler=get, optimize_graph=False)
+        get({"n" * 500: (abs, 1), "-": (round, 1)}, ["n" * 500, "-"])
+    done = run_python(f"""
+        sys.argv = ["starloom", "explain", "--json", {str(tmp_path)!r}]
+        from starloom.cli import main
+        main()
+    """)
+    report = json.dumps(json.loads(done.stdout))
+    for name in ("arange", "sum-partial", "sum-aggregate", "n" * 80, "round"):
+        assert f'"{name}"' in report
+
+
+@pytest.mark.thorough
 def test_traces_name_tasks_by_key_and_keep_their_dependencies(tmp_path):
     graph = {f"load_{i}": (np.ones, 5000) for i in range(3)}
     graph |= {("sum-partial-0f3a9c1e77", i): (np.sum, f"load_{i}") for i in range(3)}
@@ -275,3 +410,25 @@ def test_ctrl_c_stops_a_graph(opening):
             print(len(ran) < 500, starloom.dask.get({{"a": (int,), "b": (int,)}}, ["a", "b"]))
     """)
     assert (done.stdout, done.stderr) == ("True (0, 0)\n", "")
+
+
+def test_no_callback_follows_finish_after_ctrl_c(rt, monkeypatch):
+    events, started, release = [], threading.Event(), threading.Event()
+
+    def slow():
+        started.set()
+        release.wait(PATIENCE_S)
+
+    def interrupted(*_):
+        started.wait(PATIENCE_S)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(scheduler, "_wait", interrupted)
+    watcher = Callback(
+        posttask=lambda *_: events.append("task"), finish=lambda *_: events.append("end")
+    )
+    with watcher, pytest.raises(KeyboardInterrupt):
+        get({"a": (slow,), "b": (str, "a")}, "b")
+    release.set()
+    rt.wait()
+    assert events == ["end"]

@@ -1,10 +1,8 @@
 """A Dask scheduler: `dask.compute(x, scheduler=starloom.dask.get)`."""
 
-from importlib.util import find_spec
+from starloom.dask.compatibility import suitable_dask
 
-if find_spec("dask") is None:
-    raise ModuleNotFoundError('starloom.dask needs Dask: pip install "starloom[dask]"', name="dask")
-
-from starloom.dask.scheduler import get
+with suitable_dask():
+    from starloom.dask.scheduler import get
 
 __all__ = ["get"]

@@ -20,7 +20,6 @@ class WatchedRun(Run):
         self._wanted = wanted
         self._callbacks = callbacks
         _, self._on_state, self._before, self._after, _ = unpack_callbacks(callbacks)
-        self._lock = threading.Lock()
         self._state: dict[str, Any] = {}
         self._ranks: Mapping[Key, int] = {}
         self._places: dict[Key, int] = {}  # in the state's list of ready keys
@@ -54,7 +53,9 @@ class WatchedRun(Run):
     def evaluate(self, step: Step, values: dict[Key, Any]) -> Any:
         key, graph, state = step.key, self._graph, self._state
         ready, places = state["ready"], self._places
-        with self._lock:
+        with self.lock:
+            if self.abandoned:  # `finish` may have been called, and must stay the last callback
+                return None
             place, last = places.pop(key), ready.pop()
             if place < len(ready):
                 ready[place], places[last] = last, place
@@ -62,7 +63,9 @@ class WatchedRun(Run):
             for callback in self._before:
                 callback(key, graph, state)
         value = step.node(values)
-        with self._lock:
+        with self.lock:
+            if self.abandoned:
+                return None
             state["cache"][key] = value
             count = len(ready)
             finish_task(graph, key, state, self._wanted, self._ranks.get)

@@ -11,6 +11,7 @@ from starloom.runtime.plain_calls import describe, task_named
 
 _MOST_KINDS = 256  # each costs as much as dozens of tiny tasks
 _MOST_FUNCTIONS = 512
+_LONGEST_NAME = 80
 
 
 class Namer:
@@ -57,5 +58,8 @@ def _prefix(key: object) -> str:
     """Such as "sum-aggregate" for "sum-aggregate-5f3a...", and "load" for "load_17"."""
     if not isinstance(key, str):
         return ""
-    prefix: str = key_split.__wrapped__(key)  # most keys come once, and would only flush its cache
+    # Most keys come once, and would only flush its cache.
+    prefix: str = key_split.__wrapped__(key)[:_LONGEST_NAME]
+    if prefix == "Other" and not key.startswith(prefix):  # Dask found no name
+        return ""
     return prefix if prefix[-1:].isalpha() or "-" in key else prefix.rstrip("0123456789_")

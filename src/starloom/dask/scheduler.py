@@ -12,6 +12,7 @@ from dask.callbacks import local_callbacks
 from dask.core import flatten
 from dask.local import nested_get
 from dask.order import order
+from dask.utils import ensure_dict
 
 from starloom.dask.callbacks import WatchedRun
 from starloom.dask.naming import Namer
@@ -44,7 +45,7 @@ def get(
     It uses the open runtime, or else one of its own with `num_workers` CPU workers. Like Dask's
     schedulers, it ignores options that are meant for others.
     """
-    graph = dict(dsk if isinstance(dsk, Mapping) else dsk.__dask_graph__())
+    graph = ensure_dict(dsk if isinstance(dsk, Mapping) else dsk.__dask_graph__(), copy=True)
     wanted = list(flatten(keys)) if isinstance(keys, list) else [keys]
     workers = num_workers or config.get("num_workers", None)
     if cache is None:
@@ -88,9 +89,7 @@ def _execute(
                 _submit(runtime, shared, steps, ranker)
                 _wait(shared, steps, outputs)
             except BaseException as error:
-                shared.abandoned = True
-                if shared.error is None:
-                    shared.error = error
+                shared.abandon(error)
                 _mark_seen(shared)
                 raise
     if shared.error is not None:

@@ -24,8 +24,12 @@ def bytes_of(value: Any, depth: int = 0) -> int | None:
     if issubclass(kind, np.ndarray | np.generic):
         return int(value.nbytes)
     if kind in (list, tuple, set, dict) and depth < _MAX_DEPTH:
+        try:
+            samples = list(islice(value.values() if kind is dict else value, _SAMPLES))
+        except RuntimeError:  # another thread is changing it
+            return None
         sampled = count = 0
-        for item in list(islice(value.values() if kind is dict else value, _SAMPLES)):
+        for item in samples:
             if (size := bytes_of(item, depth + 1)) is None:
                 return None
             sampled, count = sampled + size, count + 1

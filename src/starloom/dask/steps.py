@@ -1,6 +1,7 @@
 """A Dask graph as steps that refer to each other, so that reference counts free the results."""
 
 import gc
+import threading
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,14 +19,30 @@ class StoppedError(Exception):
 
 
 class Run:
-    """What the steps of one `get` share."""
+    """What the steps of one `get` share.
+
+    A step's own fields need no lock: the submitter is done with `inputs` before the step starts,
+    and the runtime orders the write of `value` before its reads.
+    """
 
     def __init__(self, tiny_bytes: int) -> None:
         self.tiny_bytes = tiny_bytes
         self.all_tiny = True  # of the results so far
         self.error: BaseException | None = None
+        self.lock = threading.Lock()
         self.stopped: list[Step] = []
         self.abandoned = False  # the caller has left, and will see no failure
+
+    def stop(self, error: BaseException) -> None:
+        with self.lock:
+            if self.error is None:
+                self.error = error
+
+    def abandon(self, error: BaseException) -> None:
+        """After this, `stopped` no longer grows."""
+        with self.lock:
+            self.abandoned = True
+        self.stop(error)
 
     def evaluate(self, step: "Step", values: dict[Key, Any]) -> Any:
         node = step.node
@@ -59,28 +76,29 @@ class Step:
                     return None
                 size = bytes_of(value)
             except BaseException as error:
-                if shared.error is None:
-                    shared.error = error
+                shared.stop(error)
             else:
                 if size is None or size > shared.tiny_bytes:
                     shared.all_tiny = False
                 return stand_in(size)
-        if shared.abandoned:
-            return None
-        shared.stopped.append(self)
+        with shared.lock:
+            if shared.abandoned:
+                return None
+            shared.stopped.append(self)
         raise StoppedError
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Planning makes many objects and no garbage, and each collection walks the whole graph."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # perhaps another thread's pause, which may be ending right now
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 @_collector_paused()
