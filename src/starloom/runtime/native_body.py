@@ -11,6 +11,7 @@ from typing import Any
 from starloom.runtime import _core
 from starloom.runtime.c_types import NativeArray as NativeArray
 from starloom.runtime.c_types import Prototype, parse_prototype, prototype_of
+from starloom.runtime.signature import signature_of
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -30,7 +31,7 @@ class NativeBody:
 
     def signature(self) -> inspect.Signature:
         if self.source is not None:
-            return inspect.signature(self.source)
+            return signature_of(self.source)
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         return inspect.Signature(
             [inspect.Parameter(key, kind) for key in self.prototype.parameters]
@@ -74,7 +75,7 @@ def native(
         raise TypeError("error= needs a function that returns an integer status")
     _check_limits(described)
 
-    names = inspect.signature(source).parameters if source else described.parameters
+    names = signature_of(source).parameters if source else described.parameters
     usable = [f"{name}_" if keyword.iskeyword(name) else name for name in names]
     parameters = dict(zip(usable, described.parameters.values(), strict=True))
     name = source.__name__ if source else described.name or getattr(function, "__name__", None)

@@ -107,6 +107,7 @@ class Runtime:
         self._session: _core.Session | None = None
         self._offload: Offload | None = None
         self._trace: Writer | None = None
+        self._checker: Any = None
 
     @property
     def cpus(self) -> int:
