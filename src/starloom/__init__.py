@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from starloom import linalg
 from starloom.runtime import (
     AccessError,
     Commute,
@@ -72,6 +71,7 @@ __all__ = [
 if TYPE_CHECKING:
     from starloom import counters as counters
     from starloom import energy as energy
+    from starloom import linalg as linalg
     from starloom import models as models
     from starloom import trace as trace
     from starloom.models import Prediction
@@ -79,7 +79,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("counters", "energy", "models", "mpi", "trace"):
+        if name in ("counters", "energy", "linalg", "models", "mpi", "trace"):
             return import_module(f"{__name__}.{name}")
         if name in ("Link", "Machine", "MachineDevice"):
             return getattr(import_module(f"{__name__}.simulation"), name)

@@ -12,15 +12,14 @@ from starloom.runtime import _core, metering
 from starloom.runtime.cluster import Cluster
 from starloom.runtime.costs.base import Costs, Hardware
 from starloom.runtime.costs.learned import LearnedCosts
-from starloom.runtime.costs.links import Links
 from starloom.runtime.library_threads import limits
 from starloom.runtime.observers import Observed, Observer, Pump
-from starloom.runtime.offload.facade import Offload
 from starloom.runtime.options import Options
 from starloom.runtime.policy import Decider
 from starloom.runtime.setup import NO_LIMIT, OBJECTIVES, DeviceSetup, Setup
 
 if TYPE_CHECKING:
+    from starloom.runtime.offload.facade import Offload
     from starloom.simulation import Machine
     from starloom.trace.recording.writer import Writer
 
@@ -77,6 +76,9 @@ class Assembly:
         setup = Setup(cpus=cpus, limit_threads=limits.apply)
         hardware = [Hardware("cpu", cpu_hardware()) if cpus else None]
         if devices:
+            from starloom.runtime.costs.links import Links
+            from starloom.runtime.offload.facade import Offload
+
             setup.offload = self.offload = Offload(devices, options.device_memory, sharers)
             cleanup.callback(self.offload.close)
             links = Links(store, calibrate)

@@ -5,7 +5,6 @@ import inspect
 import keyword
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from starloom.runtime import _core
@@ -94,6 +93,8 @@ def capsule_address(capsule: object) -> int:
 
 def get_include() -> str:
     """The folder that holds starloom.h."""
+    from pathlib import Path  # slow to import
+
     return str(Path(__file__).parent.parent / "include")
 
 

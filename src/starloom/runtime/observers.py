@@ -14,7 +14,6 @@ from starloom.runtime import _core
 from starloom.runtime.costs.base import Costs
 from starloom.runtime.hooks import source_line
 from starloom.runtime.setup import Setup
-from starloom.trace.recording import layout
 
 if TYPE_CHECKING:
     from starloom.trace.recording.writer import Writer
@@ -47,6 +46,9 @@ class Observer:
 
 class Pump:
     def __init__(self, run: Observed, observers: Sequence[Observer]) -> None:
+        from starloom.trace.recording import layout  # a run with no pump need not wait for it
+
+        self._task_record = layout.RECORDS["tasks"][1]
         self._run = run
         self._observers = observers
         self._declared: set[int] = set()
@@ -78,7 +80,7 @@ class Pump:
                 trace.write_records(kind, data)
             for memory, time, nbytes in np.frombuffer(uses, "<i8").reshape(-1, 3).tolist():
                 trace.memory_used(memory, time, nbytes)
-        tasks = np.frombuffer(records["tasks"], layout.RECORDS["tasks"][1])
+        tasks = np.frombuffer(records["tasks"], self._task_record)
         for observer in self._observers:
             observer.tasks_finished(tasks)
         if trace is not None:
