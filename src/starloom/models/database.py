@@ -131,7 +131,8 @@ class Database:
 
         if not writing and not self.path.exists():
             return default
-        with closing(sqlite3.connect(self.path, self._timeout_s, isolation_level=None)) as db:
+        connection = sqlite3.connect(self.path, timeout=self._timeout_s, isolation_level=None)
+        with closing(connection) as db:
             db.execute("PRAGMA synchronous = OFF")
             db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
             (version,) = db.execute("PRAGMA user_version").fetchone()
