@@ -3,6 +3,8 @@
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from threadpoolctl import LibController, ThreadpoolController
 
@@ -12,7 +14,7 @@ class _Limits:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._runtimes = 0
+        self._runtimes = self._lifts = 0
         self._modules_at_scan = 0
         self._loaded: list[LibController] = []
         self._original: dict[str, tuple[LibController, int]] = {}
@@ -28,12 +30,29 @@ class _Limits:
             if self._modules_at_scan != len(sys.modules):  # a scan takes milliseconds
                 self._modules_at_scan = len(sys.modules)
                 self._loaded = ThreadpoolController().lib_controllers
+            is_lifted = self._lifts and self._runtimes == 1
             for library in self._loaded:
-                if library.user_api == "blas" and library.filepath not in self._original:
-                    self._original[library.filepath] = (library, library.num_threads)
-                    library.set_num_threads(1)
+                if library.user_api == "blas":
+                    if not is_lifted and library.filepath not in self._original:
+                        self._original[library.filepath] = (library, library.num_threads)
+                        library.set_num_threads(1)
                 elif on_worker and library.user_api == "openmp":
                     library.set_num_threads(1)  # for this thread only
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Give BLAS its threads back, for as long as just one runtime is open."""
+        with self._lock:
+            self._lifts += 1
+            if self._runtimes == 1:
+                self._restore()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._lifts = max(self._lifts - 1, 0)  # a fork may have reset it
+                if self._runtimes:
+                    self.apply(on_worker=False)
 
     def release(self) -> None:
         with self._lock:
@@ -50,7 +69,7 @@ class _Limits:
         # The child keeps one thread until a runtime of its own closes: restoring here would make
         # OpenBLAS start threads in a process that may be about to exec.
         self._lock = threading.RLock()
-        self._runtimes = 0
+        self._runtimes = self._lifts = 0
 
 
 limits = _Limits()
