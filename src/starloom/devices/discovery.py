@@ -15,7 +15,7 @@ _VENDORS_OF_CUDA = ("NVIDIA", "Advanced Micro Devices")
 
 def back_end(kind: str) -> Any:
     module, library = _LIBRARIES[kind]
-    remedy = f"Install Starloom with its {kind} extra: pip install '.[{kind}]'"
+    remedy = f"Install Starloom with its {kind} extra: pip install 'starloom[{kind}]'"
     if find_spec(module) is None:
         raise Unavailable(f"{library} is not installed", remedy)
     try:

@@ -13,7 +13,7 @@ def load_mpi() -> Any:
     except ImportError as error:
         raise ImportError(
             "running on several ranks needs mpi4py. Install Starloom with its mpi extra: "
-            "pip install '.[mpi]'"
+            "pip install 'starloom[mpi]'"
         ) from error
     return MPI
 
