@@ -4,6 +4,7 @@ import builtins
 import re
 import typing
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from starloom.runtime.modes import MODES, Mode
@@ -49,6 +50,7 @@ def _modes_in(
     annotation: object, names: Mapping[str, Any], where: str, quoting: int
 ) -> Iterator[Mode]:
     if isinstance(annotation, typing.ForwardRef):
+        names = {**names, **_captured_by(annotation)}
         annotation = annotation.__forward_arg__
     if isinstance(annotation, Mode):
         yield annotation
@@ -67,6 +69,17 @@ def _modes_in(
         parts = annotation if isinstance(annotation, tuple) else typing.get_args(annotation)
         for part in parts:
             yield from _modes_in(part, names, where, quoting)
+
+
+def _captured_by(reference: typing.ForwardRef) -> dict[str, Any]:
+    """From Python 3.14 on, an annotation that names something unknown keeps its other parts."""
+    captured = dict(getattr(reference, "__extra_names__", None) or {})
+    annotate = getattr(getattr(reference, "__owner__", None), "__annotate__", None)
+    if annotate is not None and getattr(annotate, "__closure__", None):
+        for name, cell in zip(annotate.__code__.co_freevars, annotate.__closure__, strict=True):
+            with suppress(ValueError):  # it has no value yet
+                captured[name] = cell.cell_contents
+    return captured
 
 
 def _evaluate(text: str, names: Mapping[str, Any], where: str) -> object:

@@ -1,6 +1,7 @@
 """Matches a call's arguments to a body's parameters, once for each form of call."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -47,6 +48,10 @@ class Plan(NamedTuple):
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
+        if sys.version_info >= (3, 14):  # annotations are lazy, so they may name what is not there
+            from annotationlib import Format
+
+            return inspect.signature(function, annotation_format=Format.FORWARDREF)
         return inspect.signature(function)
     except ValueError:  # many functions written in C
         return _ANY_ARGUMENTS
