@@ -1,13 +1,16 @@
 import os
 import signal
+import sys
 
 import pytest
+from outside import GIL_IS_OFF, TURN_THE_GIL_ON
 
 import starloom as sl
 
 # A background job inherits an ignored Ctrl-C, and would pass that on to the tests' children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # read when OpenCL first loads
+sys.modules.update(dict.fromkeys(TURN_THE_GIL_ON))
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +19,13 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("STARLOOM_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=GIL_IS_OFF)
+def _gil_stays_off():
+    was_on = sys._is_gil_enabled()
+    yield
+    assert was_on or not sys._is_gil_enabled(), "this test turned the GIL on"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from outside import skip_if_it_needs_the_gil
 
 import starloom as sl
 from starloom.devices import discovery
@@ -14,6 +15,8 @@ EVERYWHERE = ("cpu", "cuda", "opencl")
 
 def require(kind):
     """The number of devices of this kind. STARLOOM_TEST_DEVICES names kinds that must exist."""
+    if kind == "opencl":
+        skip_if_it_needs_the_gil("pyopencl")
     if not discovery.exists(kind):
         assert kind not in os.environ.get("STARLOOM_TEST_DEVICES", ""), f"no {kind} device"
         pytest.skip(f"no {kind} device")

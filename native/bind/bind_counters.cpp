@@ -6,7 +6,7 @@
 namespace starloom {
 
 void bind_counters(nb::module_& module) {
-    nb::class_<CounterProbe>(module, "CounterProbe")
+    LockedClass<CounterProbe>(module, "CounterProbe")
         .def("__init__",
              [](CounterProbe* self, nb::list packed_groups, int workers) {
                  std::vector<CounterProbe::Group> groups;

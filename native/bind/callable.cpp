@@ -31,7 +31,7 @@ std::unique_ptr<Plan> to_plan(nb::handle description) {
 }
 
 PyObject* call(PyObject* self, PyObject* args, PyObject* kwargs) {
-    return translate_errors([&] { return dispatch(self, args, kwargs, nullptr); });
+    return from_python([&] { return dispatch(self, args, kwargs, nullptr); });
 }
 
 template <class Visit>
@@ -139,7 +139,7 @@ void bind_callable(nb::module_& module) {
                                   {Py_tp_clear, reinterpret_cast<void*>(clear)},
                                   {0, nullptr}};
     using namespace nb::literals;
-    nb::class_<Callable>(module, "Callable", nb::type_slots(slots))
+    LockedClass<Callable>(module, "Callable", nb::type_slots(slots))
         .def(
             "__init__",
             [](Callable* self, nb::str name, nb::object planner, uintptr_t address,

@@ -11,11 +11,12 @@ class Contexts {
   public:
     nb::object snapshot() {
         nb::object current = checked(PyContext_CopyCurrent());
-        if (!latest_ || variables_of(current) != variables_of(latest_)) latest_ = current;
-        return latest_;
+        if (latest_ && variables_of(current) == variables_of(latest_)) return latest_;
+        latest_ = current;  // dropping the old one may let another thread replace this one
+        return current;
     }
 
-    void clear() { latest_.reset(); }
+    void clear() { drop(latest_); }
 
   private:
     // A context that was never entered refers to one object: its immutable map of variables.

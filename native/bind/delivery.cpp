@@ -6,6 +6,7 @@
 #include "bind/devices.hpp"
 #include "bind/foreign.hpp"
 #include "bind/reductions.hpp"
+#include "bind/references.hpp"
 #include "bind/scanner.hpp"
 
 namespace starloom {
@@ -96,7 +97,7 @@ nb::object Delivery::private_copy_or_self(const Leaf& leaf, int place) {
 
 nb::object Delivery::resolve_on_host(const Leaf& leaf, int depth) {
     // A slice made for this call alone can be locked as it is, which saves making a view.
-    const bool ours_alone = depth == 0 && Py_REFCNT(leaf.array) == 1;
+    const bool ours_alone = depth == 0 && has_one_reference(leaf.object());
     const Mode mode = leaf.parameter->mode;
     nb::object delivered = private_copy_or_self(leaf, kHost);
     if (devices_) devices_->fetch(as_array(delivered), mode);
@@ -186,17 +187,26 @@ nb::object Delivery::detach_within(nb::handle object, int depth, int64_t& array_
         const Layout layout = Layout::of(view_of(array));
         for (PyArrayObject* argument : arrays_) {
             if (argument == array || overlap(layout, Layout::of(view_of(argument)))) {
-                return object.attr("copy")("K");
+                nb::object copy = object.attr("copy")("K");
+                disown_array(copy);
+                return copy;
             }
         }
+        disown_array(object);
     } else if (is_container(object) && !(too_deep |= depth >= kMaxNesting)) {
         // Giving up everywhere at once keeps a cyclic result from taking exponential time.
-        return map_items(object, [&](nb::handle item) {
+        const int64_t bytes_before = array_bytes;
+        nb::object detached = map_items(object, [&](nb::handle item) {
             return detach_within(item, depth + 1, array_bytes, too_deep);
         });
+        if (array_bytes != bytes_before) disown(detached);
+        return detached;
     } else if (worker_) {
         nb::object on_host = worker_.attr("bring_home")(object);
-        if (PyArrayObject* brought = as_array(on_host)) array_bytes += PyArray_NBYTES(brought);
+        if (PyArrayObject* brought = as_array(on_host)) {
+            array_bytes += PyArray_NBYTES(brought);
+            disown_array(on_host);
+        }
         return on_host;
     }
     return nb::borrow(object);

@@ -9,10 +9,9 @@ namespace starloom {
 // and null if it is no array. See starloom.runtime.foreign.
 inline nb::object adopt(nb::handle object) {
     if (Py_IS_TYPE(object.ptr(), resident_type)) return nb::borrow(object);
-    static PyObject* markers[] = {PyUnicode_InternFromString("__dlpack__"),
-                                  PyUnicode_InternFromString("with_queue")};
-    for (PyObject* marker : markers) {
-        if (!_PyType_Lookup(Py_TYPE(object.ptr()), marker)) continue;
+    static Name markers[] = {"__dlpack__", "with_queue"};
+    for (Name& marker : markers) {
+        if (!_PyType_Lookup(Py_TYPE(object.ptr()), marker.get())) continue;
         nb::object adopted = hook("adopt")(object);
         return adopted.is_none() ? nb::object() : adopted;
     }

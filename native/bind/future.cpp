@@ -3,6 +3,7 @@
 #include <structmember.h>
 
 #include "bind/job.hpp"
+#include "bind/references.hpp"
 #include "bind/session.hpp"
 
 namespace starloom {
@@ -18,6 +19,7 @@ void track(Future& future) {
 }
 
 void call_back(nb::handle callback, Future& future) {
+    Unlocked parallel;
     PyObject* result =
         stop_here_at_shutdown([&] { return PyObject_CallOneArg(callback.ptr(), &future.ob_base); });
     if (!result) PyErr_WriteUnraisable(callback.ptr());
@@ -32,6 +34,12 @@ std::optional<double> parse_timeout(PyObject* args, PyObject* kwargs) {
     }
     if (timeout == Py_None) return {};
     return PyFloat_AS_DOUBLE(checked(PyNumber_Float(timeout)).ptr());
+}
+
+Future& inquired(PyObject* object) {
+    Future& future = self_of(object);
+    if (future.session && future.session->on_inquiry) nb::object(future.session->on_inquiry)();
+    return future;
 }
 
 void wait_for_program(Future& future, std::optional<double> timeout_s) {
@@ -54,8 +62,8 @@ nb::object outcome(Future& future, std::optional<double> timeout_s) {
 }
 
 PyObject* result(PyObject* self, PyObject* args, PyObject* kwargs) {
-    return translate_errors([&] {
-        Future& future = self_of(self);
+    return from_python([&] {
+        Future& future = inquired(self);
         std::optional<double> timeout_s = parse_timeout(args, kwargs);
         nb::object exception = outcome(future, timeout_s);
         if (!exception.is_none()) raise(exception);
@@ -65,12 +73,17 @@ PyObject* result(PyObject* self, PyObject* args, PyObject* kwargs) {
 }
 
 PyObject* exception(PyObject* self, PyObject* args, PyObject* kwargs) {
-    return translate_errors([&] { return outcome(self_of(self), parse_timeout(args, kwargs)); });
+    return from_python([&] { return outcome(inquired(self), parse_timeout(args, kwargs)); });
+}
+
+PyObject* wait_quietly(PyObject* self, PyObject* args, PyObject* kwargs) {
+    return from_python(
+        [&] { return self_of(self).wait(parse_timeout(args, kwargs)), nb::bool_(true); });
 }
 
 PyObject* done(PyObject* self, PyObject*) {
-    return translate_errors([&] {
-        Future& future = self_of(self);
+    return from_python([&] {
+        Future& future = inquired(self);
         // Virtual time stands still until the program waits, so it could poll for ever.
         if (!future.done() && future.session->simulator()) wait_for_program(future, {});
         return nb::bool_(future.done());
@@ -78,11 +91,12 @@ PyObject* done(PyObject* self, PyObject*) {
 }
 
 PyObject* cancelled(PyObject* self, PyObject*) {
+    Locked lock;
     return PyBool_FromLong(self_of(self).state == State::Cancelled);
 }
 
 PyObject* cancel(PyObject* self, PyObject*) {
-    return translate_errors([&] {
+    return from_python([&] {
         Future& future = self_of(self);
         if (!future.done()) future.session->cancel(future);
         return nb::bool_(future.state == State::Cancelled);
@@ -90,8 +104,8 @@ PyObject* cancel(PyObject* self, PyObject*) {
 }
 
 PyObject* add_done_callback(PyObject* self, PyObject* callback) {
-    return translate_errors([&] {
-        Future& future = self_of(self);
+    return from_python([&] {
+        Future& future = inquired(self);
         if (!PyCallable_Check(callback)) {
             PyErr_Format(PyExc_TypeError, "a done callback must be callable, not %R", callback);
             throw nb::python_error();
@@ -110,12 +124,17 @@ PyObject* add_done_callback(PyObject* self, PyObject* callback) {
     });
 }
 
+PyObject* outcome_so_far(PyObject* self, void*) {
+    Locked lock;
+    return Py_NewRef(self_of(self).value ? self_of(self).value : Py_None);
+}
+
 PyObject* await(PyObject* self) {
-    return translate_errors([&] { return hook("await_future")(nb::handle(self)); });
+    return from_python([&] { return hook("await_future")(nb::handle(self)); });
 }
 
 PyObject* repr(PyObject* self) {
-    return translate_errors([&] {
+    return from_python([&] {
         static const char* names[] = {"pending", "done", "failed", "skipped", "cancelled"};
         self_of(self).done();
         const char* state = names[static_cast<int>(self_of(self).state)];
@@ -127,6 +146,24 @@ PyObject* repr(PyObject* self) {
 int refuse_truth_value(PyObject*) {
     PyErr_SetString(PyExc_TypeError, "a Future has no truth value; test its result() instead");
     return -1;
+}
+
+// And `if residual(x) == 0:` always false.
+PyObject* compare(PyObject*, PyObject* other, int operation) {
+    if (!as_array(other) && !PyNumber_Check(other)) Py_RETURN_NOTIMPLEMENTED;
+    if (operation != Py_EQ && operation != Py_NE) Py_RETURN_NOTIMPLEMENTED;
+    PyErr_SetString(PyExc_TypeError,
+                    "a Future can't be compared with a value; compare its result() instead");
+    return nullptr;
+}
+
+Py_hash_t hash(PyObject* self) { return PyBaseObject_Type.tp_hash(self); }
+
+PyObject* to_array(PyObject* self, PyObject* args, PyObject* kwargs) {
+    return from_python([&] {
+        return checked(PyObject_Call(
+            checked(PyMethod_New(hook("future_as_array").ptr(), self)).ptr(), args, kwargs));
+    });
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -169,6 +206,7 @@ nb::object new_future() {
     PyObject header = future->ob_base;
     *future = {};
     future->ob_base = header;
+    disown(future->object());
     return nb::steal(future->object());
 }
 
@@ -221,18 +259,23 @@ void bind_future(nb::module_& module) {
          "Cancel the task unless it has started, and return whether it is cancelled."},
         {"add_done_callback", add_done_callback, METH_O,
          "Call a function with this future once it is done."},
+        {"_wait", method(wait_quietly), METH_VARARGS | METH_KEYWORDS, nullptr},
+        {"__array__", method(to_array), METH_VARARGS | METH_KEYWORDS, nullptr},
         {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, nullptr},
         {}};
     static PyMemberDef members[] = {
         {"_origin", T_LONGLONG, offsetof(Future, origin), 0, nullptr},
-        {"_outcome", T_OBJECT, offsetof(Future, value), READONLY, nullptr},
         {"__weaklistoffset__", T_PYSSIZET, offsetof(Future, weak_references), READONLY, nullptr},
         {}};
+    static PyGetSetDef properties[] = {{"_outcome", outcome_so_far, nullptr, nullptr, nullptr}, {}};
     PyType_Slot slots[] = {{Py_tp_doc, const_cast<char*>("The outcome of one call to a task.")},
                            {Py_tp_methods, methods},
                            {Py_tp_members, members},
+                           {Py_tp_getset, properties},
                            {Py_am_await, reinterpret_cast<void*>(await)},
                            {Py_nb_bool, reinterpret_cast<void*>(refuse_truth_value)},
+                           {Py_tp_richcompare, reinterpret_cast<void*>(compare)},
+                           {Py_tp_hash, reinterpret_cast<void*>(hash)},
                            {Py_tp_repr, reinterpret_cast<void*>(repr)},
                            {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                            {Py_tp_clear, reinterpret_cast<void*>(clear)},

@@ -30,7 +30,7 @@ class GilSharing {
     }
 
     void after_submission(const Executor& executor) {
-        if (long_votes_ < kMaxVotes / 2) return;
+        if (long_votes_ < kMaxVotes / 2 || !holds_gil()) return;
         const bool worker_waits = executor.interpreter_waiters() > 0;
         if (!worker_waits && !bodies_running_) return;
         // A worker that waits inside a body can't be seen, so step aside as often as one may.

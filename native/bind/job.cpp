@@ -2,6 +2,7 @@
 
 #include "bind/delivery.hpp"
 #include "bind/marshal.hpp"
+#include "bind/references.hpp"
 #include "bind/scanner.hpp"
 #include "engine/pool.hpp"
 #include "exec/stopwatch.hpp"
@@ -46,7 +47,11 @@ nb::object run_inline_on_device(const Call& call) {
     }
     nb::handle function =
         call.callable.body->functions[call.callable.body->first_of_kind[current_kind]];
-    return done_future(checked(call_planned(function, call.plan, values.begin())));
+    PyObject* returned = [&] {
+        Unlocked parallel;
+        return call_planned(function, call.plan, values.begin());
+    }();
+    return done_future(checked(returned));
 }
 
 }  // namespace
@@ -60,8 +65,17 @@ Job::~Job() {
     for (Argument& argument : arguments) Py_DECREF(argument.object);
 }
 
+// The job may be retired as soon as this calls into Python.
 nb::object Job::site() const {
-    return hook("describe_site")(body->name, code ? code : nb::none(), instruction);
+    const nb::object name = body->name, where = code ? code : nb::none();
+    const int offset = instruction;
+    return hook("describe_site")(name, where, offset);
+}
+
+void Job::share_references() const {
+    share_reference(callable);
+    for (const Argument& argument : arguments) share_reference(argument.object);
+    for (const nb::object& object : kept) share_reference(object);
 }
 
 PyObject* Job::obstacle() const {
@@ -132,13 +146,16 @@ nb::object Job::call_body(nb::handle function, Delivery& delivery, int64_t& resu
     nb::object own_context = context ? checked(PyContext_Copy(context.ptr())) : nb::object();
     if (context && PyContext_Enter(own_context.ptr()) < 0) throw nb::python_error();
     PyObject* returned = [&] {
+        Unlocked parallel;
         Stopwatch stopwatch(current_kind == kCpuKind ? this : nullptr);
         return call_planned(function, *plan, values.begin());
     }();
     if (context) PyContext_Exit(own_context.ptr());
     nb::object value = checked(returned);
     delivery.finish();
-    return is_scalar(value) ? value : delivery.detach(value, result_bytes);
+    if (!is_scalar(value)) value = delivery.detach(value, result_bytes);
+    share_reference(value);
+    return value;
 }
 
 bool Job::invoke_native() noexcept {

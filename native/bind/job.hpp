@@ -81,6 +81,8 @@ struct Job : Work {
 
     Future& future() const { return *reinterpret_cast<Future*>(future_object.ptr()); }
     nb::object site() const;
+    // Before it goes to a worker; see references.hpp.
+    void share_references() const;
     // The cause of whatever keeps it from running, or null. Needs no GIL.
     PyObject* obstacle() const;
     void report_skip() const;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -12,13 +13,22 @@ namespace starloom {
 
 class Lifetimes {
   public:
-    explicit Lifetimes(std::function<void(const Layout&)> freed)
-        : on_death_(nb::cpp_function([this, freed](nb::handle reference) {
-              const Watched watched = std::move(by_reference_.extract(reference.ptr()).mapped());
-              owners_.erase(watched.owner);
-              if (last_ == watched.owner) last_ = nullptr;
-              freed(watched.memory);
-          })) {}
+    // An array may be dying on another thread just as the last reference to this goes.
+    static std::shared_ptr<Lifetimes> make(std::function<void(const Layout&)> freed) {
+        auto made = std::make_shared<Lifetimes>();
+        made->on_death_ = nb::cpp_function(
+            [weak = std::weak_ptr(made), freed](nb::handle reference) {
+                const std::shared_ptr<Lifetimes> self = weak.lock();
+                if (!self) return;
+                const auto entry = self->by_reference_.extract(reference.ptr());
+                const Watched& watched = entry.mapped();
+                self->owners_.erase(watched.owner);
+                if (self->last_ == watched.owner) self->last_ = nullptr;
+                freed(watched.memory);
+            },
+            locked);
+        return made;
+    }
 
     void watch(const Job& job) {
         for (const Job::BufferUse& use : job.buffers) {

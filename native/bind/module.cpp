@@ -21,7 +21,7 @@ struct Ticket {
 };
 
 void bind_cluster_support(nb::module_& module) {
-    nb::class_<Ticket>(module, "Ticket")
+    LockedClass<Ticket>(module, "Ticket")
         .def(
             "finish",
             [](Ticket& self, nb::handle error, nb::handle result, nb::handle cause) {
@@ -30,7 +30,7 @@ void bind_cluster_support(nb::module_& module) {
             },
             "error"_a = nb::none(), "result"_a = nb::none(), "cause"_a = nb::none());
     module.def("running_id", Session::running_id);
-    module.def("defer", [] { return Ticket{Session::defer()}; });
+    module.def("defer", [] { return Ticket{Session::defer()}; }, locked);
     module.def(
         "settled_future",
         [](nb::object value, nb::object cause) {
@@ -40,7 +40,7 @@ void bind_cluster_support(nb::module_& module) {
                                    good ? nb::object() : cause);
             return future;
         },
-        "value"_a.none(), "cause"_a = nb::none());
+        "value"_a.none(), "cause"_a = nb::none(), locked);
 }
 
 const Simulator& require_simulator(Session& session) {
@@ -49,7 +49,7 @@ const Simulator& require_simulator(Session& session) {
 }
 
 void bind_session(nb::module_& module) {
-    nb::class_<Lease>(module, "Lease")
+    LockedClass<Lease>(module, "Lease")
         .def_ro("value", &Lease::value)
         .def_ro("arrays", &Lease::arrays)
         .def("release", [](Lease& self) {
@@ -57,7 +57,7 @@ void bind_session(nb::module_& module) {
             self.value = nb::none();
         });
 
-    nb::class_<Session>(module, "Session")
+    LockedClass<Session>(module, "Session")
         .def(nb::init<nb::handle>())
         .def("land", &Session::land, "tokens"_a, "error"_a.none(), "seconds"_a, "typical"_a)
         .def("note_evicted",
@@ -106,6 +106,13 @@ void bind_session(nb::module_& module) {
                 self.router = router.is_none() ? nb::object() : router;
             },
             nb::for_setter("router"_a.none()))
+        .def_prop_rw(
+            "on_inquiry",
+            [](Session& self) { return self.on_inquiry ? self.on_inquiry : nb::none(); },
+            [](Session& self, nb::object function) {
+                self.on_inquiry = function.is_none() ? nb::object() : function;
+            },
+            nb::for_setter("function"_a.none()))
         .def("set_poll", &Session::set_poll, "poll"_a.none())
         .def(
             "submit_here",
@@ -135,11 +142,19 @@ void bind_session(nb::module_& module) {
             return nb::make_tuple(counts.submitted, counts.finished, counts.ran, counts.makespan_s);
         });
 
-    module.def("active_session", [] {
-        Session* session = Session::active();
-        return session ? nb::borrow(session->object()) : nb::none();
-    });
+    module.def(
+        "active_session",
+        [] {
+            Session* session = Session::active();
+            return session ? nb::borrow(session->object()) : nb::none();
+        },
+        locked);
     module.def("in_task", in_task);
+    module.def("call_as", [](int kind, nb::callable function) {
+        if (kind < 0 || kind >= kKindCount) throw nb::index_error();
+        InsideTask inside(kind);
+        return function();
+    });
     module.def("running_worker", Session::running_worker);
 }
 
@@ -149,7 +164,7 @@ PyArrayObject* require_array(nb::handle object) {
 }
 
 void bind_offload(nb::module_& module) {
-    nb::class_<Streak>(module, "Streak")
+    LockedClass<Streak>(module, "Streak")
         .def(nb::init<>())
         .def_rw("time_all", &Streak::time_all)
         .def_rw("budget", &Streak::budget)
@@ -163,7 +178,7 @@ void bind_offload(nb::module_& module) {
             self.offer(require_array(array), device_array, replica, writable);
         });
 
-    nb::class_<Directory>(module, "Directory")
+    LockedClass<Directory>(module, "Directory")
         .def(nb::init<>())
         .def("add",
              [](Directory& self, nb::handle array) {
@@ -177,16 +192,19 @@ void bind_offload(nb::module_& module) {
 }
 
 void bind_kernels(nb::module_& module) {
-    module.def("tile_kernels", [](nb::callable address_of) {
-        use_blas([&](const char* name) {
-            return reinterpret_cast<void*>(nb::cast<uintptr_t>(address_of(name)));
-        });
-        nb::dict kernels;
-        for (const TileKernel& kernel : tile_kernels()) {
-            kernels[kernel.name] = nb::capsule(kernel.function, kernel.prototype);
-        }
-        return kernels;
-    });
+    module.def(
+        "tile_kernels",
+        [](nb::callable address_of) {
+            use_blas([&](const char* name) {
+                return reinterpret_cast<void*>(nb::cast<uintptr_t>(address_of(name)));
+            });
+            nb::dict kernels;
+            for (const TileKernel& kernel : tile_kernels()) {
+                kernels[kernel.name] = nb::capsule(kernel.function, kernel.prototype);
+            }
+            return kernels;
+        },
+        locked);
 }
 
 }  // namespace
@@ -197,6 +215,7 @@ NB_MODULE(_core, module) {
     nb::set_leak_warnings(false);
     pthread_atfork(nullptr, nullptr, Session::note_fork);
 
+    module.attr("state_lock") = make_state_lock();
     module.def("install",
                [](nb::object python_side, nb::type_object data, nb::type_object resident) {
                    resident_type = reinterpret_cast<PyTypeObject*>(resident.release().ptr());
@@ -213,6 +232,7 @@ NB_MODULE(_core, module) {
     bind_kernels(module);
     bind_counters(module);
     bind_replay(module);
-    module.def("implementation_of",
-               [](Callable& task, size_t index) { return task.body->functions.at(index); });
+    module.def(
+        "implementation_of",
+        [](Callable& task, size_t index) { return task.body->functions.at(index); }, locked);
 }

@@ -1,5 +1,5 @@
 // What every binding file needs from Python and NumPy. Unless a comment says otherwise, all state
-// in this folder is guarded by the GIL.
+// in this folder is guarded by the GIL, which in a free-threaded build means the state lock.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -13,11 +13,10 @@
 #include <numpy/arrayobject.h>
 #include <unistd.h>
 
+#include "bind/locking.hpp"
 #include "engine/layout.hpp"
 
 namespace starloom {
-
-namespace nb = nanobind;
 
 // The parts that are written in Python: starloom.runtime.hooks.
 inline PyObject* hooks = nullptr;
@@ -37,7 +36,23 @@ inline nb::object checked(PyObject* result) {
     return nb::steal(result);
 }
 
-// The boundary of a function that CPython calls directly.
+// Unlike `reset`, it empties the field before another thread can get in.
+inline void drop(nb::object& field) { field = nb::object(); }
+
+// For a name on the per-task path. A static's own initialisation would hold a lock meanwhile.
+class Name {
+  public:
+    constexpr Name(const char* text) : text_(text) {}
+    PyObject* get() {
+        if (!interned_) interned_ = checked(PyUnicode_InternFromString(text_)).release().ptr();
+        return interned_;
+    }
+
+  private:
+    const char* text_;
+    PyObject* interned_ = nullptr;
+};
+
 template <class Body>
 PyObject* translate_errors(Body&& body) {
     try {
@@ -50,6 +65,13 @@ PyObject* translate_errors(Body&& body) {
         PyErr_SetString(PyExc_RuntimeError, error.what());
     }
     return nullptr;
+}
+
+// The boundary of a function that CPython calls directly.
+template <class Body>
+PyObject* from_python(Body&& body) {
+    Locked lock;
+    return translate_errors(body);
 }
 
 // Runs `step`, and returns the exception that it raised, if any.

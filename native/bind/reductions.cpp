@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bind/devices.hpp"
+#include "bind/references.hpp"
 
 namespace starloom {
 namespace {
@@ -30,6 +31,7 @@ nb::object Reductions::private_copy(const Job& job, const Leaf& leaf, int place)
     }
     nb::object original = nb::borrow(leaf.object());
     nb::object array = reduction.attr("_start")(original);
+    disown_array(array);
     copies_[group].push_back({original, array, nb::borrow(reduction), &job, place});
     return array;
 }
@@ -50,6 +52,7 @@ void Reductions::leave(const Job& job, Executor& executor, const Devices& device
     for (Copy& copy : complete) {
         devices.fetch(as_array(copy.array), Mode::InOut);
         devices.fetch(as_array(copy.target), Mode::InOut);
+        Unlocked parallel;
         copy.reduction.attr("_combine")(copy.target, copy.array);
     }
 }

@@ -2,6 +2,7 @@
 
 #include "bind/containers.hpp"
 #include "bind/foreign.hpp"
+#include "bind/references.hpp"
 #include "bind/session.hpp"
 
 namespace starloom {
@@ -88,6 +89,7 @@ void Scanner::add_array(PyArrayObject* array, const Parameter& parameter, int de
         job_.written.push_back(object);
     }
     if (depth) job_.kept.push_back(nb::borrow(object));
+    if (session_) disown_array(object);
     Access& access = accesses_.emplace_back();
     access.layout = Layout::of(view_of(array));
     access.mode = parameter.mode;
@@ -124,6 +126,7 @@ nb::object Scanner::scan_container(nb::handle container, const Parameter& parame
             return shared ? nb::borrow(item) : kept;
         },
         copy);
+    if (session_ && found_ != found_before) disown(result);
     if (!result.is(container)) job_.copied_containers.emplace_back(result, &parameter);
     return result;
 }

@@ -34,7 +34,7 @@ Session::Session(nb::handle setup)
         recorder_ = std::make_unique<Recorder>(traces);
     instruments_.thread_times = traces;
     if (traces || simulator_) {
-        lifetimes_ = std::make_unique<Lifetimes>([this](const Layout& memory) { forget(memory); });
+        lifetimes_ = Lifetimes::make([this](const Layout& memory) { forget(memory); });
     }
 
     executor_ = std::make_unique<Executor>(*this, platform_, *policy_, recorder_.get());
@@ -128,9 +128,10 @@ void Session::close(bool cancel, bool at_exit) {
     contexts_.clear();
     profiles_.close();
     lifetimes_.reset();
-    decide_.reset();
-    router.reset();
-    poll_.reset();
+    drop(decide_);
+    drop(router);
+    drop(on_inquiry);
+    drop(poll_);
 }
 
 void Session::wait_until_closed() {

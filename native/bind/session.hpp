@@ -27,7 +27,10 @@ class Lease {
     // is.
     Lease(Session& session, nb::handle data, const Parameter& parameter, bool checked,
           std::optional<double> timeout_s = {});
-    ~Lease() { release(); }
+    ~Lease() {
+        Locked lock;
+        release();
+    }
     void release();
 
     nb::object value;
@@ -133,7 +136,8 @@ class Session final : public Host {
     size_t run_internal();
     void set_poll(nb::object poll);
     void poll() override;
-    nb::object router;  // gets every call, if set
+    nb::object router;      // gets every call, if set
+    nb::object on_inquiry;  // if set, called before the program learns how a task stands
 
   private:
     class Thread;
@@ -199,7 +203,7 @@ class Session final : public Host {
     std::vector<nb::object> site_code_;
     nb::list new_sites_;
     std::vector<int64_t> device_busy_until_;  // by place
-    std::unique_ptr<Lifetimes> lifetimes_;
+    std::shared_ptr<Lifetimes> lifetimes_;
     std::shared_ptr<Probe> probe_;
     Instruments instruments_;
     nb::object decide_;

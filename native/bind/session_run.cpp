@@ -14,9 +14,10 @@ using State = Future::State;
 
 class Session::Thread final : public Host::Interpreter {
   public:
-    Thread() : ticket_(PyGILState_Ensure()), state_(PyEval_SaveThread()) {}
+    Thread() : ticket_(PyGILState_Ensure()), lock_(std::in_place), state_(PyEval_SaveThread()) {}
     ~Thread() override {
         set_locked(true);
+        lock_.reset();
         PyGILState_Release(ticket_);
     }
 
@@ -25,6 +26,7 @@ class Session::Thread final : public Host::Interpreter {
     void unlock() override { PyEval_SaveThread(); }
 
     PyGILState_STATE ticket_;
+    std::optional<Locked> lock_;  // so it holds the state lock whenever it is attached
     PyThreadState* state_;
 };
 

@@ -84,10 +84,13 @@ void Session::overlap(nb::list arrays, nb::list pairs) {
 }
 
 void bind_replay(nb::module_& module) {
-    module.def("overlap_in_simulation", [](Session& session, nb::list arrays, nb::list pairs) {
-        if (!session.simulator()) throw std::runtime_error("this run is not simulated");
-        session.overlap(arrays, pairs);
-    });
+    module.def(
+        "overlap_in_simulation",
+        [](Session& session, nb::list arrays, nb::list pairs) {
+            if (!session.simulator()) throw std::runtime_error("this run is not simulated");
+            session.overlap(arrays, pairs);
+        },
+        locked);
 }
 
 }  // namespace starloom

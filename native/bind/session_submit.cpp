@@ -46,7 +46,7 @@ nb::object Session::submit(const Call& call) {
     job->pinned_implementation = call.callable.pinned_implementation;
     if (job->counted) job->profile = &profiles_.of(*job, !job->binds_late || simulator_);
     if (recorder_) job->site_number = site_of(*job);
-    if (lifetimes_) lifetimes_->watch(*job);
+    if (lifetimes_) std::shared_ptr(lifetimes_)->watch(*job);
     if (simulator_) {
         prepare_simulated(*job, platform_.nodes > 1 ? scanner.owner() : 0);
     } else if (!job->body->address || job->body->has_cpu_choice ||
@@ -60,8 +60,10 @@ nb::object Session::submit(const Call& call) {
     }
     if (closed_) return {};
     scanner.commit();
+    if (closed_) return {};
 
-    // No Python runs from here to the submission, so no other thread can retire these jobs.
+    // No other thread gets in from here to the submission, so none can retire these jobs.
+    job->share_references();
     SmallVector<Task*, 4> after;
     for (Future* needed : job->needs) {
         if (needed->job && needed->session == this) after.push_back(needed->job);
@@ -122,7 +124,8 @@ void Session::make_room() {
 
 void Session::cancel(Future& future) {
     Executor& executor = usable_executor();
-    nb::object cause = hook("cancellation")(future.job->site());
+    nb::object site = future.job->site();
+    nb::object cause = hook("cancellation")(site);
     if (future.done() || !executor.cancel(*future.job)) return;
     future.set(Future::State::Cancelled, nb::none(), cause);
     future.run_callbacks();

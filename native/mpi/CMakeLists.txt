@@ -1,5 +1,5 @@
 # What runs for each call and each message. It reaches MPI through mpi4py, so it links against none.
-nanobind_add_module(_ranks NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_ranks FREE_THREADED NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
                     directory.cpp mailbox.cpp module.cpp router.cpp uses.cpp wire.cpp)
 target_compile_options(_ranks PRIVATE ${warnings})
 target_link_libraries(_ranks PRIVATE engine Python::NumPy)

@@ -11,6 +11,7 @@ constexpr int64_t kMostCopiesPerRank = 16384;
 }  // namespace
 
 Datum::~Datum() {
+    Locked lock;
     if (!copies.empty()) directory->forget_dead(*this);
 }
 

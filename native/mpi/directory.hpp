@@ -63,7 +63,10 @@ class Directory {
 
     explicit Directory(const std::vector<int64_t>& budgets);
     Directory(const Directory&) = delete;
-    ~Directory() { clear(); }
+    ~Directory() {
+        Locked lock;
+        clear();
+    }
 
     // Makes it the most recently used, and safe from eviction during this call.
     Copy* touch(Datum& datum, int rank, uint64_t call);

@@ -19,8 +19,8 @@ PyArrayObject* contiguous(nb::handle object) {
 }
 
 void finish(nb::handle ticket, nb::handle result) {
-    static PyObject* name = PyUnicode_InternFromString("finish");
-    result ? ticket.attr(name)("result"_a = result) : ticket.attr(name)();
+    static Name name("finish");
+    result ? ticket.attr(name.get())("result"_a = result) : ticket.attr(name.get())();
 }
 
 }  // namespace

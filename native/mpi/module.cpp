@@ -12,18 +12,22 @@ NB_MODULE(_ranks, module) {
     if (_import_array() < 0) throw nb::python_error();
     nb::set_leak_warnings(false);
 
-    module.def("install", [](nb::object python_side, nb::type_object data, nb::type_object future) {
-        hooks = python_side.release().ptr();
-        data_type = reinterpret_cast<PyTypeObject*>(data.release().ptr());
-        future_type = reinterpret_cast<PyTypeObject*>(future.release().ptr());
-        learn_data_layout();
-    });
+    module.def(
+        "install",
+        [](nb::object python_side, nb::type_object data, nb::type_object future, nb::handle lock) {
+            use_state_lock(lock);
+            hooks = python_side.release().ptr();
+            data_type = reinterpret_cast<PyTypeObject*>(data.release().ptr());
+            future_type = reinterpret_cast<PyTypeObject*>(future.release().ptr());
+            learn_data_layout();
+        },
+        "hooks"_a, "data"_a, "future"_a, "lock"_a.none());
     module.attr("EVERYWHERE") = kEverywhere;
     module.attr("NOWHERE") = kNowhere;
     module.def("home_of", home_of);
     module.def("call_of", [](int64_t origin) { return origin >> kRankBits; });
 
-    nb::class_<Mailbox>(module, "Mailbox")
+    LockedClass<Mailbox>(module, "Mailbox")
         .def(nb::init<nb::object, int64_t, nb::object, nb::object>(), "comm"_a, "chunk_bytes"_a,
              "trace"_a.none(), "on_note"_a)
         .def("send", &Mailbox::send)
@@ -42,7 +46,7 @@ NB_MODULE(_ranks, module) {
         .def_rw("troubled", &Mailbox::troubled);
 
     nb::class_<Datum>(module, "Datum");
-    nb::class_<Router>(module, "Router")
+    LockedClass<Router>(module, "Router")
         .def(nb::init<int, const std::vector<int64_t>&, nb::object>())
         .def("__call__", &Router::route, "task"_a, "args"_a, "kwargs"_a.none())
         .def("perform", &Router::perform, "name"_a, "site"_a, "rank"_a, "values"_a, "modes"_a,

@@ -19,10 +19,10 @@ nb::handle item(nb::handle tuple, Py_ssize_t i) { return PyTuple_GET_ITEM(tuple.
 
 // How a task's arguments are used when it is called in this way.
 nb::object form_of(nb::handle task, nb::handle args, nb::handle kwargs) {
-    static PyObject* attribute = PyUnicode_InternFromString("_forms");
+    static Name attribute("_forms");
     nb::object key = nb::int_(PyTuple_GET_SIZE(args.ptr()));
     if (kwargs) key = nb::make_tuple(key, checked(PySequence_Tuple(kwargs.ptr())));
-    if (nb::object forms = nb::steal(PyObject_GetAttr(task.ptr(), attribute))) {
+    if (nb::object forms = nb::steal(PyObject_GetAttr(task.ptr(), attribute.get()))) {
         if (PyObject* form = PyDict_GetItem(forms.ptr(), key.ptr())) return nb::borrow(form);
     }
     PyErr_Clear();
@@ -35,7 +35,7 @@ nb::object form_of(nb::handle task, nb::handle args, nb::handle kwargs) {
 class Router::Turn {
   public:
     explicit Turn(Router& router) : router_(router) {
-        if (router.refusal_) raise(router.refusal_());
+        if (nb::object refusal = router.refusal_) raise(refusal());
         if (router.busy_) raise(hook("concurrent_calls")());
         router.busy_ = true;
     }
@@ -313,7 +313,7 @@ void Router::close() {
         nb::inst_ptr<Datum>(nb::getattr(data, "_state"))->partial.reset();
     }
     std::ignore = std::exchange(directory_.released, {});
-    for (nb::object* held : {&mover_, &send_, &receive_, &spares_}) held->reset();
+    for (nb::object* held : {&mover_, &send_, &receive_, &spares_}) drop(*held);
     stop(hook("closed"));
 }
 

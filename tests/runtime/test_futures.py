@@ -149,3 +149,30 @@ def test_await_leaves_the_event_loop_free(rt):
 def test_a_future_has_no_truth_value():
     with pytest.raises(TypeError, match="result"):
         bool(call(bool))
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda future: future == 0,
+        lambda future: 0.5 != future,  # noqa: SIM300
+        lambda future: future == np.zeros(2),
+        lambda future: np.zeros(2) == future,
+        np.asarray,
+        lambda future: np.sum([future, future]),
+    ],
+)
+def test_a_future_is_not_taken_for_its_value(misuse):
+    with pytest.raises(TypeError, match="result"):
+        misuse(call(int))
+
+
+def test_futures_are_compared_and_stored_by_identity():
+    first, second = call(int), call(int)
+    assert [None, "", second, first].index(first) == 3
+    assert {first: 1, second: 2}[second] == 2
+    grid = np.array([[first, second]], dtype=object)
+    assert grid.shape == (1, 2)
+    assert grid[0, 1] is second
+    grid[0, 1] = first
+    assert grid[0, 1] is first

@@ -21,10 +21,10 @@ from starloom.mpi.errors import Ending, RankError, Report, summary
 from starloom.mpi.internal import internal_task, program_line
 from starloom.mpi.mover import Mover
 from starloom.runtime import Data, DeadlockError, DependencyError, Future, In, Runtime
-from starloom.runtime.cluster import Session
+from starloom.runtime.cluster import Session, state_lock
 from starloom.runtime.modes import MODES, Reduction, require_mode
 
-_ranks.install(hooks, Data, Future)
+_ranks.install(hooks, Data, Future, state_lock)
 
 # How long a rank that leaves with an exception waits to see whether all do.
 PATIENCE_S = 5.0
@@ -226,7 +226,8 @@ class Cluster:
             if not self.courier.agree(True if troubled else None):
                 return
             # Only now is it certain that the failure behind any rank's trouble has happened.
-            mailbox.troubled &= not all_done
+            if all_done:
+                mailbox.troubled = False
             failed = self._earliest_failure(failures_from)
             troubles: dict[int, _Trouble] = self.courier.agree(
                 _Trouble(

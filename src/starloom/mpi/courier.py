@@ -40,6 +40,7 @@ Round = tuple[int, int]
 class Courier:
     def __init__(self, comm: MPI.Intracomm, session: Session, trace: Any) -> None:
         self.ending: Ending | None = None
+        self._ending_lock = threading.RLock()
         self.closing = False
         self._comm, self._session, self._rank, self._size = comm, session, comm.rank, comm.size
         self._orders: deque[Callable[[], None]] = deque()
@@ -82,8 +83,10 @@ class Courier:
 
     def end(self, ending: Ending) -> None:
         """Stop the run on every rank. Any thread may call it, and the first reason holds."""
-        if self.ending is None:
-            self.ending = ending
+        with self._ending_lock:
+            is_first = self.ending is None
+            self.ending = self.ending or ending
+        if is_first:
             self._router.stop(ending.exception)
             self._verdicts.put(None)
             self._order(self._leave)

@@ -30,6 +30,7 @@ from starloom.runtime._core import Ticket as Ticket
 from starloom.runtime._core import defer as defer
 from starloom.runtime._core import running_id as running_id
 from starloom.runtime._core import settled_future as settled_future
+from starloom.runtime._core import state_lock as state_lock
 
 if TYPE_CHECKING:
     from starloom.runtime.runtime import Runtime

@@ -171,7 +171,7 @@ class RuntimeExecutor(Executor):
             if self._has_ranks or _core.in_task():
                 inner = task(*args, **kwargs)
             else:
-                inner = self._session.submit_here(task, args, kwargs)
+                inner = (self._session.router or self._session.submit_here)(task, args, kwargs)
         except Exception as error:  # such as wrong arguments, which executors report this way
             refused: Future[Any] = Future()
             refused.set_exception(error)

@@ -64,6 +64,8 @@ class Routine:
         finally:
             if runtime._offload:  # the caller may change the inputs now
                 runtime._offload.forget_clean(self.inputs)
+            if runtime._checker:
+                runtime._checker.release(self.inputs)
 
 
 def active_runtime() -> Runtime | None:
