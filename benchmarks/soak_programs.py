@@ -10,6 +10,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.utils import key_split
 from harness import require
 
 import starloom as sl
@@ -228,12 +229,14 @@ def executor(rt: sl.Runtime, rng: Random, kinds: tuple[str, ...]) -> None:
 
 
 def dask_graphs(rt: sl.Runtime | None, rng: Random, kinds: tuple[str, ...]) -> None:
-    x = _numbers(rng, *[rng.randrange(20, 80)] * 2)
-    chunked = da.from_array(x, chunks=rng.randrange(15, 40))
+    side = rng.randrange(20, 80) * rng.choice((1, 1, 1, 20))
+    x = _numbers(rng, side, side)
+    chunked = da.from_array(x, chunks=side // rng.randint(1, 4))
     require((chunked + chunked.T).sum().compute(scheduler=get) == 2 * x.sum(), "a Dask graph")
     with suppress(ZeroDivisionError):
         get({"a": (abs, 0), "b": (abs, 1), "c": (divmod, "b", "a"), "d": (len, "c")}, "d")
         require(False, "a Dask task's failure was not raised")
+    key_split.cache_clear()  # Dask remembers 100,000 keys, which would look like a leak
 
 
 def linalg(rt: sl.Runtime | None, rng: Random, kinds: tuple[str, ...]) -> None:
