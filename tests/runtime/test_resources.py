@@ -2,6 +2,7 @@ import gc
 import os
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -135,6 +136,16 @@ def test_blas_threads_are_limited_inside_tasks_and_restored():
             with sl.Runtime(1):
                 pass
             assert call(blas_threads).result() == {1}
+        assert blas_threads() == {2}
+
+
+def test_blas_threads_are_limited_whichever_thread_opens_the_runtime():
+    def threads_in_a_task():
+        with sl.Runtime(2):
+            return call(blas_threads).result()
+
+    with threadpool_limits(2), ThreadPoolExecutor(1) as pool:
+        assert threads_in_a_task() == pool.submit(threads_in_a_task).result() == {1}
         assert blas_threads() == {2}
 
 

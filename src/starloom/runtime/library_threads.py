@@ -9,6 +9,14 @@ from contextlib import contextmanager
 from threadpoolctl import LibController, ThreadpoolController
 
 
+def _set_blas_threads(library: LibController, threads: int) -> None:
+    """Recent threadpoolctl lets only the first thread that set OpenBLAS's count set it again."""
+    clear = getattr(library, "clear_controlling_thread", lambda force: None)
+    clear(force=True)
+    library.set_num_threads(threads)
+    clear(force=False)
+
+
 class _Limits:
     """Most BLAS libraries have one thread count per process, so all open runtimes share this."""
 
@@ -35,7 +43,7 @@ class _Limits:
                 if library.user_api == "blas":
                     if not is_lifted and library.filepath not in self._original:
                         self._original[library.filepath] = (library, library.num_threads)
-                        library.set_num_threads(1)
+                        _set_blas_threads(library, 1)
                 elif on_worker and library.user_api == "openmp":
                     library.set_num_threads(1)  # for this thread only
 
@@ -63,7 +71,7 @@ class _Limits:
     def _restore(self) -> None:
         while self._original:
             library, threads = self._original.popitem()[1]
-            library.set_num_threads(threads)
+            _set_blas_threads(library, threads)
 
     def _after_fork(self) -> None:
         # The child keeps one thread until a runtime of its own closes: restoring here would make
