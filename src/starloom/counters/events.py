@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from starloom.counters.errors import CounterError, unknown
+from starloom.devices.cpu import sysfs_mount
 
 HARDWARE, SOFTWARE, TRACEPOINT, CACHE, RAW = range(5)
 
@@ -176,7 +177,7 @@ def _apply(pmu: Path, setting: str, fields: dict[str, int]) -> None:
 
 
 def _tracepoint(system: str, name: str) -> Event:
-    folder = _sysfs() / "kernel" / "tracing" / "events"
+    folder = Path(sysfs_mount()) / "kernel" / "tracing" / "events"
     if number := _read(folder / system / name / "id"):
         return Event(TRACEPOINT, int(number))
     if os.access(folder, os.R_OK | os.X_OK):
@@ -186,12 +187,8 @@ def _tracepoint(system: str, name: str) -> Event:
     raise CounterError(f"tracepoints are listed in {folder}, which is closed", remedy, "permission")
 
 
-def _sysfs() -> Path:
-    return Path(os.environ.get("STARLOOM_SYSFS") or "/sys")
-
-
 def _pmus() -> Path:
-    return _sysfs() / "bus" / "event_source" / "devices"
+    return Path(sysfs_mount()) / "bus" / "event_source" / "devices"
 
 
 def _read(path: Path) -> str:

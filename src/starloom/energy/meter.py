@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from starloom.devices.cpu import sysfs_mount
+
 _BUFFER_BYTES = 448
 _Buffer = ctypes.c_char * _BUFFER_BYTES
 _READ_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
@@ -74,7 +76,7 @@ class Health:
 
 
 def sysfs() -> Path:
-    return Path(os.environ.get("STARLOOM_SYSFS") or "/sys")
+    return Path(sysfs_mount())
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from starloom.counters.barriers import barriers as counter_barriers
 from starloom.devices.base import Device
+from starloom.devices.cpu import sysfs_mount
 from starloom.energy.barriers import barriers as energy_barriers
 from starloom.runtime import _core
 from starloom.runtime.errors import DeadlockError
@@ -31,7 +32,7 @@ def is_needed(options: Options, devices: Sequence[Device]) -> bool:
 
 def _may_have_rapl() -> bool:
     """Far quicker than importing the meters."""
-    sysfs = os.environ.get("STARLOOM_SYSFS") or "/sys"
+    sysfs = sysfs_mount()
     folders = ("class/powercap", "bus/event_source/devices/power")
     return any(os.path.isdir(os.path.join(sysfs, folder)) for folder in folders)
 
