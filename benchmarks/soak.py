@@ -39,12 +39,13 @@ from starloom.devices import discovery
 from starloom.runtime.options import SCHEDULERS
 
 SAMPLES = 60
+WARM_UP_STEPS = {"one": len(FILL_THE_MODELS) + 1000, "many": 300}
 HANG_S = 120
 LONGEST_STEP_S = 1.0  # a longer one is counted as this: the process was suspended, or compiled
 MIB = 2**20
 
-# How much each figure may rise from the second quarter of the run to the last. The first quarter
-# fills the bounded caches.
+# How much each figure may rise from the second quarter of the run to the last. The warm-up and the
+# first quarter load libraries, compile kernels and fill the bounded caches.
 ALLOWED = {
     "resident MiB": 8,
     "C heap MiB": 2,
@@ -165,6 +166,9 @@ def live(life: str, chosen: argparse.Namespace, folder: str, parent: Connection)
     programs = [p for p in PROGRAMS if not chosen.programs or p.__name__ in chosen.programs]
     opencl = int(discovery.exists("opencl"))
     steps = LIVES[life](programs, Random(chosen.seed), opencl)
+    for _ in range(0 if chosen.smoke else WARM_UP_STEPS[life]):
+        next(steps)
+        parent.send(None)
     samples = 1 if chosen.smoke else SAMPLES
     seconds = 0.0
     for number in range(1, samples + 1):
@@ -229,7 +233,7 @@ def judge(life: str, samples: list[Sample], targets: Targets) -> None:
 def main() -> None:
     names = [program.__name__ for program in PROGRAMS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=600, help="time spent in programs")
+    parser.add_argument("--seconds", type=float, default=600, help="time in programs, once warm")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--lives", nargs="+", choices=LIVES, default=list(LIVES))
     parser.add_argument("--programs", nargs="+", choices=names, help="only these, to find a cause")
