@@ -1,11 +1,13 @@
 """Dask graphs on `starloom.dask.get` and on Dask's threaded scheduler: time and peak memory."""
 
 import math
+import multiprocessing
 import operator
 import time
-import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -52,8 +54,34 @@ def delayed(count: int) -> Job:
     return lambda get: get(graph, "total", num_workers=WORKERS) == sum(range(count))
 
 
-def array_job(expression: Callable[[da.Array], da.Array], side: int, chunk: int) -> Job:
-    result = expression(da.random.default_rng(0).random((side, side), chunks=chunk))
+def product(x: da.Array) -> da.Array:
+    return (x @ da.random.default_rng(1).random(x.shape, chunks=x.chunks)).sum()
+
+
+def cholesky(x: da.Array) -> da.Array:
+    side = len(x)
+    return da.linalg.cholesky(x + x.T + 2 * side * da.eye(side, chunks=x.chunksize[0])).sum()
+
+
+# An expression, the chunks along each side of its argument, and the side of a chunk.
+EXPRESSIONS: dict[str, tuple[Callable[[da.Array], da.Array], int, int]] = {
+    "x + x.T": (lambda x: (x + x.T).sum(axis=0), 8, 1000),
+    "mean and deviation": (lambda x: da.stack([x.mean(axis=0), x.std(axis=0)]), 7, 1000),
+    "overlap": (lambda x: x.map_overlap(np.sqrt, depth=1, boundary="reflect").sum(), 6, 1000),
+    "x @ x": (lambda x: (x @ x).sum(), 3, 1000),
+    "a product of two chunks": (product, 1, 2000),
+    "Cholesky": (cholesky, 3, 1000),
+}
+
+
+def array(name: str, scale: float) -> da.Array:
+    expression, chunks, side = EXPRESSIONS[name]
+    side = math.ceil(side * scale)
+    return expression(da.random.default_rng(0).random((chunks * side,) * 2, chunks=side))
+
+
+def array_job(name: str, scale: float) -> Job:
+    result = array(name, scale)
     expected = result.compute(scheduler="threads", num_workers=WORKERS)
     return lambda get: np.allclose(result.compute(scheduler=get, num_workers=WORKERS), expected)
 
@@ -64,13 +92,23 @@ def seconds(job: Job, get: Any) -> float:
     return time.perf_counter() - start
 
 
-def peak_megabytes(job: Job, get: Any) -> float:
-    """Of what NumPy and Python allocate."""
-    tracemalloc.start()
-    seconds(job, get)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / 1e6
+def resident_megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
+def growth_megabytes(name: str, scale: float, get: Any) -> float:
+    array(name, 0.01).compute(scheduler=get, num_workers=WORKERS)  # loads all the code
+    before = resident_megabytes("VmRSS")
+    array(name, scale).compute(scheduler=get, num_workers=WORKERS)
+    return resident_megabytes("VmHWM") - before
+
+
+def peak_megabytes(name: str, scale: float, get: Any) -> float:
+    """In a new process, so that what allocators keep from this run counts, and no other's."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["dask.array", "scipy.linalg", "starloom.dask"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(growth_megabytes, name, scale, get).result()
 
 
 def compare(title: str, measure: Callable[[Any], float], rounds: int) -> float:
@@ -85,20 +123,15 @@ def tiny_tasks(shape: Callable[[int], Job], count: int, rounds: int, targets: Ta
     targets.at_least(f"{name}: speed-up", 1 / ratio, 5)
 
 
-def large_chunks(scale: float, rounds: int, targets: Targets) -> None:
-    cases = {
-        "x + x.T": (lambda x: (x + x.T).sum(axis=0), 8),
-        "mean and deviation": (lambda x: da.stack([x.mean(axis=0), x.std(axis=0)]), 7),
-        "overlap": (lambda x: x.map_overlap(np.sqrt, depth=1, boundary="reflect").sum(), 6),
-        "x @ x": (lambda x: (x @ x).sum(), 3),
-    }
-    chunk = math.ceil(1000 * scale)
-    for name, (expression, chunks) in cases.items():
-        job = array_job(expression, chunks * chunk, chunk)
-        ratio = compare(f"{name} (ms)", lambda get, job=job: seconds(job, get) * 1e3, rounds)
-        targets.at_most(f"{name}: time against Dask's", ratio, 1)
-        ratio = compare(f"{name} (peak MB)", partial(peak_megabytes, job), min(rounds, 3))
-        targets.at_most(f"{name}: peak memory against Dask's", ratio, 1.2)
+def large_time(name: str, scale: float, rounds: int, targets: Targets) -> None:
+    job = array_job(name, scale)
+    ratio = compare(f"{name} (ms)", lambda get: seconds(job, get) * 1e3, rounds)
+    targets.at_most(f"{name}: time against Dask's", ratio, 1)
+
+
+def large_memory(name: str, scale: float, rounds: int, targets: Targets) -> None:
+    ratio = compare(f"{name} (peak MB)", partial(peak_megabytes, name, scale), rounds)
+    targets.at_most(f"{name}: peak memory against Dask's", ratio, 1.2)
 
 
 def main() -> None:
@@ -106,7 +139,11 @@ def main() -> None:
     targets = Targets(enforced=not chosen.smoke)
     for shape in (tree, stencil, delayed):
         tiny_tasks(shape, 2500 if chosen.smoke else 100_000, chosen.rounds, targets)
-    large_chunks(0.05 if chosen.smoke else 1, chosen.rounds, targets)
+    scale = 0.15 if chosen.smoke else 1
+    for name in EXPRESSIONS:  # these are quick, and their margins are near the noise
+        large_time(name, scale, 1 if chosen.smoke else 3 * chosen.rounds, targets)
+    for name in list(EXPRESSIONS)[: 1 if chosen.smoke else None]:
+        large_memory(name, scale, chosen.rounds, targets)
     targets.report()
 
 

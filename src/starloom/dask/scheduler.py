@@ -1,9 +1,8 @@
 """`starloom.dask.get`: plans a graph, and submits its steps in an order that saves memory."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
-from itertools import pairwise
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from dask import config
@@ -14,11 +13,14 @@ from dask.local import nested_get
 from dask.order import order
 from dask.utils import ensure_dict
 
+from starloom.dask import _recycler
 from starloom.dask.callbacks import WatchedRun
 from starloom.dask.naming import Namer
 from starloom.dask.steps import Key, Run, Step, StoppedError, plan, reordered
+from starloom.dask.width import is_chain, is_narrow, lone_steps
 from starloom.runtime import Future, Runtime, Task
 from starloom.runtime.library import active_runtime, private_runtime
+from starloom.runtime.library_threads import limits
 from starloom.runtime.plain_calls import Session, in_task, session_of, with_options
 
 # Dask's ordering costs several times as much as running a tiny task. So a large graph runs depth
@@ -27,6 +29,7 @@ _ALWAYS_ORDERED = 2000
 _ALL_RESULTS_BYTES = 64 << 20
 _QUICK_S = 0.25
 _MOST_ARGUMENTS = 32  # each number of them needs a plan, and each mix of sizes a model
+_SPARE_CHUNKS_PER_WORKER = 4
 
 Ranker = Callable[[], Mapping[Key, int]]
 
@@ -73,25 +76,16 @@ def _execute(
     shared: Run, steps: list[Step], outputs: dict[Key, Step], ranker: Ranker, workers: int | None
 ) -> None:
     """Empties `steps` as it goes, since a step keeps its result alive."""
-    runtime = active_runtime()
-    if runtime is None and (in_task() or _is_chain(steps)):
-        if not _is_chain(steps):
-            steps[:] = reordered(steps, ranker())
-        steps.reverse()
-        with suppress(StoppedError):
-            while steps:
-                steps.pop().run()
+    if (runtime := active_runtime()) is not None:
+        _run_on(runtime, shared, steps, outputs, ranker, is_private=False)
+    elif is_chain(steps):  # workers would gain nothing
+        _run_here(steps)
+    elif in_task():
+        steps[:] = reordered(steps, ranker())
+        _run_here(steps)
     else:
-        with ExitStack() as stack:
-            if runtime is None:
-                runtime = stack.enter_context(private_runtime(cpus=workers, cuda=0, opencl=0))
-            try:
-                _submit(runtime, shared, steps, ranker)
-                _wait(shared, steps, outputs)
-            except BaseException as error:
-                shared.abandon(error)
-                _mark_seen(shared)
-                raise
+        with private_runtime(cpus=workers, cuda=0, opencl=0) as runtime:
+            _run_on(runtime, shared, steps, outputs, ranker, is_private=True)
     if shared.error is not None:
         try:
             raise shared.error
@@ -100,32 +94,78 @@ def _execute(
             shared.stopped.clear()
 
 
-def _is_chain(steps: list[Step]) -> bool:
-    """Then workers would gain nothing, and BLAS had better keep its threads."""
-    return all(one in (other.inputs or {}).values() for one, other in pairwise(steps))
+@contextmanager
+def _recycling(workers: int) -> Iterator[None]:
+    """For the steps that this thread runs or submits. A nested graph shares the outer one's."""
+    started = _recycler.start(_SPARE_CHUNKS_PER_WORKER * workers)
+    try:
+        yield
+    finally:
+        if started is not None:
+            _recycler.stop(started)
 
 
-def _submit(runtime: Runtime, shared: Run, steps: list[Step], ranker: Ranker) -> None:
+def _run_here(steps: list[Step]) -> None:
+    steps.reverse()
+    with _recycling(1), suppress(StoppedError):
+        while steps:
+            steps.pop().run()
+
+
+def _run_on(
+    runtime: Runtime,
+    shared: Run,
+    steps: list[Step],
+    outputs: dict[Key, Step],
+    ranker: Ranker,
+    is_private: bool,
+) -> None:
     session = session_of(runtime, "starloom.dask.get")
-    task_for = Namer().task_for
-    if len(steps) > _ALWAYS_ORDERED and not isinstance(shared, WatchedRun):
-        steps.reverse()
-        while steps and shared.all_tiny and shared.error is None:
-            step = steps.pop()
-            task, is_first = task_for(step)
-            future = _start(session, task, step, 0)
-            if is_first:  # it shows what the rest of its kind will be like
-                try:
-                    future.exception(_QUICK_S)
-                except TimeoutError:
-                    break
-    if steps and shared.error is None:
-        steps[:] = reversed(reordered(steps, ranker()))
+    namer = Namer()
+    with _recycling(runtime.cpus), ExitStack() as stack:
+        try:
+            if len(steps) > _ALWAYS_ORDERED and not isinstance(shared, WatchedRun):
+                _submit_while_tiny(session, namer, shared, steps)
+            if steps and shared.error is None:
+                steps[:] = reordered(steps, ranker())
+                if is_private:  # then no other tasks want the cores
+                    stack.enter_context(_blas_threads(steps, runtime.cpus))
+                _submit_in_order(session, namer, shared, steps)
+            _wait(shared, steps, outputs)
+        except BaseException as error:
+            shared.abandon(error)
+            _mark_seen(shared)
+            raise
+
+
+def _blas_threads(steps: list[Step], workers: int) -> AbstractContextManager[None]:
+    if is_narrow(steps, workers):
+        return limits.lifted()
+    for step in lone_steps(steps):
+        step.alone = True
+    return nullcontext()
+
+
+def _submit_while_tiny(session: Session, namer: Namer, shared: Run, steps: list[Step]) -> None:
+    steps.reverse()
+    while steps and shared.all_tiny and shared.error is None:
+        step = steps.pop()
+        task, is_first = namer.task_for(step)
+        future = _start(session, task, step, 0)
+        if is_first:  # it shows what the rest of its kind will be like
+            try:
+                future.exception(_QUICK_S)
+            except TimeoutError:
+                break
+
+
+def _submit_in_order(session: Session, namer: Namer, shared: Run, steps: list[Step]) -> None:
+    steps.reverse()
     priority = 0
     while steps and shared.error is None:
         step = steps.pop()
         priority -= 1
-        _start(session, task_for(step)[0], step, priority)
+        _start(session, namer.task_for(step)[0], step, priority)
 
 
 def _start(session: Session, task: Task[Any], step: Step, priority: int) -> Future[Any]:

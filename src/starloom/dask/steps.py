@@ -10,6 +10,7 @@ from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_task
 
 from starloom.dask.sizes import NUMBERS, bytes_of, stand_in
 from starloom.runtime import Future
+from starloom.runtime.library_threads import limits
 
 Key = Hashable
 
@@ -53,7 +54,7 @@ class Run:
 
 
 class Step:
-    __slots__ = ("future", "inputs", "key", "node", "shared", "value")
+    __slots__ = ("alone", "future", "inputs", "key", "node", "shared", "value")
 
     def __init__(self, shared: Run, key: Key, node: Any) -> None:
         self.shared = shared
@@ -62,6 +63,7 @@ class Step:
         self.inputs: dict[Key, Step] | None = None  # dropped when it runs
         self.future: Future[Any] | None = None
         self.value: Any = None
+        self.alone = False  # nothing else can run beside it
 
     def run(self) -> object:
         shared, inputs, self.inputs = self.shared, self.inputs, None
@@ -71,7 +73,11 @@ class Step:
                 if inputs:
                     for key, step in inputs.items():
                         values[key] = step.value
-                self.value = value = shared.evaluate(self, values)
+                if self.alone:
+                    with limits.lifted():
+                        self.value = value = shared.evaluate(self, values)
+                else:
+                    self.value = value = shared.evaluate(self, values)
                 if type(value) in NUMBERS:
                     return None
                 size = bytes_of(value)
