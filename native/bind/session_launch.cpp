@@ -2,12 +2,11 @@
 // device's events keep in order; its future, and the tasks that need that, wait until it lands.
 #include "bind/delivery.hpp"
 #include "bind/session.hpp"
+#include "engine/launches.hpp"
 
 namespace starloom {
 namespace {
 
-// Two events cost as much as a short kernel, so only a sample of those is timed.
-constexpr double kShortS = 200e-6;
 constexpr int kTimingsBeforeSampling = 3;
 enum Timing { Long, Sampled, Untimed };  // as in starloom.runtime.offload.worker
 
@@ -76,8 +75,8 @@ class Staging {
     }
 
     void mark_replicas_used(PyObject* used) {
-        static PyObject* attribute = PyUnicode_InternFromString("used");
-        for (PyObject* replica : replicas_) PyObject_SetAttr(replica, attribute, used);
+        PyObject* slot = streak_.used_slot.ptr();
+        for (PyObject* replica : replicas_) Py_TYPE(slot)->tp_descr_set(slot, replica, used);
     }
 
     nb::handle worker_;
@@ -138,17 +137,21 @@ void Session::note_device_times(std::span<Work* const> jobs, double first_s) {
 
 void Session::land(nb::list tokens, nb::handle error, double seconds, bool typical) {
     std::vector<Work*> jobs;
+    jobs.reserve(tokens.size());
     for (nb::handle token : tokens) {
-        auto* job = static_cast<Job*>(PyLong_AsVoidPtr(token.ptr()));
-        if (!error.is_none()) fail(*job, error);
-        jobs.push_back(job);
+        jobs.push_back(static_cast<Job*>(PyLong_AsVoidPtr(token.ptr())));
+        prefetch(jobs.back(), sizeof(Job));
+    }
+    for (Work* job : jobs) {
+        prefetch(&static_cast<Job*>(job)->future(), sizeof(Future));
+        if (!error.is_none()) fail(static_cast<Job&>(*job), error);
     }
     if (jobs.empty()) return;
     if (recorder_) note_device_times(jobs, seconds);
     if (typical && seconds >= 0) {
         jobs.front()->seconds = static_cast<float>(seconds);
         BoundOption& option = option_of(*jobs.front());
-        const bool is_short = ++option.timings >= kTimingsBeforeSampling && seconds < kShortS;
+        const bool is_short = ++option.timings >= kTimingsBeforeSampling && seconds < kShortLaunchS;
         option.timings = std::min(option.timings, kTimingsBeforeSampling);
         option.short_s = is_short ? seconds : kUnknown;
     }

@@ -38,6 +38,7 @@ struct Streak {
     std::vector<Ready> ready;
     bool time_all = false;  // each launch is being profiled
     nb::object tokens;      // the open launch's list of jobs, or null
+    nb::object used_slot;   // the descriptor of `Replica.used`, which spares a look-up
     uint64_t generation = 0;
     int budget = 0;  // tasks until one has to be timed again
     double estimated_s = 0;
@@ -53,6 +54,7 @@ struct Streak {
     }
 
     void offer(PyArrayObject* array, nb::object device_array, nb::object replica, bool writable) {
+        if (!used_slot) used_slot = replica.type().attr("used");
         if (Ready* known = find(array)) {
             known->writable |= writable;
         } else if (tokens && ready.size() < kMaxReady) {

@@ -16,15 +16,6 @@ bool can_join(const Group* group, const Access& access) {
            access.mode != Mode::InOut;
 }
 
-void prefetch_successors(const Task& task) {
-    constexpr size_t kTaskWithBody = 640;
-    for (const Group* group : task.groups) prefetch(group, sizeof(Group));
-    for (const Group* group : task.groups) {
-        if (group->unfinished != 1 || group->waiting.empty()) continue;
-        prefetch(group->waiting[group->waiting.size() - 1], kTaskWithBody);
-    }
-}
-
 bool is_native(const Task& task) { return !task.interpreted && (task.places & place_bit(kHost)); }
 
 template <class Visit>
@@ -39,6 +30,7 @@ void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task
                     const void* after_readers_of) {
     task.sequence = next_sequence_++;
     ++platform_.submissions;
+    unfinished_.add(task);
     for (Task* earlier : after) {
         if (earlier->state == Task::State::Finished) continue;
         earlier->successors.push_back(&task);
@@ -172,11 +164,31 @@ Task* Engine::take(int worker) {
     } while (task && !task->cancelled && backlog_.hold_back(*task));
     if (!task) return nullptr;
     start(*task);
-    prefetch_successors(*task);
+    prefetch_after(*task);
     task->worker = worker;
     if (task->profile) choose_option(*task, task->profile->resolved());
     policy_.started(*task, worker);
     return task;
+}
+
+// Tiny tasks that need the interpreter run on one worker, mostly in program order. Others are
+// shared out, and only their successors are likely to stay.
+void Engine::prefetch_after(const Task& task) const {
+    constexpr size_t kCompanionBytes = 128;
+    if (is_native(task)) {
+        for (const Group* group : task.groups) prefetch(group, sizeof(Group));
+        for (const Group* group : task.groups) {
+            if (group->unfinished != 1 || group->waiting.empty()) continue;
+            prefetch(group->waiting[group->waiting.size() - 1], platform_.task_bytes);
+        }
+        return;
+    }
+    if (const Task* next = unfinished_.guess(task.sequence + 2)) {
+        for (const Group* group : next->groups) prefetch(group, sizeof(Group));
+        if (next->companion) prefetch(next->companion, kCompanionBytes);
+    }
+    if (const Task* later = unfinished_.guess(task.sequence + 3))
+        prefetch(later, platform_.task_bytes);
 }
 
 void Engine::reprofile(Task& task, Profile& actual) {
@@ -268,6 +280,7 @@ void Engine::land(Task& task) {
 
 void Engine::end(Task& task, int worker) {
     task.state = Task::State::Finished;
+    unfinished_.remove(task);
     for (Task* successor : task.successors) satisfy(*successor, worker);
 }
 

@@ -10,6 +10,7 @@
 #include "engine/policy.hpp"
 #include "engine/pool.hpp"
 #include "engine/region_table.hpp"
+#include "engine/unfinished.hpp"
 
 namespace starloom {
 
@@ -93,6 +94,7 @@ class Engine {
     Policy& policy() { return policy_; }
     bool only_interpreted_queued() const { return queued_ && !queued_native_; }
     Backlog& backlog() { return backlog_; }
+    const Unfinished& unfinished() const { return unfinished_; }
     uint64_t next_sequence() const { return next_sequence_; }
     size_t region_count() const { return regions_.size(); }
 
@@ -110,6 +112,7 @@ class Engine {
     bool claim_commuted_regions(Task& task);
     void release_commuted_regions(Task& task, int worker);
     void start(Task& task);
+    void prefetch_after(const Task& task) const;
     void choose_option(Task& task, Profile& profile);
     void record_cost(Task& task);
     void end(Task& task, int worker);
@@ -118,6 +121,7 @@ class Engine {
     Platform& platform_;
     Policy& policy_;
     RegionTable regions_;
+    Unfinished unfinished_;
     Backlog backlog_;
     Pool<Group> groups_;
     std::unordered_set<Region*> damaged_;

@@ -41,6 +41,9 @@ struct Platform {
     Objective objective = Objective::Time;
     double idle_watts = 0;  // of one node
 
+    size_t task_bytes = sizeof(Task);  // with what the driver attaches to it
+
+    bool is_simulated = false;
     std::function<double()> now = [] { return 0.0; };  // seconds, from the driver's clock
 
     // Kept by the engine, so that a policy can tell when what it worked out is stale.

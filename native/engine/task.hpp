@@ -64,7 +64,8 @@ struct Task {
 
     // Set by the driver before submission.
     TaskKind* kind = nullptr;
-    Profile* profile = nullptr;  // null if it costs nothing
+    Profile* profile = nullptr;       // null if it costs nothing
+    const void* companion = nullptr;  // memory of the driver's that running it will touch
     int64_t priority = 0;
     int node = 0;
     Places places = place_bit(kHost);

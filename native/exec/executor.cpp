@@ -28,6 +28,12 @@ Executor::Executor(Host& host, Platform& platform, Policy& policy, Recorder* rec
       searching_(cpus_) {
     counts_.ran.resize(platform.places.size());
     for (size_t i = 0; i < workers_.size(); ++i) workers_[i].place = place_of(i);
+    if (!platform.is_simulated) {
+        platform.now = [this, start = Clock::now()] {
+            return Seconds((just_read_ == Clock::time_point() ? Clock::now() : just_read_) - start)
+                .count();
+        };
+    }
     if (!recorder) return;
     engine_.on_ready = [this](Task& task) {
         static_cast<Work&>(task).ready_ns =
@@ -94,12 +100,14 @@ uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
     if (recorder_) recorder_->submitted(work, producers);
     ++pending_;
     pending_weight_ += work.weight;
-    wake_workers();
+    if (work.state != Task::State::Waiting || engine_.backlog().holds_tasks()) wake_workers();
     return pending_weight_;
 }
 
-Work* Executor::start_next(int index) {
+Work* Executor::start_next(int index, Clock::time_point just_read) {
+    just_read_ = just_read;
     auto* work = static_cast<Work*>(engine_.take(index));
+    just_read_ = {};
     if (!work) return nullptr;
     if (work->sequence < cancel_before_ && work->counted) work->cancelled = true;
     searching_ -= index < cpus_;
@@ -156,10 +164,12 @@ void Executor::land(std::vector<Work*>& landed) {
     event_ns_ = nanoseconds(end);
     for (Work* work : landed) work->landed = true;
     std::erase_if(landed, [](const Work* work) { return !work->let_go; });
+    just_read_ = end;
     for (Work* work : landed) {
         engine_.land(*work);
         conclude(*work, end);
     }
+    just_read_ = {};
     wake_workers();
 }
 
@@ -250,6 +260,7 @@ Hold& Executor::request(std::span<const Access> accesses) {
     auto* hold = new Hold;
     hold->on_host = true;
     hold->owner = std::this_thread::get_id();
+    hold->owner_handle = pthread_self();
     Lock guard = lock();
     holds_.push_back(hold);
     engine_.submit(*hold, accesses);

@@ -4,6 +4,8 @@
 // it, never the other way round, and no Host method is called under it.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -20,6 +22,7 @@ namespace starloom {
 // The program's own access to data, from when it is asked for until it is released.
 struct Hold : Task {
     std::thread::id owner;
+    pthread_t owner_handle;
     bool abandoned = false;  // release it as soon as it is granted
 };
 
@@ -136,6 +139,7 @@ class Executor {
     }
 
   private:
+    friend class Census;
     friend class Simulator;
     friend class Wait;
     using Lock = std::unique_lock<std::mutex>;
@@ -163,7 +167,7 @@ class Executor {
     void record_pauses(int index, bool idle);
     void note_taken(Work& work);
     void review();
-    Work* start_next(int index);
+    Work* start_next(int index, Clock::time_point just_read = {});
     // False if the work is not over yet.
     bool complete(Work& work, int index, Outcome& outcome, Clock::time_point end);
     void conclude(Work& work, Clock::time_point end);
@@ -186,7 +190,8 @@ class Executor {
     const bool assigns_to_workers_;
     bool threaded_ = false;
     bool deciding_ = false;
-    int64_t event_ns_ = 0;  // when the tasks that now become ready did so, if recording
+    Clock::time_point just_read_;  // if set, it saves the policy a look at the clock
+    int64_t event_ns_ = 0;         // when the tasks that now become ready did so, if recording
     std::vector<Worker> workers_;
     const int cpus_;
     std::vector<Worker*> parked_;  // CPU workers

@@ -30,14 +30,16 @@ void Executor::work(int index) {
     Lock guard = lock();
     self.id = std::this_thread::get_id();
     announce_attached();
+    Clock::time_point ended;  // of the last task, if that was a moment ago
     for (Work* finished = nullptr;;) {
+        const Clock::time_point just_read = std::exchange(ended, {});
         if (assigns_to_workers_ && decide(guard, self, *interpreter)) continue;
         // A task taken before the interpreter's lock would be stuck with this worker while
         // another, which has the lock, could have run it.
         const bool lock_first = !interpreter->locked() &&
                                 (on_device || engine_.only_interpreted_queued()) &&
                                 engine_.has_work_for(index);
-        Work* next = lock_first ? nullptr : start_next(index);
+        Work* next = lock_first ? nullptr : start_next(index, just_read);
         if (recorder_) record_pauses(index, !next && !lock_first);
         if (!next && !lock_first && !interpreter->locked()) {
             if (stopping_) break;
@@ -76,6 +78,8 @@ void Executor::work(int index) {
             }
             lock_interpreter(self, *interpreter);
             last_offered = end;
+        } else {
+            ended = end;
         }
 
         guard = lock();

@@ -1,12 +1,11 @@
 #include "sched/auto_mixed.hpp"
 
+#include "engine/launches.hpp"
 #include "sched/auto_cpus.hpp"
 
 namespace starloom {
 namespace {
 
-// Launches this short are not timed one by one, and a device takes them by the thousand.
-constexpr double kShortLaunchS = 200e-6;
 constexpr double kShortQueueS = 2e-3;
 constexpr double kLinkIsBottleneck = 0.65;
 

@@ -2,15 +2,12 @@
 
 #include <numbers>
 
+#include "engine/launches.hpp"
+
 namespace starloom {
 namespace {
 
-// As in runtime/offload/worker.py: a device's worker runs four long tasks ahead, or many short.
-constexpr int kLongLoad = 1024;
-constexpr int kMaxLoad = 4 * kLongLoad;
-constexpr double kShortS = 200e-6;
-
-int load_of(const Step& step) { return step.seconds < kShortS ? 1 : kLongLoad; }
+int load_of(const Step& step) { return step.seconds < kShortLaunchS ? 1 : kLongLoad; }
 
 uint64_t mix(uint64_t x) {  // SplitMix64
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -36,6 +33,7 @@ Simulator::Simulator(Platform& platform, Settings settings)
       memories_(platform, timeline_),
       workers_(platform.workers()),
       busy_s_(platform.places.size()) {
+    platform.is_simulated = true;
     platform.now = [this] { return timeline_.now(); };
 }
 

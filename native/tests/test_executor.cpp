@@ -29,7 +29,6 @@ struct Driver final : Host {
 
     Driver(int workers, const char* name, int devices = 0)
         : platform(Platform::of(workers, devices)) {
-        platform.now = [] { return Seconds(Clock::now().time_since_epoch()).count(); };
         policy = std::move(make_policies(name, platform)[0]);
         executor = std::make_unique<Executor>(*this, platform, *policy, &recorder);
         executor->start();

@@ -1,7 +1,6 @@
 """The costs of a real run: read from the store, improved by every task, and written back."""
 
 import math
-import statistics
 import threading
 import time
 from bisect import bisect_right
@@ -64,6 +63,8 @@ class LearnedCosts(Costs):
 
     def rate(self, hardware: str, name: str) -> float | None:
         if (hardware, name) not in self._rates:
+            import statistics  # slow to import
+
             recent = self.store.rates(hardware, name)[-5:]
             self._rates[hardware, name] = statistics.median(recent) if recent else None
         return self._rates[hardware, name]

@@ -17,7 +17,7 @@ from starloom.runtime.offload.steps import Launch, Step, Watcher, events_to_foll
 _LONG_LOAD = 1024
 _MAX_LOAD = 4 * _LONG_LOAD
 # Two events cost as much as a short kernel, so only a sample of those is timed.
-_SAMPLE_EVERY = 512
+_SAMPLE_EVERY = 2048
 _LONG, _SAMPLED, _UNTIMED = range(3)  # the extension's verdict on a task
 # With this many tasks pending, a streak is left to grow for a moment before its end is marked.
 _BUSY_QUEUE = 32
