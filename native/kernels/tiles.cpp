@@ -17,7 +17,6 @@ struct Blas {
     static inline void (*gemm)(Flag, Flag, Int, Int, Int, const T*, const T*, Int, const T*, Int,
                                const T*, T*, Int);
     static inline void (*syrk)(Flag, Flag, Int, Int, const T*, const T*, Int, const T*, T*, Int);
-    static inline void (*trsm)(Flag, Flag, Flag, Flag, Int, Int, const T*, const T*, Int, T*, Int);
     static inline void (*potrf)(Flag, Int, T*, Int, int*);
 
     static void load(const std::string& prefix, const std::function<void*(const char*)>& find) {
@@ -27,7 +26,6 @@ struct Blas {
         };
         load_one(gemm, "gemm");
         load_one(syrk, "syrk");
-        load_one(trsm, "trsm");
         load_one(potrf, "potrf");
     }
 };
@@ -84,6 +82,48 @@ constexpr int kLargestDirect = 16;
 
 int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
 
+template <class T, int kLanes>
+void subtract_known(T (*x)[kLanes], const T* factors, int i) {
+    typedef T Vector __attribute__((vector_size(16), aligned(sizeof(T)), may_alias));
+    constexpr int kVectors = kLanes * sizeof(T) / sizeof(Vector);
+    Vector* const unknown = reinterpret_cast<Vector*>(x[i]);
+    Vector sums[kVectors];
+    for (int v = 0; v < kVectors; ++v) sums[v] = unknown[v];
+    for (int k = 0; k < i; ++k) {
+        const Vector* known = reinterpret_cast<const Vector*>(x[k]);
+        for (int v = 0; v < kVectors; ++v) sums[v] -= factors[k] * known[v];
+    }
+    for (int v = 0; v < kVectors; ++v) unknown[v] = sums[v] * factors[i];
+}
+
+// Solves for several columns of b at once, so that the compiler can use vectors. OpenBLAS's trsm
+// takes nearly three times as long on a triangle this small.
+template <class T>
+void substitute(Matrix<T> t, Matrix<T> b, bool lower) {
+    constexpr int kLanes = 128 / sizeof(T);
+    const int n = t.rows;
+    auto row = [&](int step) { return lower ? step : n - 1 - step; };
+    T factors[kLargestDirect][kLargestDirect];
+    for (int i = 0; i < n; ++i) {
+        for (int k = 0; k < i; ++k) factors[i][k] = t.at(row(i), row(k));
+        factors[i][i] = 1 / t.at(row(i), row(i));
+    }
+    const int64_t pitch = b.row_major ? 1 : b.leading;
+    T x[kLargestDirect][kLanes] = {};
+    for (int first = 0; first < b.columns; first += kLanes) {
+        const int lanes = std::min(kLanes, b.columns - first);
+        for (int i = 0; i < n; ++i) {
+            T* values = &b.at(row(i), first);
+            for (int lane = 0; lane < lanes; ++lane) x[i][lane] = values[lane * pitch];
+        }
+        for (int i = 0; i < n; ++i) subtract_known(x, factors[i], i);
+        for (int i = 0; i < n; ++i) {
+            T* values = &b.at(row(i), first);
+            for (int lane = 0; lane < lanes; ++lane) values[lane * pitch] = x[i][lane];
+        }
+    }
+}
+
 template <class T>
 void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
     const int n = t.rows;
@@ -97,11 +137,7 @@ void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
         gemm<T>(-1, t.block(rest, first, n - half, half), solved, remaining);
         return trsm(t.block(rest, rest, n - half, n - half), remaining, lower);
     }
-    const T one = 1;
-    const Matrix<T> stored = b.row_major ? b.transposed() : b;
-    Blas<T>::trsm(b.row_major ? "R" : "L", t.triangle(lower),
-                  t.row_major != b.row_major ? "T" : "N", "N", &stored.rows, &stored.columns, &one,
-                  t.data, &t.leading, b.data, &b.leading);
+    substitute(t, b, lower);
 }
 
 // Returns the order of the first leading minor that is not positive, or zero.
@@ -195,6 +231,16 @@ void trsm_kernel(const sl_array* t, bool transposed, sl_array* b, bool left) {
     });
 }
 
+// One task, so that the tile is copied once and solved while it is in the cache.
+void gemm_trsm_kernel(const sl_array* a, const sl_array* b, const sl_array* t, sl_array* c) {
+    by_precision(c, [&]<class T>(T) {
+        update_in_cache_friendly_copy(Matrix<T>::of(*c), t->shape[0], [&](Matrix<T> result) {
+            gemm<T>(-1, Matrix<T>::of(*a), Matrix<T>::of(*b).transposed(), result);
+            trsm(Matrix<T>::of(*t), result.transposed(), true);
+        });
+    });
+}
+
 int64_t potrf_kernel(sl_array* a, int64_t first_row) {
     int order = 0;
     by_precision(a, [&]<class T>(T) {
@@ -222,6 +268,8 @@ std::span<const TileKernel> tile_kernels() {
         {"syrk", "void (sl_array *a, sl_array *c)", reinterpret_cast<void*>(syrk_kernel)},
         {"trsm", "void (sl_array *t, bool transposed, sl_array *b, bool left)",
          reinterpret_cast<void*>(trsm_kernel)},
+        {"gemm_trsm", "void (sl_array *a, sl_array *b, sl_array *t, sl_array *c)",
+         reinterpret_cast<void*>(gemm_trsm_kernel)},
         {"potrf", "int64_t (sl_array *a, int64_t first_row)",
          reinterpret_cast<void*>(potrf_kernel)},
     };

@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from starloom.linalg.kernels import clear, copy
+from starloom.linalg.kernels import clear, copy, gemm_trsm
 from starloom.linalg.tiling import Tiling
 from starloom.runtime import Future
 
@@ -43,10 +43,16 @@ def factorise(a: Matrix, tiling: Tiling) -> list[Future[None]]:
             for k in [*blocks(newest.start, tiling.depth), newest]:
                 syrk(a[j, k], a[j, j])
         pivots.append(potrf(a[j, j], j.start))
+        # A fused update can't start before the pivot is done, so short columns would idle workers.
+        earlier = blocks(j.start, tiling.depth)
+        last = earlier.pop() if step and len(cuts) - step > tiling.fuse_from else None
         for i in cuts[step + 1 :]:
-            for k in blocks(j.start, tiling.depth):
+            for k in earlier:
                 gemm(-1.0, a[i, k], False, a[j, k], True, a[i, j])
-            trsm(a[j, j], True, a[i, j], False)
+            if last:
+                gemm_trsm(a[i, last], a[j, last], a[j, j], a[i, j])
+            else:
+                trsm(a[j, j], True, a[i, j], False)
     return pivots
 
 

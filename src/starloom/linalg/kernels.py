@@ -67,6 +67,7 @@ _FLOPS: dict[str, Callable[..., float]] = {
     "trsm": lambda t, transposed, b, left: t.shape[0] * b.size,
     "syrk": lambda a, c: a.size * c.shape[0],
     "gemm": lambda alpha, a, transpose_a, b, transpose_b, c: 2 * a.size * c.shape[1],
+    "gemm_trsm": lambda a, b, t, c: 2 * a.size * c.shape[1] + t.shape[0] * c.size,
 }
 
 
@@ -86,6 +87,8 @@ _tasks = (
     _kernel("syrk", "c", "cuda", "opencl"),
     _kernel("gemm", "c", "cuda", "opencl"),
 )
+# c = (c - a @ b.T) @ inverse(t.T), on a CPU
+gemm_trsm = _kernel("gemm_trsm", "c")
 
 
 def kernels_on(*kinds: str, priority: int = 0, after: Future[None] | None = None) -> Kernels:

@@ -16,6 +16,7 @@ class Tiling(NamedTuple):
     size: int
     depth: int  # how many terms of a product one task adds up: a multiple of the size
     kinds: tuple[str, ...]  # of device
+    fuse_from: float = math.inf  # the tiles in a column that make one task for each tile best
 
     @property
     def kernels(self) -> Kernels:
@@ -42,7 +43,9 @@ def choose(call: Routine, tile: int | None, extent: float, itemsize: int) -> Til
     # the same tiles that it holds, and many workers need the short ones to share.
     cpus_alone = not (gpu_bytes or call.capacity_of("opencl"))
     whole_rows = tile is None and cpus_alone and extent / size >= 4 * call.cpus
-    return Tiling(size, size * 64 if whole_rows else size, ("cpu", "cuda", "opencl"))
+    if whole_rows:
+        return Tiling(size, size * 64, ("cpu",), fuse_from=2 * call.cpus)
+    return Tiling(size, size, ("cpu", "cuda", "opencl"))
 
 
 def _rounded(ideal: float) -> int:
