@@ -33,8 +33,10 @@ double WorkerQueues::free_at(int worker, double now) const {
     if (forecast_.is_stalled(worker)) return forecast_.free_at(worker, now);
     const Queue& queue = queues_[worker];
     if (queue.begun.empty()) return now + queue.seconds;
-    return std::max(now, queue.since + queue.begun.front()) + queue.begun_s - queue.begun.front() +
-           queue.seconds;
+    // A worker whose task is overdue must still lose to an idle one.
+    constexpr double kSoonestS = 1e-9;
+    return std::max(now + kSoonestS, queue.since + queue.begun.front()) + queue.begun_s -
+           queue.begun.front() + queue.seconds;
 }
 
 void WorkerQueues::started(Task& task, int worker) {

@@ -1,6 +1,8 @@
 """The choices of each scheduler, on simulated machines whose best schedule is plain to see."""
 
 import itertools
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -197,3 +199,14 @@ def test_a_cholesky_on_starpus_machines(host, starpu_dmdas_s, bound_s):
     dmdas_s = simulate(lambda: program(1), on, "dmdas").makespan_s
     assert dmdas_s == pytest.approx(starpu_dmdas_s, rel=0.15)
     assert bound_s <= simulate(lambda: program(0), on).makespan_s < 0.9 * dmdas_s
+
+
+@pytest.mark.parametrize("scheduler", ["dmda", "dmdas"])
+def test_an_idle_worker_is_preferred_to_one_whose_task_is_overdue(scheduler):
+    barrier = threading.Barrier(2, timeout=10)
+    meet = sl.task(lambda: barrier.wait(), name="meet", cost=1e-4)
+    with sl.Runtime(2, scheduler=scheduler):
+        first = meet()
+        time.sleep(0.05)
+        second = meet()
+    assert {first.result(), second.result()} == {0, 1}
