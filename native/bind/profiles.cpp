@@ -68,7 +68,8 @@ Profile& Profiles::of(const Job& job, bool all_known) {
 
     auto known = by_hash_.find(digest.hash);
     if (known == by_hash_.end()) {
-        if (by_hash_.size() > kMostRemembered) by_hash_ = {}, footprints_ = {};
+        if (by_hash_.size() > kMostRemembered || footprints_.size() > kMostBodies)
+            by_hash_ = {}, footprints_ = {};
         const bool by_size_only = ++footprints_[call] > kMostFootprints;
         if (by_size_only) {
             digest.hash = 0;

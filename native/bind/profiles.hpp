@@ -34,6 +34,7 @@ class Profiles {
     // A task with more footprints than this gets one for each range of sizes.
     static constexpr size_t kMostFootprints = 2048;
     static constexpr size_t kMostRemembered = 1 << 18;
+    static constexpr size_t kMostBodies = 4096;  // beyond that, most belong to dead tasks
 
     Profile& describe(const Job& job, bool by_size_only);
 

@@ -296,6 +296,17 @@ def test_ever_new_footprints_and_tasks_keep_the_tables_bounded():
     assert len(rt._parts.costs.entries) < 2100
 
 
+@pytest.mark.parametrize("cost", [None, lambda x: x.size * 1e-9], ids=["learned", "given"])
+@pytest.mark.parametrize("calibrate", ["auto", "freeze"])
+def test_a_task_defined_anew_for_each_shape_keeps_the_tables_bounded(cost, calibrate, monkeypatch):
+    monkeypatch.setattr("starloom.runtime.costs.learned.LearnedCosts.most_profiles_of_a_name", 20)
+    x, sizes = np.zeros(400), range(200, 400)
+    with runtime(calibrate=calibrate) as rt:
+        futures = [sl.task(lambda x: x.size, name="size", cost=cost)(x[:n]) for n in sizes]
+    assert [future.result() for future in futures] == list(sizes)
+    assert len(rt._parts.costs.entries) < 35
+
+
 @pytest.mark.thorough
 def test_a_task_for_every_call_keeps_the_store_bounded():
     with runtime() as rt:

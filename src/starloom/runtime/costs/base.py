@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -49,6 +50,7 @@ class Costs(ABC):
     """Guarded by the GIL. Two threads may describe the same call at once, which does no harm."""
 
     session: _core.Session  # set before the first task
+    most_profiles_of_a_name = math.inf  # further calls share one for each range of sizes
 
     def __init__(self, hardware: Sequence[Hardware | None], learns: bool) -> None:
         self.hardware = hardware  # None for CPUs that have no worker
@@ -59,6 +61,7 @@ class Costs(ABC):
         self._learns = learns
         self._profiles: dict[Hashable, int] = {}
         self._families: dict[Hashable, int] = {}
+        self._profiles_by_name: Counter[str] = Counter()
 
     def describe(
         self,
@@ -72,15 +75,21 @@ class Costs(ABC):
         """Called by the extension for a call unlike any before. Returns its profile's number."""
         call = Call(task, outline, values)
         footprint = call.footprint(by_size_only)
+        crowded = self._profiles_by_name[task.name] >= self.most_profiles_of_a_name
+        if crowded:
+            footprint = Footprint.of_size(round(_rounded(footprint.size_bytes)))
         ways = self._ways(call, footprint, kinds)
         if pinned >= 0:
             ways = [way for way in ways if way.implementation == pinned]
+        fixed_s = [way.time.mean if way.fixed and way.time else None for way in ways]
         identity = (
             footprint,
             pinned,
-            *((w.key, w.implementation, w.fixed and w.time and w.time.mean) for w in ways),
+            *((way.key, way.implementation) for way in ways),
+            *(_rounded(seconds) if crowded and seconds else seconds for seconds in fixed_s),
         )
         if identity not in self._profiles:
+            self._profiles_by_name[task.name] += 1
             learns = self._learns and pinned < 0
             self._profiles[identity] = self._add_profile(
                 ways, footprint, call.flops(), learns, kinds
@@ -146,6 +155,11 @@ class Costs(ABC):
             stored.mean,
             stored.m2,
         )
+
+
+def _rounded(amount: float) -> float:
+    """To one of four steps in each doubling."""
+    return amount and 2 ** (round(4 * math.log2(amount)) / 4)
 
 
 def from_cost_function(call: Call, implementation: Implementation) -> Estimate | None:

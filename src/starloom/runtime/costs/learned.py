@@ -33,6 +33,9 @@ _SAVE_EVERY_S = 10.0
 
 
 class LearnedCosts(Costs):
+    # The extension bounds those of each task object, but a program may define one for each call.
+    most_profiles_of_a_name = 4096
+
     def __init__(
         self, hardware: Sequence[Hardware | None], store: Store, calibrate: str, objective: str
     ) -> None:
