@@ -74,7 +74,8 @@ def main() -> None:
     in_place = rate["Starloom, overwrite"]
     small = rate["Starloom, overwrite, tile 64"]
     targets = Targets(enforced=not chosen.smoke)
-    targets.at_least("overwrite against StarPU's best tile", in_place / best("StarPU"), 0.95)
+    targets.at_least("overwrite against StarPU's best tile", in_place / best("StarPU"), 1.0)
+    targets.at_least("overwrite against dgemm", in_place / rate["dgemm"], 0.88)
     targets.at_least("overwrite against the faster dpotrf", in_place / best("dpotrf"), 1.0)
     targets.at_least("copying against SciPy", rate["Starloom"] / best("scipy"), 1.4)
     targets.at_least("tile 64 against StarPU's tile 64", small / rate["StarPU, tile 64"], 0.8)

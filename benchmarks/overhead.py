@@ -1,5 +1,6 @@
 """The cost of an empty task, from submission to completion."""
 
+import statistics
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -51,6 +52,7 @@ def main() -> None:
     count = 1024 if chosen.smoke else 100_000
     baseline = starpu.program("overhead")
     targets = Targets(enforced=not chosen.smoke)
+    ratios = []
     for shape in SHAPES:
         figures = medians(
             {
@@ -63,8 +65,9 @@ def main() -> None:
             chosen.rounds,
         )
         show(f"{shape}, {count} tasks (µs per task)", figures)
-        ratio = figures["Starloom"] / figures["StarPU in C, lws"]
-        targets.at_most(f"{shape}: time against StarPU", ratio, 1.0)
+        ratios.append(figures["Starloom"] / figures["StarPU in C, lws"])
+        targets.at_most(f"{shape}: time against StarPU", ratios[-1], 1.0)
+    targets.at_most("geometric mean of those", statistics.geometric_mean(ratios), 0.5)
     targets.report()
 
 
