@@ -4,10 +4,12 @@
 #include <pthread.h>
 
 #include "bind/session.hpp"
+#include "engine/launches.hpp"
 #include "kernels/tiles.hpp"
 
 namespace starloom {
 void bind_counters(nb::module_& module);
+void bind_stalls(nb::module_& module);
 void bind_replay(nb::module_& module);
 }  // namespace starloom
 
@@ -224,6 +226,8 @@ NB_MODULE(_core, module) {
                });
     module.attr("MAX_C_WORDS") = CCall::kMaxWords;
     module.attr("MAX_C_FLOATS") = CCall::kMaxFloats;
+    module.attr("LONG_LOAD") = kLongLoad;
+    module.attr("MAX_LOAD") = kMaxLoad;
     bind_future(module);
     bind_callable(module);
     bind_offload(module);
@@ -231,6 +235,7 @@ NB_MODULE(_core, module) {
     bind_cluster_support(module);
     bind_kernels(module);
     bind_counters(module);
+    bind_stalls(module);
     bind_replay(module);
     module.def(
         "implementation_of",

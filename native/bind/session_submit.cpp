@@ -70,6 +70,7 @@ nb::object Session::submit(const Call& call) {
     }
     Future& future = *as_future(future_object);
     future.job = job.get();
+    job->companion = &future;
     future.session = this;
     self_.inc_ref();
     job->future_object = future_object;

@@ -1,7 +1,7 @@
 // Reads starloom.runtime.setup.Setup, which describes the machine to a session.
 #pragma once
 
-#include "bind/python.hpp"
+#include "bind/job.hpp"
 #include "sim/simulator.hpp"
 
 namespace starloom {
@@ -34,7 +34,7 @@ inline Platform read_platform(nb::handle setup) {
     platform.network = read_link(setup.attr("network"));
     platform.objective = static_cast<Objective>(integer(setup, "objective"));
     platform.idle_watts = number(setup, "idle_watts");
-    platform.now = [start = Clock::now()] { return Seconds(Clock::now() - start).count(); };
+    platform.task_bytes = sizeof(Job);
     return platform;
 }
 

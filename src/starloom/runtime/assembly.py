@@ -17,6 +17,7 @@ from starloom.runtime.observers import Observed, Observer, Pump
 from starloom.runtime.options import Options
 from starloom.runtime.policy import Decider
 from starloom.runtime.setup import NO_LIMIT, OBJECTIVES, DeviceSetup, Setup
+from starloom.runtime.stalls import StallWatch
 
 if TYPE_CHECKING:
     from starloom.runtime.offload.facade import Offload
@@ -63,6 +64,10 @@ class Assembly:
                 from starloom.runtime.progress import ProgressBar  # Rich is slow to import
 
                 cleanup.callback(ProgressBar(lambda: session.counts()[:2]).stop)
+            if options.stall_s is not None and machine is None:
+                workers = [name for name, _, _ in self.setup.workers()]
+                rank = cluster.rank if cluster else None
+                cleanup.callback(StallWatch(session, workers, options.stall_s, rank).stop)
             abandon.pop_all()
             self.cleanup, self.records = cleanup.pop_all(), records.pop_all()
 

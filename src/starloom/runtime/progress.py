@@ -1,10 +1,11 @@
 """The progress bar of `Runtime(progress=True)`."""
 
-import threading
 from collections.abc import Callable
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from starloom.runtime.periodic import Periodic
 
 _REFRESH_S = 0.1
 
@@ -24,19 +25,14 @@ class ProgressBar:
             redirect_stdout=False,  # it would be sent to standard error
         )
         self._bar = self._display.add_task("tasks", total=None)
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="starloom-progress", daemon=True)
-        self._thread.start()
+        self._display.start()
+        self._refresher = Periodic("progress", _REFRESH_S, self._refresh)
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join()
+        self._refresher.stop()
+        self._refresh()
+        self._display.stop()
 
-    def _run(self) -> None:
-        with self._display:
-            while True:
-                last = self._stopping.wait(_REFRESH_S)
-                submitted, finished = self._counts()
-                self._display.update(self._bar, total=submitted, completed=finished, refresh=True)
-                if last:
-                    return
+    def _refresh(self) -> None:
+        submitted, finished = self._counts()
+        self._display.update(self._bar, total=submitted, completed=finished, refresh=True)

@@ -7,17 +7,14 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
 from starloom.devices.base import Device, DeviceArray, Event
+from starloom.runtime._core import LONG_LOAD, MAX_LOAD
 from starloom.runtime.offload.coherence import Coherence, Wanted
 from starloom.runtime.offload.memory import Memory
 from starloom.runtime.offload.replicas import Replica
 from starloom.runtime.offload.steps import Launch, Step, Watcher, events_to_follow
 
-# A worker runs ahead of its device, so that the next tasks' inputs arrive during this one. Running
-# further would take tasks that another device could start sooner.
-_LONG_LOAD = 1024
-_MAX_LOAD = 4 * _LONG_LOAD
-# Two events cost as much as a short kernel, so only a sample of those is timed.
-_SAMPLE_EVERY = 2048
+# See native/engine/launches.hpp. A timed short launch carries the load of those up to the next.
+_SAMPLE_EVERY = MAX_LOAD // 2
 _LONG, _SAMPLED, _UNTIMED = range(3)  # the extension's verdict on a task
 # With this many tasks pending, a streak is left to grow for a moment before its end is marked.
 _BUSY_QUEUE = 32
@@ -112,7 +109,7 @@ class DeviceWorker:
                     self._coherence.release(self._memory, replica, None, wrote=False)
             raise
         return Staged(
-            name, wanted, replicas, start, _LONG_LOAD if timing == _LONG else _SAMPLE_EVERY, wrapper
+            name, wanted, replicas, start, LONG_LOAD if timing == _LONG else _SAMPLE_EVERY, wrapper
         )
 
     def begin_late(self, name: str, wanted: list[Wanted], replicas: list[Replica]) -> Staged:
@@ -171,7 +168,7 @@ class DeviceWorker:
         self._watcher.stop()
 
     def _is_far_ahead(self) -> bool:
-        return self._load_launched - self._load_landed >= _MAX_LOAD
+        return self._load_launched - self._load_landed >= MAX_LOAD
 
     def _follow_blockers(self, replicas: list[Replica], wanted: list[Wanted]) -> None:
         blockers: list[Step] = []
