@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels/substitution.hpp"
+
 namespace starloom {
 namespace {
 
@@ -30,37 +32,6 @@ struct Blas {
     }
 };
 
-// To Fortran, a row-major matrix is the transpose of a column-major one.
-template <class T>
-struct Matrix {
-    T* data;
-    int rows, columns;
-    int leading;
-    bool row_major;
-
-    static Matrix of(const sl_array& array) {
-        const int rows = static_cast<int>(array.shape[0]);
-        const int columns = static_cast<int>(array.shape[1]);
-        const bool row_major = columns == 1 || array.strides[1] == array.itemsize;
-        const int64_t step = array.strides[row_major ? 0 : 1] / array.itemsize;
-        // The stride of an axis of length one is arbitrary.
-        const int leading = std::max<int64_t>({step, row_major ? columns : rows, 1});
-        return {static_cast<T*>(array.data), rows, columns, leading, row_major};
-    }
-
-    T& at(int64_t i, int64_t j) const {
-        return data[row_major ? i * leading + j : j * leading + i];
-    }
-    Matrix transposed(bool really = true) const {
-        return really ? Matrix{data, columns, rows, leading, !row_major} : *this;
-    }
-    Matrix block(int i, int j, int height, int width) const {
-        return {&at(i, j), height, width, leading, row_major};
-    }
-    const char* transposition() const { return row_major ? "T" : "N"; }
-    const char* triangle(bool lower) const { return lower != row_major ? "L" : "U"; }
-};
-
 template <class T>
 void gemm(T alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
     if (c.row_major) return gemm(alpha, b.transposed(), a.transposed(), c.transposed());
@@ -78,51 +49,9 @@ void syrk(Matrix<T> a, Matrix<T> c) {
 
 // OpenBLAS's own trsm and potrf run well below its gemm rate, so larger tiles are halved until
 // nearly all the work is in gemm and syrk.
-constexpr int kLargestDirect = 16;
+constexpr int kLargestDirect = kLargestTriangle;
 
 int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
-
-template <class T, int kLanes>
-void subtract_known(T (*x)[kLanes], const T* factors, int i) {
-    typedef T Vector __attribute__((vector_size(16), aligned(sizeof(T)), may_alias));
-    constexpr int kVectors = kLanes * sizeof(T) / sizeof(Vector);
-    Vector* const unknown = reinterpret_cast<Vector*>(x[i]);
-    Vector sums[kVectors];
-    for (int v = 0; v < kVectors; ++v) sums[v] = unknown[v];
-    for (int k = 0; k < i; ++k) {
-        const Vector* known = reinterpret_cast<const Vector*>(x[k]);
-        for (int v = 0; v < kVectors; ++v) sums[v] -= factors[k] * known[v];
-    }
-    for (int v = 0; v < kVectors; ++v) unknown[v] = sums[v] * factors[i];
-}
-
-// Solves for several columns of b at once, so that the compiler can use vectors. OpenBLAS's trsm
-// takes nearly three times as long on a triangle this small.
-template <class T>
-void substitute(Matrix<T> t, Matrix<T> b, bool lower) {
-    constexpr int kLanes = 128 / sizeof(T);
-    const int n = t.rows;
-    auto row = [&](int step) { return lower ? step : n - 1 - step; };
-    T factors[kLargestDirect][kLargestDirect];
-    for (int i = 0; i < n; ++i) {
-        for (int k = 0; k < i; ++k) factors[i][k] = t.at(row(i), row(k));
-        factors[i][i] = 1 / t.at(row(i), row(i));
-    }
-    const int64_t pitch = b.row_major ? 1 : b.leading;
-    T x[kLargestDirect][kLanes] = {};
-    for (int first = 0; first < b.columns; first += kLanes) {
-        const int lanes = std::min(kLanes, b.columns - first);
-        for (int i = 0; i < n; ++i) {
-            T* values = &b.at(row(i), first);
-            for (int lane = 0; lane < lanes; ++lane) x[i][lane] = values[lane * pitch];
-        }
-        for (int i = 0; i < n; ++i) subtract_known(x, factors[i], i);
-        for (int i = 0; i < n; ++i) {
-            T* values = &b.at(row(i), first);
-            for (int lane = 0; lane < lanes; ++lane) values[lane * pitch] = x[i][lane];
-        }
-    }
-}
 
 template <class T>
 void trsm(Matrix<T> t, Matrix<T> b, bool lower) {

@@ -44,7 +44,7 @@ def choose(call: Routine, tile: int | None, extent: float, itemsize: int) -> Til
     cpus_alone = not (gpu_bytes or call.capacity_of("opencl"))
     whole_rows = tile is None and cpus_alone and extent / size >= 4 * call.cpus
     if whole_rows:
-        return Tiling(size, size * 64, ("cpu",), fuse_from=2 * call.cpus)
+        return Tiling(size, size * 64, ("cpu",), fuse_from=call.cpus)
     return Tiling(size, size, ("cpu", "cuda", "opencl"))
 
 
