@@ -1,7 +1,5 @@
 """Whatever follows a run as it goes, and the thread that feeds it the extension's records."""
 
-import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,6 +11,7 @@ from starloom.devices.base import Device
 from starloom.runtime import _core
 from starloom.runtime.costs.base import Costs
 from starloom.runtime.hooks import source_line
+from starloom.runtime.periodic import Periodic
 from starloom.runtime.setup import Setup
 
 if TYPE_CHECKING:
@@ -52,21 +51,11 @@ class Pump:
         self._run = run
         self._observers = observers
         self._declared: set[int] = set()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="starloom-records", daemon=True)
-        self._thread.start()
+        self._periodic = Periodic("records", _PERIOD_S, self._pass_on)
 
     def stop(self) -> None:
-        self._stopping.set()
-        self._thread.join()
+        self._periodic.stop()
         self._pass_on()
-
-    def _work(self) -> None:
-        while not self._stopping.wait(_PERIOD_S):
-            try:
-                self._pass_on()
-            except Exception:  # the records would pile up without end if this thread died
-                sys.excepthook(*sys.exc_info())
 
     def _pass_on(self) -> None:
         (*buffers, uses), sites = self._run.session.take_records()
