@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from starloom.runtime import (
     AccessError,
+    CheckError,
     Commute,
     Data,
     DataLostError,
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccessError",
+    "CheckError",
     "Commute",
     "Data",
     "DataLostError",
@@ -70,16 +72,22 @@ __all__ = [
 # These are slow to import, or optional.
 if TYPE_CHECKING:
     from starloom import counters as counters
+    from starloom import dask as dask
     from starloom import energy as energy
     from starloom import linalg as linalg
     from starloom import models as models
+    from starloom import mpi as mpi
     from starloom import trace as trace
     from starloom.models import Prediction
     from starloom.simulation import Link, Machine, MachineDevice
 else:
+    _PACKAGES = ("counters", "dask", "energy", "linalg", "models", "mpi", "trace")
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_PACKAGES, *(name for name in globals() if name[:2] == "__")})
 
     def __getattr__(name: str) -> object:
-        if name in ("counters", "energy", "linalg", "models", "mpi", "trace"):
+        if name in _PACKAGES:
             return import_module(f"{__name__}.{name}")
         if name in ("Link", "Machine", "MachineDevice"):
             return getattr(import_module(f"{__name__}.simulation"), name)

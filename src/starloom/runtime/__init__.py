@@ -5,6 +5,7 @@ from starloom.runtime._core import Future, tile_kernels
 from starloom.runtime.data import Data, empty
 from starloom.runtime.errors import (
     AccessError,
+    CheckError,
     DataLostError,
     DeadlockError,
     DependencyError,
@@ -26,6 +27,7 @@ _core.install(hooks, Data, Resident)
 __all__ = [
     "SCHEDULERS",
     "AccessError",
+    "CheckError",
     "Commute",
     "Data",
     "DataLostError",

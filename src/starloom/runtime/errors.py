@@ -23,3 +23,12 @@ class DeviceError(RuntimeError):
 
 class DataLostError(DependencyError):
     """The only valid copy of some data was on a device, and can't be had."""
+
+
+class CheckError(RuntimeError):
+    """`check=True` found code that can make a result differ from the sequential program's."""
+
+    kind: str  # such as "undeclared write"
+    task: str
+    argument: str  # a parameter, or the variable and attributes that lead to the data
+    site: str  # the file and line of the call

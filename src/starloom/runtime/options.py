@@ -49,8 +49,8 @@ class Options:
         self.cpus = _limit("cpus", self.cpus, 0, MAX_WORKERS)
         self.cuda = _limit("cuda", self.cuda, 0, MAX_DEVICES)
         self.opencl = _limit("opencl", self.opencl, 0, MAX_DEVICES)
-        self.device_memory = _limit("device_memory", self.device_memory, 1, 2**62)
-        self.comm_memory = _limit("comm_memory", self.comm_memory, 1, 2**62)
+        self.device_memory = _bytes("device_memory", self.device_memory)
+        self.comm_memory = _bytes("comm_memory", self.comm_memory)
         self.window = _count("window", self.window, 1, 2**30)
         self.stall_s = _seconds("stall_s", self.stall_s)
         self.check = _switch("check", self.check, "STARLOOM_CHECK")
@@ -65,6 +65,8 @@ class Options:
         self.trace = _path("trace", self.trace, "STARLOOM_TRACE")
         self.sample_log = _path("sample_log", self.sample_log, "STARLOOM_SAMPLE_LOG")
         counters = self.counters
+        if counters and not isinstance(counters, Iterable):
+            raise TypeError(f'counters takes names of events, as ["page-faults"], not {counters!r}')
         self.counters = tuple([counters] if isinstance(counters, str) else counters or ())
         if self.simulate is not None:
             self._check_simulation()
@@ -134,6 +136,11 @@ def _count(name: str, value: int, least: int, most: int) -> int:
     if not least <= count <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {count}")
     return count
+
+
+def _bytes(name: str, value: float | None) -> int | None:
+    is_whole = isinstance(value, float) and value.is_integer()  # such as 2e9
+    return _limit(name, int(value) if is_whole else value, 1, 2**62)  # type: ignore[arg-type]
 
 
 def _limit(name: str, value: int | None, least: int, most: int) -> int | None:

@@ -2,39 +2,35 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from starloom.devices import cpu, discovery
-from starloom.devices.base import KINDS, Device
+from starloom.devices.base import Device
 from starloom.runtime import _core, cluster
 from starloom.runtime.errors import DataLostError, DeadlockError
 from starloom.runtime.failures import first_of, raise_unseen_failure, report_unseen_failures
 from starloom.runtime.foreign import Resident, adopt
+from starloom.runtime.measurements import Measurements
 from starloom.runtime.modes import MODES, Reduction, require_mode
 from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES, Options, StrPath
 from starloom.runtime.policy import Policy
 from starloom.runtime.registry import open_runtimes as open_runtimes
 from starloom.runtime.registry import opened_by_this_thread
 from starloom.runtime.stats import NOTHING_YET, Stats, gather_stats
-from starloom.runtime.tasks import Task
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from starloom.models import Prediction
     from starloom.runtime.assembly import Assembly
-    from starloom.runtime.metering.calibration import Calibration
-    from starloom.runtime.metering.counts import RunCounts
-    from starloom.runtime.metering.learning import RunEnergy
-    from starloom.runtime.metering.observer import Metering
+    from starloom.runtime.checking.checker import Checker
     from starloom.runtime.offload.facade import Offload
     from starloom.simulation import Machine
     from starloom.trace.recording.writer import Writer
 
 
-class Runtime:
+class Runtime(Measurements):
     """Runs the tasks that are called while it is open. Use it in a `with` block.
 
     `cpus`, `cuda` and `opencl` are how many of each to use; by default, what this process may use.
@@ -107,7 +103,7 @@ class Runtime:
         self._session: _core.Session | None = None
         self._offload: Offload | None = None
         self._trace: Writer | None = None
-        self._checker: Any = None
+        self._checker: Checker | None = None
 
     @property
     def cpus(self) -> int:
@@ -153,6 +149,8 @@ class Runtime:
             self._cluster.wait(arrays)
         else:
             self._wait_here(*arrays)
+        if self._checker:
+            self._checker.after_wait()
 
     def drain(self) -> None:
         """Wait for all tasks submitted so far, without handing any data back."""
@@ -161,6 +159,8 @@ class Runtime:
             self._cluster.drain()
         else:
             self._drain_here()
+        if self._checker:
+            self._checker.after_wait(drained=True)
 
     def acquire(self, data: object, mode: object = MODES["InOut"]) -> AbstractContextManager[Any]:
         """Use `data` directly, as a task with this mode would, while other tasks go on."""
@@ -200,6 +200,8 @@ class Runtime:
             else:
                 self._drain(session)
                 session.forgive()
+                if self._checker:
+                    self._checker.release(None)
                 if self._offload:
                     self._offload.settle(None, hand_back=True)
         except DataLostError as loss:
@@ -225,7 +227,8 @@ class Runtime:
         try:
             if residents and self._offload:
                 self._offload.settle(residents, hand_back=False)
-            yield lease.value
+            with self._checker.acquired(lease, access) if self._checker else nullcontext():
+                yield lease.value
         finally:
             try:
                 for resident in residents:  # waiting tasks must follow what the block enqueued
@@ -239,72 +242,12 @@ class Runtime:
             gather_stats(self._parts, self._cluster) if self._parts else copy.deepcopy(NOTHING_YET)
         )
 
-    def predict(
-        self, task: Task[Any], /, *args: object, on: str = "cpu", **kwargs: object
-    ) -> "Prediction | None":
-        """What this call would take on that kind of device, or None if nothing is known.
-
-        Nothing runs, and the arrays' elements are not read. It also works on a closed runtime.
-        """
-        from starloom.runtime.assembly import costs_before_opening
-        from starloom.runtime.costs.calls import Call
-
-        if on not in KINDS:
-            raise ValueError(
-                f"unknown device kind {on!r}; choose from {', '.join(map(repr, KINDS))}"
-            )
-        costs = self._parts.costs if self._parts else costs_before_opening(self._machine)
-        return costs.predict(Call.of(task, args, kwargs), on)
-
-    def energy(self) -> "RunEnergy":
-        """What the meters have seen, split among the tasks. It also works on a closed runtime."""
-        return self._metering().energy()
-
-    def counts(self) -> "RunCounts":
-        """What `counters=` has counted, by kind of task. It also works on a closed runtime."""
-        return self._metering().counts()
-
-    def calibrate_energy(
-        self,
-        task: Task[Any],
-        /,
-        *args: object,
-        on: str = "cpu",
-        device: int = 0,
-        implementation: str | None = None,
-        seconds: float | None = None,
-        **kwargs: object,
-    ) -> "Calibration":
-        """Measure and store this call's joules, by repeating it on copies of its arguments."""
-        from starloom.runtime.metering.calibration import calibrate
-
-        return calibrate(self, task, args, kwargs, on, device, implementation, seconds)
-
-    def credit_energy(
-        self,
-        task: Task[Any],
-        /,
-        *args: object,
-        count: int | None = None,
-        on: str = "cpu",
-        device: int = 0,
-        implementation: str | None = None,
-        **kwargs: object,
-    ) -> "AbstractContextManager[Calibration]":
-        """Measure a `with` block on one device, and store it as `count` calls like this one."""
-        from starloom.runtime.metering.calibration import credit
-
-        return credit(self, task, args, kwargs, on, device, implementation, count)
-
-    def _metering(self) -> "Metering":
-        from starloom.runtime import metering
-
-        return metering.of(self)
-
     def _hand_back(self, data: object, mode: object) -> None:
         """With Out, bad data counts as good again. With InOut, it raises."""
         lease = self._session_for("wait").lease(data, mode, "the result", checked=False)
         try:
+            if self._checker:
+                self._checker.release(lease.arrays)
             if self._offload:
                 self._offload.settle(lease.arrays, hand_back=True)
         finally:
@@ -316,6 +259,8 @@ class Runtime:
         outer = opened_by_this_thread()
         if outer is not None:
             outer.drain()  # the two don't see each other's tasks or replicas
+            if outer._checker:
+                outer._checker.release(None)
             if outer._offload:
                 outer._offload.settle(None, hand_back=True)
         from starloom.runtime.assembly import Assembly  # `import starloom` need not wait for it
@@ -343,6 +288,7 @@ class Runtime:
                 with parts.records:
                     self._finish_here(error)
                 raise
+        self._checker = parts.start_checker(self._devices)
         return self
 
     def _finish(self, error: BaseException | None, at_exit: bool = False) -> None:
@@ -354,6 +300,13 @@ class Runtime:
                 self._cluster.finish(error, at_exit)
             else:
                 self._finish_here(error, at_exit)
+        except BaseException as raised:
+            if self._checker:
+                self._checker.report(raised)
+            raise
+        else:
+            if self._checker:
+                self._checker.report(error)
         finally:
             if session.closed and not session.inherited:
                 self._parts.records.close()

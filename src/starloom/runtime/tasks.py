@@ -8,12 +8,14 @@ import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, overload
 
 from starloom.devices.base import KINDS
 from starloom.runtime import _core
 from starloom.runtime._core import Future
+from starloom.runtime.modes import Mode
 from starloom.runtime.native_body import NativeBody, is_native, native
 from starloom.runtime.signature import Planner, signature_of
 
@@ -31,6 +33,7 @@ class Implementation:
     source: object  # what its models are keyed by
     cost: Amount | None
     stored: bool  # whether its models outlive the run
+    native: NativeBody | None = None
 
     @functools.cached_property
     def code(self) -> str:
@@ -59,6 +62,8 @@ class Task(_core.Callable, Generic[R]):
         terms: Mapping[str, Callable[..., float]] | None = None,
         cost: Amount | None = None,
         *,
+        tolerance: float | None = None,
+        repeatable: bool = True,
         label: str | None = None,
         stores_models: bool = True,
     ) -> None:
@@ -71,6 +76,11 @@ class Task(_core.Callable, Generic[R]):
             raise TypeError(f"name must be a string, not {name!r}")
         _check_amount("flops", flops)
         _check_amount("cost", cost)
+        if not (tolerance is None or (isinstance(tolerance, Real) and tolerance >= 0)):
+            raise ValueError(f"tolerance must be a number that is at least 0, not {tolerance!r}")
+        if not isinstance(modes, Mapping):
+            raise TypeError(f'modes must be a dict, as in modes={{"y": sl.InOut}}, not {modes!r}')
+        self._tolerance, self._repeatable = tolerance, bool(repeatable)
         self._terms = _checked_terms(terms)
         kinds = _device_kinds(on)
 
@@ -86,7 +96,7 @@ class Task(_core.Callable, Generic[R]):
             functools.update_wrapper(self, function, updated=())
             self.name = name or getattr(function, "__name__", type(function).__name__)
             names = ChainMap(dict(local_names), _globals_of(function))
-            planner = Planner(self.name, signature_of(function), modes, names)
+            planner = Planner(self.name, _checked_signature(self.name, function), modes, names)
             super().__init__(self.name, planner)
         self.flops = flops
         self._planner = planner
@@ -107,6 +117,8 @@ class Task(_core.Callable, Generic[R]):
         The modes are the task's. Where a kind has several implementations, the models choose.
         """
         _check_amount("cost", cost)
+        if kinds and callable(kinds[0]):
+            raise TypeError(f'on() needs a kind of device, as in @{self.name}.on("cuda")')
         chosen = _device_kinds(kinds)
 
         def decorate(body: Body) -> Body:
@@ -135,6 +147,7 @@ class Task(_core.Callable, Generic[R]):
         label: str | None = None,
     ) -> None:
         name = getattr(source, "__name__", type(source).__name__)
+        compiled = source if isinstance(source, NativeBody) else None
         if isinstance(source, NativeBody):
             name, source = source.prototype.name or "native", source.source or source.owner
         name = label or name
@@ -142,7 +155,7 @@ class Task(_core.Callable, Generic[R]):
             taken = {other.label for other in self._implementations if other.kind == kind}
             labels = (f"{name}#{number}" for number in itertools.count(2))
             free = next(filter(lambda label: label not in taken, itertools.chain([name], labels)))
-            added = Implementation(free, kind, source, cost, self._stores_models)
+            added = Implementation(free, kind, source, cost, self._stores_models, compiled)
             self._implementations.append(added)
             self._implement(KINDS.index(kind), body)
 
@@ -207,6 +220,8 @@ def task(
     footprint: str | Iterable[str | int] = (),
     terms: Mapping[str, Callable[..., float]] | None = None,
     cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
 ) -> _Decorator: ...
 @overload
 def task(
@@ -220,6 +235,8 @@ def task(
     footprint: str | Iterable[str | int] = (),
     terms: Mapping[str, Callable[..., float]] | None = None,
     cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
 ) -> Task[R]: ...
 @overload
 def task(
@@ -233,6 +250,8 @@ def task(
     footprint: str | Iterable[str | int] = (),
     terms: Mapping[str, Callable[..., float]] | None = None,
     cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
 ) -> Task[Any]: ...
 def task(
     body: object = None,
@@ -245,6 +264,8 @@ def task(
     footprint: str | Iterable[str | int] = (),
     terms: Mapping[str, Callable[..., float]] | None = None,
     cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
 ) -> Any:
     """Make a task of a Python function or a C function.
 
@@ -255,19 +276,48 @@ def task(
     Its cost is learned for each set of array shapes and types. `footprint` names the numeric
     parameters that it also depends on, and `terms` gives the functions of the arguments that it is
     linear in. `cost`, in seconds or as a function of the arguments, replaces the learning.
+
+    The rest is for `Runtime(check=True)`. `tolerance` is how far implementations may differ, as a
+    share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.
     """
     caller: FrameType = sys._getframe(1)
     local_names = dict(caller.f_locals) if caller.f_locals is not caller.f_globals else {}
 
     def decorate(function: object) -> Task[Any]:
-        return Task(function, name, on, flops, modes or {}, local_names, footprint, terms, cost)
+        return Task(
+            function,
+            name,
+            on,
+            flops,
+            modes or {},
+            local_names,
+            footprint,
+            terms,
+            cost,
+            tolerance=tolerance,
+            repeatable=repeatable,
+        )
 
     return decorate if body is None else decorate(body)
 
 
 def _check_amount(name: str, amount: Amount | None) -> None:
-    if not (amount is None or callable(amount) or float(amount) >= 0):
+    if amount is None or callable(amount):
+        return
+    if not hasattr(amount, "__float__"):
+        raise TypeError(f"{name} must be a number or a function of the arguments, not {amount!r}")
+    if not float(amount) >= 0:
         raise ValueError(f"{name} must be a function or at least 0, not {amount!r}")
+
+
+def _checked_signature(name: str, function: Callable[..., Any]) -> inspect.Signature:
+    signature = signature_of(function)
+    for key, parameter in signature.parameters.items():
+        if isinstance(mode := parameter.default, Mode):
+            raise TypeError(
+                f"{name}() has `{key}={mode}`, which is a default: write `{key}: {mode}`"
+            )
+    return signature
 
 
 def _checked_terms(terms: object) -> dict[str, Callable[..., float]]:

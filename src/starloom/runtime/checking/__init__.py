@@ -1,0 +1,1 @@
+"""`check=True`. Nothing here is imported, and nothing is done for any task, without it."""

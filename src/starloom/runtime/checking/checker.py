@@ -1,0 +1,303 @@
+"""A runtime's checker: it gets every call, and hears of every wait.
+
+A call returns only once its task has ended. So a body has the process to itself, any change while
+it runs is its own, and any change between calls is the program's. A task that waits for the program
+could then never end, so the caller goes on after a while, and the checks make do with less.
+"""
+
+import itertools
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from starloom.devices.base import Device
+from starloom.runtime import _core
+from starloom.runtime.checking import twins
+from starloom.runtime.checking.bindings import Binding
+from starloom.runtime.checking.body_run import run_checked
+from starloom.runtime.checking.byte_sets import Array
+from starloom.runtime.checking.calls import Call, Given, host_arrays
+from starloom.runtime.checking.company import Activity, OtherThreads
+from starloom.runtime.checking.findings import Name
+from starloom.runtime.checking.ledger import Ledger
+from starloom.runtime.checking.objects import Objects
+from starloom.runtime.checking.ports import writes
+from starloom.runtime.errors import CheckError, DataLostError, DeadlockError
+from starloom.runtime.modes import Mode, Reduction
+from starloom.runtime.offload.facade import Offload
+from starloom.runtime.tasks import Task
+
+IDLE_PATIENCE_S = 1.0
+BUSY_PATIENCE_S = 60.0  # it may be spinning until the program sets a flag
+_TURN_S = 0.1
+
+_serials = itertools.count()
+
+
+class Checker:
+    def __init__(
+        self, session: _core.Session, cpus: int, devices: Sequence[Device], offload: Offload | None
+    ) -> None:
+        self._session, self._cpus, self._devices, self._offload = session, cpus, devices, offload
+        self._has_ranks = session.router is not None
+        self._submit = session.router or session.submit_here
+        self.ranks = getattr(session.router, "ranks", None)  # `sl.empty` asks the router
+        self._run_id = object()
+        self._ledger, self._objects = Ledger(), Objects()
+
+        self._lock = threading.RLock()  # for all that follows
+        self._found: deque[CheckError] = deque()  # those that no task failed with
+        self._warnings: dict[str, bool] = {}  # and whether each has been given
+        self._callers = self._bodies_running = self._bodies_started = 0
+        self._late: deque[_core.Future[Any]] = deque()
+        # Written on a device or into a private copy, so the host's bytes have yet to change.
+        self._unsettled: dict[object, Array] = {}
+        session.router, session.on_inquiry = self, self._release_objects
+
+    def __call__(
+        self, callable: _core.Callable, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+    ) -> _core.Future[Any]:
+        frame = sys._getframe().f_back
+        relay, task = twins.relay_for(frame), callable._task
+        if self._session.inherited or not isinstance(task, Task):
+            return relay(self._submit, callable, args, kwargs)
+        self._give_warnings()
+        with self._lock:
+            self._catch_up()
+            self._callers += 1
+        try:
+            twin = twins.Twin.of(task, self._run_id)
+            call = Call(callable, twin, args, kwargs or {}, frame, next(_serials))
+            self._note(self._objects.release(call.reach))
+            box: list[twins.Runner] = [partial(self._run, call)]
+            token = twins.runner.set(box)
+            try:
+                future = relay(self._submit, twin.with_options_of(callable), args, kwargs)
+            except RuntimeError:
+                if not self._session.closed:
+                    raise
+                return callable(*args, **(kwargs or {}))  # another thread has just closed it
+            finally:
+                twins.runner.reset(token)
+            if self._wait_for(call, future):
+                box.clear()
+        finally:
+            with self._lock:
+                self._callers -= 1
+        with self._lock:
+            self._catch_up()
+            if not (call.is_from_library or self._bodies_running or self._late):
+                self._note(self._objects.hold(call))
+        if not self._session.closed:
+            given = call.arrays(not self._has_ranks)
+            if call.activity is None:  # it has yet to run, or runs on another rank
+                self._note(self._take_over(call, given))
+            self._hold(call, given)
+        return future
+
+    def after_wait(self, drained: bool = False) -> None:
+        """Raise the first finding that no task has failed with."""
+        if self._session.inherited:
+            return
+        self._release_objects()
+        if drained:
+            self._note(self._ledger.verify())
+        self._give_warnings()
+        with self._lock:
+            self._catch_up()
+            if self._found:
+                raise self._found.popleft()
+
+    def report(self, leaving_with: BaseException | None) -> None:
+        """After the runtime has closed: raise the first finding, unless that would hide more."""
+        if self._session.inherited or not self._session.closed:
+            return
+        self.release(None)
+        with self._lock:
+            found, self._found = self._found, deque()
+            self._late.clear()
+            self._unsettled.clear()
+        if found and leaving_with is not None:
+            leaving_with.add_note(f"Also, {found[0]}")
+        elif found:
+            if len(found) > 1:
+                found[0].add_note(f"{len(found) - 1} more argument(s) were changed too")
+            raise found[0]
+        if leaving_with is None:
+            self._give_warnings()
+
+    def release(self, data: object) -> None:
+        """The program may change these data again; with None, all."""
+        self._release_objects()
+        arrays = None if data is None else _arrays_in(data)
+        self._note(self._ledger.verify(arrays))
+        self._ledger.release(arrays)
+
+    @contextmanager
+    def acquired(self, lease: _core.Lease, mode: Mode) -> Iterator[None]:
+        arrays = _arrays_in(lease.arrays)
+        self._release_objects()
+        self._note(self._ledger.verify(arrays))
+        loan = object()
+        self._ledger.lend(loan, arrays if writes(mode) else [])
+        try:
+            yield
+        finally:
+            if not self._session.inherited:
+                self._ledger.end_loan(loan)
+
+    def _wait_for(self, call: Call, future: _core.Future[Any]) -> bool:
+        """Whether it ended. Behind two tasks that wait for the program, more would be futile."""
+        workers = self._cpus + len(self._devices)
+        may_wait = len(self._late) < min(workers, 2) and not self._session.runs_this_thread
+        idle_turns, deadline = 0, time.monotonic() + BUSY_PATIENCE_S
+        is_done = False
+        try:
+            while may_wait and not (is_done := _ends_within(future, _TURN_S)):
+                idle_turns = 0 if call.activity and call.activity.has_computed() else idle_turns + 1
+                is_idle = idle_turns * _TURN_S >= IDLE_PATIENCE_S
+                may_wait = not ((is_idle or time.monotonic() > deadline) and call.stop_waiting())
+        except DeadlockError:  # this thread's own acquire holds it up
+            pass
+        finally:
+            if not is_done:
+                call.stop_waiting(even_if_pinned=True)
+                with self._lock:
+                    self._late.append(future)
+        return is_done
+
+    def _catch_up(self) -> None:
+        """With the lock. When no task is left, the host's bytes can be made to stay still."""
+        with suppress(DeadlockError):
+            while self._late and _ends_within(self._late[0], 0):
+                self._late.popleft()
+        self._late.rotate(-1)  # or else one that never ends would keep all later ones
+        if self._late or self._callers or not self._unsettled or self._session.closed:
+            return
+        if self._offload:
+            with suppress(DataLostError):  # whoever needs that data will hear of it
+                self._offload.settle(list(self._unsettled.values()), hand_back=False)
+        while self._unsettled:
+            self._ledger.end_loan(self._unsettled.popitem()[0])
+
+    def _run(self, call: Call, number: int, values: list[Any]) -> object:
+        """On a worker, in place of the body."""
+        call.activity = Activity()
+        place = _core.running_worker()
+        is_on_device = call.task._implementations[number].kind != "cpu"
+        device = self._devices[place[1] - self._cpus] if is_on_device and place else None
+        given = call.arrays(not self._has_ranks)
+        written = [g for g in given if writes(g.mode)]
+        at_once = [g for g in written if device is None and not isinstance(g.mode, Reduction)]
+        binding = Binding(call, number, values, device)
+        on_host = [port.array for port in binding.written if port.device is None]
+        found = self._take_over(call, given, on_host)
+        found += self._objects.release(call.reach)
+        if found:
+            self._note(found[1:])
+            raise found[0]
+        if written:
+            self._note(self._objects.release_arrays())
+
+        with self._lock:
+            for each in written:
+                if device is not None or isinstance(each.mode, Reduction):
+                    self._lend_until_settled(each)
+            self._bodies_running += 1
+            self._bodies_started += 1
+            was_alone, started = self._bodies_running == 1, self._bodies_started
+        submitted, finished, _, _ = self._session.counts()
+        threads = OtherThreads(call.caller)
+
+        def has_no_task_beside() -> bool:
+            # The messages between ranks are tasks too, but they write no array of the program's.
+            no_plain_call = finished + 1 == submitted == self._session.counts()[0]
+            return (
+                was_alone and self._bodies_started == started and (no_plain_call or self._has_ranks)
+            )
+
+        def is_alone() -> bool:
+            return has_no_task_beside() and not call.is_late and not threads.have_run()
+
+        def unsure(name: Name) -> None:
+            if has_no_task_beside():
+                self._warn(call, name)
+
+        self._ledger.lend(call, on_host)
+        try:
+            if call.is_from_library:
+                return twins.call_body(call.task, number, call.plan, values)
+            return run_checked(binding, self._devices, is_alone, unsure)
+        except CheckError:
+            self._ledger.verify()  # what the body changed is not to be blamed on the caller
+            raise
+        finally:
+            self._ledger.end_loan(call)
+            self._hold(call, at_once)
+            with self._lock:
+                self._bodies_running -= 1
+
+    def _take_over(
+        self, call: Call, given: list[Given], more: Sequence[Array] = ()
+    ) -> list[CheckError]:
+        found = self._ledger.verify([*(each.array for each in given), *more])
+        for each in given:
+            self._ledger.pass_on(each.array, call.site, each.name)
+        return found
+
+    def _lend_until_settled(self, given: Given) -> None:
+        if given.is_visible:
+            key = _core.view_key(given.array)
+            self._unsettled[key] = given.array
+            self._ledger.lend(key, [given.array])
+        else:
+            self._ledger.release([given.array])
+
+    def _hold(self, call: Call, given: list[Given]) -> None:
+        for name, _, array, is_visible in given:
+            if is_visible and not call.is_from_library:
+                self._note(self._ledger.hold(array, call.site, name))
+
+    def _release_objects(self) -> None:
+        if not self._session.inherited:
+            self._note(self._objects.release())
+
+    def _note(self, found: list[CheckError]) -> None:
+        if found:
+            with self._lock:
+                self._found += found
+
+    def _warn(self, call: Call, name: Name) -> None:
+        text = (
+            f"{name} changed while {call.site.task}(), called at {call.site.line}, was running. "
+            "The program was running too, so check=True can't tell whether the task wrote it."
+        )
+        with self._lock:
+            self._warnings.setdefault(text, False)
+
+    def _give_warnings(self) -> None:
+        """On the program's thread, where one that is an error can't fail a task."""
+        with self._lock:
+            due = [text for text, given in self._warnings.items() if not given]
+            self._warnings |= dict.fromkeys(due, True)
+        for text in due:
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
+
+
+def _ends_within(future: _core.Future[Any], seconds: float) -> bool:
+    try:
+        return future._wait(seconds)
+    except DeadlockError:  # which may be a TimeoutError too
+        raise
+    except TimeoutError:
+        return False
+
+
+def _arrays_in(data: object) -> list[Array]:
+    return [array for _, array, _, _ in host_arrays(Name("", ""), data)]
