@@ -4,6 +4,8 @@
 runtime would. Times are in milliseconds.
 """
 
+from unittest.mock import patch
+
 import numpy as np
 
 from starloom.trace.recording import layout
@@ -24,9 +26,10 @@ def ns(milliseconds):
 
 
 class Plan:
-    def __init__(self, folder, workers=("cpu", "cpu"), rank=0, ranks=1, capacity=None):
+    def __init__(self, folder, workers=("cpu", "cpu"), rank=0, ranks=1, capacity=None, gil=True):
         self.folder = folder
-        self.writer = Writer(folder, rank, ranks, "planted" if ranks > 1 else None)
+        with patch("sys._is_gil_enabled", lambda: gil, create=True):
+            self.writer = Writer(folder, rank, ranks, "planted" if ranks > 1 else None)
         devices = [index for index, kind in enumerate(workers) if kind != "cpu"]
         self.writer.workers(
             (f"{kind}{index}", kind, devices.index(index) + 1 if index in devices else 0)

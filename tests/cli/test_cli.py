@@ -84,3 +84,16 @@ def test_info_lists_meters_and_counters_or_why_not(tmp_path, monkeypatch):
 )
 def test_help_has_an_example(command):
     assert "Example: starloom" in starloom(*command, "--help").stdout
+
+
+def test_version_and_short_help():
+    assert starloom("--version").stdout.strip() == sl.__version__
+    assert "Example:" in starloom("trace", "summary", "-h").stdout
+    summaries = starloom("-h").stdout.partition("Commands:")[2]
+    assert "validate" in summaries
+    assert "..." not in summaries
+
+
+@pytest.mark.parametrize("command", ["energy", "counters"])
+def test_a_wrapped_command_gets_its_own_short_help_option(command):
+    assert starloom(command, "sh", "-c", 'test "$0" = -h && exit 7', "-h").exit_code == 7

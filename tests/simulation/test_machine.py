@@ -89,7 +89,8 @@ def test_replace_derives_a_machine(sample, tmp_path):
         ({"cpus": 0, "devices": ()}, "cpus must be"),
         ({"network": None}, "needs a network"),
         ({"device_memory": 0}, "memory_bytes must be"),
-        ({"host_link": Link(0, 0)}, "positive bandwidth"),
+        ({"host_link": Link(0, 0)}, "bandwidth of 1 or more"),
+        ({"host_link": Link(0, 1e-300)}, "bandwidth of 1 or more"),
         ({"noise": float("nan")}, "noise must be"),
     ],
 )
@@ -110,7 +111,7 @@ def test_an_impossible_machine_is_refused(changes, cause):
         ('hardware = "big"', 'name = "big"', r"device\[1\].name: 'big' is taken"),
         ('"opencl"', '"tpu"', r"device\[2\].kind"),
         ("link = { bytes_per_s = 4e9 }", "", r"device\[2\].link: a device needs"),
-        ("= 4e9", "= 0", r"device\[2\].link.bytes_per_s: .*above zero"),
+        ("= 4e9", "= 0", r"device\[2\].link.bytes_per_s: .*1 or more"),
         ("network =", "# ", "network: this key is missing"),
         ('to = "cuda1"', 'to = "cuda9"', r"peer_link\[1\].to: 'cuda9' is not among"),
         ('on = "big"', 'on = "gpu"', r"cost\[2\].on: 'gpu' is not one of"),

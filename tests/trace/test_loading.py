@@ -192,7 +192,7 @@ def test_recording_does_not_load_arrow():
 
 
 def test_every_name_table_and_column_is_in_the_manual():
-    page = (ROOT / "docs" / "trace-files.md").read_text()
+    page = (ROOT / "docs" / "trace-files.md").read_text() + (ROOT / "docs/traces.md").read_text()
     names = [name for name, home in sl.trace._HOMES.items() if home != "analysis"]
     assert [name for name in names if f"sl.trace.{name}" not in page] == []
     for name, schema in SCHEMAS.items():

@@ -20,10 +20,10 @@ from trace_samples import (
 )
 
 import starloom as sl
+from starloom.text import printable
 from starloom.trace import writers
 from starloom.trace.paje_words import unspell
 from starloom.trace.schemas import SCHEMAS
-from starloom.trace.text import printable
 
 QUICK = ("starpu/fxt/mpi11_cholesky", "kineto/mi250_rocm.json.gz")
 SAMPLES = [

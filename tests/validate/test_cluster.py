@@ -77,7 +77,7 @@ def test_ctrl_c_gathers_what_all_ranks_measured(mpiexec, conf, tmp_path):
 def test_a_launcher_without_mpi4py_names_the_extra(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    assert "'.[mpi]'" in validate("--dry-run", status=2).stderr
+    assert "'starloom[mpi]'" in validate("--dry-run", status=2).stderr
 
 
 def shares(*ranks):

@@ -151,7 +151,7 @@ def test_bad_input_names_the_file_the_line_and_the_cause(tmp_path, text, line, c
 def test_a_file_that_cannot_be_read_is_bad_input(tmp_path):
     (huge := tmp_path / "huge.gz").write_bytes(gzip.compress(b"#" * (8 << 20)))
     (cut := tmp_path / "cut.gz").write_bytes(gzip.compress(SAMPLE.encode())[:40])
-    causes = {tmp_path / "no": "No such file", tmp_path: "directory", huge: "at most", cut: "ended"}
+    causes = {tmp_path / "no": "No such file", tmp_path: "directory", huge: "1 MiB", cut: "ended"}
     for path, cause in causes.items():
         assert cause in validate(path, status=2).stderr
 

@@ -1,7 +1,10 @@
 """The `starloom` command."""
 
+from typing import Annotated
+
 import typer
 
+from starloom import __version__
 from starloom.cli import counters, demo, energy, explain, info, models, simulate, trace, validate
 
 app = typer.Typer(
@@ -11,7 +14,28 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command(epilog="Example: starloom info --json")(info.info)
 app.add_typer(demo.app, name="demo")
 for commands in (models, trace, explain, simulate, energy, counters, validate):

@@ -32,7 +32,7 @@ def register(app: typer.Typer) -> None:
 
 
 def energy(command: CommandArgument = None, as_json: JsonOption = False) -> None:
-    """Run a command, and show the energy that the machine used meanwhile."""
+    """Run a command, and show the energy used meanwhile."""
     from starloom.energy import measure
 
     if not command:

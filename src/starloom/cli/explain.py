@@ -8,7 +8,7 @@ import typer
 
 from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
 from starloom.cli.trace import Paths, failing_on_bad_traces
-from starloom.trace.text import printable
+from starloom.text import printable
 
 
 def register(app: typer.Typer) -> None:

@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
+from starloom.text import printable
 
 if TYPE_CHECKING:
     from starloom.models import Key, Store
     from starloom.models.series import Series
 
 app = typer.Typer(
-    help="Inspect and exchange the performance models that runs have learned.",
+    help="Inspect and exchange the learned performance models.",
     epilog="Example: starloom models show gemm",
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -168,7 +169,6 @@ def reset(
 def _store() -> Iterator[Store]:
     """Turns bad input, and a store that cannot be used, into the command's failure."""
     from starloom.models import Store, StoreWarning
-    from starloom.models.textfile import printable
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", StoreWarning)
@@ -183,16 +183,12 @@ def _store() -> Iterator[Store]:
 
 
 def _note(text: str) -> None:
-    from starloom.models.textfile import printable
-
     typer.echo(f"Note: {printable(text)}", err=True)
 
 
 def _print(
     report: dict[str, Any], lines: Iterable[str], as_json: bool, notes: list[str] | None = None
 ) -> None:
-    from starloom.models.textfile import printable
-
     if as_json:
         print_json(report if notes is None else report | {"notes": notes})
         return

@@ -9,8 +9,9 @@ import typer
 
 from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
 from starloom.runtime.options import MAX_DEVICES, MAX_WORKERS, SCHEDULERS
+from starloom.text import printable
 from starloom.trace.errors import TraceError
-from starloom.trace.text import duration, printable, size
+from starloom.trace.text import duration, size
 
 if TYPE_CHECKING:
     from starloom.runtime.replay import Replay

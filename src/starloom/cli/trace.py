@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
+from starloom.text import printable
 from starloom.trace.errors import TraceError
-from starloom.trace.text import duration, printable, size
+from starloom.trace.text import duration, size
 
 if TYPE_CHECKING:
     from starloom.trace.model import Trace
@@ -38,7 +39,7 @@ class Format(StrEnum):
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(
-        help="Summarise and convert traces: Starloom's, StarPU's FxT, Paje and PyTorch's.",
+        help="Summarise and convert traces. Starloom's, StarPU's FxT, Paje and PyTorch's are read.",
         epilog=_SUMMARY_EXAMPLE,
         no_args_is_help=True,
         rich_markup_mode=None,
@@ -124,17 +125,17 @@ def _print_messages(messages: dict[str, Any]) -> None:
     if not messages["count"] and not messages["unmatched"]:
         return
     typer.echo(
-        f"\n{messages['count']} message(s), {_size(messages['bytes'])}; "
+        f"\n{messages['count']} message(s), {size(messages['bytes'])}; "
         f"{messages['unmatched']} unmatched, {messages['non_causal']} non-causal"
     )
     heaviest = sorted(messages["matrix"], key=lambda pair: -(pair["bytes"] or 0))
-    pairs = [(_route(pair), pair["count"], _size(pair["bytes"])) for pair in heaviest]
+    pairs = [(_route(pair), pair["count"], size(pair["bytes"])) for pair in heaviest]
     _print_table(("ranks", "messages", "size"), pairs, len(pairs))
     lost = [
         (
             _route(each),
             "-" if each["tag"] is None else each["tag"],
-            _size(each["bytes"]),
+            size(each["bytes"]),
             *("never" if at is None else duration(at * 1e9) for at in times),
         )
         for each in messages["unmatched_list"]
@@ -146,10 +147,6 @@ def _print_messages(messages: dict[str, Any]) -> None:
 def _route(message: dict[str, Any]) -> str:
     ends = message["from_rank"], message["to_rank"]
     return " -> ".join("?" if rank is None else str(rank) for rank in ends)
-
-
-def _size(count: int | None) -> str:
-    return "unknown size" if count is None else size(count)
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[Any]], total: int) -> None:

@@ -34,8 +34,7 @@ class _Command(TyperCommand):
 
 
 def register(app: typer.Typer) -> None:
-    settings = {"help_option_names": ["-h", "--help"]}
-    app.command(cls=_Command, epilog=_EXAMPLES, context_settings=settings)(validate)
+    app.command(cls=_Command, epilog=_EXAMPLES)(validate)
 
 
 def _option(*names: str, help: str, **settings: Any) -> Any:
@@ -110,7 +109,7 @@ def validate(
         str | None, _option("-r", "--run", "-m", "--module", help="", hidden=True)
     ] = None,
 ) -> None:
-    """Check that each device gives right answers at the speed that it should."""
+    """Check that each device gives right answers at full speed."""
     from starloom.cli import validate_run
     from starloom.validate.run import Choices
     from starloom.validate.verdict import Rules

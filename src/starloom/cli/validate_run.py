@@ -20,7 +20,7 @@ import typer
 from starloom.cli.output import BAD_INPUT, CHECK_FAILED, fail, print_json
 from starloom.cli.validate import NEW_FILE
 from starloom.models import StoreWarning
-from starloom.models.textfile import printable
+from starloom.text import printable
 from starloom.validate import config, junit, rvs_output, table
 from starloom.validate.cluster import Cluster
 from starloom.validate.engines import discovery

@@ -16,7 +16,7 @@ from starloom.models.model import Entries, merge_by_size
 from starloom.models.records import array_text
 from starloom.models.regression import SizeCurve
 from starloom.models.series import Series
-from starloom.models.textfile import printable
+from starloom.text import printable
 
 FORMATS = ("png", "svg", "pdf")
 MAX_CURVES = 20

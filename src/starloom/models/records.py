@@ -1,12 +1,17 @@
 """The values that models, the store and machines exchange."""
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
 
 IMPORTED = "imported"  # the `Key.code` of entries that another tool measured
+QUANTITIES = ("time", "energy")
+MAX_BYTES = 1 << 63  # of one array
+MAX_AMOUNT = 1e100  # of seconds or joules, so that sums of squares stay finite
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,19 @@ def item_size(dtype: str) -> int:
     return np.dtype(dtype).itemsize if dtype else 1
 
 
+def is_array(shape: Sequence[int], dtype: str) -> bool:
+    """Whether a file's shape and `dtype.str` could be those of an argument."""
+    if len(shape) > 64 or not all(0 <= length < 2 * MAX_BYTES for length in shape):
+        return False
+    if not dtype:  # a size alone, which StarPU's files hold in 64 bits
+        return len(shape) == 1
+    is_plain = re.fullmatch(r"[<>|=]?[biufcmMOSUV]\d*(\[\w+\])?", dtype)
+    try:
+        return bool(is_plain) and math.prod(shape) * item_size(dtype) < MAX_BYTES
+    except (TypeError, ValueError):
+        return False
+
+
 def array_text(shape: tuple[int, ...], dtype: str) -> str:
     """Such as `float32[960,960]`."""
     described = np.dtype(dtype)
@@ -78,7 +96,8 @@ class Summary:
 
     @property
     def usable(self) -> bool:
-        return self.count > 0 and 0 <= self.mean < math.inf and math.isfinite(self.m2)
+        is_bounded = math.isfinite(self.m2) and self.std < MAX_AMOUNT
+        return self.count > 0 and 0 <= self.mean < MAX_AMOUNT and is_bounded
 
     def merge(self, other: "Summary") -> "Summary":
         """Chan's pairwise update, which subtracts no large sums from each other."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from starloom.models.series import AMOUNT_KEYS, Series, device_of
 from starloom.models.store import Store
-from starloom.models.textfile import printable
+from starloom.text import printable
 
 _PREFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""), (1e-3, "m"), (1e-6, "u"), (1e-9, "n"))
 

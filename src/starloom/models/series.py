@@ -9,11 +9,11 @@ from starloom.models.model import Entries, cheapest_by_size, size_family
 from starloom.models.records import IMPORTED, Footprint, Key
 from starloom.models.starpu.importing import origin
 from starloom.models.starpu.model_file import (
-    HASH,
     LAYOUT_2009,
     MICROSECOND,
     Block,
     entries_of,
+    kept_hash,
     read_model,
 )
 from starloom.models.store import Store
@@ -82,8 +82,8 @@ def stored_series(store: Store, keys: Iterable[Key]) -> list[Series]:
 
 
 def _text(footprint: Footprint) -> str:
-    kept = dict(footprint.scalars).get(HASH) if footprint.size_only else None
-    return str(footprint) if kept is None else f"{int(kept):08x}"
+    kept = kept_hash(footprint)
+    return str(footprint) if kept is None else f"{kept:08x}"
 
 
 def _details(footprint: Footprint) -> dict[str, Any]:

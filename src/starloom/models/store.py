@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starloom.models.database import Damaged, Database
 from starloom.models.model import Entries, Model, cheapest_by_size
-from starloom.models.records import IMPORTED, Footprint, Key, Link, Summary, item_size
+from starloom.models.records import (
+    IMPORTED,
+    MAX_AMOUNT,
+    QUANTITIES,
+    Footprint,
+    Key,
+    Link,
+    Summary,
+    is_array,
+)
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -28,6 +37,8 @@ MAX_RATES = 100  # of one name
 _MAX_ROWS = 10_000  # of links, and of rates
 _MAX_FOOTPRINT_TEXT = 32 << 10
 _MAX_NAME = 1000
+_YEAR_9999 = 253_370_764_800
+_LEAST_RATE = 1e-30
 
 _COLUMNS = "task, implementation, code, hardware, kind, quantity"
 _IS_KEY = f"({_COLUMNS}) = (?, ?, ?, ?, ?, ?)"
@@ -93,7 +104,8 @@ class Store:
         """Merge new samples into what is stored: all of them, or none."""
         by_key = defaultdict[Key, list[tuple[str, Summary, bool]]](list)
         for key, footprint, summary, replace in updates:
-            if summary.usable and len(text := _encode(footprint)) <= _MAX_FOOTPRINT_TEXT:
+            is_usable = summary.usable and all(is_array(*array) for array in footprint.arrays)
+            if is_usable and len(text := _encode(footprint)) <= _MAX_FOOTPRINT_TEXT:
                 by_key[key].append((text, summary, replace))
 
         def work(db: Connection) -> None:
@@ -117,7 +129,11 @@ class Store:
             ).fetchall()
             if not all(isinstance(name, str) for row in rows for name in row[:6]):
                 raise Damaged("a model has no name")
-            return [Listing(Key(*row[:6]), row[6], int(row[7]), _number(row[8])) for row in rows]
+            return [
+                Listing(Key(*row[:6]), row[6], int(_number(row[7])), _date(row[8]))
+                for row in rows
+                if row[5] in QUANTITIES
+            ]
 
         return self._database.read(work, [])
 
@@ -151,12 +167,17 @@ class Store:
     def links(self) -> dict[tuple[str, str], Link]:
         def work(db: Connection) -> dict[tuple[str, str], Link]:
             rows = db.execute("SELECT source, target, latency_s, bytes_per_s FROM links")
-            return {(a, b): Link(_number(latency), _number(rate)) for a, b, latency, rate in rows}
+            links = {(a, b): Link(_number(latency), _number(rate)) for a, b, latency, rate in rows}
+            if not all(type(end) is str for ends in links for end in ends):
+                raise Damaged("a link has no name")
+            if not all(map(_is_link, links.values())):
+                raise Damaged("a link has an impossible latency or bandwidth")
+            return links
 
         return self._database.read(work, {})
 
     def set_link(self, source: str, target: str, link: Link) -> None:
-        if not (0 <= link.latency_s < math.inf and 0 < link.bytes_per_s < math.inf):
+        if not _is_link(link):
             raise ValueError(f"a link needs a finite latency and a positive bandwidth, not {link}")
         row = (_text(source), _text(target), float(link.latency_s), float(link.bytes_per_s))
 
@@ -168,7 +189,7 @@ class Store:
 
     def add_rate(self, hardware: str, name: str, value: float) -> None:
         """Append to the history of a named measurement, such as "idle_watts"."""
-        if not math.isfinite(value):
+        if not abs(value) < MAX_AMOUNT:
             raise ValueError(f"the rate {name!r} must be finite, not {value}")
         names = (_text(hardware), _text(name))
 
@@ -180,10 +201,13 @@ class Store:
         self._database.write(work, None)
 
     def rates(self, hardware: str, name: str) -> list[float]:
-        """The last `MAX_RATES` values, oldest first."""
+        """The last `MAX_RATES` values, oldest first. Noise may have made one negative: it is 0."""
         query = "SELECT value FROM rates WHERE hardware = ? AND name = ? ORDER BY rowid"
         names = (_text(hardware), _text(name))
-        return self._database.read(lambda db: [_number(v) for (v,) in db.execute(query, names)], [])
+        rates = self._database.read(
+            lambda db: [_number(v) for (v,) in db.execute(query, names)], []
+        )
+        return [rate if rate > _LEAST_RATE else 0.0 for rate in rates]
 
 
 def _text(name: str) -> str:
@@ -202,14 +226,24 @@ def _row(key: Key) -> tuple[str, ...]:
     return tuple(map(_text, names))
 
 
-def _number(value: object) -> float:
-    if not isinstance(value, int | float) or not math.isfinite(value):
+def _number(value: object, bound: float = MAX_AMOUNT) -> float:
+    if not isinstance(value, int | float):
         raise Damaged(f"{value!r:.40} stands where a number belongs")
+    if not abs(value) < bound:
+        raise Damaged(f"{value:g} is out of range")
     return value
 
 
+def _date(value: object) -> float:
+    return min(max(_number(value), 0), _YEAR_9999)
+
+
+def _is_link(link: Link) -> bool:
+    return 0 <= link.latency_s < MAX_AMOUNT and _LEAST_RATE < link.bytes_per_s < MAX_AMOUNT
+
+
 def _summary(count: Any, mean: Any, m2: Any) -> Summary:
-    summary = Summary(int(_number(count)), _number(mean), _number(m2))
+    summary = Summary(int(_number(count, 2**63)), _number(mean), _number(m2, math.inf))
     if not summary.usable:
         raise Damaged("an entry is empty or negative")
     return summary
@@ -239,9 +273,11 @@ def _decode(text: str) -> Footprint:
             tuple([(str(name), float(value)) for name, value in scalars]),
             tuple([(str(name), float(value)) for name, value in terms]),
         )
-        for _, dtype in footprint.arrays:
-            item_size(dtype)
-    except (TypeError, ValueError, SyntaxError, OverflowError) as error:
+        if not all(
+            type(dtype) is str and is_array(shape, dtype) for shape, dtype in footprint.arrays
+        ):
+            raise ValueError
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise Damaged("a footprint is unreadable") from error
     return footprint
 
@@ -291,7 +327,14 @@ def _merge(db: Connection, key: Key, changes: list[tuple[str, Summary, bool]]) -
     db.executemany(
         "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)",
         [
-            (model, text, int(summary.count), float(summary.mean), max(float(summary.m2), 0.0), now)
+            (
+                model,
+                text,
+                min(int(summary.count), 2**62),
+                float(summary.mean),
+                max(float(summary.m2), 0.0),
+                now,
+            )
             for text in kept[:MAX_FOOTPRINTS]
             if (summary := changed[text]).usable
         ],

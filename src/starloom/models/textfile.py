@@ -21,16 +21,22 @@ class FormatError(ValueError):
         return f"{path}: {cause}" if line is None else f"{path}, line {line}: {cause}"
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, gzipped or not, with any line ends."""
+def read_bytes(path: Path, limit: int) -> bytes:
+    """Gzipped or not."""
     with path.open("rb") as file:
         try:
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            data = source.read(MAX_BYTES + 1)
+            data = source.read(limit + 1)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise FormatError(path, f"the gzip data is damaged ({error})") from None
-    if len(data) > MAX_BYTES:
-        raise FormatError(path, f"it is over the limit of {MAX_BYTES >> 20} MiB")
+    if len(data) > limit:
+        raise FormatError(path, f"it is over the limit of {limit >> 20} MiB")
+    return data
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, gzipped or not, with any line ends."""
+    data = read_bytes(path, MAX_BYTES)
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -53,11 +59,6 @@ def write_text(path: Path, text: str) -> None:
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
-
-
-def printable(text: str) -> str:
-    """With escapes in place of control characters, which a terminal would act on."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def file_name(text: str) -> str:

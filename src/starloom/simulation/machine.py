@@ -66,6 +66,9 @@ class Machine:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", tuple(self.devices))
+        for device in self.devices:
+            if not isinstance(device, MachineDevice):
+                raise TypeError(f"each of devices must be an sl.MachineDevice, not {device!r:.60}")
         names = {device.name for device in self.devices}
         if len(names) < len(self.devices):
             raise ValueError("two devices have the same name")
@@ -223,5 +226,7 @@ def _check_links(**links: Link | None) -> None:
             continue
         if not isinstance(link, Link):
             raise TypeError(f"{name} must be a Link(latency_s, bytes_per_s), not {link!r}")
-        if not (0 <= link.latency_s < math.inf and 0 < link.bytes_per_s < math.inf):
-            raise ValueError(f"{name} needs a finite latency and a positive bandwidth, not {link}")
+        if not (0 <= link.latency_s < math.inf and 1 <= link.bytes_per_s < math.inf):
+            raise ValueError(
+                f"{name} needs a finite latency and a bandwidth of 1 or more, not {link}"
+            )

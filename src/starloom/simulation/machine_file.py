@@ -9,6 +9,7 @@ import numpy as np
 
 from starloom.devices.base import KINDS
 from starloom.models import Estimate, Footprint, Link, Model, Summary
+from starloom.models.records import is_array
 from starloom.models.textfile import FormatError, read_text
 from starloom.simulation.machine import MAX_DEVICES, MAX_NODES, MAX_WORKERS, Machine, MachineDevice
 from starloom.simulation.machine_costs import Cost, Costs
@@ -31,11 +32,17 @@ _WATTS = ("idle_watts", "busy_watts")
 _DEVICE_KEYS = ("kind", "name", "hardware", "count", "memory_bytes", "link", "upload", "download")
 _CALL_KEYS = ("bytes", "arrays", "scalars", "terms")
 _ENTRY_KEYS = (*_CALL_KEYS, *AMOUNTS["time"], *AMOUNTS["energy"], "samples")
-_ARRAY = re.compile(r"\s*(.+?)\s*\[([0-9, ]*)\]\s*")
+_ARRAY = re.compile(r"(.+)\[([0-9, ]*)\]")
+_DTYPE = re.compile(r"[<>|=]?(?!a\d*$)[A-Za-z?]\w*(\[\w+\])?")  # NumPy warns of other forms
+# tomllib takes time and memory by the square of a dotted key's length.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 
 
 def read_machine(path: Path) -> Machine:
     text = read_text(path)
+    if found := _LONG_KEY.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise FormatError(path, "its values are nested too deeply", line)
     try:
         top = Table(tomllib.loads(text), path)
     except ValueError as error:
@@ -171,12 +178,13 @@ def _footprint(entry: Table) -> Footprint | None:
 
 def _array(entry: Table, text: object) -> tuple[tuple[int, ...], str]:
     try:
-        if not isinstance(text, str) or len(text) > 1000 or not (found := _ARRAY.fullmatch(text)):
+        found = isinstance(text, str) and len(text) <= 1000 and _ARRAY.fullmatch(text.strip())
+        if not (found and _DTYPE.fullmatch(name := found[1].strip())):
             raise ValueError
         shape = tuple(int(length) for length in found[2].split(",") if length.strip())
-        if np.prod(shape, dtype=object) >= 2**63:
+        if not is_array(shape, dtype := np.dtype(name).str):
             raise ValueError
-        return shape, np.dtype(found[1]).str
-    except (TypeError, ValueError, SyntaxError):
+        return shape, dtype
+    except (TypeError, ValueError):
         cause = f'expected a dtype and a shape such as "float32[960,960]", found {text!r:.60}'
         raise entry.error("arrays", cause) from None

@@ -78,6 +78,6 @@ class Table:
 
     def as_link(self) -> Link:
         rate = self.require("bytes_per_s").number("bytes_per_s")
-        if not rate:
-            raise self.error("bytes_per_s", "a bandwidth must be above zero")
+        if rate < 1:
+            raise self.error("bytes_per_s", "a bandwidth must be 1 or more")
         return Link(self.number("latency_s") or 0.0, rate)

@@ -48,7 +48,8 @@ def _cost(task: str, cost: Cost) -> str:
         mean_key, std_key = AMOUNTS[quantity]
         for footprint, seen in sorted(model.entries.items(), key=lambda item: item[0].size_bytes):
             if all(abs(value) < 1e100 for _, value in footprint.scalars + footprint.terms):
-                row = {mean_key: seen.mean, std_key: seen.std or None, "samples": seen.count}
+                samples = min(seen.count, 2**62)
+                row = {mean_key: seen.mean, std_key: seen.std or None, "samples": samples}
                 rows.append(f"    {_value(_call(footprint) | row)},\n")
     if not rows and not cost.constants and cost.watts is None:
         return ""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from starloom.trace.analysis import Explanation, Finding, explain
-    from starloom.trace.errors import TraceError
+    from starloom.trace.errors import TraceError, TraceWarning
     from starloom.trace.graph import task_graph
     from starloom.trace.loading import load
     from starloom.trace.merging import merge
@@ -28,6 +28,7 @@ _HOMES = {
     "Source": "source",
     "Trace": "model",
     "TraceError": "errors",
+    "TraceWarning": "errors",
     "bandwidth": "traffic",
     "communication_matrix": "traffic",
     "explain": "analysis",
@@ -49,6 +50,7 @@ __all__ = [
     "Source",
     "Trace",
     "TraceError",
+    "TraceWarning",
     "bandwidth",
     "communication_matrix",
     "explain",

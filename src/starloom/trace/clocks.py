@@ -203,5 +203,10 @@ def describe_ranks(ranks: Sequence[int]) -> str:
     """For example, 'ranks 1, 4-127'."""
     ordered = np.array(sorted(ranks))
     runs = np.split(ordered, np.flatnonzero(np.diff(ordered) != 1) + 1)
-    parts = [f"{run[0]}" if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts[:20])}{'...' * (len(parts) > 20)}"
+    return describe_runs([(int(run[0]), int(run[-1])) for run in runs])
+
+
+def describe_runs(runs: Sequence[tuple[int, int]]) -> str:
+    parts = [f"{first}" if first == last else f"{first}-{last}" for first, last in runs[:20]]
+    several = runs[0][0] < runs[-1][1]
+    return f"rank{'s' * several} {', '.join(parts)}{'...' * (len(runs) > 20)}"

@@ -13,6 +13,7 @@ from starloom.trace.clocks import HOUR_NS
 from starloom.trace.errors import TraceError
 from starloom.trace.merging import merge
 from starloom.trace.model import Note, Trace, numbers
+from starloom.trace.plausibility import check_metadata, checked_table
 from starloom.trace.readers import Reader, readers
 from starloom.trace.recording.runs import latest_run
 from starloom.trace.schemas import SCHEMAS
@@ -65,11 +66,12 @@ def _read(path: Path, reader: Reader) -> Trace:
 
     def checked(name: str) -> pa.Table:
         try:
-            return trace.table(name)
+            return checked_table(path, name, trace.table(name), trace.metadata.start_ns)
         except (pa.ArrowInvalid, OverflowError) as error:
             raise TraceError(f"{path} is damaged: in its {name}, {error}.") from None
 
     trace = reader.read(Source(path))
+    check_metadata(path, trace.metadata)
     return Trace(trace.metadata, trace.notes, **{name: partial(checked, name) for name in SCHEMAS})
 
 

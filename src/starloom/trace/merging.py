@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from starloom.trace import clocks as clock_fitting
 from starloom.trace.arrays import NOWHERE, Array, groups, null_if_negative, pair_in_order
-from starloom.trace.clocks import Clock, describe_ranks
+from starloom.trace.clocks import Clock, describe_ranks, describe_runs
 from starloom.trace.model import Metadata, Note, Trace, conform, numbers, text_column
 from starloom.trace.schemas import SCHEMAS, time_columns
 from starloom.trace.text import duration
@@ -27,8 +28,8 @@ def merge(traces: Sequence[Trace], notes: Sequence[Note] = (), repair: bool = Tr
     clocks = {rank: replace(clock) for trace, clock in fitted for rank in trace.metadata.ranks}
 
     metadata = _metadata(traces, clocks)
-    if missing := sorted(set(range(metadata.world_size or 0)) - clocks.keys()):
-        message = f"Missing {describe_ranks(missing)} of {metadata.world_size}."
+    if missing := _gaps(metadata.ranks, metadata.world_size or 0):
+        message = f"Missing {describe_runs(missing)} of {metadata.world_size}."
         notes.append(Note("missing_rank", message))
 
     unaligned = _messages(traces)
@@ -68,6 +69,12 @@ def matched(messages: pa.Table) -> pa.Table:
 
 def non_causal(messages: pa.Table) -> int:
     return int(pc.sum(pc.less(messages["received"], messages["sent"])).as_py() or 0)
+
+
+def _gaps(ranks: Sequence[int], size: int) -> list[tuple[int, int]]:
+    """The first and last of each run of absent ranks. `size` may be far too large to count to."""
+    present = pairwise([-1, *(rank for rank in ranks if rank < size), size])
+    return [(before + 1, after - 1) for before, after in present if after - before > 1]
 
 
 def _concatenate(parts: Sequence[pa.Table]) -> pa.Table:

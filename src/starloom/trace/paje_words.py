@@ -2,7 +2,7 @@
 
 import re
 
-from starloom.trace.text import UNPRINTABLE, escape
+from starloom.text import UNPRINTABLE, escape
 
 SIGNATURE = "# Written by Starloom, layout 1. Names use backslash escapes."
 SIMULATED = "# The run was simulated."

@@ -64,7 +64,7 @@ def _launched_world() -> Any:
             return None
         raise BadInput(
             f"a run under mpiexec needs mpi4py ({str(error).splitlines()[0]}). "
-            "Install Starloom with its mpi extra: pip install '.[mpi]'"
+            "Install Starloom with its mpi extra: pip install 'starloom[mpi]'"
         ) from None
     if expected and MPI.COMM_WORLD.size != expected:
         raise BadInput(

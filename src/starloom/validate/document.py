@@ -1,17 +1,17 @@
 """Reads a YAML file as text values with line numbers, within limits."""
 
-import gzip
 import json
-import zlib
 from pathlib import Path
 
 import yaml
 
+from starloom.models.textfile import FormatError, read_bytes
 from starloom.validate.errors import BadInput
 
 MAX_BYTES = 1 << 20
 MAX_NODES = 200_000  # with every alias written out
 MAX_DEPTH = 32
+_CHARACTERS_PER_NODE = 64  # a long text counts as several, since an alias repeats all of it
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -46,13 +46,11 @@ def read(path: Path) -> yaml.Node:
 
 def _text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            packed = file.peek(2).startswith(b"\x1f\x8b")
-            data = (gzip.open(file) if packed else file).read(MAX_BYTES + 1)  # noqa: SIM115
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadInput(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > MAX_BYTES:
-        raise BadInput(f"{path}: a configuration file may have at most {MAX_BYTES >> 20} MiB")
+        data = read_bytes(path, MAX_BYTES)
+    except FormatError as error:
+        raise BadInput(str(error)) from None
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror or error}") from None
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
@@ -70,8 +68,9 @@ def _check_size(path: Path, text: str) -> None:
             anchored[anchor] = nodes - before
         elif isinstance(event, yaml.AliasEvent):
             nodes += anchored.get(event.anchor, 1)
-        else:
-            nodes += 1
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = weight = 1 + len(event.value) // _CHARACTERS_PER_NODE
+            nodes += weight
         if nodes > MAX_NODES:
             cause = "aliases expand to" if isinstance(event, yaml.AliasEvent) else "the file has"
             raise BadInput(f"{place(path, event)}: {cause} more than {MAX_NODES} values")
@@ -92,7 +91,8 @@ def entries(
         if not isinstance(key, yaml.ScalarNode):
             raise BadInput(f"{place(path, key)}: a key must be plain text")
         own.setdefault(key.value.strip(), []).append((key, value))
-    for _, value in own.pop("<<", []):
-        for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-            own = entries(path, source, depth + 1) | own
-    return own
+    merged: dict[str, list[tuple[yaml.Node, yaml.Node]]] = {}
+    for _, value in reversed(own.pop("<<", [])):  # the earliest source wins
+        for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+            merged |= entries(path, source, depth + 1)
+    return merged | own

@@ -17,7 +17,7 @@ def dtype_of(name: str) -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError:
-        raise Unsupported(f"{name} needs ml_dtypes: pip install '.[cuda]'") from None
+        raise Unsupported(f"{name} needs ml_dtypes: pip install ml-dtypes") from None
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 

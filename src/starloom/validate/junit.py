@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from starloom.models.textfile import printable
+from starloom.text import printable
 from starloom.validate.results import Outcome, Report
 
 _TAGS = {"failed": "failure", "skipped": "skipped", "interrupted": "error", "not run": "error"}

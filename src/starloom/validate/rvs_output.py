@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from starloom.models.textfile import printable
+from starloom.text import printable
 from starloom.validate.plan import Action
 from starloom.validate.results import Report, Result
 from starloom.validate.session import Listener

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from starloom.models.textfile import printable
+from starloom.text import printable
 from starloom.validate.plan import Action
 from starloom.validate.results import Outcome, Report, Result
 from starloom.validate.session import Listener

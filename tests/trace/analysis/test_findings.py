@@ -281,3 +281,21 @@ def test_findings_are_ranked_by_cost(tmp_path):
         for k in range(30, 130):
             plan.task("chained", 8, after=[k])
     diagnosed(tmp_path, "serial_chain", "slow_submitter")
+
+
+def test_a_prediction_that_is_too_long_costs_no_more_than_its_tasks(tmp_path):
+    with Plan(tmp_path) as plan:
+        for _ in range(5):
+            plan.clock += 20
+            plan.task("short", 1, predicted_s=1.0)
+    assert diagnosed(tmp_path, "slow_submitter", "wrong_model").findings[1].cost_s < 0.005
+
+
+def test_free_threaded_python_is_not_blamed_for_a_gil(tmp_path):
+    with Plan(tmp_path, gil=False) as plan:
+        for k in range(20):
+            off_cpu = {"flags": layout.NEEDS_GIL, "cpu_s": 0.005, "sleeps": 3}
+            plan.task("dgemm", 10, worker=k % 2, delay=10 if k else 0, **off_cpu)
+            plan.wait(layout.GIL_WAIT, plan.taken, plan.start, k % 2)
+    result = diagnosed(tmp_path, "overhead")
+    assert result.worker_time_s["gil"] == 0

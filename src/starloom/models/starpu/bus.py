@@ -63,6 +63,9 @@ def read_bus(folder: Path, host: str) -> Bus:
         for j, target in enumerate(memories):
             rate, delay = bandwidth[i][j], latency[i][j]
             if i != j and rate and delay is not None:
+                if not (1e-6 <= rate < _LARGEST and delay < _LARGEST):
+                    path = file("bandwidth" if delay < _LARGEST else "latency")
+                    raise FormatError(path, f"its value from {source} to {target} is out of range")
                 links[source, target] = Link(delay * 1e-6, rate * 1e6)
             elif i != j and "ram0" in (source, target) and not source[:3] == target[:3] == "ram":
                 path = file("latency" if rate else "bandwidth")
@@ -71,6 +74,7 @@ def read_bus(folder: Path, host: str) -> Bus:
 
 
 _DEVICE_KINDS = ("cuda", "opencl")
+_LARGEST = 1e30
 
 
 def _read_counts(path: Path) -> dict[str, int]:

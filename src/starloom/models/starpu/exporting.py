@@ -9,7 +9,7 @@ from starloom.models.model import Entries
 from starloom.models.records import IMPORTED, Key, Summary
 from starloom.models.starpu.footprints import starpu_footprint
 from starloom.models.starpu.importing import device_index, origin
-from starloom.models.starpu.model_file import HASH, KINDS, MICROSECOND
+from starloom.models.starpu.model_file import KINDS, MICROSECOND, kept_hash
 from starloom.models.store import Store
 
 STARPU_MINIMUM = 10  # it predicts nothing from an entry with fewer samples
@@ -78,8 +78,8 @@ def _combinations(keys: Sequence[Key], gpus: int) -> dict[tuple[str, int], list[
 def _hashed(entries: Entries, fortran: bool) -> Hashed:
     hashed = {}
     for footprint, summary in sorted(entries.items(), key=lambda item: item[1].count):
-        kept = dict(footprint.scalars).get(HASH) if footprint.size_only else None
-        value = starpu_footprint(footprint, fortran) if kept is None else int(kept)
+        kept = kept_hash(footprint)
+        value = starpu_footprint(footprint, fortran) if kept is None else kept
         hashed[value] = (footprint.size_bytes, summary)
     return hashed
 

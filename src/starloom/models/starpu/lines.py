@@ -29,7 +29,7 @@ def number(text: str) -> float | None:
 
 def amount(text: str) -> float | None:
     value = number(text)
-    if value is not None and not 0 <= value < 1e100:
+    if value is not None and not 0 <= value < 1e110:  # room for any stored time in microseconds
         raise ValueError
     return value
 

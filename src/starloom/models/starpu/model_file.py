@@ -164,7 +164,8 @@ def entries_of(block: Block, unit: float, keep_hash: bool) -> dict[Footprint, Su
             scalars = ((HASH, float(entry.footprint)),) if keep_hash else ()
             footprint = Footprint(Footprint.of_size(entry.size).arrays, scalars)
             summary = Summary(entry.n, entry.mean * unit, ((entry.dev or 0) * unit) ** 2 * entry.n)
-            found[footprint] = found.get(footprint, Summary(0, 0)).merge(summary)
+            if summary.usable:
+                found[footprint] = found.get(footprint, Summary(0, 0)).merge(summary)
     low, high = block.linear.minx, block.linear.maxx
     law = regression_of(block)
     if found or law is None or not low or not high:
@@ -176,6 +177,12 @@ def entries_of(block: Block, unit: float, keep_hash: bool) -> dict[Footprint, Su
         if (summary := Summary(max(block.linear.n // 5, 1), mean)).usable:
             found[Footprint.of_size(size)] = summary
     return found
+
+
+def kept_hash(footprint: Footprint) -> int | None:
+    """StarPU's own footprint, if `entries_of` kept one."""
+    kept = dict(footprint.scalars).get(HASH, -1) if footprint.size_only else -1
+    return int(kept) if 0 <= kept < 2**32 else None
 
 
 def regression_of(block: Block) -> tuple[float, float, float] | None:

@@ -32,7 +32,8 @@ class Pricing:
         self._recorded_kinds = {device.kind for device in run.machine.devices}
         self._recorded_kinds |= {"cpu"} if run.cpus else set()
         entries, rows = np.unique(run.ran["entry"], return_inverse=True)
-        means = np.bincount(rows, run.ran["end"] - run.ran["start"]) / np.bincount(rows) / 1e9
+        lengths = (run.ran["end"] - run.ran["start"]).clip(0)
+        means = np.bincount(rows, lengths) / np.bincount(rows) / 1e9
         measured = dict(zip(entries.tolist(), means.tolist(), strict=True))
 
         self._ways: dict[int, dict[str, Any]] = {}

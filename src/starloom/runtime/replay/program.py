@@ -39,8 +39,8 @@ class Program:
         users = (accesses["task_and_mode"] >> 3).astype(np.int64)
         self._modes = (accesses["task_and_mode"] & 7).astype(np.uint8)
         self._values = accesses["value"].astype(np.int64)
-        identities = [region for region, size in sizes.items() if not size]
-        unreducible = (self._modes == layout.REDUCE) & np.isin(self._values, identities)
+        arrays = [region for region, size in sizes.items() if size]
+        unreducible = (self._modes == layout.REDUCE) & ~np.isin(self._values, arrays)
         self._modes[unreducible] = layout.COMMUTE
         task_ids = run.tasks["id"].astype(np.int64)
         self._spans = users.searchsorted(task_ids), users.searchsorted(task_ids, "right")
@@ -146,7 +146,7 @@ class Program:
     def _own_seconds(self) -> NDArray[np.float64]:
         """NaN where a task took just what its entry says, which is known more exactly."""
         run, tasks = self._run, self._run.tasks
-        seconds: NDArray[np.float64] = (tasks["end"] - tasks["start"]) / 1e9
+        seconds: NDArray[np.float64] = (tasks["end"] - tasks["start"]).clip(0) / 1e9
         if run.simulated:
             seconds = (seconds - run.machine.task_overhead_s).clip(0)
             seconds[np.isclose(seconds, tasks["predicted_s"], rtol=2e-7, atol=1e-9)] = math.nan

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from starloom.models import Link
 from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES
+from starloom.runtime.replay.consistency import require_consistent
 from starloom.simulation import Machine, MachineDevice
 from starloom.trace.errors import TraceError
 from starloom.trace.loading import load
 from starloom.trace.recording import layout
 from starloom.trace.recording.container import Recording, read_file
+from starloom.trace.recording.fields import Malformed
 from starloom.trace.recording.runs import latest_run
 from starloom.trace.source import Source
 
@@ -31,7 +33,8 @@ class RecordedRun:
     def __init__(self, path: Path) -> None:
         self.notes: list[str] = []
         self.file = file = self._open(path)
-        facts = file.metadata
+        require_consistent(file)
+        facts = {key: value for key, value in file.metadata.items() if value is not None}
         if file.header["ranks"] > 1 or facts.get("nodes", 1) > 1:
             count = max(file.header["ranks"], facts.get("nodes", 1))
             raise TraceError(
@@ -105,13 +108,14 @@ class RecordedRun:
                 if link is not None:
                     peers[name, other["name"]] = self._link(link, memory, other["memory"])
         shared = facts.get("host_bytes_per_s")
+        overhead_s = facts.get("task_overhead_s") if self.simulated else self._gap_s()
         return Machine(
             self.cpus,
             tuple(devices),
             peers,
             host_link=Link(0.0, shared) if shared else None,
             peers_share_host_link=bool(facts.get("peers_share_host_link")),
-            task_overhead_s=facts.get("task_overhead_s", 0.0) if self.simulated else self._gap_s(),
+            task_overhead_s=overhead_s or 0.0,
         )
 
     def _hardware(self) -> dict[str, int]:
@@ -158,6 +162,8 @@ def naming_damage(path: Path) -> Iterator[None]:
         yield
     except TraceError:
         raise
+    except Malformed as error:
+        raise TraceError(f"{path} is damaged: {error}.") from None
     except OSError as error:
         raise TraceError(f"Can't read {error.filename or path}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, OverflowError) as error:

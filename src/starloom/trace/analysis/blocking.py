@@ -24,7 +24,8 @@ def switch_interval(run: Run) -> float:
 def gil_inside_bodies(run: Run) -> Ints:
     blocked = np.zeros(len(run), np.int64)
     python = numbers(run.tasks["interpreted"], False) & (run.duration > 0)
-    if run.trace.metadata.simulated or not python.any():
+    facts = run.trace.metadata
+    if facts.simulated or not (python.any() and facts.extra.get("gil_enabled", True)):
         return blocked
     cpu, sleeps = run.reals("cpu_s") * 1e9, run.reals("sleeps")
     for members in run.workers_of_rank().values():

@@ -38,7 +38,7 @@ class Explanation:
     gflop_per_joule: float | None
     tasks: list[dict[str, Any]]
     workers: list[dict[str, Any]]
-    messages: list[dict[str, int]]
+    messages: list[dict[str, Any]]
     _study: Study = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+from starloom.text import printable
 from starloom.trace.analysis.split import PARTS
 from starloom.trace.analysis.wording import counted, figure, seconds, short
-from starloom.trace.text import printable, size
+from starloom.trace.text import size
 
 if TYPE_CHECKING:
     from starloom.trace.analysis.explanation import Explanation
@@ -95,17 +96,22 @@ def as_text(result: "Explanation") -> str:
         lines += _wrapped(finding.remedy, "     Remedy:   ")
     lines += ["", *_task_table(result)]
     if result.messages:
-        busiest = max(result.messages, key=lambda pair: pair["bytes"])
-        lines += [
-            "",
-            f"{counted(sum(pair['count'] for pair in result.messages), 'message')} carried "
-            f"{size(sum(pair['bytes'] for pair in result.messages))}. Most went from rank "
-            f"{busiest['from_rank']} to rank {busiest['to_rank']}: {size(busiest['bytes'])}.",
-        ]
+        lines += ["", _traffic(result.messages)]
     if result.notes:
         lines += ["", "Notes"]
         lines += [line for note in result.notes for line in _wrapped(note, "  - ")]
     return "\n".join(lines)
+
+
+def _traffic(pairs: list[dict[str, Any]]) -> str:
+    messages = counted(sum(pair["count"] for pair in pairs), "message")
+    if not (sized := [pair for pair in pairs if pair["bytes"] is not None]):
+        return f"{messages} of unknown size."
+    busiest = max(sized, key=lambda pair: pair["bytes"])
+    return (
+        f"{messages} carried {size(sum(pair['bytes'] for pair in sized))}. Most went from rank "
+        f"{busiest['from_rank']} to rank {busiest['to_rank']}: {size(busiest['bytes'])}."
+    )
 
 
 def _task_table(result: "Explanation") -> list[str]:

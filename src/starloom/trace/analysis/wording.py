@@ -2,7 +2,7 @@
 
 import re
 
-from starloom.trace.text import printable
+from starloom.text import printable
 
 _LONGEST_NAME = 60
 _KERNEL_PREFIX = re.compile(r"^void (\w+::|\(anonymous namespace\)::)*")

@@ -142,7 +142,8 @@ def read(source: Source) -> Trace:
         notes.append(Note("malformed", message))
 
     streams = sorted(work.streams)
-    tasks = _tasks(work, np.array([streams.index(stream) for stream in work.streams], np.int32))
+    numbers = {stream: worker for worker, stream in enumerate(streams)}
+    tasks = _tasks(work, np.array([numbers[stream] for stream in work.streams], np.int32))
     if not streams:
         notes.append(Note("no_tasks", f"{source.path} holds no GPU kernel, so it has no tasks."))
     copies = work.copies.columns()
@@ -150,7 +151,7 @@ def read(source: Source) -> Trace:
     memories.update(np.union1d(copies["from_memory"], copies["to_memory"]).tolist())
     memories.discard(NOWHERE)
     workers = tasks["worker"]
-    host_side = cache(lambda: _host_side(source, streams))
+    host_side = cache(lambda: _host_side(source, numbers))
     return Trace(
         _metadata(source, file, work),
         notes,
@@ -228,11 +229,10 @@ def _stream_order(workers: Array) -> dict[str, Any]:
     return {"from_task": order[follows], "to_task": order[follows + 1], "kind": kind}
 
 
-def _host_side(source: Source, streams: list[tuple[int, int]]) -> dict[str, dict[str, Any]]:
+def _host_side(source: Source, workers: dict[tuple[int, int], int]) -> dict[str, dict[str, Any]]:
     names, categories, counters = Numbering[str](), Numbering[str](), Numbering[str]()
     threads = Numbering[tuple[str, str]]()
     titles: dict[tuple[str, str], str] = {}
-    workers = {stream: worker for worker, stream in enumerate(streams)}
     spans = Rows("start", "end", "name", "category", "thread", "worker")
     samples = Rows("time", "name")
     values: list[float] = []

@@ -16,13 +16,14 @@ from starloom.trace.schemas import COMMUNICATOR, HOST, SUBMITTER
 from starloom.trace.source import Source
 
 _RANK = re.compile(r"(\d{1,7})_")
+_MEMORY = re.compile(r"MEM[A-Z]{1,20}(\d{1,9})$")
 _UNIT = re.compile(r"(.*) \(([^()]*)\)", re.DOTALL)
 _THREADS = {"User Thread State": SUBMITTER, "Communication Thread State": COMMUNICATOR}
 _DERIVED = ("bwi_mpi", "bwo_mpi")  # StarPU gets them wrong, and `bandwidth` has them right
 
 
 def recognises(source: Source) -> bool:
-    return bool(re.search(r"(^|[\r\n])\s*%\s*EventDef\s+Paje", source.head_text))
+    return bool(re.search(r"(^|[\r\n])[^\S\r\n]*%\s*EventDef\s+Paje", source.head_text))
 
 
 def read(source: Source) -> Trace:
@@ -67,6 +68,8 @@ class _Tables:
         self._states = Rows("rank", "worker", "state", "start", "end")
         self._marks = Rows("rank", "name", "start", "end", "thread", "category")
         self._workers: dict[Container, int] = {}
+        self._memories: dict[Container, int] = {}
+        self._lowest_rank: int | None = None
         self._ids: set[tuple[int, int | None]] = set()
         self.ranks: set[int] = set()
         self.counts = Counter(Container=len(entities.containers))
@@ -113,7 +116,9 @@ class _Tables:
     def _rank(self, container: Container) -> int:
         if self._entities.from_starpu:
             prefix = _RANK.match(container.name)
-            rank = int(prefix[1]) if prefix else min(self.ranks, default=0)
+            rank = int(prefix[1]) if prefix else self._lowest_rank or 0
+            if self._lowest_rank is None or rank < self._lowest_rank:
+                self._lowest_rank = rank
         else:
             rank = self._numbers.get(container, 0)
         self.ranks.add(rank)
@@ -124,17 +129,21 @@ class _Tables:
         return container.name[prefix.end() :] if prefix else container.name
 
     def _memory(self, container: Container | None) -> int:
-        while container and not (found := re.search(r"MEM[A-Z]+(\d{1,9})$", container.name)):
-            container = container.parent
-        return int(found[1]) if container and found else HOST
+        """Each container is known after its parent, so no chain of them is walked twice."""
+        if container is None:
+            return HOST
+        if container not in self._memories:
+            found = _MEMORY.search(container.name)
+            self._memories[container] = int(found[1]) if found else self._memory(container.parent)
+        return self._memories[container]
 
     def _add_starpu_containers(self) -> None:
         counts = Counter[int]()
         for container in self._entities.containers:
+            memory = self._memory(container)
             if container.type not in ("Program", "Memory Node", "Worker"):
                 continue
             rank, name = self._rank(container), self._own_name(container)
-            memory = self._memory(container)
             if container.type == "Memory Node":
                 self._add("memories", rank=rank, memory=memory, name=name)
             elif container.type == "Worker":

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Note
-from starloom.trace.recording import _native, layout
+from starloom.trace.recording import _native, fields, layout
 from starloom.trace.source import Source
 
 
@@ -40,8 +40,8 @@ class Recording:
                 )
         try:
             self._split(content)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise TraceError(f"{self.path} holds a malformed chunk: {error!r}") from None
+        except fields.Malformed as error:
+            raise TraceError(f"{self.path} is damaged: {error}.") from None
         if not self.header:
             raise TraceError(f"{self.path} is truncated or damaged within its header.")
 
@@ -89,22 +89,36 @@ class Recording:
 
     def _take(self, tag: bytes, payload: memoryview) -> None:
         if tag == layout.HEADER:
-            self.header = dict(json.loads(bytes(payload)))
+            self.header = fields.require(_json(payload), "its header", fields.HEADER)
             self.metadata = dict(self.header["metadata"])
-            if not 0 <= self.header["rank"] < self.header["ranks"]:
-                raise ValueError("the rank is out of range")
+            if (rank := self.header["rank"]) >= (ranks := self.header["ranks"]):
+                raise fields.Malformed(f"it claims to be rank {rank} of {ranks}")
         elif tag == layout.DECLARATIONS:
-            for item in json.loads(bytes(payload)):
-                if item["is"] == "note":
-                    self.metadata[item["key"]] = item["value"]
-                else:
-                    self._declared[item["is"]][int(item["id"])] = item
+            if type(items := _json(payload)) is not list:
+                raise fields.Malformed("its declarations are not a list")
+            for item in items:
+                self._declare(fields.require(item, "a declaration", {"is": fields.text}))
         else:  # an unknown tag is a later addition to this version, and is never asked for
             self._payloads[tag].append(payload)
+
+    def _declare(self, item: dict[str, Any]) -> None:
+        what = item["is"]
+        fields.require(item, f"a declared {what}", fields.DECLARATIONS.get(what, {}))
+        if what == "note":
+            self.metadata[item["key"]] = item.get("value")
+        elif what in fields.DECLARATIONS:
+            self._declared[what][item["id"]] = item
 
 
 def read_file(path: str | os.PathLike[str]) -> Recording:
     return Recording(Source(Path(path)))
+
+
+def _json(payload: memoryview) -> object:
+    try:
+        return json.loads(bytes(payload))
+    except (ValueError, RecursionError) as error:
+        raise fields.Malformed(f"a chunk is not valid JSON ({error})") from None
 
 
 def _holds_later_chunks(rest: memoryview) -> bool:

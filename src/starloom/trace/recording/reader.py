@@ -50,17 +50,11 @@ def read(source: Source) -> Trace:
             "host": header.get("host"),
             "program": header.get("program"),
             "switch_interval_s": header.get("switch_interval_s"),
+            "gil_enabled": header.get("gil_enabled") is not False,
         },
     )
-    tables = {name: partial(_guarded, file, make) for name, make in _TABLES.items()}
+    tables = {name: partial(make, file) for name, make in _TABLES.items()}
     return Trace(metadata, [note for note in (file.note, _forgotten(file)) if note], **tables)
-
-
-def _guarded(file: Recording, make: Callable[[Recording], Columns]) -> Columns:
-    try:
-        return make(file)
-    except (ValueError, KeyError, TypeError, OverflowError) as error:
-        raise TraceError(f"{file.path} holds a malformed record: {error!r}") from None
 
 
 def _forgotten(file: Recording) -> Note | None:
@@ -210,6 +204,8 @@ def _dependencies(file: Recording) -> Columns:
     overlaps = file.records("overlaps")
     named = [file.records(kind)["task"] for kind in ("sends", "receives")]
     last_id = max(int(ids.max(initial=0)) for ids in (task, file.records("tasks")["id"], *named))
+    if last_id >> 61:  # joins take the ids that follow
+        raise TraceError(f"{file.path} is damaged: a task has the id {last_id}.")
     earlier, later = _native.derive(
         task[data],
         value[data],
@@ -238,7 +234,7 @@ def _workers(file: Recording) -> Columns:
         "worker": [id for id, _ in workers],
         "name": [_text(worker["name"]) for _, worker in workers],
         "kind": [_text(worker["kind"]) for _, worker in workers],
-        "memory": [int(worker["memory"]) for _, worker in workers],
+        "memory": [worker["memory"] for _, worker in workers],
     }
 
 
@@ -247,13 +243,15 @@ def _memories(file: Recording) -> Columns:
     return {
         "memory": [id for id, _ in memories],
         "name": [_text(memory["name"]) for _, memory in memories],
-        "capacity": [int(memory["capacity"] or 0) or None for _, memory in memories],
+        "capacity": [memory.get("capacity") or None for _, memory in memories],
     }
 
 
 def _states(file: Recording) -> Columns:
     waits, tasks = file.records("waits"), file.records("tasks")
     waits = waits[waits["what"] <= layout.PROGRAM_WAIT]
+    if file.header.get("gil_enabled") is False:  # then these are waits for the runtime's own lock
+        waits["what"][waits["what"] == layout.GIL_WAIT] = _STATES.index(BOOKKEEPING)
     jobs = tasks[tasks["outcome"] == layout.INTERNAL]
     jobs = jobs[(jobs["end"] > jobs["start"]) & np.isin(jobs["worker"], [*file.declared("worker")])]
     codes = np.concatenate([waits["what"], np.full(len(jobs), _STATES.index(BOOKKEEPING))])
@@ -320,7 +318,7 @@ def _tracks(file: Recording) -> Columns:
     names = [
         f"{memories.get(track['memory'], track['memory'])} memory"
         if "memory" in track
-        else track["name"]
+        else track.get("name")
         for track in tracks.items
     ]
     return {

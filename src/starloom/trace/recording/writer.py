@@ -18,6 +18,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from starloom.trace.errors import TraceWarning
 from starloom.trace.recording import _native, layout
 from starloom.trace.recording.layout import PROGRAM
 
@@ -28,10 +29,6 @@ _WORTH_A_CHUNK = 4096  # bytes; smaller batches are copied together
 _REMEMBERED_NAMES = 4096
 _PACK = {kind: layout.packer(kind).pack for kind in layout.RECORDS}
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-
-
-class TraceWarning(RuntimeWarning):
-    """The trace could not be written in full. The run itself is not affected."""
 
 
 class Writer:
@@ -73,6 +70,7 @@ class Writer:
             "created_unix_ns": time.time_ns(),
             "created_monotonic_ns": time.monotonic_ns(),
             "switch_interval_s": sys.getswitchinterval(),
+            "gil_enabled": getattr(sys, "_is_gil_enabled", lambda: True)(),
             "metadata": dict(metadata or {}),
         }
         opening = _chunk(layout.HEADER, _to_json(header).encode())

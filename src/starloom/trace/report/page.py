@@ -1,6 +1,7 @@
 """Fills the page's template."""
 
 import html
+from functools import cache
 from importlib import resources
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from starloom.text import printable
 from starloom.trace import text
 from starloom.trace.analysis import wording
 from starloom.trace.analysis.split import PARTS
@@ -45,13 +47,7 @@ def render(result: "Explanation", study: Study) -> str:
     colours = {int(code): f"#{colour}" for code, colour in zip(by_time, _COLOURS, strict=False)}
     colour_of = {run.names[code]: colour for code, colour in colours.items()}
     points = curves.predictions(study)
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters.update(
-        seconds=wording.seconds, size=text.size, short=wording.short, text=text.printable
-    )
-    return environment.from_string(_asset("page.html")).render(
+    return _template().render(
         result=result,
         subject=_subject(study),
         figures=headline_figures(result),
@@ -87,6 +83,17 @@ def framed(page: str) -> str:
         f'<iframe title="Starloom report" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
         'style="width:100%;height:900px;border:0"></iframe>'
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(
+        seconds=wording.seconds, size=text.size, short=wording.short, text=printable
+    )
+    return environment.from_string(_asset("page.html"))
 
 
 def _asset(name: str) -> str:
@@ -127,5 +134,5 @@ def _matrix(result: "Explanation") -> dict[str, Any] | None:
         "ranks": ranks[:_MOST_RANKS_IN_MATRIX],
         "of": len(ranks),
         "cells": cells,
-        "most": max(pair["bytes"] for pair in result.messages) or 1,
+        "most": max(pair["bytes"] or 0 for pair in result.messages) or 1,
     }

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from starloom.text import printable
 from starloom.trace.arrays import groups
 from starloom.trace.graph import task_graph
 from starloom.trace.model import Trace, numbers
-from starloom.trace.text import printable
 from starloom.trace.writers import Content
 from starloom.trace.writers.columns import as_bytes, batches, flat, join, optional, spelled
 

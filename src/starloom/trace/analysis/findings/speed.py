@@ -176,6 +176,8 @@ def wrong_model(study: Study) -> list[Finding]:
     error = np.abs(most - predicted) * wrong
     if error.sum() < max(0.25 * study.work.sum(), NOTABLE * run.makespan):
         return []
+    # With one kind of worker no task was misplaced, so none cost more than it took.
+    loss = error if len(run.kinds) > 1 else np.minimum(error, most)
     worst = wrong & (variant == np.bincount(variant, error).argmax())
     example = rows[worst][0]
     name, kind = run.names[run.name[example]], run.kinds[run.kind[example]]
@@ -196,7 +198,7 @@ def wrong_model(study: Study) -> list[Finding]:
             + (" So is one other model." if others == 1 else ""),
             f"{again} If its time depends on more than the size of its data, give the different "
             "cases different task names.",
-            min(error @ study.weights[run.worker[rows]], run.makespan - study.work_bound) / 1e9,
+            min(loss @ study.weights[run.worker[rows]], run.makespan - study.work_bound) / 1e9,
             {"task": name, "device": kind, "predicted_s": expected, "measured_s": measured},
         )
     ]

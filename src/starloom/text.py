@@ -1,0 +1,21 @@
+"""Users' text, made safe to show."""
+
+import re
+
+# Controls, line separators, the marks that reorder text, and what UTF-8 or XML can't hold.
+UNPRINTABLE = (
+    r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
+)
+_UNPRINTABLE = re.compile(f"[{UNPRINTABLE}]")
+
+
+def escape(found: re.Match[str]) -> str:
+    """One character as Python would spell it in a string."""
+    code = ord(found[0])
+    plain = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "\\": "\\\\"}
+    return plain.get(found[0]) or (f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}")
+
+
+def printable(text: str) -> str:
+    """With escapes in place of the characters that a terminal would act on."""
+    return _UNPRINTABLE.sub(escape, text)
