@@ -204,7 +204,7 @@ class Store:
         """The last `MAX_RATES` values, oldest first. Noise may have made one negative: it is 0."""
         query = "SELECT value FROM rates WHERE hardware = ? AND name = ? ORDER BY rowid"
         names = (_text(hardware), _text(name))
-        rates = self._database.read(
+        rates: list[float] = self._database.read(
             lambda db: [_number(v) for (v,) in db.execute(query, names)], []
         )
         return [rate if rate > _LEAST_RATE else 0.0 for rate in rates]

@@ -1,0 +1,95 @@
+"""Stores, machines and configurations that are well formed and absurd."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+import targets
+from targets import machine, starpu_bus, store_rows
+from trace_samples import starloom
+
+import starloom as sl
+from starloom.models import Footprint, Key, Store, StoreWarning, Summary, cpu_hardware
+from starloom.models.starpu.model_file import read_model
+
+
+@pytest.fixture
+def edited(tmp_path):
+    def edit(statement):
+        store = store_rows.fill(tmp_path)
+        with closing(sqlite3.connect(store.path)) as db, db:
+            assert db.execute(statement).rowcount
+        return store
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE entries SET mean = 1e308",
+        "UPDATE entries SET footprint = replace(footprint, '[[[[', '[[[[-')",
+        "UPDATE entries SET footprint = replace(footprint, '<f8', '(9,)f8,a')",
+        "UPDATE links SET bytes_per_s = 0",
+        "UPDATE links SET source = NULL",
+    ],
+)
+def test_a_store_with_an_impossible_row_is_set_aside(edited, statement):
+    store = edited(statement)
+    with pytest.warns(StoreWarning, match="set aside"):
+        (store.links(), [store.load(key) for key, *_ in store.models()])
+
+
+def test_a_store_does_not_write_what_it_would_not_read():
+    store, key = Store(), Key("task", "body", "code", "hardware", "cpu")
+    odd = [(Footprint.of_size(-1), Summary(1, 1.0)), (Footprint.of_size(1), Summary(1, 1e200))]
+    store.add((key, *entry, False) for entry in [*odd, (Footprint.of_size(2), Summary(1, 1.0))])
+    assert list(store.entries(key)) == [Footprint.of_size(2)]
+
+
+def test_odd_dates_quantities_hashes_and_rates_do_no_harm(edited, tmp_path):
+    store = edited("UPDATE models SET updated = 9e15")
+    with closing(sqlite3.connect(store.path)) as db, db:
+        db.execute("UPDATE models SET quantity = 'heat' WHERE task = 'scale'")
+        db.execute("""UPDATE entries SET footprint = replace(footprint, 'print",', 'print",-')""")
+        db.execute("UPDATE rates SET value = -5")
+    listed = json.loads(starloom("models", "list", "--json").stdout)["models"]
+    assert {(model["name"], model["updated"][:4]) for model in listed} == {("axpy", "9999")}
+    assert starloom("models", "export", "axpy", "-o", tmp_path / "out").exit_code == 0
+    assert read_model(tmp_path / "out").architectures
+    assert store.rates(cpu_hardware(), "flops/float64") == [0.0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"= 4e9", b"= 1e-300", "a bandwidth must be 1 or more"),
+        (b"seed = 7", b"a" + b'."b" . c' * 20_000 + b" = 7", "line 9: its values are nested"),
+        (b"float64[10,10]", b"a8[1]", "expected a dtype"),
+        (b"float64[10,10]", b"float64[0,%d]" % 10**30, "expected a dtype"),
+    ],
+    ids=["bandwidth", "dotted key", "old dtype", "length"],
+)
+def test_machine_files(tmp_path, old, new, cause):
+    (tmp_path / "machine").write_bytes(next(machine.seeds(tmp_path)).replace(old, new))
+    with pytest.raises(ValueError, match=cause):
+        sl.Machine.load(tmp_path / "machine")
+
+
+def test_a_machine_says_what_its_devices_must_be():
+    with pytest.raises(TypeError, match=r"sl\.MachineDevice, not 'cuda'"):
+        sl.Machine(4, ["cuda"])
+
+
+def test_a_bandwidth_that_no_machine_file_could_hold(tmp_path):
+    seed = next(starpu_bus.seeds(tmp_path))
+    assert not targets.check(starpu_bus, seed.replace(b"6000", b"9e99"), tmp_path / "host")
+
+
+def test_aliases_of_a_long_text_count_by_its_length(tmp_path):
+    text = f"a: &a {'1 ' * 100_000}\nactions:\n- module: gst\n  device: [{'*a, ' * 100_000}]"
+    (tmp_path / "conf").write_text(text)
+    result = starloom("validate", tmp_path / "conf", "--dry-run")
+    assert result.exit_code == 2
+    assert "aliases expand to" in result.stderr
