@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import faulthandler
 import gc
+import logging
 import multiprocessing
 import os
 import signal
@@ -101,6 +102,8 @@ def many_runtimes(programs: list[Program], rng: Random, opencl: int) -> Iterator
                 "counters": rng.choice(((), ("page-faults", "task-clock"))),
                 "sample_log": rng.choice((None, None, Path(folder, "samples"))),
                 "window": rng.choice((4, 8192)),
+                "stall_s": rng.choice((None, 0.001, 60)),
+                "check": rng.random() < 0.2,
             }
             rt = sl.Runtime(rng.randint(1, 4), 0, devices, **settings)
             with suppress(Planted, KeyboardInterrupt), rt:
@@ -161,6 +164,7 @@ def live(life: str, chosen: argparse.Namespace, folder: str, parent: Connection)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the programs swallow KeyboardInterrupt
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", ".*counter", RuntimeWarning)  # perf may be closed to us
+    logging.getLogger("starloom").addHandler(logging.NullHandler())  # for stall reports
     os.chdir(tempfile.mkdtemp(dir=folder))
     os.environ["STARLOOM_HOME"] = folder  # both processes save to one store
     programs = [p for p in PROGRAMS if not chosen.programs or p.__name__ in chosen.programs]

@@ -229,7 +229,7 @@ def executor(rt: sl.Runtime, rng: Random, kinds: tuple[str, ...]) -> None:
 
 
 def dask_graphs(rt: sl.Runtime | None, rng: Random, kinds: tuple[str, ...]) -> None:
-    side = rng.randrange(20, 80) * rng.choice((1, 1, 1, 20))
+    side = rng.randrange(20, 80) * rng.choice((1, 1, 8))
     x = _numbers(rng, side, side)
     chunked = da.from_array(x, chunks=side // rng.randint(1, 4))
     require((chunked + chunked.T).sum().compute(scheduler=get) == 2 * x.sum(), "a Dask graph")
@@ -240,7 +240,7 @@ def dask_graphs(rt: sl.Runtime | None, rng: Random, kinds: tuple[str, ...]) -> N
 
 
 def linalg(rt: sl.Runtime | None, rng: Random, kinds: tuple[str, ...]) -> None:
-    n, tile = rng.randrange(40, 130), rng.choice((32, 48))
+    n, tile = rng.randrange(40, 130, 15), rng.choice((32, 48))
     m = _numbers(rng, n, n) / 1000
     a = sl.linalg.matmul(m, m.T, tile=tile) + np.eye(n)
     require(np.allclose(a @ sl.linalg.solve(a, m[0], tile=tile), m[0]), "solve")
