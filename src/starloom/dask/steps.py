@@ -1,4 +1,4 @@
-"""A Dask graph as steps that refer to each other, so that reference counts free the results."""
+"""A Dask graph as steps that refer to each other, and drop each result after its last use."""
 
 import gc
 import threading
@@ -22,8 +22,8 @@ class StoppedError(Exception):
 class Run:
     """What the steps of one `get` share.
 
-    A step's own fields need no lock: the submitter is done with `inputs` before the step starts,
-    and the runtime orders the write of `value` before its reads.
+    Of a step's fields only `uses` needs the lock. The submitter is done with `inputs` before the
+    step starts, and the runtime orders the write of `value` before its reads.
     """
 
     def __init__(self, tiny_bytes: int) -> None:
@@ -54,7 +54,7 @@ class Run:
 
 
 class Step:
-    __slots__ = ("alone", "future", "inputs", "key", "node", "shared", "value")
+    __slots__ = ("alone", "future", "inputs", "key", "node", "shared", "uses", "value")
 
     def __init__(self, shared: Run, key: Key, node: Any) -> None:
         self.shared = shared
@@ -63,6 +63,9 @@ class Step:
         self.inputs: dict[Key, Step] | None = None  # dropped when it runs
         self.future: Future[Any] | None = None
         self.value: Any = None
+        # Reference counts won't do: without the GIL, a step is freed by the thread that made it,
+        # and that one is waiting.
+        self.uses = 0
         self.alone = False  # nothing else can run beside it
 
     def run(self) -> object:
@@ -71,8 +74,12 @@ class Step:
             try:
                 values = {}
                 if inputs:
-                    for key, step in inputs.items():
-                        values[key] = step.value
+                    with shared.lock:
+                        for key, step in inputs.items():
+                            values[key] = step.value
+                            step.uses -= 1
+                            if not step.uses:
+                                step.value = None
                 if self.alone:
                     with limits.lifted():
                         self.value = value = shared.evaluate(self, values)
@@ -152,8 +159,13 @@ def plan(
             step.inputs = inputs = {}
             for dependency in dependencies:
                 inputs[dependency] = planned[dependency]
+            for earlier in inputs.values():
+                earlier.uses += 1
         sequence.append(step)
-    return sequence, {key: planned[key] for key in wanted}
+    outputs = {key: planned[key] for key in wanted}
+    for step in outputs.values():
+        step.uses += 1
+    return sequence, outputs
 
 
 def _flat_dependencies(task: tuple[Any, ...], graph: Mapping[Key, Any]) -> list[Key] | None:
