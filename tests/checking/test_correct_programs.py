@@ -77,22 +77,26 @@ def test_side_effects_happen_once(rt, capsys, caplog):
         calls.append(count)
         state["count"] += 1
         tally.note()
+        noisy.calls += 1
         print("ran")
         logging.getLogger("noisy").warning("ran")
         out[...] = count
 
     noisy.on("cpu")(noisy.__wrapped__)
-    x, before = np.zeros(3), RUNS
+    x, before, noisy.calls = np.zeros(3), RUNS, 0
     for _ in range(3):
         noisy(x)
     rt.wait()
     assert (calls, list(x)) == ([1, 2, 3], [3, 3, 3])
-    assert {RUNS - before, count, state["count"], tally.own, Tally.everywhere} == {3}
+    assert {RUNS - before, count, state["count"], tally.own, Tally.everywhere, noisy.calls} == {3}
     assert (capsys.readouterr().out, len(caplog.records)) == ("ran\n" * 3, 3)
 
 
 def test_effects_outside_happen_once(rt, tmp_path):
-    path, stream, items = tmp_path / "log", io.StringIO(), queue.Queue()
+    class Items(queue.Queue):
+        pass
+
+    path, stream, items = tmp_path / "log", io.StringIO(), Items()
 
     def append(out):
         with open(path, "a") as file:

@@ -13,7 +13,7 @@ from starloom.runtime.offload.host_view import array_at
 Array = NDArray[Any]
 Addresses = NDArray[np.int64]
 
-_LONG_RUN = 2048  # shorter runs are gathered by NumPy, not visited one by one
+_LONG_RUN = 16 << 10  # shorter runs are gathered by NumPy, not visited one by one
 _BESIDE = 64  # bytes watched on either side of each run
 _NARROWEST_MARGIN, _WIDEST_MARGIN = 4096, 1 << 20
 _BYTE = np.dtype(np.uint8)

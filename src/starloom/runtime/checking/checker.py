@@ -160,7 +160,7 @@ class Checker:
         is_done = False
         try:
             while may_wait and not (is_done := _ends_within(future, _TURN_S)):
-                idle_turns = 0 if call.activity and call.activity.has_computed() else idle_turns + 1
+                idle_turns = 0 if self._is_progressing(call) else idle_turns + 1
                 is_idle = idle_turns * _TURN_S >= IDLE_PATIENCE_S
                 may_wait = not ((is_idle or time.monotonic() > deadline) and call.stop_waiting())
         except DeadlockError:  # this thread's own acquire holds it up
@@ -171,6 +171,11 @@ class Checker:
                 with self._lock:
                     self._late.append(future)
         return is_done
+
+    def _is_progressing(self, call: Call) -> bool:
+        if call.activity is None:  # its inputs may be waiting for a slower rank
+            return self._has_ranks and not self._late
+        return call.activity.has_computed()
 
     def _catch_up(self) -> None:
         """With the lock. When no task is left, the host's bytes can be made to stay still."""
@@ -188,9 +193,9 @@ class Checker:
 
     def _run(self, call: Call, number: int, values: list[Any]) -> object:
         """On a worker, in place of the body."""
-        call.activity = Activity()
         place = _core.running_worker()
         is_on_device = call.task._implementations[number].kind != "cpu"
+        call.activity = Activity(is_on_device)
         device = self._devices[place[1] - self._cpus] if is_on_device and place else None
         given = call.arrays(not self._has_ranks)
         written = [g for g in given if writes(g.mode)]
@@ -246,7 +251,8 @@ class Checker:
     def _take_over(
         self, call: Call, given: list[Given], more: Sequence[Array] = ()
     ) -> list[CheckError]:
-        found = self._ledger.verify([*(each.array for each in given), *more])
+        found = self._ledger.verify([*(each.array for each in given if writes(each.mode)), *more])
+        found += self._ledger.verify_inputs(each.array for each in given if not writes(each.mode))
         for each in given:
             self._ledger.pass_on(each.array, call.site, each.name)
         return found

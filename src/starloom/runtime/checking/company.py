@@ -25,15 +25,16 @@ class OtherThreads:
 class Activity:
     """Tells a body that computes from one that waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_device: bool) -> None:
+        self._is_on_device = is_on_device  # then its thread sleeps while it computes
         self._thread = threading.get_native_id()
         self._cpu_ns, self._at_ns = _cpu_ns(self._thread), time.monotonic_ns()
 
     def has_computed(self) -> bool:
         """Since the last time. The share is low, since the machine may be loaded."""
         cpu_ns, at_ns = _cpu_ns(self._thread), time.monotonic_ns()
-        if cpu_ns is None or self._cpu_ns is None:
-            return False
+        if self._is_on_device or cpu_ns is None or self._cpu_ns is None:
+            return self._is_on_device
         computed = cpu_ns - self._cpu_ns > 0.05 * (at_ns - self._at_ns)
         self._cpu_ns, self._at_ns = cpu_ns, at_ns
         return computed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from starloom.runtime import _core
 from starloom.runtime.checking import findings
-from starloom.runtime.checking.byte_sets import Array, ByteSet, bytes_of, owner_of
+from starloom.runtime.checking.byte_sets import Array, ByteSet, bytes_of, owner_of, union
 from starloom.runtime.checking.findings import Name, Site
 from starloom.runtime.errors import CheckError
 
@@ -36,7 +36,7 @@ class Ledger:
         self._directory = _core.Directory()
         self._by_number: dict[int, _Entry] = {}
         self._by_key: dict[object, _Entry] = {}
-        self._loans: dict[object, list[ByteSet]] = {}
+        self._loans: dict[object, ByteSet] = {}
         self._owners: set[int] = set()
         self._kept_bytes, self._sweep_at = 0, _FIRST_SWEEP_BYTES
 
@@ -60,6 +60,17 @@ class Ledger:
         with self._lock:
             return self._changes(self._overlapping(arrays))
 
+    def verify_inputs(self, arrays: Iterable[Array]) -> list[CheckError]:
+        """A view that has an entry of its own needs no look at those that overlap it."""
+        with self._lock:
+            entries: dict[_Entry, None] = {}
+            for piece in (piece for array in arrays for piece in _pieces(array)):
+                own = self._by_key.get(_core.view_key(piece))
+                entries |= dict.fromkeys(
+                    [own] if own and own.is_whole else self._overlapping([piece])
+                )
+            return self._changes(list(entries))
+
     def pass_on(self, array: Array, site: Site, name: Name) -> None:
         """It has just been verified, so a later change concerns this call."""
         with self._lock:
@@ -74,18 +85,16 @@ class Ledger:
                 for entry in list(self._by_number.values()):
                     self._remove(entry)
                 self._owners, self._kept_bytes, self._sweep_at = set(), 0, _FIRST_SWEEP_BYTES
-            for array in arrays or ():
-                entries = self._overlapping([array])
-                released = bytes_of(array) if entries else None
+            elif entries := self._overlapping(arrays):
+                released = union(map(bytes_of, arrays))
                 for entry in entries:
-                    assert released is not None
                     self._shrink(entry, released)
 
     def lend(self, key: object, arrays: list[Array]) -> None:
         """They may change, and can't be held, until `end_loan`."""
         with self._lock:
             self.release(arrays)
-            self._loans[key] = list(map(bytes_of, arrays))
+            self._loans[key] = union(map(bytes_of, arrays))
 
     def end_loan(self, key: object) -> None:
         with self._lock:
@@ -93,9 +102,8 @@ class Ledger:
 
     def _add(self, key: object, piece: Array, site: Site, name: Name) -> None:
         whole = free = bytes_of(piece)
-        for loan in self._loans.values():
-            for lent in loan:
-                free = free.minus(lent)
+        for lent in self._loans.values():
+            free = free.minus(lent)
         if not free:
             return
         owner, number = owner_of(piece), self._directory.add(piece)

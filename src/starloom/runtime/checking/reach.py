@@ -51,6 +51,8 @@ _UNSEEN_EFFECTS = frozenset({"write", "pwrite", "spawn", "input", "kill", "eval"
 _INTROSPECTION = frozenset({"getattr", "vars", "__dict__"})
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
 _NEVER_CALLED = ("__init__", "__new__", "__repr__", "__annotate_func__")
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_STANDARD_PACKAGES = sys.stdlib_module_names - {"__main__"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -74,7 +76,7 @@ class Reach:
         self.is_repeatable = True  # all that it can change can be put back
         self.calls_native_code = False
         self._home = {_package_of(body) for body in bodies} - _NOT_OPENED - {"scipy"}
-        self._home -= sys.stdlib_module_names - {"__main__"}
+        self._home -= _STANDARD_PACKAGES
         self._seen: dict[object, object] = {}  # the values keep their ids from being reused
         self._mentioned: set[str] = set()
         self._namespaces: list[Found] = []  # of modules
@@ -140,6 +142,9 @@ class Reach:
         elif issubclass(kind, Task):
             for implementation in value._implementations:
                 self._add(name, implementation.source, Via.CODE)
+            for key in [key for key in vars(value) if not key.startswith("_")]:
+                place = places.variable(vars(value), key)
+                self._add_if_mentioned(key, name.then(f".{key}"), place, Via.CODE)
         elif not issubclass(kind, _INERT):
             self._open_object(name, value, via)
 
@@ -177,8 +182,10 @@ class Reach:
         defaults = zip(positional, reversed(function.__defaults__ or ()), strict=False)
         for key, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
             self._add(Name("the default of", key), default, Via.CODE)
+        owner = Name("attribute", function.__name__)
+        self.places.append(Found(owner, places.container(vars(function)), Via.CODE))
         for key in vars(function):
-            attribute = Name("attribute", f"{function.__name__}.{key}")
+            attribute = owner.then(f".{key}")
             self._add(attribute, places.variable(vars(function), key), Via.CODE)
         global_names, imported, mentioned = _names_in(code)
         for key in global_names:
@@ -240,17 +247,20 @@ class Reach:
             self.calls_native_code |= package in ("ctypes", "numba")
             for key in ("_arr", "__wrapped__"):  # the first is set by `array.ctypes.data_as`
                 self._add(name, _dictionary_of(value).get(key), Via.CODE)
-        elif kind is types.SimpleNamespace or package not in _STANDARD_PACKAGES:
+        elif kind is types.SimpleNamespace or not self._is_standard(kind):
             self._open_instance(name, value, via)
         elif package not in _INERT_PACKAGES and kind is not object:
             self.is_repeatable = False  # a file, a queue, an iterator, an event
 
     def _open_instance(self, name: Name, value: object, via: Via) -> None:
         kind, attributes = type(value), _dictionary_of(value)
-        is_library = kind is not types.SimpleNamespace and self._is_library(kind.__module__)
+        bases = [base for base in kind.__mro__ if not _is_stateless(base)]
+        is_library = any(self._is_library(base.__module__) for base in bases)
         owned = {key: places.variable(attributes, key) for key in list(attributes)}
-        for base in kind.__mro__[:-1]:
-            if "__slots__" in vars(base):
+        for base in bases:
+            if self._is_standard(base):
+                self.is_repeatable = False
+            elif "__slots__" in vars(base):
                 slots = [d for d in vars(base).values() if type(d) is types.MemberDescriptorType]
                 owned |= {slot.__name__: places.slot(value, slot) for slot in slots}
             elif _is_compiled(base) and _package_of(base) not in _INERT_PACKAGES:
@@ -263,12 +273,12 @@ class Reach:
             else:
                 self._add_if_mentioned(key, name.then(f".{key}"), place, via)
 
+    def _is_standard(self, kind: type) -> bool:
+        return _package_of(kind) in _STANDARD_PACKAGES and self._is_library(kind.__module__)
+
     def _is_library(self, module: object) -> bool:
         name = str(module)
         return name.partition(".")[0] not in self._home and _is_installed(name)
-
-
-_STANDARD_PACKAGES = sys.stdlib_module_names - {"__main__"}
 
 
 @functools.cache
@@ -288,11 +298,15 @@ def _is_dict(value: object) -> bool:
     return isinstance(value, dict)
 
 
+def _is_stateless(base: type) -> bool:
+    mixins = ("abc", "typing", "collections.abc", "contextlib")
+    return base in (object, types.SimpleNamespace) or base.__module__ in mixins
+
+
 def _is_compiled(kind: type) -> bool:
-    """Whether its instances keep state in C."""
-    if kind is types.SimpleNamespace or "__dict__" in vars(kind):
-        return False
-    return kind.__base__ is not None and kind.__basicsize__ > kind.__base__.__basicsize__ + 8
+    """Whether its instances keep state in C, beyond a dictionary and weak references."""
+    inherited = (kind.__base__ or object).__basicsize__
+    return not kind.__flags__ & _MADE_AT_RUN_TIME or kind.__basicsize__ > inherited + 16
 
 
 def _dictionary_of(value: object) -> dict[str, Any]:
