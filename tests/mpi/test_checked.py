@@ -24,6 +24,9 @@ def test_a_correct_program_passes_and_a_finding_reaches_every_rank(comm):
         accumulate(left, right), accumulate(plain, right)
         with rt.acquire(total(right), sl.In) as result:
             assert result == 32
+        log = sl.task(lambda near: [])(right)
+        sl.task(lambda here, log: log.append(1), modes={0: sl.InOut, 1: sl.InOut})(left, log)
+        rt.wait()
         with pytest.raises(ValueError, match="not a rank"):
             sl.empty(1, owner=2)
 

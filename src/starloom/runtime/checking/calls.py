@@ -87,6 +87,9 @@ class Call:
             for name, array, is_visible, is_result in host_arrays(outer, leaf)
         ]
 
+    def takes_futures(self) -> bool:
+        return any(isinstance(leaf, _core.Future) for _, _, leaf in self._leaves)
+
     def has_resident(self) -> bool:
         return any(isinstance(_adopted(leaf), Resident) for _, _, leaf in self._leaves)
 

@@ -92,7 +92,8 @@ class Checker:
                 self._callers -= 1
         with self._lock:
             self._catch_up()
-            if not (call.is_from_library or self._bodies_running or self._late):
+            may_come_back = self._has_ranks and call.takes_futures()  # changed on another rank
+            if not (call.is_from_library or may_come_back or self._bodies_running or self._late):
                 self._note(self._objects.hold(call))
         if not self._session.closed:
             given = call.arrays(not self._has_ranks)
