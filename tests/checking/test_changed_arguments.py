@@ -88,13 +88,15 @@ def test_an_array_that_was_dropped_meanwhile(rt):
         rt.wait()
 
 
-def test_dropped_arrays_are_freed_before_the_wait(rt):
+def test_dropped_arrays_are_freed_before_the_wait(monkeypatch):
+    monkeypatch.setattr("starloom.runtime.checking.ledger._FIRST_SWEEP_BYTES", 32 << 10)
     references = []
-    for _ in range(12):
-        x = np.zeros(1 << 20)
-        references.append(weakref.ref(x))
-        total(x)
-    assert references[0]() is None
+    with sl.Runtime(1, 0, 0, check=True):
+        for _ in range(30):
+            x = np.zeros(1024)
+            references.append(weakref.ref(x))
+            total(x)
+        assert references[0]() is None
 
 
 def test_objects_that_pass_by_reference(rt):

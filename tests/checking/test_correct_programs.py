@@ -5,6 +5,8 @@ import logging
 import os
 import queue
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +15,7 @@ import pytest
 from device_tasks import runtime_with
 from offload import test_device_oracle
 from runtime import test_oracle
-from support import Gate, add, assert_close, call, fill, positive_definite, run_python, total
+from support import ROOT, Gate, add, assert_close, call, fill, positive_definite, run_python, total
 
 import starloom as sl
 
@@ -27,7 +29,8 @@ def test_random_programs(rt, seed):
     assert test_oracle.run_program(seed, rt) == test_oracle.run_program(seed, None)
 
 
-@pytest.mark.parametrize("cap", [2 * 12 * 12 * 8, pytest.param(None, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("cap", [2 * 12 * 12 * 8, None])
 def test_random_programs_with_a_device(kind, cap):
     with runtime_with(kind, cpus=2, device_memory=cap, check=True) as rt:
         checked = test_device_oracle.run_program(0, rt, kind)
@@ -210,7 +213,16 @@ def test_linalg_hands_back_its_inputs(rt):
     expected = np.linalg.cholesky(a)
     add(a, 0)
     assert_close(sl.linalg.cholesky(a, tile=16), expected)
+    a[...] = positive_definite(40)
+    add(a, 0)
+    assert_close(sl.linalg.cholesky(a, tile=16, overwrite=True), expected)
     a[...] = 0
+
+
+@pytest.mark.thorough
+def test_a_dask_graph(rt):
+    array = pytest.importorskip("dask.array")
+    assert array.ones(100, chunks=10).sum().compute(scheduler=sl.dask.get) == 100
 
 
 def test_the_executor(rt):
@@ -223,6 +235,7 @@ def test_the_executor(rt):
     assert x[0] == 2
 
 
+@pytest.mark.thorough
 def test_a_trace_has_the_callers_lines_and_the_store_no_slowed_times(tmp_path):
     with sl.Runtime(1, 0, 0, check=True, trace=tmp_path / "run") as rt:
         for _ in range(20):
@@ -238,6 +251,13 @@ def test_a_simulation_has_nothing_to_check():
     with sl.Runtime(simulate=sl.Machine(cpus=2), check=True) as rt:
         sl.task(lambda out: None, modes={0: sl.Out}, cost=2.0)(np.zeros(2))
     assert rt.stats().makespan_s == pytest.approx(2, rel=0.01)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", ["kmeans.py", "out_of_core.py"])
+def test_an_example(example):
+    command = [sys.executable, ROOT / "examples" / example]
+    subprocess.run(command, check=True, timeout=100, env={**os.environ, "STARLOOM_CHECK": "1"})
 
 
 def test_the_environment_turns_it_on_and_nothing_loads_without():

@@ -16,6 +16,10 @@ NUMBERS = ["?", "i1", "u1", "i2", ">i4", "u8", "f2", "f4", ">f8", "g", "c8", "c1
 DTYPES = [*NUMBERS, "M8[s]", "m8[s]", "S3", "U1", "V3", "O", "T", RECORD]
 
 
+def thorough(*values):
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
 @sl.task
 def copy_some(source, out: sl.Out, count):
     out[:count] = source[:count]
@@ -31,7 +35,7 @@ def test_one_missing_element_of_any_type(rt, dtype):
     assert (out == source).all()  # no poison is left behind
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES[::4], *thorough(*DTYPES[1::2], *DTYPES[2::4])], ids=str)
 def test_a_read_of_any_type_that_is_then_overwritten(rt, dtype):
     @sl.task
     def swap(source, out: sl.Out):
@@ -53,7 +57,7 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["f8", "f4", "i4", "u1"])
+@pytest.mark.parametrize("dtype", ["f8", "u1", *thorough("f4", "i4")])
 @pytest.mark.parametrize("read", READS)
 def test_reads_that_may_not_spread_a_nan(rt, read, dtype):
     @sl.task

@@ -2,7 +2,7 @@
 
 import mmap
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, final
 
 import numpy as np
@@ -13,7 +13,8 @@ from starloom.runtime.offload.host_view import array_at
 Array = NDArray[Any]
 Addresses = NDArray[np.int64]
 
-_LONG_RUN = 16 << 10  # shorter runs are gathered by NumPy, not visited one by one
+_LONG_RUN = 4096  # shorter runs are gathered by NumPy, not visited one by one
+_LARGEST_COPY = 8 << 20
 _BESIDE = 64  # bytes watched on either side of each run
 _NARROWEST_MARGIN, _WIDEST_MARGIN = 4096, 1 << 20
 _BYTE = np.dtype(np.uint8)
@@ -51,21 +52,29 @@ class ByteSet:
         return ByteSet(starts[starts < ends], ends[starts < ends])
 
     def checksum(self) -> int:
-        if not self:
-            return 0
-        memory = bytes_at(self.low, self.high)
-        if len(self.starts) == 1:
-            return zlib.crc32(memory.data)
-        offsets, lengths = self.starts - self.low, self.ends - self.starts
         checksum = 0
-        if len(offsets) < 16 or lengths.sum() >= _LONG_RUN * len(lengths):
-            for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
-                checksum = zlib.crc32(memory.data[offset : offset + length], checksum)
-            return checksum
-        for length in np.unique(lengths).tolist():
-            runs = array_at(self.low, (len(memory) - length + 1,), (1,), np.dtype(f"V{length}"), 0)
-            checksum = zlib.crc32(runs[offsets[lengths == length]].view(_BYTE).data, checksum)
+        for chunk in self._chunks():
+            checksum = zlib.crc32(chunk, checksum)
         return checksum
+
+    def fingerprint(self) -> object:
+        """For keeping briefly: a copy is several times faster to make than a checksum."""
+        is_small = (self.ends - self.starts).sum() <= _LARGEST_COPY
+        return list(map(bytes, self._chunks())) if is_small else self.checksum()
+
+    def _chunks(self) -> Iterator[memoryview]:
+        if not self:
+            return
+        offsets, lengths = self.starts - self.low, self.ends - self.starts
+        if len(offsets) < 16 or lengths.sum() >= _LONG_RUN * len(lengths):
+            memory = bytes_at(self.low, self.high).data
+            for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
+                yield memory[offset : offset + length]
+            return
+        for length in np.unique(lengths).tolist():
+            count = self.high - self.low - length + 1
+            runs = array_at(self.low, (count,), (1,), np.dtype(f"V{length}"), None)
+            yield runs[offsets[lengths == length]].view(_BYTE).data
 
 
 NO_BYTES = ByteSet(np.empty(0, np.int64), np.empty(0, np.int64))

@@ -44,7 +44,7 @@ class Call:
         self.task: Task[Any] = callable._task  # type: ignore[assignment]
         self.twin, self.serial, self.allowed_kinds = twin, serial, callable._allowed_kinds
         self.caller = threading.current_thread()
-        self.is_from_library = _module_of(frame).startswith(_LIBRARIES)
+        self.is_from_library = is_library(frame)
         while frame and frame.f_back and _module_of(frame).startswith("starloom."):
             frame = frame.f_back
         line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
@@ -130,6 +130,10 @@ class Call:
         reach.arrays = [a for a in reach.arrays if (a.name, id(a.value)) not in tracked]
         reach.calls_native_code |= any(each.native for each in self.task._implementations)
         return reach
+
+
+def is_library(caller: FrameType | None) -> bool:
+    return _module_of(caller).startswith(_LIBRARIES)
 
 
 def host_arrays(name: Name, value: Any, depth: int = 0) -> Iterator[tuple[Name, Array, bool, bool]]:

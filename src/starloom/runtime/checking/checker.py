@@ -22,7 +22,7 @@ from starloom.runtime.checking import twins
 from starloom.runtime.checking.bindings import Binding
 from starloom.runtime.checking.body_run import run_checked
 from starloom.runtime.checking.byte_sets import Array
-from starloom.runtime.checking.calls import Call, Given, host_arrays
+from starloom.runtime.checking.calls import Call, Given, host_arrays, is_library
 from starloom.runtime.checking.company import Activity, OtherThreads
 from starloom.runtime.checking.findings import Name
 from starloom.runtime.checking.ledger import Ledger
@@ -72,6 +72,10 @@ class Checker:
             self._catch_up()
             self._callers += 1
         try:
+            if self._callers == 1 and not self._late and is_library(frame):
+                # No earlier task is left to take up these arrays, so this one can run as usual.
+                self.release((args, kwargs))
+                return relay(self._submit, callable, args, kwargs)
             twin = twins.Twin.of(task, self._run_id)
             call = Call(callable, twin, args, kwargs or {}, frame, next(_serials))
             self._note(self._objects.release(call.reach))
@@ -136,6 +140,8 @@ class Checker:
     def release(self, data: object) -> None:
         """The program may change these data again; with None, all."""
         self._release_objects()
+        if data is not None and self._ledger.is_empty:
+            return
         arrays = None if data is None else _arrays_in(data)
         self._note(self._ledger.verify(arrays))
         self._ledger.release(arrays)

@@ -40,6 +40,10 @@ class Ledger:
         self._owners: set[int] = set()
         self._kept_bytes, self._sweep_at = 0, _FIRST_SWEEP_BYTES
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._by_number
+
     def hold(self, array: Array, site: Site, name: Name) -> list[CheckError]:
         """Like the other methods, it returns what it found on the way. Each is found once."""
         found: list[CheckError] = []

@@ -21,12 +21,12 @@ _SMALL_ARRAY_BYTES = 128 << 10  # all of such an array is watched when a task ge
 
 class _Watched(NamedTuple):
     port: Port
-    measure: Callable[[], int]
-    before: int
+    measure: Callable[[], object]
+    before: object
 
 
 class Watch:
-    """Takes checksums now. The ports keep the memory alive."""
+    """Looks at the memory now. The ports keep the memory alive."""
 
     def __init__(
         self,
@@ -84,7 +84,9 @@ class Watch:
 
     def _part(self, port: Port, addresses: ByteSet) -> list[_Watched]:
         undeclared = addresses.minus(self._declared)
-        return [_Watched(port, undeclared.checksum, undeclared.checksum())] if undeclared else []
+        return (
+            [_Watched(port, undeclared.fingerprint, undeclared.fingerprint())] if undeclared else []
+        )
 
 
 def _changed(watched: list[_Watched]) -> list[Port]:
