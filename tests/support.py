@@ -13,6 +13,8 @@ import numpy as np
 import starloom as sl
 
 PATIENCE_S = 20
+THREADS = 4
+STRESS = int(os.environ.get("STARLOOM_TEST_STRESS", 1))  # multiplies the work of tests for races
 ROOT = Path(__file__).parent.parent
 
 
@@ -99,6 +101,24 @@ def eventually(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.002)
     return condition()
+
+
+def together(*functions):
+    """Runs each on a thread of its own, from the same moment."""
+    from concurrent.futures import ThreadPoolExecutor  # some children check what they have loaded
+
+    barrier = threading.Barrier(len(functions))
+
+    def run(function):
+        barrier.wait(PATIENCE_S)
+        return function()
+
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return list(pool.map(run, functions))
+
+
+def on_all_threads(program):
+    return together(*(lambda k=k: program(k) for k in range(THREADS)))
 
 
 def python_command(source):

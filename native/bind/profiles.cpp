@@ -99,14 +99,16 @@ Profile& Profiles::describe(const Job& job, bool by_size_only) {
 nb::tuple Profiles::add(int64_t bytes, bool learns, double worker_watts, nb::list options) {
     using Fields =
         std::tuple<int, int, size_t, bool, double, double, double, double, double, double>;
+    std::vector<Fields> described;  // first, so that no other thread gets in between the numbers
+    for (nb::handle fields : options) described.push_back(nb::cast<Fields>(fields));
     const size_t number = profiles_.size(), first = options_.size() + 1;
     Profile& profile = profiles_.emplace_back();
     profile.bytes = bytes;
     profile.learns = learns;
     profile.worker_watts = worker_watts;
-    for (nb::handle fields : options) {
+    for (const Fields& fields : described) {
         const auto [hardware, implementation, family, fixed, prior, least, joules, count, mean,
-                    m2] = nb::cast<Fields>(fields);
+                    m2] = fields;
         while (families_.size() <= family) families_.emplace_back();
         Option& option = options_.emplace_back();
         option.id = options_.size();

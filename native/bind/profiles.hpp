@@ -28,7 +28,7 @@ class Profiles {
     std::vector<std::pair<uint32_t, Estimator::News>> take_news(bool last);
     const Moments& recent(uint32_t option) const { return options_.at(option - 1).time.recent(); }
 
-    void close() { describe_.reset(); }
+    void close() { drop(describe_); }
 
   private:
     // A task with more footprints than this gets one for each range of sizes.

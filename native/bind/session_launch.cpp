@@ -61,7 +61,6 @@ class Staging {
     }
 
     bool continue_streak(Delivery& delivery) {
-        // Nothing here runs Python, so no other thread can disturb the streak meanwhile.
         if (!streak_.tokens) return false;
         for (Delivery::Placed& array : placed_) {
             Streak::Ready* ready = streak_.find(array.host);
@@ -69,9 +68,12 @@ class Staging {
             array.on_device = delivery.keep(ready->device_array);
             replicas_.push_back(delivery.keep(ready->replica));
         }
-        mark_replicas_used(Py_True);
         generation_ = streak_.generation;
-        return true;
+        mark_replicas_used(Py_True);
+        // Without the GIL, marking can let in a thread that drops a replica.
+        if (streak_.generation == generation_) return true;
+        mark_replicas_used(Py_False);
+        return false;
     }
 
     void mark_replicas_used(PyObject* used) {

@@ -1,10 +1,6 @@
-"""Many threads on one runtime. These bite hardest where Python has no GIL.
-
-STARLOOM_TEST_STRESS multiplies the amount of work.
-"""
+"""Many threads on one runtime. These bite hardest where Python has no GIL."""
 
 import gc
-import os
 import random
 import sys
 import threading
@@ -17,12 +13,22 @@ from queue import SimpleQueue
 
 import numpy as np
 import pytest
-from support import PATIENCE_S, add, call, fail, fill, run_python, total
+from support import (
+    PATIENCE_S,
+    STRESS,
+    THREADS,
+    add,
+    call,
+    fail,
+    fill,
+    on_all_threads,
+    run_python,
+    together,
+    total,
+)
 
 import starloom as sl
 
-THREADS = 4
-STRESS = int(os.environ.get("STARLOOM_TEST_STRESS", 1))
 CALLS = 1000 * STRESS
 
 
@@ -32,22 +38,6 @@ def _switch_often():
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(usual)
-
-
-def together(*functions):
-    """Runs each on a thread of its own, from the same moment."""
-    barrier = threading.Barrier(len(functions))
-
-    def run(function):
-        barrier.wait(PATIENCE_S)
-        return function()
-
-    with ThreadPoolExecutor(len(functions)) as pool:
-        return list(pool.map(run, functions))
-
-
-def on_all_threads(program):
-    return together(*(lambda k=k: program(k) for k in range(THREADS)))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from starloom.devices.base import Device, DeviceArray, Event
 from starloom.runtime._core import LONG_LOAD, MAX_LOAD
 from starloom.runtime.offload.coherence import Coherence, Wanted
 from starloom.runtime.offload.memory import Memory
-from starloom.runtime.offload.replicas import Replica
+from starloom.runtime.offload.replicas import Replica, unfinished
 from starloom.runtime.offload.steps import Launch, Step, Watcher, events_to_follow
 
 # See native/engine/launches.hpp. A timed short launch carries the load of those up to the next.
@@ -184,10 +184,10 @@ class DeviceWorker:
 
     def _join(self, launch: Launch, needs: list[Step], token: int) -> bool:
         """A launch may come to need earlier launches, but never a copy, which might need it."""
-        for step in needs:
-            if step.error or not (step.done or step.watcher is self._watcher):
-                return False
-        launch.needs = [*launch.needs, *(s for s in needs if not (s.done or s is launch))]
+        pending = unfinished(needs)  # first: a step gets its error before it is done
+        if any(s.error for s in needs) or any(s.watcher is not self._watcher for s in pending):
+            return False
+        launch.needs = [*launch.needs, *(step for step in pending if step is not launch)]
         return self.streak.join(token)
 
     def _new_launch(self, staged: Staged, needs: list[Step], token: int) -> Launch:
