@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
+#include "bind/references.hpp"
 #include "bind/session.hpp"
 #include "engine/launches.hpp"
 #include "kernels/tiles.hpp"
@@ -152,6 +153,7 @@ void bind_session(nb::module_& module) {
         },
         locked);
     module.def("in_task", in_task);
+    module.def("disown", disown_array, "object"_a.none());
     module.def("call_as", [](int kind, nb::callable function) {
         if (kind < 0 || kind >= kKindCount) throw nb::index_error();
         InsideTask inside(kind);

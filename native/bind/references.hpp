@@ -41,6 +41,16 @@ inline bool has_one_reference(nb::handle object) { return Py_REFCNT(object.ptr()
 
 #endif
 
+// PyErr_CheckSignals for a thread that waits. It also frees what others have handed back to it.
+inline int check_signals() {
+#ifdef Py_GIL_DISABLED
+    PyObject* nothing = PyObject_CallMethod(hooks, "run_pending_work", nullptr);
+    if (!nothing) return -1;
+    Py_DECREF(nothing);
+#endif
+    return PyErr_CheckSignals();
+}
+
 // An array, and all that keeps its memory.
 inline void disown_array([[maybe_unused]] nb::handle object) {
 #ifdef Py_GIL_DISABLED

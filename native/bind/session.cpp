@@ -1,6 +1,7 @@
 #include "bind/session.hpp"
 
 #include "bind/delivery.hpp"
+#include "bind/references.hpp"
 #include "bind/scanner.hpp"
 #include "bind/setup.hpp"
 #include "sched/policies.hpp"
@@ -149,7 +150,7 @@ bool Session::take_turn(Wait& wait, Seconds longest, bool has_timeout) {
         status = wait.sleep(longest);
     }
     if (status == Wait::Status::Deadlock) raise(hook("deadlock")(in_task(), has_timeout));
-    if (PyErr_CheckSignals() < 0) {
+    if (check_signals() < 0) {
         nb::python_error error;
         if (error.matches(PyExc_KeyboardInterrupt)) stop_unstarted();
         throw error;

@@ -35,7 +35,7 @@ def test_no_part_of_the_base_install_turns_the_gil_on(tmp_path):
     done = run_python(f"""
         import importlib, pkgutil, warnings
         warnings.simplefilter("error")
-        sys.modules.update(dict.fromkeys(["pyopencl", "cupy", "mpi4py", "dask", "numba"]))
+        sys.modules.update(dict.fromkeys(["pyopencl", "cupy", "mpi4py", "numba"]))
         for found in pkgutil.walk_packages(sl.__path__, "starloom.", onerror=lambda name: None):
             try:
                 if not found.name.endswith("__main__"):
@@ -61,8 +61,9 @@ def test_no_part_of_the_base_install_turns_the_gil_on(tmp_path):
         print(sys._is_gil_enabled(), *sys.modules)
     """)
     enabled, *loaded = done.stdout.splitlines()[-1].split()
+    extensions = {"_core", "_fxt", "_native", "_ranks", "_recycler"}
     assert enabled == "False"
-    assert {"_core", "_fxt", "_native", "_ranks"} <= {name.rpartition(".")[2] for name in loaded}
+    assert extensions <= {name.rpartition(".")[2] for name in loaded}
 
 
 def test_bodies_a_callback_and_the_submitter_all_run_at_once():
@@ -119,6 +120,19 @@ def test_an_argument_is_freed_while_its_maker_sleeps(make, wrap):
         del made
         threading.Timer(0.02, gate.opened.set).start()
         assert freed.acquire(timeout=PATIENCE_S)  # runs no Python meanwhile
+
+
+def test_what_a_task_drops_is_freed_while_its_maker_waits_for_tasks(rt):
+    holder, freed = Thing(), threading.Event()
+    holder.held = Thing()
+    weakref.finalize(holder.held, freed.set)
+
+    def drop():
+        time.sleep(0.03)
+        del holder.held
+        return freed.wait(PATIENCE_S)
+
+    assert call(drop).result()
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,10 @@ def overlapping_copy(label: str, other: str) -> AccessError:
     )
 
 
+def run_pending_work() -> None:
+    """CPython attends to a thread's pending work when that enters any function."""
+
+
 def timed_out(seconds: float) -> TimeoutError:
     return TimeoutError(f"the task did not finish within {seconds} s")
 
