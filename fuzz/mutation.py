@@ -7,7 +7,7 @@ _NUMBER = re.compile(rb"(?<![\w.])-?\d[\w.]*(?:[+-]\d+)?")
 _WORD = re.compile(rb"[A-Za-z_][\w.]*")
 _VALUE = re.compile(rb'"[^"\n]*"(?!:)|(?<=[:=]) ?[\w.+-]+|\[[^][{}\n]*\]|\{[^{}\n]*\}')
 _PAIR = re.compile(rb'"?\w+"? ?[:=] ?("[^"\n]*"|[\w.+-]+), ?')
-_POWERS = (7, 8, 15, 16, 20, 24, 31, 32, 40, 53, 60, 62, 63, 64)
+_POWERS = (7, 8, 12, 15, 16, 20, 24, 31, 32, 40, 53, 54, 60, 62, 63, 64)
 _WHOLE = [sign * (2**power + step) for power in _POWERS for step in (-1, 0) for sign in (1, 1, -1)]
 _EDGES = [b"%d" % number for number in (*_WHOLE, *[-1, 0, 0, 1, 2, 3] * 6, 10**19, 10**400)]
 _EDGES += (

@@ -77,6 +77,11 @@ def test_machine_files(tmp_path, old, new, cause):
         sl.Machine.load(tmp_path / "machine")
 
 
+def test_a_cluster_has_a_million_cpus_at_most():
+    with pytest.raises(ValueError, match="nodes times cpus"):
+        sl.Machine(4096, nodes=4096, network=sl.Link(0, 1e9))
+
+
 def test_a_machine_says_what_its_devices_must_be():
     with pytest.raises(TypeError, match=r"sl\.MachineDevice, not 'cuda'"):
         sl.Machine(4, ["cuda"])

@@ -82,8 +82,9 @@ def test_a_replay_names_what_it_cannot_use(edited, pattern, new, cause):
     assert cause in refusal("simulate", edited(pattern, new))
 
 
-def test_a_replay_may_reduce_into_a_region_that_was_never_declared(edited):
-    assert starloom("simulate", edited(r"ACCS 60 \d+", "ACCS 60 99")).exit_code == 0
+@pytest.mark.parametrize("edit", [(r"ACCS 60 \d+", "ACCS 60 99"), ("RQST .*", "RQST 5 132 99")])
+def test_a_replay_may_reduce_into_a_region_that_was_never_declared(edited, edit):
+    assert starloom("simulate", edited(*edit)).exit_code == 0
 
 
 def test_messages_of_unknown_size_are_explained(tmp_path):
@@ -102,3 +103,14 @@ def test_a_barrier_at_an_impossible_time(tmp_path):
     for rank, text in enumerate(list(fxt.seeds(tmp_path))[1].split(fxt.NEXT_FILE)):
         (tmp_path / f"{rank}").write_bytes(fxt.encode(text.replace(b"99 3000", b"99 %d" % 2**62)))
     assert "over 73 years" in refusal("trace", "summary", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "new"),
+    [(r"(SYNC \d \d+) ", r"\1 400000000000000"), ("SEND ", "SEND 100000000000000")],
+)
+def test_ranks_whose_clocks_are_years_apart(tmp_path, pattern, new):
+    _, path = recording.ranks(tmp_path)
+    text = re.sub(pattern, new, recording.decode(path).decode())
+    path.write_bytes(recording.encode(text.encode()))
+    assert "over a year from the others" in refusal("trace", "summary", tmp_path)

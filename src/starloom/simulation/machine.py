@@ -17,6 +17,7 @@ from starloom.simulation.machine_costs import Costs
 MAX_WORKERS = 4096  # CPU workers of a node
 MAX_DEVICES = 63  # of a node
 MAX_NODES = 4096
+MAX_CLUSTER_CPUS = 1 << 20
 
 StrPath = str | os.PathLike[str]
 
@@ -75,6 +76,7 @@ class Machine:
         _check_count("the number of devices", len(names), 0, MAX_DEVICES)
         _check_count("cpus", self.cpus, 0 if self.devices else 1, MAX_WORKERS)
         _check_count("nodes", self.nodes, 1, MAX_NODES)
+        _check_count("nodes times cpus", self.nodes * self.cpus, 0, MAX_CLUSTER_CPUS)
         if self.nodes > 1 and self.network is None:
             raise ValueError("a machine of several nodes needs a network link")
         _check_amounts(

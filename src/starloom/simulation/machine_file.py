@@ -11,7 +11,14 @@ from starloom.devices.base import KINDS
 from starloom.models import Estimate, Footprint, Link, Model, Summary
 from starloom.models.records import is_array
 from starloom.models.textfile import FormatError, read_text
-from starloom.simulation.machine import MAX_DEVICES, MAX_NODES, MAX_WORKERS, Machine, MachineDevice
+from starloom.simulation.machine import (
+    MAX_CLUSTER_CPUS,
+    MAX_DEVICES,
+    MAX_NODES,
+    MAX_WORKERS,
+    Machine,
+    MachineDevice,
+)
 from starloom.simulation.machine_costs import Cost, Costs
 from starloom.simulation.machine_table import Table
 
@@ -60,7 +67,7 @@ def read_machine(path: Path) -> Machine:
         top.require("network")
     costs = _costs(top, devices)
     return Machine(
-        cpus=cpu.count("workers", 0 if devices else 1, MAX_WORKERS),
+        cpus=cpu.count("workers", 0 if devices else 1, min(MAX_WORKERS, MAX_CLUSTER_CPUS // nodes)),
         devices=tuple(devices),
         peer_links=_peer_links(top, [device.name for device in devices]),
         host_link=top.link("host_link"),

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from starloom.trace.arrays import Array, groups
+from starloom.trace.errors import TraceError
 from starloom.trace.model import Note, Trace
+from starloom.trace.plausibility import MAX_SHIFT_NS
 
 HOUR_NS = 3600 * 10**9
 
@@ -68,9 +70,19 @@ def align(traces: Sequence[Trace], notes: list[Note]) -> list[Clock]:
         notes.append(Note("unaligned", message))
     trusted = clocks.keys() - guessed or guessed
     origin = min(clocks[at].at(traces[at].metadata.start_ns) for at in trusted)
-    for clock in clocks.values():
+    for at, clock in clocks.items():
         clock.offset -= origin
+        facts = traces[at].metadata
+        require_believable(facts.ranks, facts.start_ns + clock.offset, *clock.drifts.tolist())
     return [clocks[at] for at in range(len(traces))]
+
+
+def require_believable(ranks: Sequence[int], *shifts: int) -> None:
+    if max(map(abs, shifts)) >= MAX_SHIFT_NS:
+        raise TraceError(
+            f"The clock of {describe_ranks(ranks)} is over a year from the others, so a file is "
+            "damaged or from another run."
+        )
 
 
 def _from_barriers(traces: Sequence[Trace]) -> dict[int, Clock]:
@@ -88,10 +100,10 @@ def _from_barriers(traces: Sequence[Trace]) -> dict[int, Clock]:
     def longest_run(barrier: int, among: Mapping[int, int]) -> int:
         return max(own[barrier][at] - traces[at].metadata.start_ns for at in among)
 
+    first = min(own, default=0)
     for barrier, times in sorted(own.items()):
         references = [measured[barrier, at] for at in times if (barrier, at) in measured]
         common[barrier] = min(references) if references else longest_run(barrier, times)
-        first = min(common)
         if not references and times.keys() <= own[first].keys():
             # If the rank that started first has lost this barrier, its lead still counts.
             common[barrier] += common[first] - longest_run(first, times)

@@ -38,6 +38,8 @@ def merge(traces: Sequence[Trace], notes: Sequence[Note] = (), repair: bool = Tr
         whole = matched(messages)
         ends = (numbers(whole[name]) for name in ("from_rank", "to_rank", "sent", "received"))
         clock_fitting.repair(clocks, *ends)
+        for rank, clock in clocks.items():
+            clock_fitting.require_believable([rank], int(clock.delays[-1]))
         messages = _on_common_clock("messages", unaligned, clocks)
         size = max(int(clock.delays[-1]) for clock in clocks.values())
         metadata = replace(metadata, repair_ns=size)

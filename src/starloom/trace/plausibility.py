@@ -11,6 +11,7 @@ from starloom.trace.schemas import time_columns
 
 MAX_CLOCK_NS = 1 << 62
 MAX_SPAN_NS = 1 << 61  # 73 years, which leaves room for Unix times in a run that starts at zero
+MAX_SHIFT_NS = 1 << 55  # 14 months: before a file's start, or between the clocks of ranks
 _MAX_TOTAL = 1 << 62  # of a table's nanoseconds, or of its bytes
 _MAX_REAL = 1e30
 
@@ -32,8 +33,10 @@ def checked_table(path: Path, name: str, table: pa.Table, start_ns: int) -> pa.T
     ranges = {}
     for column in ["time"] if name == "clock_syncs" else time_columns(table.schema):
         ranges[column] = extremes = _extremes(table[column])
-        if any(abs(time - start_ns) >= MAX_SPAN_NS for time in extremes):
-            raise refuse("have a time that is over 73 years from its start")
+        if any(time - start_ns >= MAX_SPAN_NS for time in extremes):
+            raise refuse("have a time that is over 73 years after its start")
+        if any(start_ns - time >= MAX_SHIFT_NS for time in extremes):
+            raise refuse("have a time that is over a year before its start")
     if name == "clock_syncs" and any(abs(t) >= MAX_CLOCK_NS for t in _extremes(table["reference"])):
         raise refuse("have a time that no clock reads")
     if ranges.get("start") and ranges.get("end"):

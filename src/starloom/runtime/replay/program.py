@@ -109,6 +109,8 @@ class Program:
                 future.done()  # which waits, in a simulation
         elif what < layout.OUTCOME:
             data = tuple(self._regions[region] for region in values)
+            if what == layout.REDUCE and not all(isinstance(one, np.ndarray) for one in data):
+                what = layout.COMMUTE
             with suppress(DependencyError):
                 session.lease(data, MODE_OF[what], "acquire()", checked=False).release()
 
