@@ -35,8 +35,13 @@ Region* RegionTable::find(const Layout& layout) {
 
 void RegionTable::forget(const Layout& memory, const std::function<void(Region&)>& visit) {
     std::vector<Region*> found;
-    only_read_.find_overlaps(memory, found);
-    written_.find_overlaps(memory, found);
+    if (Region* whole = find(memory); whole && whole->written) {  // it is linked to all the others
+        found.push_back(whole);
+        for (const Region::Link& link : whole->links) found.push_back(link.other);
+    } else {
+        only_read_.find_overlaps(memory, found);
+        written_.find_overlaps(memory, found);
+    }
     for (Region* region : found) {
         visit(*region);
         if (region->idle()) retire(*region);
