@@ -186,15 +186,18 @@ bool Simulator::step(double until) {
     const double next = timeline_.next_end();
     if (next == kNever) return false;
     Policy& policy = executor_->engine_.policy();
+    // Reviews thin out while nothing ends, or a long wait would cost time by its length.
+    const double least_s = std::max((timeline_.now() - last_end_) / 64, 1e-9);
     if (const double review =
-            Timeline::rounded(timeline_.now() + std::max(policy.review_after(), 1e-9));
-        review < std::min(next, until)) {
+            Timeline::rounded(timeline_.now() + std::max(policy.review_after(), least_s));
+        timeline_.now() < review && review < std::min(next, until)) {
         timeline_.advance_to(review);
         policy.review();
         return true;
     }
     if (next > until) return false;
     while (timeline_.next_end() <= next) end(*timeline_.end_next());
+    last_end_ = next;
     return true;
 }
 

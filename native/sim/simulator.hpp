@@ -71,6 +71,7 @@ class Simulator {
     bool takes_when_full_ = false;
     bool stepping_ = false;
     bool progressed_ = false;
+    double last_end_ = 0;
     double joules_ = 0;
     std::vector<double> busy_s_;
 };

@@ -82,7 +82,7 @@ void Timeline::begin(const StepPtr& step) {
         step->start = std::max(now_ - on_wire_s, 0.0);
         end = free + platform_.network.latency_s;
     }
-    ends_.push({rounded(end), order_++, step});
+    ends_.push({rounded(bounded(end)), order_++, step});
 }
 
 StepPtr Timeline::end_next() {

@@ -48,7 +48,9 @@ class Timeline {
     // The clock counts whole nanoseconds, so that 0.1 + 0.2 and 0.3 are the same instant.
     static double rounded(double seconds) { return std::round(seconds * 1e9) / 1e9; }
     double next_end() const { return ends_.empty() ? kNever : ends_.top().time; }
-    void advance_to(double time) { now_ = std::max(now_, rounded(time)); }
+    // The clock stops here, well before its nanoseconds overflow. runtime/stats.py then raises.
+    static double bounded(double seconds) { return seconds < 4e9 ? seconds : 4e9; }
+    void advance_to(double time) { now_ = std::max(now_, rounded(bounded(time))); }
 
     // Null and ended steps in `after` are ignored.
     StepPtr add(Step step, std::span<const StepPtr> after);

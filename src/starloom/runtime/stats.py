@@ -9,6 +9,8 @@ from starloom.runtime.cluster import Cluster
 if TYPE_CHECKING:
     from starloom.runtime.assembly import Assembly
 
+_LONGEST_SIMULATION_S = 3.8e9  # the clock stops at 4e9, in native/sim/timeline.hpp
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
@@ -31,6 +33,11 @@ def gather_stats(parts: "Assembly", cluster: Cluster | None) -> Stats:
     _, _, ran, makespan_s = parts.session.counts()
     setup, joules = parts.setup, None
     if setup.simulated is not None:
+        if makespan_s >= _LONGEST_SIMULATION_S:
+            raise ValueError(
+                "the simulated run takes over 120 years, which is beyond its clock. "
+                "Are the machine's times in seconds, and its bandwidths in bytes per second?"
+            )
         moved, messages, task_joules, (_, *busy_s) = parts.session.simulated_totals()
         if parts.costs.knows_joules and (task_joules or setup.idle_watts):
             joules = task_joules + setup.idle_watts * setup.nodes * makespan_s
