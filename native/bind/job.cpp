@@ -134,7 +134,7 @@ nb::object Job::call_body(nb::handle function, Delivery& delivery, int64_t& resu
     }
 
     if (!function) {
-        c_call = marshal(*plan, values.begin());
+        marshal(*plan, values.begin(), c_call);
         {
             WithoutGil unlocked;
             invoke_native();

@@ -75,7 +75,7 @@ struct Job : Work {
     SmallVector<Future*, 2> needs;
     SmallVector<BufferUse, 4> buffers;
 
-    std::unique_ptr<CCall> c_call;  // set if a native body's arguments were all known
+    std::optional<CCall> c_call;  // set if a native body's arguments were all known
     uint64_t c_result = 0;
     nb::object result;  // until it is published
 

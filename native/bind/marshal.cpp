@@ -83,8 +83,8 @@ void pass_pointer(CCall& call, nb::handle value, const Parameter& parameter) {
 
 }  // namespace
 
-std::unique_ptr<CCall> marshal(const Plan& plan, PyObject* const* values) {
-    auto call = std::make_unique<CCall>(plan.parameters.size());
+void marshal(const Plan& plan, PyObject* const* values, std::optional<CCall>& call) {
+    call.emplace(plan.parameters.size());
     for (size_t i = 0; i < plan.parameters.size(); ++i) {
         const Parameter& parameter = plan.parameters[i];
         const CType& type = parameter.c_type;
@@ -107,7 +107,6 @@ std::unique_ptr<CCall> marshal(const Plan& plan, PyObject* const* values) {
             call->pass_packed(describe(array, parameter), writes(parameter.mode));
         }
     }
-    return call;
 }
 
 uint64_t narrow(uint64_t bits, const CType& type) {

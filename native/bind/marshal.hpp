@@ -1,7 +1,7 @@
 // Converts between Python objects and the arguments and results of native bodies.
 #pragma once
 
-#include <memory>
+#include <optional>
 
 #include "bind/callable.hpp"
 #include "exec/c_call.hpp"
@@ -9,7 +9,7 @@
 namespace starloom {
 
 // One value per parameter of the plan; they must outlive the call.
-std::unique_ptr<CCall> marshal(const Plan& plan, PyObject* const* values);
+void marshal(const Plan& plan, PyObject* const* values, std::optional<CCall>& call);
 
 // Clears the bits of a register that the type does not use, or extends its sign into them.
 uint64_t narrow(uint64_t bits, const CType& type);

@@ -144,9 +144,8 @@ void Session::land(nb::list tokens, nb::handle error, double seconds, bool typic
         jobs.push_back(static_cast<Job*>(PyLong_AsVoidPtr(token.ptr())));
         prefetch(jobs.back(), sizeof(Job));
     }
-    for (Work* job : jobs) {
-        prefetch(&static_cast<Job*>(job)->future(), sizeof(Future));
-        if (!error.is_none()) fail(static_cast<Job&>(*job), error);
+    if (!error.is_none()) {
+        for (Work* job : jobs) fail(static_cast<Job&>(*job), error);
     }
     if (jobs.empty()) return;
     if (recorder_) note_device_times(jobs, seconds);

@@ -187,8 +187,19 @@ void Session::retire_finished() {
 
 void Session::retire_all(const std::vector<Work*>& finished) {
     // Dropping references can run Python and let a waiter go on, so announce them all first.
-    for (Work* work : finished) announce(static_cast<Job&>(*work));
-    for (Work* work : finished) retire(*work);
+    constexpr size_t kAhead = 4;
+    auto prefetch_ahead_of = [&](size_t i) {
+        if (i + 2 * kAhead < finished.size()) prefetch(finished[i + 2 * kAhead], sizeof(Job));
+        if (i + kAhead < finished.size()) prefetch(finished[i + kAhead]->companion, sizeof(Future));
+    };
+    for (size_t i = 0; i < finished.size(); ++i) {
+        prefetch_ahead_of(i);
+        announce(static_cast<Job&>(*finished[i]));
+    }
+    for (size_t i = 0; i < finished.size(); ++i) {
+        prefetch_ahead_of(i);
+        retire(*finished[i]);
+    }
     bury_faults();
 }
 

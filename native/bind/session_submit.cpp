@@ -56,7 +56,7 @@ nb::object Session::submit(const Call& call) {
     if (!job->interpreted && !simulator_ && (job->places & place_bit(kHost))) {
         SmallVector<PyObject*, 16> values;
         for (const Job::Argument& argument : job->arguments) values.push_back(argument.object);
-        job->c_call = marshal(call.plan, values.begin());
+        marshal(call.plan, values.begin(), job->c_call);
     }
     if (closed_) return {};
     scanner.commit();

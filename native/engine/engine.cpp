@@ -101,6 +101,9 @@ void Engine::make_ready(Task& task, int worker) {
         return;
     }
     if (on_ready) on_ready(task);
+    if (worker != kNoWorker && is_native(task)) {
+        for (const Group* group : task.groups) prefetch(group, sizeof(Group));
+    }
     enqueue(task, worker);
 }
 

@@ -41,27 +41,29 @@ char* copy(const sl_array& array, char* strided, int axis, char* packed, bool un
 }  // namespace
 
 uint64_t CCall::invoke(void* function, bool returns_float) {
-    uint64_t words[kMaxWords] = {};
-    double floats[kMaxFloats] = {};
-    std::vector<std::pair<Argument*, std::unique_ptr<char[]>>> copies;
-    uint64_t* word = words;
-    double* next_float = floats;
-    for (Argument& argument : arguments_) {
-        if (argument.passing == Passing::Word) {
-            *word++ = argument.bits;
-        } else if (argument.passing == Passing::Float) {
-            *next_float++ = std::bit_cast<double>(argument.bits);
-        } else if (argument.passing == Passing::Reference) {
-            *word++ = reinterpret_cast<uint64_t>(&argument.bits);
-        } else if (argument.passing == Passing::Descriptor) {
-            *word++ = reinterpret_cast<uint64_t>(&argument.array);
-        } else {
+    std::vector<std::pair<Indirect*, std::unique_ptr<char[]>>> copies;
+    for (Indirect& argument : indirect_) {
+        void* pointer = &argument.bits;  // and the descriptor
+        if (argument.passing >= Passing::Packed) {
             const sl_array& array = argument.array;
             size_t bytes = array.itemsize;
             for (int axis = 0; axis < array.ndim; ++axis) bytes *= array.shape[axis];
             char* packed = copies.emplace_back(&argument, new char[bytes]).second.get();
             copy(array, static_cast<char*>(array.data), 0, packed, false);
-            *word++ = reinterpret_cast<uint64_t>(packed);
+            pointer = packed;
+        }
+        values_[argument.index] = reinterpret_cast<uint64_t>(pointer);
+    }
+
+    uint64_t words[kMaxWords] = {};
+    double floats[kMaxFloats] = {};
+    uint64_t* word = words;
+    double* next_float = floats;
+    for (uint32_t i = 0; i < values_.size(); ++i) {
+        if (floats_ >> i & 1) {
+            *next_float++ = std::bit_cast<double>(values_[i]);
+        } else {
+            *word++ = values_[i];
         }
     }
 

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "engine/small_vector.hpp"
+
 namespace starloom {
 
 // Leaves out libffi, whose headers a fresh machine lacks. The x86-64 System V and AArch64 calling
@@ -20,11 +22,14 @@ class CCall {
     static constexpr int kMaxWords = 24;
 #endif
 
-    explicit CCall(size_t argument_count) { arguments_.reserve(argument_count); }
+    explicit CCall(uint32_t argument_count) : count_(argument_count) {}
 
-    void pass_word(uint64_t value) { add(Passing::Word).bits = value; }
+    void pass_word(uint64_t value) { values_.push_back(value); }
     // The bits of a double, or of a float in the low half.
-    void pass_float(uint64_t bits) { add(Passing::Float).bits = bits; }
+    void pass_float(uint64_t bits) {
+        floats_ |= 1u << values_.size();
+        values_.push_back(bits);
+    }
     void pass_by_reference(uint64_t bits) { add(Passing::Reference).bits = bits; }
     void pass_descriptor(const sl_array& array) { add(Passing::Descriptor).array = array; }
     // Passes a pointer to a C-ordered copy, which is copied back if `written`.
@@ -36,19 +41,31 @@ class CCall {
     uint64_t invoke(void* function, bool returns_float);
 
   private:
-    enum class Passing { Word, Float, Reference, Descriptor, Packed, PackedAndWritten };
-    struct Argument {
-        explicit Argument(Passing how) : passing(how) {}
+    static_assert(kMaxWords + kMaxFloats <= 32);
+
+    enum class Passing { Reference, Descriptor, Packed, PackedAndWritten };
+    // An argument that is passed as a pointer to something of the call's own.
+    struct Indirect {
+        Indirect(Passing how, uint32_t at) : passing(how), index(at) {}
         Passing passing;
+        uint32_t index;
         union {
             uint64_t bits;
             sl_array array;
         };
     };
 
-    Argument& add(Passing passing) { return arguments_.emplace_back(passing); }
+    Indirect& add(Passing passing) {
+        if (indirect_.empty()) indirect_.reserve(count_ - values_.size());
+        values_.push_back(0);
+        return indirect_.emplace_back(passing, values_.size() - 1);
+    }
 
-    std::vector<Argument> arguments_;
+    // A typical call allocates nothing, and lies in the memory that its task brings into the cache.
+    uint32_t count_;
+    uint32_t floats_ = 0;  // a bit for each value
+    std::vector<Indirect> indirect_;
+    SmallVector<uint64_t, 6> values_;
 };
 
 }  // namespace starloom

@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from starloom.runtime.hooks import source_line
-from starloom.trace.text import printable
+from starloom.text import printable
 
 _MOST_LINES = 60
 _AFTER, _IN = -1, 0  # an obstacle's mode; all others write

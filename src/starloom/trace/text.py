@@ -1,7 +1,5 @@
 """Durations and sizes, for people."""
 
-from starloom.text import printable as printable
-
 
 def duration(ns: float) -> str:
     for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):
