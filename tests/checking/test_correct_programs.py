@@ -15,7 +15,18 @@ import pytest
 from device_tasks import runtime_with
 from offload import test_device_oracle
 from runtime import test_oracle
-from support import ROOT, Gate, add, assert_close, call, fill, positive_definite, run_python, total
+from support import (
+    ROOT,
+    Gate,
+    add,
+    assert_close,
+    call,
+    eventually,
+    fill,
+    positive_definite,
+    run_python,
+    total,
+)
 
 import starloom as sl
 
@@ -191,6 +202,23 @@ def test_threads_that_share_a_matrix(rt):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, a))
     assert (a == 40).all()
+
+
+def test_a_thread_that_goes_on_calling_as_the_runtime_closes():
+    x, stop = np.zeros(1), threading.Event()
+
+    def work():
+        while not stop.is_set():
+            add(x, 1).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            with sl.Runtime(2, 0, 0, check=True) as rt:
+                working = pool.submit(work)
+                assert eventually(lambda: rt.stats().tasks_by_device["cpu"] > 2)
+        finally:
+            stop.set()
+        working.result()
 
 
 def test_the_caller_may_refill_a_list_of_arrays_and_read_what_is_read(rt):

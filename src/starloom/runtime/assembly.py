@@ -20,7 +20,6 @@ from starloom.runtime.setup import NO_LIMIT, OBJECTIVES, DeviceSetup, Setup
 from starloom.runtime.stalls import StallWatch
 
 if TYPE_CHECKING:
-    from starloom.runtime.checking.checker import Checker
     from starloom.runtime.offload.facade import Offload
     from starloom.simulation import Machine
     from starloom.trace.recording.writer import Writer
@@ -71,14 +70,6 @@ class Assembly:
                 cleanup.callback(StallWatch(session, workers, options.stall_s, rank).stop)
             abandon.pop_all()
             self.cleanup, self.records = cleanup.pop_all(), records.pop_all()
-
-    def start_checker(self, devices: Sequence[Device]) -> "Checker | None":
-        """After the cluster has attached, since the checker gets each call before its router."""
-        if not self._options.check or self.setup.simulated is not None:  # that runs no bodies
-            return None
-        from starloom.runtime.checking.checker import Checker
-
-        return Checker(self.session, self.setup.cpus, devices, self.offload)
 
     def _real(
         self, cpus: int, devices: Sequence[Device], sharers: int, cleanup: ExitStack

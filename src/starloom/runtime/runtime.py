@@ -265,6 +265,10 @@ class Runtime(Measurements):
                 outer._offload.settle(None, hand_back=True)
         from starloom.runtime.assembly import Assembly  # `import starloom` need not wait for it
 
+        checks = self._options.check and self._machine is None  # a simulation runs no bodies
+        if checks:
+            from starloom.runtime.checking.checker import Checker
+
         try:
             self._parts = parts = Assembly(
                 self._options,
@@ -288,7 +292,8 @@ class Runtime(Measurements):
                 with parts.records:
                     self._finish_here(error)
                 raise
-        self._checker = parts.start_checker(self._devices)
+        if checks:  # now, so that it gets each call before the cluster's router does
+            self._checker = Checker(parts.session, self._cpus, self._devices, parts.offload)
         return self
 
     def _finish(self, error: BaseException | None, at_exit: bool = False) -> None:
@@ -296,6 +301,8 @@ class Runtime(Measurements):
             return
         session = self._parts.session
         try:
+            if self._checker and not isinstance(error, KeyboardInterrupt):
+                self._checker.take_last_look()
             if self._cluster and not (session.closed or session.inherited):
                 self._cluster.finish(error, at_exit)
             else:

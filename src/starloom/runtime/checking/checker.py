@@ -119,11 +119,18 @@ class Checker:
             if self._found:
                 raise self._found.popleft()
 
+    def take_last_look(self) -> None:
+        """Before the runtime closes. From then on, other threads' calls run inline and unseen."""
+        if not (self._session.inherited or self._session.closed):
+            self._release_objects()
+            self._note(self._ledger.verify())
+
     def report(self, leaving_with: BaseException | None) -> None:
         """After the runtime has closed: raise the first finding, unless that would hide more."""
         if self._session.inherited or not self._session.closed:
             return
-        self.release(None)
+        self._ledger.release(None)
+        self._objects.release()
         with self._lock:
             found, self._found = self._found, deque()
             self._late.clear()
