@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from starloom.models.database import StoreError, StoreWarning
-from starloom.models.identity import cpu_hardware, device_hardware
+from starloom.models.identity import cpu_hardware
+from starloom.models.identity import device_hardware as device_hardware
 from starloom.models.model import Model
 from starloom.models.records import Estimate, Footprint, Key, Link, Prediction, Summary
 from starloom.models.store import Store
@@ -21,7 +22,6 @@ __all__ = [
     "Summary",
     "code_hash",
     "cpu_hardware",
-    "device_hardware",
 ]
 
 # Hashing loads OpenSSL, which opening a runtime need not wait for.

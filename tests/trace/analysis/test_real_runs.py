@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.linalg.blas
 from device_tasks import require
+from outside import needs_gil
 
 import starloom as sl
 
@@ -64,6 +65,7 @@ def test_tasks_too_small(explained):
     [lambda a: scipy.linalg.blas.dgemm(1.0, a, a)[0, 0], lambda a: sum(k for k in range(400_000))],
     ids=["scipy.linalg.blas", "a Python loop"],
 )
+@needs_gil
 def test_bodies_that_hold_the_gil(explained, body, tmp_path):
     a, holder = np.ones((600, 600), order="F"), sl.task(body, name="holder")
     result = explained(lambda rt: [holder(a) for _ in range(16)])
