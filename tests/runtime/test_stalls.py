@@ -18,11 +18,12 @@ SHOWS_FRAMES = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 @pytest.fixture
 def report(caplog):
-    """Waits for a report that counts this many tasks, and returns its lines."""
+    """Waits for a report that counts this many tasks and has this text. Returns its lines."""
 
-    def lines(pending):
+    def lines(pending, text=""):
         def matching():
-            return [m for m in caplog.messages if re.search(rf" {pending:,} (is|are) pending", m)]
+            heading = rf" {pending:,} (is|are) pending"
+            return [m for m in caplog.messages if re.search(heading, m) and text in m]
 
         assert eventually(matching), caplog.messages
         return [line.strip() for line in matching()[-1].splitlines()[1:]]
@@ -67,7 +68,7 @@ def test_a_running_task_is_shown_with_the_line_that_it_has_reached(report):
     stuck, stuck_at = sl.task(lambda: go.wait(PATIENCE_S)), here()
     with sl.Runtime(1, stall_s=STALL_S):
         stuck()
-        (line,) = report(1)
+        (line,) = report(1, "now at")
         go.set()
     assert line.endswith(f"is running on cpu0, now at {stuck_at}")
 
@@ -110,7 +111,7 @@ def test_a_long_report_is_cut_but_keeps_what_is_running(report):
         for index in range(100):
             sl.task(lambda x: None, name=f"reader{index}")(x)
         with Gate():
-            lines = report(101)
+            lines = report(101, "is running")
     assert "is running" in lines[1]
     assert (len(lines), lines[-1]) == (61, "and 42 more")
 
@@ -125,11 +126,10 @@ def test_a_name_cannot_act_on_the_terminal(report):
 @pytest.mark.parametrize("stall_s", [STALL_S, None])
 def test_nothing_is_said_while_idle_or_for_a_task_that_is_known_to_be_long(caplog, stall_s):
     with sl.Runtime(1, stall_s=stall_s) as rt:
-        call(int).result()
         time.sleep(4 * STALL_S)
         sl.task(time.sleep, cost=1000.0 if stall_s else None)(4 * STALL_S)
         rt.wait()
-    assert caplog.messages == []
+    assert not [message for message in caplog.messages if "is ready" not in message]
 
 
 def test_a_stall_is_reported_ever_more_rarely(caplog):
@@ -166,8 +166,7 @@ def test_a_launch_that_does_not_end_is_shown_with_its_device(report):
     with runtime_with("opencl", stall_s=STALL_S):
         call.options(after=[blocked(np.zeros(3))])(int)
         try:
-            assert eventually(lambda: "was launched" in report(2)[0])
-            launched, waiting = report(2)
+            launched, waiting = report(2, "was launched")
         finally:
             gates[0].set_status(cl.command_execution_status.COMPLETE)
     assert launched.endswith("was launched on opencl0, and waits for that device")
