@@ -2,6 +2,9 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
+#ifdef __linux__
+#include <link.h>
+#endif
 
 #include "bind/references.hpp"
 #include "bind/session.hpp"
@@ -195,6 +198,24 @@ void bind_offload(nb::module_& module) {
     module.def("view_key", [](nb::handle array) { return view_key(require_array(array)); });
 }
 
+// Counts the shared libraries that were ever loaded or unloaded. None where the system doesn't.
+nb::object library_changes() {
+#ifdef __linux__
+    unsigned long long changes = 0;
+    auto read = [](dl_phdr_info* first, size_t, void* into) {
+        *static_cast<unsigned long long*>(into) = first->dlpi_adds + first->dlpi_subs;
+        return 1;
+    };
+    {
+        WithoutGil unlocked;  // a thread that has the loader's lock may be waiting for it
+        dl_iterate_phdr(read, &changes);
+    }
+    return nb::int_(changes);
+#else
+    return nb::none();
+#endif
+}
+
 void bind_kernels(nb::module_& module) {
     module.def(
         "tile_kernels",
@@ -238,6 +259,7 @@ NB_MODULE(_core, module) {
     bind_kernels(module);
     bind_counters(module);
     bind_stalls(module);
+    module.def("library_changes", library_changes);
     bind_replay(module);
     module.def(
         "implementation_of",

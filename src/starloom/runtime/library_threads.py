@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from threadpoolctl import LibController, ThreadpoolController
 
+from starloom.runtime import _core
+
 
 def _set_blas_threads(library: LibController, threads: int) -> None:
     """Recent threadpoolctl lets only the first thread that set OpenBLAS's count set it again."""
@@ -23,20 +25,23 @@ class _Limits:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._runtimes = self._lifts = 0
-        self._modules_at_scan = 0
+        self._at_scan: tuple[int, int] | None = None
+        self._openings = 0
         self._loaded: list[LibController] = []
         self._original: dict[str, tuple[LibController, int]] = {}
 
     def acquire(self) -> None:
         with self._lock:
             self._runtimes += 1
-            self._modules_at_scan = 0
+            self._openings += 1
 
     def apply(self, on_worker: bool) -> None:
         """Limit every library that is loaded now. Called again after each import."""
         with self._lock:
-            if self._modules_at_scan != len(sys.modules):  # a scan takes milliseconds
-                self._modules_at_scan = len(sys.modules)
+            changes = _core.library_changes()
+            now = (0, changes) if changes else (self._openings, len(sys.modules))
+            if self._at_scan != now:  # a scan takes milliseconds
+                self._at_scan = now
                 self._loaded = ThreadpoolController().lib_controllers
             is_lifted = self._lifts and self._runtimes == 1
             for library in self._loaded:
