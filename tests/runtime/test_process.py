@@ -61,11 +61,12 @@ def test_a_second_ctrl_c_gives_up_on_a_stuck_task():
     done = run_python("""
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for delay in (0.2, 0.5):
-            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             with sl.Runtime(1) as rt:
                 gate = Gate()
+                assert gate.started.wait(PATIENCE_S)
+                for delay in (0.2, 0.5):
+                    threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
                 rt.wait()
         except KeyboardInterrupt:
             print(gate.future.done())

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starloom.runtime import _core
-from starloom.runtime._core import disown as disown
 from starloom.runtime.data import Data
 from starloom.runtime.errors import DependencyError
 from starloom.runtime.foreign import Resident, adopt
