@@ -53,6 +53,8 @@ def attempt(call: Callable[..., object], *arguments: object, **options: object) 
 
 def _require_deliberate(error: BaseException) -> None:
     """Commands also turn a stray ValueError into status 2, but its words don't name the cause."""
+    if isinstance(error, MemoryError) and "bytes at once" in str(error):
+        return  # the engine's refusal of a task that no device has room for
     last = error.__traceback__
     while last.tb_next:
         last = last.tb_next
