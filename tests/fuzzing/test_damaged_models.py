@@ -61,6 +61,13 @@ def test_odd_dates_quantities_hashes_and_rates_do_no_harm(edited, tmp_path):
     assert store.rates(cpu_hardware(), "flops/float64") == [0.0]
 
 
+@pytest.mark.thorough
+def test_a_plot_leaves_out_a_cost_that_is_all_but_zero(edited, tmp_path):
+    edited("UPDATE entries SET mean = 1e-310 WHERE footprint LIKE '%[[8]%'")
+    result = starloom("models", "plot", "scale", "-o", tmp_path / "plot.svg")
+    assert (result.exit_code, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

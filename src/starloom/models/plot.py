@@ -20,6 +20,7 @@ from starloom.text import printable
 
 FORMATS = ("png", "svg", "pdf")
 MAX_CURVES = 20
+_LEAST = 1e-30  # as good as zero, and a wider logarithmic axis overflows
 _MARKERS = "os^Dv"
 _PLAIN_TEXT = {"text.parse_math": False, "text.usetex": False}
 
@@ -58,7 +59,7 @@ def _curves(series: Sequence[Series]) -> list[tuple[str, Entries]]:
             first = next(iter(family))
             types = {array_text((), dtype).removesuffix("[]") for _, dtype in first.arrays if dtype}
             parts = [one.title, *sorted(types), *(f"{n}={v:g}" for n, v in first.scalars)]
-            shown = {f: s for f, s in family.items() if f.size_bytes > 0 and s.mean > 0}
+            shown = {f: s for f, s in family.items() if f.size_bytes > 0 and s.mean > _LEAST}
             if shown:
                 curves.append((", ".join(parts), shown))
     return curves
