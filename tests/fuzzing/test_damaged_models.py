@@ -1,6 +1,7 @@
 """Stores, machines and configurations that are well formed and absurd."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing
 
@@ -97,6 +98,13 @@ def test_a_machine_says_what_its_devices_must_be():
 def test_a_bandwidth_that_no_machine_file_could_hold(tmp_path):
     seed = next(starpu_bus.seeds(tmp_path))
     assert not targets.check(starpu_bus, seed.replace(b"6000", b"9e99"), tmp_path / "host")
+
+
+def test_an_entry_larger_than_any_array_is_left_out_of_a_machine(tmp_path):
+    *bus, model = next(starpu_bus.seeds(tmp_path)).split(starpu_bus.NEXT_FILE)
+    model, count = re.subn(rb"(?m)^([0-9a-f]{8}\s+)\d+", rb"\g<1>%d" % 2**63, model, count=1)
+    assert count
+    assert targets.check(starpu_bus, starpu_bus.NEXT_FILE.join([*bus, model]), tmp_path / "host")
 
 
 def test_aliases_of_a_long_text_count_by_its_length(tmp_path):

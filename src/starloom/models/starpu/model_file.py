@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from starloom.models.records import Footprint, Summary
+from starloom.models.records import MAX_BYTES, Footprint, Summary
 from starloom.models.starpu.lines import Field, Lines, amount, count, hexadecimal, number
 
 VERSIONS = (42, 43, 44, 45)
@@ -160,7 +160,7 @@ def entries_of(block: Block, unit: float, keep_hash: bool) -> dict[Footprint, Su
     """What a block says, as size-only entries. A bare regression is sampled over its range."""
     found: dict[Footprint, Summary] = {}
     for entry in block.entries:
-        if entry.n and entry.mean is not None:
+        if entry.n and entry.mean is not None and entry.size < MAX_BYTES:
             scalars = ((HASH, float(entry.footprint)),) if keep_hash else ()
             footprint = Footprint(Footprint.of_size(entry.size).arrays, scalars)
             summary = Summary(entry.n, entry.mean * unit, ((entry.dev or 0) * unit) ** 2 * entry.n)
@@ -168,7 +168,7 @@ def entries_of(block: Block, unit: float, keep_hash: bool) -> dict[Footprint, Su
                 found[footprint] = found.get(footprint, Summary(0, 0)).merge(summary)
     low, high = block.linear.minx, block.linear.maxx
     law = regression_of(block)
-    if found or law is None or not low or not high:
+    if found or law is None or not low or not high or max(low, high) >= MAX_BYTES // 2:
         return found
     a, b, c = law
     for step in range(5):
