@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -91,15 +92,17 @@ def test_a_task_that_refers_to_itself_is_collected():
     assert reference() is None
 
 
-def our_threads():
+def our_threads(role=".*"):
     threads = Path("/proc/self/task").iterdir()
-    return [path for path in threads if (path / "comm").read_text().startswith("starloom")]
+    return [path for path in threads if re.match(f"starloom-{role}", (path / "comm").read_text())]
 
 
 @linux_only
 def test_idle_workers_are_never_scheduled():
+    native = r"(\d|gc)"  # from Python 3.14 on, Python's threads have their names here too
+
     def switches():
-        lines = [(path / "status").read_text().splitlines() for path in our_threads()]
+        lines = [(path / "status").read_text().splitlines() for path in our_threads(native)]
         return [line for status in lines for line in status if "ctxt" in line or "State" in line]
 
     def stays_asleep():
@@ -111,7 +114,7 @@ def test_idle_workers_are_never_scheduled():
         for _ in range(100):
             call(time.sleep, 0)
         rt.wait()
-        assert len(our_threads()) == 5
+        assert len(our_threads(native)) == 5
         assert eventually(stays_asleep)
 
 
