@@ -34,7 +34,8 @@ class _Command(TyperCommand):
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=_Command, epilog=_EXAMPLES)(validate)
+    settings = {"help_option_names": ["-h", "--help"]}  # RVS has both, in whichever app this is
+    app.command(cls=_Command, epilog=_EXAMPLES, context_settings=settings)(validate)
 
 
 def _option(*names: str, help: str, **settings: Any) -> Any:
