@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from outside import GIL_IS_OFF
 from planted_traces import records
 
 import starloom as sl
@@ -117,7 +118,7 @@ def test_everything_that_is_recorded_is_read_back(tmp_path, origin):
     assert rows("workers", "name kind memory") == [("cpu0", "cpu", 0), ("cuda0", "cuda", 1)]
     assert rows("memories", "name capacity") == [("host", None), ("cuda0", 4096)]
     assert rows("states", "worker state start end") == [
-        (1, "waiting for the GIL", 1, 2),
+        (1, "bookkeeping" if GIL_IS_OFF and path != SAMPLE else "waiting for the GIL", 1, 2),
         (-1, "held back", 3, 4),
         (0, "bookkeeping", 310, 320),
     ]

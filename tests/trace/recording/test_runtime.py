@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+from outside import GIL_IS_OFF
 
 import starloom as sl
 
@@ -70,7 +71,8 @@ def test_tasks_have_their_times_lines_and_outcomes(tmp_path):
         ("outside", -1),
     ]
     states = set(trace.states["state"].to_pylist())
-    assert {"idle", "waiting for the GIL", "waiting for tasks"} <= states
+    assert {"idle", "waiting for tasks"} <= states
+    assert ("waiting for the GIL" in states) != GIL_IS_OFF
 
 
 @pytest.mark.parametrize("seed", range(6))
