@@ -64,16 +64,18 @@ class Backlog {
     }
 
     void note_start(Task& task) {
+        if (task.produces) return;
         task.produces = task.kind && task.kind->has_large_results;
         producing_ += task.produces;
     }
-    void note_finish(const Task& task) { producing_ -= task.produces; }
+    void note_finish(Task& task) { producing_ -= std::exchange(task.produces, false); }
 
     bool holds_tasks() const { return !held_.empty(); }
     bool can_release() const { return holds_tasks() && has_room_for(*held_.begin()->second); }
     Task& release() {
         Task& task = *held_.extract(held_.begin()).mapped();
         task.admitted = true;
+        note_start(task);  // or those that queue behind the consumers would add up to a burst
         return task;
     }
 
@@ -96,7 +98,7 @@ class Backlog {
 
     MemoryAllowance allowance_;
     int stretch_ = 0;
-    int producing_ = 0;  // running tasks that will probably add a result
+    int producing_ = 0;  // running or released tasks that will probably add a result
     std::set<std::pair<uint64_t, Region*>> results_;  // by last user
     std::map<uint64_t, Task*> held_;                  // by sequence number
 };

@@ -218,3 +218,20 @@ TEST_CASE("a task stays with the device that has its data, unless that device is
     graph.engine.land(*first);
     CHECK(graph.take_all() == std::vector{&follower});
 }
+
+TEST_CASE("a released producer counts against the backlog before it starts") {
+    Backlog backlog(2);
+    std::deque<Region> results(9);
+    for (Region& result : results) backlog.add_result(result, 8'000'000);
+    TaskKind kind{.has_large_results = true};
+    std::deque<Task> producers(20);
+    for (uint64_t sequence = 100; Task& task : producers) {
+        task.kind = &kind;
+        task.sequence = sequence++;
+        CHECK(backlog.hold_back(task));
+    }
+    backlog.remove_result(results[0]);
+    int released = 0;
+    for (; backlog.can_release(); ++released) backlog.release();
+    CHECK(released == 1);
+}
