@@ -11,8 +11,18 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(warnings -Wall -Wextra $<$<BOOL:${STARLOOM_WERROR}>:-Werror>)
 find_package(Threads REQUIRED)
 
+# Compiles a target's sources as one, which halves the build and lets calls between them be inlined.
+# module.cpp stays apart, since it alone defines NumPy's table of functions.
+function(compile_as_one target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "module\\.cpp$")
+  set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()
+
 file(GLOB engine_sources CONFIGURE_DEPENDS native/engine/*.cpp native/sched/*.cpp native/exec/*.cpp native/sim/*.cpp)
 add_library(engine STATIC ${engine_sources})
+compile_as_one(engine)
 target_include_directories(engine PUBLIC native src/starloom/include)
 target_compile_options(engine PRIVATE ${warnings})
 target_link_libraries(engine PUBLIC Threads::Threads)
@@ -23,6 +33,7 @@ if(SKBUILD)
   file(GLOB binding_sources CONFIGURE_DEPENDS native/bind/*.cpp native/kernels/*.cpp)
   nanobind_add_module(_core FREE_THREADED NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
                       ${binding_sources})
+  compile_as_one(_core)
   target_compile_options(_core PRIVATE ${warnings})
   target_link_libraries(_core PRIVATE engine Python::NumPy)
   install(TARGETS _core LIBRARY DESTINATION starloom/runtime)

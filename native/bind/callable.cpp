@@ -51,13 +51,13 @@ int for_each_reference(PyObject* self, Visit&& visit) {
     return 0;
 }
 
-int traverse(PyObject* self, visitproc visit, void* arg) {
+int traverse_callable(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
     return for_each_reference(
         self, [&](nb::object& object) { return object ? visit(object.ptr(), arg) : 0; });
 }
 
-int clear(PyObject* self) {
+int clear_callable(PyObject* self) {
     return for_each_reference(self, [](nb::object& object) { return object.reset(), 0; });
 }
 
@@ -135,8 +135,8 @@ const Plan& Body::plan_for(size_t positional_count, nb::handle keywords) {
 
 void bind_callable(nb::module_& module) {
     static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call)},
-                                  {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
-                                  {Py_tp_clear, reinterpret_cast<void*>(clear)},
+                                  {Py_tp_traverse, reinterpret_cast<void*>(traverse_callable)},
+                                  {Py_tp_clear, reinterpret_cast<void*>(clear_callable)},
                                   {0, nullptr}};
     using namespace nb::literals;
     LockedClass<Callable>(module, "Callable", nb::type_slots(slots))

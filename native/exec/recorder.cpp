@@ -9,10 +9,10 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kAfter = 5;
-enum Outcome : uint8_t { Ran, Failed, Skipped, Cancelled, Internal };
+enum Fate : uint8_t { Ran, Failed, Skipped, Cancelled, Internal };
 enum Flag : uint8_t { NeedsInterpreter = 1, Estimated = 2 };
 
-Outcome outcome_of(const Work& work) {
+Fate outcome_of(const Work& work) {
     if (!work.counted) return Internal;
     if (work.cancelled) return Cancelled;
     return work.skipped ? Skipped : work.failed ? Failed : Ran;
