@@ -162,7 +162,8 @@ def new_shapes(rt: sl.Runtime, rng: Random, kinds: tuple[str, ...]) -> None:
 def new_tasks(rt: sl.Runtime, rng: Random, kinds: tuple[str, ...]) -> None:
     """A task that is defined again and again with other code, as in a notebook or a server."""
     x = np.zeros(50_000, np.uint32)
-    steps = [rng.randrange(1, x.size) for _ in range(20)]
+    steps = [(rng.getrandbits(32), rng.randrange(1, x.size)) for _ in range(20)]
+    expected = x.copy()
 
     def define(step: int) -> Any:
         @sl.task
@@ -171,10 +172,11 @@ def new_tasks(rt: sl.Runtime, rng: Random, kinds: tuple[str, ...]) -> None:
 
         return advance
 
-    for step in steps:
-        define(step)(x[:step])
+    for step, size in steps:
+        define(step)(x[:size])
+        expected[:size] += step
     rt.wait(x)
-    require(x.sum() == sum(step * step for step in steps), "redefined tasks")
+    require((x == expected).all(), "redefined tasks")
 
 
 def threads(rt: sl.Runtime, rng: Random, kinds: tuple[str, ...]) -> None:
@@ -268,7 +270,7 @@ def simulation(rt: sl.Runtime | None, rng: Random, kinds: tuple[str, ...]) -> No
     require(np.isclose(simulated.stats().makespan_s, 0.001 + 0.005 * steps), "a simulation")
 
 
-FILL_THE_MODELS = (new_shapes, new_tasks) * 220  # enough to reach the bounds on their tables
+FILL_THE_MODELS = (new_shapes, new_tasks) * 350  # enough to reach the bounds on their tables
 NEED_NO_RUNTIME = (dask_graphs, linalg, meters, simulation)
 PROGRAMS = (
     failures,
