@@ -69,6 +69,13 @@ def test_a_plot_leaves_out_a_cost_that_is_all_but_zero(edited, tmp_path):
     assert (result.exit_code, result.stderr) == (0, "")
 
 
+@pytest.mark.thorough
+def test_a_plot_of_costs_that_differ_only_by_rounding(edited, tmp_path):
+    edited("UPDATE entries SET mean = 1.4049999563781057e-07, m2 = 5e-324")
+    result = starloom("models", "plot", "scale", "-o", tmp_path / "plot.svg")
+    assert (result.exit_code, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -45,6 +45,7 @@ def plot(title: str, series: Sequence[Series], path: Path) -> list[str]:
         handles = [_draw(axes, index, entries) for index, (_, entries) in enumerate(curves)]
         labels = [printable(label)[:100] for label, _ in curves]
         axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(0, -0.14), frameon=False)
+        _widen(axes)
         _label(axes, printable(title)[:100], series[0].quantity)
         image = BytesIO()
         figure.savefig(image, format=form, bbox_inches="tight")
@@ -82,6 +83,14 @@ def _draw(axes: Axes, index: int, entries: Entries) -> ErrorbarContainer:
         low = np.maximum(mean - std, 0.2 * mean)
         axes.fill_between(x, low, mean + std, color=colour, alpha=0.12, linewidth=0)
     return points
+
+
+def _widen(axes: Axes) -> None:
+    """Values that differ only by rounding would leave a logarithmic axis with no length."""
+    spans = (axes.dataLim.intervalx, axes.set_xlim), (axes.dataLim.intervaly, axes.set_ylim)
+    for (low, high), set_limits in spans:
+        if 0 < high < 1.01 * low:
+            set_limits(low / 1.5, high * 1.5)
 
 
 def _label(axes: Axes, title: str, quantity: str) -> None:
