@@ -12,6 +12,8 @@ from trace_samples import starloom
 
 import starloom as sl
 from starloom.models import Footprint, Key, Store, StoreWarning, Summary, cpu_hardware
+from starloom.models.records import Summary
+from starloom.models.regression import SizeCurve
 from starloom.models.starpu.model_file import read_model
 
 
@@ -120,3 +122,8 @@ def test_aliases_of_a_long_text_count_by_its_length(tmp_path):
     result = starloom("validate", tmp_path / "conf", "--dry-run")
     assert result.exit_code == 2
     assert "aliases expand to" in result.stderr
+
+
+def test_a_cost_that_is_all_but_zero_with_a_huge_deviation_predicts_zero():
+    curve = SizeCurve({8: Summary(count=2, mean=1e-306, m2=1e6)})
+    assert curve.predict(16).mean == 0

@@ -14,13 +14,12 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 from starloom.models.model import Entries, merge_by_size
 from starloom.models.records import array_text
-from starloom.models.regression import SizeCurve
+from starloom.models.regression import NEGLIGIBLE, SizeCurve
 from starloom.models.series import Series
 from starloom.text import printable
 
 FORMATS = ("png", "svg", "pdf")
 MAX_CURVES = 20
-_LEAST = 1e-30  # as good as zero, and a wider logarithmic axis overflows
 _MARKERS = "os^Dv"
 _PLAIN_TEXT = {"text.parse_math": False, "text.usetex": False}
 
@@ -60,7 +59,7 @@ def _curves(series: Sequence[Series]) -> list[tuple[str, Entries]]:
             first = next(iter(family))
             types = {array_text((), dtype).removesuffix("[]") for _, dtype in first.arrays if dtype}
             parts = [one.title, *sorted(types), *(f"{n}={v:g}" for n, v in first.scalars)]
-            shown = {f: s for f, s in family.items() if f.size_bytes > 0 and s.mean > _LEAST}
+            shown = {f: s for f, s in family.items() if f.size_bytes > 0 and s.mean > NEGLIGIBLE}
             if shown:
                 curves.append((", ".join(parts), shown))
     return curves

@@ -12,6 +12,7 @@ from starloom.models.records import Estimate, Summary
 
 Vector = NDArray[np.float64]
 
+NEGLIGIBLE = 1e-30  # a cost as good as zero; dividing by a smaller one could overflow
 _MAX_EXPONENT = 4.0  # a steeper slope is a cliff or noise, and does not go on
 _MAX_POINTS = 64  # more sizes are averaged in groups
 _NARROW = math.log(1.1)  # sizes this close together say nothing about a slope
@@ -45,7 +46,7 @@ class SizeCurve:
         self._empty = by_size.get(0)  # has no logarithm, but is a floor for the other sizes
         sizes = sorted(size for size in by_size if size > 0)
         seen = [by_size[size] for size in sizes]
-        least = min((summary.mean for summary in seen if summary.mean > 0), default=0.0)
+        least = min((summary.mean for summary in seen if summary.mean > NEGLIGIBLE), default=0.0)
         self._free = bool(seen) and least == 0
         self._x: list[float] = []  # logarithms of the sizes
         self._y: list[float] = []
