@@ -12,7 +12,6 @@ from trace_samples import starloom
 
 import starloom as sl
 from starloom.models import Footprint, Key, Store, StoreWarning, Summary, cpu_hardware
-from starloom.models.records import Summary
 from starloom.models.regression import SizeCurve
 from starloom.models.starpu.model_file import read_model
 

@@ -183,7 +183,8 @@ class TermFit:
 
     def __init__(self, rows: Sequence[Sequence[float]], seen: Sequence[Summary]) -> None:
         means = np.array([summary.mean for summary in seen])
-        scale = np.maximum(means, means[means > 0].min() / 10 if means.any() else 1.0)
+        costly = means[means > NEGLIGIBLE]
+        scale = np.maximum(means, costly.min() / 10 if costly.size else 1.0)
         design = np.column_stack([np.ones(len(rows)), np.array(rows, dtype=float)]) / scale[:, None]
         self._units = np.abs(design).max(0)
         self._units[self._units == 0] = 1
