@@ -166,3 +166,22 @@ def test_its_own_runtime_does_not_capture_other_threads_calls():
     thread.start()
     while thread.is_alive():
         assert call(threading.get_ident).result() == threading.get_ident()
+
+
+@pytest.mark.parametrize(("order", "dtype"), [("C", np.float64), ("F", np.float32)])
+def test_the_default_tiles_of_a_large_matrix_fuse_their_updates(order, dtype):
+    a = np.asarray(positive_definite(1100, dtype), order=order)
+    expected = np.linalg.cholesky(a)
+    with sl.Runtime(1, 0, 0):
+        assert_close(sl.linalg.cholesky(a, overwrite=True), expected)
+    assert sl.Machine.local(1, 0, 0).has_cost("gemm_trsm", 0)
+
+
+def test_a_simulated_machine_needs_no_cost_for_the_fused_update():
+    with sl.Runtime(1, 0, 0):
+        sl.linalg.cholesky(positive_definite(256), tile=64)
+    machine = sl.Machine.local(1, 0, 0)
+    assert not machine.has_cost("gemm_trsm", 0)
+    with sl.Runtime(simulate=machine) as rt:
+        sl.linalg.cholesky(np.empty((1100, 1100)))
+    assert rt.stats().makespan_s > 0

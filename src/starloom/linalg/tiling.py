@@ -16,7 +16,9 @@ class Tiling(NamedTuple):
     size: int
     depth: int  # how many terms of a product one task adds up: a multiple of the size
     kinds: tuple[str, ...]  # of device
-    fuse_from: float = math.inf  # the tiles in a column that make one task for each tile best
+    fuse_from: float = (
+        math.inf
+    )  # with this many tiles below a pivot, one task updates and solves each
 
     @property
     def kernels(self) -> Kernels:
@@ -44,7 +46,8 @@ def choose(call: Routine, tile: int | None, extent: float, itemsize: int) -> Til
     cpus_alone = not (gpu_bytes or call.capacity_of("opencl"))
     whole_rows = tile is None and cpus_alone and extent / size >= 4 * call.cpus
     if whole_rows:
-        return Tiling(size, size * 64, ("cpu",), fuse_from=call.cpus)
+        fuse_from = call.cpus if call.can_run("gemm_trsm") else math.inf
+        return Tiling(size, size * 64, ("cpu",), fuse_from)
     return Tiling(size, size, ("cpu", "cuda", "opencl"))
 
 

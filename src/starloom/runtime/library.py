@@ -26,6 +26,11 @@ class Routine:
     def cpus(self) -> int:
         return self._runtime.cpus if self._runtime else 1
 
+    def can_run(self, task_name: str) -> bool:
+        """False only in a simulation whose CPUs have no cost for that task."""
+        machine = self._runtime._machine if self._runtime else None
+        return machine is None or machine.has_cost(task_name, 0)
+
     def capacity_of(self, kind: str) -> int:
         """The bytes that every active device of a kind can hold; 0 if there is none."""
         parts = self._runtime._parts if self._runtime else None
