@@ -359,3 +359,10 @@ def test_bad_settings_are_named(monkeypatch):
     monkeypatch.setenv("STARLOOM_CALIBRATE", "yes")
     with pytest.raises(ValueError, match="unknown STARLOOM_CALIBRATE 'yes'"):
         runtime()
+
+
+def test_arguments_may_add_up_to_more_bytes_than_64_bits_hold():
+    huge = np.broadcast_to(np.zeros(1), (2**59,))
+    for _ in range(2):  # the second reads what the first stored
+        with runtime():
+            assert sl.task(lambda a, b, c: a.size)(huge, huge, huge).result() == 2**59

@@ -11,6 +11,7 @@ from starloom.devices.base import KINDS
 from starloom.models import Estimate, Footprint, Key, Prediction, Summary
 from starloom.runtime import _core
 from starloom.runtime.costs.calls import Call
+from starloom.runtime.setup import NO_LIMIT
 from starloom.runtime.signature import Outline
 from starloom.runtime.tasks import Implementation, Task
 
@@ -100,9 +101,8 @@ class Costs(ABC):
         self, ways: list[Way], footprint: Footprint, flops: float | None, learns: bool, kinds: int
     ) -> int:
         options = [self._option(way, footprint) for way in ways]
-        number, first = self.session.add_profile(
-            footprint.size_bytes, learns, self._worker_watts, options
-        )
+        size_bytes = min(footprint.size_bytes, NO_LIMIT)  # broadcast arrays can add up to more
+        number, first = self.session.add_profile(size_bytes, learns, self._worker_watts, options)
         for entry, way in enumerate(ways, first):
             self.ways[entry] = {
                 "profile": number,
