@@ -48,7 +48,7 @@ def dask_threads(shape: str, count: int) -> float:
 
 
 def main() -> None:
-    chosen = options(__doc__, rounds=5)
+    chosen = options(__doc__, rounds=9)
     count = 1024 if chosen.smoke else 100_000
     baseline = starpu.program("overhead")
     targets = Targets(enforced=not chosen.smoke)

@@ -10,7 +10,7 @@ namespace starloom {
 
 // CPython leaves a waiting thread 5 ms without the GIL. Workers whose bodies release it would idle
 // that long after every task, so the submitter steps aside for them. For tiny bodies a switch of
-// threads costs more than the task, and it is best to keep going until the window is full.
+// threads costs more than the task, so they take turns in batches that fit in the cache.
 class GilSharing {
   public:
     template <class Body>
@@ -44,7 +44,21 @@ class GilSharing {
         stepped_aside_ = Clock::now();
     }
 
+    // For a submitted Python task. The workers can't run tiny ones while the submitter keeps going.
+    bool is_workers_turn(const Executor& executor, uint64_t pending) {
+        return ++since_turn_ >= kBatch << fruitless_turns_ && pending >= kBatch + kLeftOver &&
+               long_votes_ < kMaxVotes / 2 && holds_gil() && executor.interpreter_waiters() > 0;
+    }
+    // A turn is fruitless if tasks are held up by something slow, which is no reason to stop.
+    void note_turn(bool caught_up) {
+        since_turn_ = 0;
+        fruitless_turns_ = caught_up ? 0 : std::min(fruitless_turns_ + 1, 7);
+    }
+    static constexpr uint64_t kLeftOver = 128;  // tasks, at the end of a turn
+    static constexpr Seconds kLongestTurn{5e-3};
+
   private:
+    static constexpr uint64_t kBatch = 1024;
     static constexpr Seconds kLongBody{30e-6};
     static constexpr Seconds kMinInterval{100e-6};
     static constexpr int kMaxVotes = 8;
@@ -59,6 +73,8 @@ class GilSharing {
     int bodies_running_ = 0;
     int long_votes_ = kMaxVotes / 2;
     unsigned untimed_ = 0;
+    uint64_t since_turn_ = 0;
+    int fruitless_turns_ = 0;
     Seconds typical_{1e-3};
     Clock::time_point stepped_aside_;
 };

@@ -75,6 +75,7 @@ nb::object Session::submit(const Call& call) {
     self_.inc_ref();
     job->future_object = future_object;
     buffers_.add(*job);
+    const bool needs_gil = job->interpreted && job->places == place_bit(kHost);
     const uint64_t pending = executor.submit(*job, scanner.accesses(), {after.begin(), after.end()},
                                              nullptr, scanner.producers());
     future.sequence = job.release()->sequence;
@@ -83,6 +84,9 @@ nb::object Session::submit(const Call& call) {
     if (executor.unretired_count() >= kRetirementBatch) retire_finished();
     if ((pending >> window_stretch_) > window_ || buffers_.due_for_check()) {
         make_room();
+    } else if (needs_gil && gil_sharing_.is_workers_turn(executor, pending)) {
+        Wait turn(executor, Wait::For::Room, nullptr, GilSharing::kLeftOver);
+        gil_sharing_.note_turn(may_block_submitter() && take_turn(turn, GilSharing::kLongestTurn));
     } else if (!simulator_) {
         gil_sharing_.after_submission(executor);
     }
