@@ -135,3 +135,13 @@ def run_python(source, status=0):
     )
     assert done.returncode == status, done.stderr
     return done
+
+
+def compile_bodies(source, tmp_path_factory):
+    """The path of a shared library made of this C file."""
+    path = tmp_path_factory.mktemp(source.stem) / f"{source.stem}.so"
+    compiler = os.environ.get("CC", "cc")
+    subprocess.run(
+        [compiler, "-shared", "-fPIC", "-I", sl.get_include(), source, "-o", path], check=True
+    )
+    return path

@@ -1,10 +1,9 @@
 import ctypes
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
 from device_tasks import require
+from support import compile_bodies
 
 import starloom as sl
 
@@ -36,10 +35,5 @@ def kind(request):
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("faulty") / "faulty.so"
-    source = Path(__file__).with_name("faulty.c")
-    compiler = os.environ.get("CC", "cc")
-    subprocess.run(
-        [compiler, "-shared", "-fPIC", "-I", sl.get_include(), source, "-o", path], check=True
-    )
+    path = compile_bodies(Path(__file__).with_name("faulty.c"), tmp_path_factory)
     return ctypes.CDLL(path)

@@ -1,6 +1,4 @@
 import ctypes
-import os
-import subprocess
 import weakref
 from ctypes import POINTER, c_double, c_long
 from pathlib import Path
@@ -8,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.linalg import cython_blas
-from support import Gate, call, eventually, fail, fill, total
+from support import Gate, call, compile_bodies, eventually, fail, fill, total
 
 import starloom as sl
 
@@ -17,12 +15,7 @@ AXPY = "void axpy(long n, double alpha, const double *x, double y[])"
 
 @pytest.fixture(scope="module")
 def library_path(tmp_path_factory):
-    path = tmp_path_factory.mktemp("native") / "bodies.so"
-    source = Path(__file__).with_name("bodies.c")
-    compiler = os.environ.get("CC", "cc")
-    subprocess.run(
-        [compiler, "-shared", "-fPIC", "-I", sl.get_include(), source, "-o", path], check=True
-    )
+    path = compile_bodies(Path(__file__).with_name("bodies.c"), tmp_path_factory)
     return path
 
 

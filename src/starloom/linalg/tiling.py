@@ -16,9 +16,8 @@ class Tiling(NamedTuple):
     size: int
     depth: int  # how many terms of a product one task adds up: a multiple of the size
     kinds: tuple[str, ...]  # of device
-    fuse_from: float = (
-        math.inf
-    )  # with this many tiles below a pivot, one task updates and solves each
+    # With this many tiles below a pivot, one task updates and solves each.
+    fuse_from: float = math.inf
 
     @property
     def kernels(self) -> Kernels:
