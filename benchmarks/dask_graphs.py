@@ -6,6 +6,7 @@ import operator
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import dask.array as da
 import dask.threaded
 import numpy as np
 from dask.task_spec import List, Task, TaskRef
-from harness import WORKERS, Targets, medians, options, require, show
+from harness import WORKERS, Targets, interleaved, medians_of, options, paired_ratio, require, show
 
+import starloom as sl
 import starloom.dask
 
 SCHEDULERS = {"Starloom": starloom.dask.get, "Dask threads": dask.threaded.get}
@@ -72,6 +74,8 @@ EXPRESSIONS: dict[str, tuple[Callable[[da.Array], da.Array], int, int]] = {
     "a product of two chunks": (product, 1, 2000),
     "Cholesky": (cholesky, 3, 1000),
 }
+# Both schedulers spend these in the same BLAS calls, so it takes many rounds to tell them apart.
+NARROW = ("a product of two chunks", "Cholesky")
 
 
 def array(name: str, scale: float) -> da.Array:
@@ -112,9 +116,9 @@ def peak_megabytes(name: str, scale: float, get: Any) -> float:
 
 
 def compare(title: str, measure: Callable[[Any], float], rounds: int) -> float:
-    figures = medians({name: partial(measure, get) for name, get in SCHEDULERS.items()}, rounds)
-    show(title, figures)
-    return figures["Starloom"] / figures["Dask threads"]
+    samples = interleaved({name: partial(measure, get) for name, get in SCHEDULERS.items()}, rounds)
+    show(title, medians_of(samples))
+    return paired_ratio(samples["Starloom"], samples["Dask threads"])
 
 
 def tiny_tasks(shape: Callable[[int], Job], count: int, rounds: int, targets: Targets) -> None:
@@ -129,6 +133,16 @@ def large_time(name: str, scale: float, rounds: int, targets: Targets) -> None:
     targets.at_most(f"{name}: time against Dask's", ratio, 1)
 
 
+def in_an_open_runtime(name: str, scale: float, rounds: int) -> None:
+    job = array_job(name, scale)
+
+    def milliseconds(get: Any) -> float:
+        with sl.Runtime(WORKERS, 0, 0) if get is starloom.dask.get else nullcontext():
+            return seconds(job, get) * 1e3
+
+    compare(f"{name}, in a runtime that the program opened (ms)", milliseconds, rounds)
+
+
 def large_memory(name: str, scale: float, rounds: int, targets: Targets) -> None:
     ratio = compare(f"{name} (peak MB)", partial(peak_megabytes, name, scale), rounds)
     targets.at_most(f"{name}: peak memory against Dask's", ratio, 1.2)
@@ -140,8 +154,10 @@ def main() -> None:
     for shape in (tree, stencil, delayed):
         tiny_tasks(shape, 2500 if chosen.smoke else 100_000, chosen.rounds, targets)
     scale = 0.15 if chosen.smoke else 1
-    for name in EXPRESSIONS:  # these are quick, and their margins are near the noise
-        large_time(name, scale, 1 if chosen.smoke else 3 * chosen.rounds, targets)
+    few, many = (1, 1) if chosen.smoke else (3 * chosen.rounds, 20 * chosen.rounds)
+    for name in EXPRESSIONS:
+        large_time(name, scale, many if name in NARROW else few, targets)
+    in_an_open_runtime(NARROW[0], scale, few)
     for name in list(EXPRESSIONS)[: 1 if chosen.smoke else None]:
         large_memory(name, scale, chosen.rounds, targets)
     targets.report()

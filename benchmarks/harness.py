@@ -26,13 +26,35 @@ def options(description: str, rounds: int) -> argparse.Namespace:
 
 
 def medians(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    return medians_of(interleaved(contenders, rounds))
+
+
+def interleaved(
+    contenders: Mapping[str, Callable[[], float]], rounds: int
+) -> dict[str, list[float]]:
     """Run each contender once per round, so that the machine's drift hits all alike."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
             time.sleep(_SETTLE_S)
             samples[name].append(run())
+    return samples
+
+
+def medians_of(samples: Mapping[str, list[float]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def paired_ratio(ours: list[float], theirs: list[float]) -> float:
+    """The median of each round's ratio, which drift disturbs less than a ratio of medians."""
+    from scipy.stats import binom  # which would weigh on the memory benchmarks
+
+    ratios = sorted(one / other for one, other in zip(ours, theirs, strict=True))
+    line = f"  {'ratio in a round':<44}{statistics.median(ratios):>10.3f}"
+    if beyond := int(binom.ppf(0.025, len(ratios), 0.5)):  # by the sign test
+        line += f"  (95% interval {ratios[beyond - 1]:.3f} to {ratios[-beyond]:.3f})"
+    print(line)
+    return statistics.median(ratios)
 
 
 def show(title: str, figures: Mapping[str, float]) -> None:

@@ -6,6 +6,7 @@ import pytest
 from outside import GIL_IS_OFF, TURN_THE_GIL_ON
 
 import starloom as sl
+from starloom.runtime.shelf import shelf
 
 # A background job inherits an ignored Ctrl-C, and would pass that on to the tests' children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -19,6 +20,13 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("STARLOOM_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _empty_shelf():
+    """Otherwise a resting runtime's threads would end in the middle of a later test."""
+    yield
+    shelf.clear()
 
 
 @pytest.fixture(autouse=GIL_IS_OFF)

@@ -99,6 +99,7 @@ void bind_session(nb::module_& module) {
              })
         .def("open", [](nb::pointer_and_handle<Session> self,
                         bool shared) { self.p->open(self.h, shared); })
+        .def("set_resting", &Session::set_resting)
         .def("close", &Session::close, "cancel"_a, "at_exit"_a)
         .def_prop_ro("closed", &Session::closed)
         .def_prop_ro("inherited", &Session::inherited)

@@ -71,6 +71,11 @@ void Session::open(nb::handle self, bool shared) {
     open_sessions.push_back(this);
 }
 
+void Session::set_resting(bool resting) {
+    opener_ = resting ? std::thread::id() : std::this_thread::get_id();
+    if (resting) contexts_.clear();
+}
+
 Session* Session::active() {
     if (in_task()) return nullptr;
     Session* shared = nullptr;

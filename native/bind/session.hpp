@@ -61,6 +61,8 @@ class Session final : public Host {
     bool closed() const { return closed_; }
     bool interrupted_twice() const { return interrupted_twice_; }
     bool runs_this_thread() const { return served_ == this; }
+    // For one that is not shared. It rests as no thread's, and then becomes this thread's.
+    void set_resting(bool resting);
     bool opened_by_this_thread() const {
         return opener_ == std::this_thread::get_id() && !inherited();
     }

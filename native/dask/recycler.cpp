@@ -8,12 +8,15 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace nb = nanobind;
@@ -26,6 +29,17 @@ PyDataMem_Handler* handler_in(PyObject* capsule) {
     return static_cast<PyDataMem_Handler*>(PyCapsule_GetPointer(capsule, kCapsuleName));
 }
 
+// Lets the system take the pages if it runs short. Until then they are reused without a fault.
+void offer_to_system([[maybe_unused]] void* data, [[maybe_unused]] size_t size) {
+#ifdef MADV_FREE
+    const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+    const auto address = reinterpret_cast<uintptr_t>(data);
+    const uintptr_t first = (address + page - 1) / page * page;
+    const uintptr_t end = (address + size) / page * page;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_FREE);
+#endif
+}
+
 // Every block comes from NumPy's default allocator, so an array may outlive the recycling. Spare
 // blocks never raise the total above the most that has been in use at once.
 class Recycler {
@@ -34,13 +48,14 @@ class Recycler {
         spares_.reserve(most_spares + 1);
     }
 
+    ~Recycler() { drop_spares_above(0); }
+
     void* allocate(size_t size, bool zeroed) {
         if (!recycles(size)) return fresh(size, zeroed);
         // Fresh zeros take no memory until they are written, so a spare would be no gain.
         Block block = zeroed ? Block{} : take_spare(size);
         if (!block.data) {
-            while (drop_spare_if([&] { return used_ + spare_ + size > peak_; })) {
-            }
+            drop_spares_while([&] { return used_ + spare_ + size > peak_; });
             block = {fresh(size, zeroed), size};
             while (!block.data && drop_spare_if([] { return true; })) {
                 block.data = fresh(size, zeroed);
@@ -62,14 +77,30 @@ class Recycler {
         drop_spare_if([&] { return spares_.size() > most_spares_; });
     }
 
-    void close() {
+    // Returns whether any spares are left.
+    bool close(size_t kept_bytes) {
         {
             std::lock_guard guard(mutex_);
             open_ = false;
             sizes_ = {};
         }
-        while (drop_spare_if([] { return true; })) {
-        }
+        drop_spares_above(kept_bytes);
+        std::lock_guard guard(mutex_);
+        for (Block spare : spares_) offer_to_system(spare.data, spare.size);
+        return !spares_.empty();
+    }
+
+    // Before the first allocation.
+    void inherit_spares(Recycler& closed) {
+        closed.drop_spares_while([&] { return closed.spares_.size() > most_spares_; });
+        std::lock_guard guard(closed.mutex_);
+        spares_.assign(closed.spares_.begin(), closed.spares_.end());
+        closed.spares_.clear();
+        peak_ = spare_ = std::exchange(closed.spare_, 0);
+    }
+
+    void drop_spares_above(size_t bytes) {
+        drop_spares_while([&] { return spare_ > bytes; });
     }
 
     PyDataMem_Handler handler{
@@ -119,6 +150,12 @@ class Recycler {
         guard.unlock();
         system_.free(system_.ctx, oldest.data, oldest.size);
         return true;
+    }
+
+    template <class Condition>
+    void drop_spares_while(Condition&& holds) {
+        while (drop_spare_if(holds)) {
+        }
     }
 
     Block remove_spare(std::vector<Block>::iterator place) {
@@ -180,25 +217,31 @@ Recycler& recycler_in(PyObject* capsule) {
 }
 
 // Arrays keep the capsule alive, and it owns the recycler.
-nb::object start(size_t most_spares) {
+nb::object start(size_t most_spares, nb::handle earlier) {
     if (checked(PyDataMem_GetHandler()).ptr() != PyDataMem_DefaultHandler) return nb::none();
     auto recycler = std::make_unique<Recycler>(most_spares);
     nb::object capsule = checked(PyCapsule_New(&recycler->handler, kCapsuleName,
                                                [](PyObject* self) { delete &recycler_in(self); }));
-    recycler.release();
+    Recycler* owned = recycler.release();
+    if (!earlier.is_none())
+        owned->inherit_spares(recycler_in(nb::cast<nb::capsule>(earlier).ptr()));
     checked(PyDataMem_SetHandler(capsule.ptr()));
     return capsule;
 }
 
-void stop(nb::capsule started) {
-    recycler_in(started.ptr()).close();
+bool stop(nb::capsule started, size_t kept_bytes) {
+    const bool has_spares = recycler_in(started.ptr()).close(kept_bytes);
     checked(PyDataMem_SetHandler(nullptr));
+    return has_spares;
 }
+
+void release(nb::capsule stopped) { recycler_in(stopped.ptr()).drop_spares_above(0); }
 
 }  // namespace
 
 NB_MODULE(_recycler, module) {
     if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
-    module.def("start", start);
+    module.def("start", start, nb::arg(), nb::arg().none());
     module.def("stop", stop);
+    module.def("release", release);
 }

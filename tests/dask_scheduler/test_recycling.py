@@ -7,6 +7,8 @@ import pytest
 from numpy._core.multiarray import get_handler_name
 from outside import module
 
+from starloom.runtime.shelf import shelf
+
 get = module("starloom.dask").get
 recycler = module("starloom.dask._recycler")
 
@@ -15,9 +17,9 @@ HUGE = 40 << 20  # malloc maps such a block by itself, and unmaps it when it is 
 
 @pytest.fixture
 def recycling():
-    started = recycler.start(2)
+    started = recycler.start(2, None)
     yield
-    recycler.stop(started)
+    recycler.stop(started, 0)
 
 
 def marked(size, mark):
@@ -78,7 +80,7 @@ def test_zeros_are_zeros(recycling):
 
 def test_spares_are_few_never_raise_the_peak_and_go_at_the_end():
     start = mapped_blocks()
-    started = recycler.start(2)
+    started = recycler.start(2, None)
     try:
         blocks = [np.empty(HUGE, np.uint8) for _ in range(5)]
         blocks.clear()
@@ -86,10 +88,52 @@ def test_spares_are_few_never_raise_the_peak_and_go_at_the_end():
         blocks = [np.empty(4 * HUGE, np.uint8)]
         assert round(mapped_blocks() - start) == 5
     finally:
-        recycler.stop(started)
+        assert not recycler.stop(started, 0)
     assert round(mapped_blocks() - start) == 4
     blocks.clear()
     assert round(mapped_blocks() - start) == 0
+
+
+def make_and_drop(count):
+    return len([np.ones(HUGE, np.uint8) for _ in range(count)])
+
+
+def lazily_freed_blocks():
+    text = Path("/proc/self/smaps_rollup").read_text()
+    return int(text.split("LazyFree:")[1].split()[0]) * 1024 / HUGE
+
+
+def test_the_next_graph_gets_the_spares_and_the_system_may_take_them_meanwhile():
+    before = lazily_freed_blocks()
+    assert get({"a": (make_and_drop, 3)}, "a") == 3
+    assert round(lazily_freed_blocks() - before) == 1  # 64 MiB for the one thread
+    assert get({"a": (mark_of, HUGE)}, "a") == 1
+    whole = get({"a": (np.full, HUGE, 5, np.uint8)}, "a")
+    assert (whole == 5).all()
+    assert shelf.take("chunks") is None
+
+
+def test_inherited_spares_give_way_to_chunks_of_other_sizes():
+    start = mapped_blocks()
+    first = recycler.start(4, None)
+    make_and_drop(4)
+    assert recycler.stop(first, 3 * HUGE)
+    assert round(mapped_blocks() - start) == 3
+    second = recycler.start(2, first)
+    try:
+        assert round(mapped_blocks() - start) == 2
+        block = np.empty(2 * HUGE, np.uint8)
+        assert round(mapped_blocks() - start) == block.nbytes / HUGE
+    finally:
+        recycler.stop(second, 0)
+
+
+def test_spares_go_even_while_a_result_lives():
+    before = lazily_freed_blocks()
+    result = get({"a": (make_and_drop, 1), "b": (np.full, 100, "a")}, "b")
+    shelf.clear()
+    assert round(lazily_freed_blocks() - before) == 0
+    assert result.sum() == 100
 
 
 def test_too_large_an_array_is_an_ordinary_error(recycling):

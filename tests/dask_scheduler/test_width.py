@@ -2,9 +2,12 @@ import random
 
 import pytest
 from outside import module
+from support import Gate, call
 from threadpoolctl import ThreadpoolController
 
 import starloom as sl
+from starloom.devices.cpu import usable_cores
+from starloom.runtime import plain_calls
 
 get = module("starloom.dask").get
 steps = module("starloom.dask.steps")
@@ -40,10 +43,31 @@ def test_blas_keeps_its_threads_in_a_narrow_graph(threads):
     assert set(get(graph, list(graph), num_workers=2)) == {3}
 
 
+def test_blas_gets_its_threads_in_an_open_runtime_that_is_idle(threads):
+    graph = hourglass(threads, 2)
+    with sl.Runtime(None, 0, 0):
+        for _ in range(100):
+            assert set(get(graph, list(graph))) == {3}
+            assert call(threads).result() == 1
+
+
 @pytest.mark.parametrize("wide", [3, 40])
-def test_blas_has_one_thread_in_an_open_runtime(threads, wide):
+def test_blas_has_one_thread_beside_other_tasks(threads, wide):
     graph = hourglass(threads, wide)
+    with sl.Runtime(usable_cores() + 1, 0, 0), Gate():
+        assert set(get(graph, list(graph))) == {1}
+
+
+def test_blas_has_one_thread_in_a_runtime_that_leaves_cores_alone(threads, monkeypatch):
+    monkeypatch.setattr(plain_calls, "usable_cores", lambda: 3)
+    graph = hourglass(threads, 3)
     with sl.Runtime(2, 0, 0):
+        assert set(get(graph, list(graph))) == {1}
+
+
+def test_blas_has_one_thread_while_events_are_counted(threads):
+    graph = hourglass(threads, 3)
+    with sl.Runtime(None, 0, 0, counters=["page-faults"]):
         assert set(get(graph, list(graph))) == {1}
 
 

@@ -1,8 +1,8 @@
 """`starloom.dask.get`: plans a graph, and submits its steps in an order that saves memory."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 from dask import config
@@ -13,15 +13,15 @@ from dask.local import nested_get
 from dask.order import order
 from dask.utils import ensure_dict
 
-from starloom.dask import _recycler
 from starloom.dask.callbacks import WatchedRun
 from starloom.dask.naming import Namer
+from starloom.dask.recycling import recycling
 from starloom.dask.steps import Key, Run, Step, StoppedError, plan, reordered
 from starloom.dask.width import is_chain, is_narrow, lone_steps
 from starloom.runtime import Future, Runtime, Task
-from starloom.runtime.library import active_runtime, private_runtime
+from starloom.runtime.library import active_runtime, cpu_runtime
 from starloom.runtime.library_threads import limits
-from starloom.runtime.plain_calls import Session, in_task, session_of, with_options
+from starloom.runtime.plain_calls import Session, cores_are_free, in_task, session_of, with_options
 
 # Dask's ordering costs several times as much as running a tiny task. So a large graph runs depth
 # first for as long as its tasks are quick, and its results would fit in memory all at once.
@@ -29,7 +29,6 @@ _ALWAYS_ORDERED = 2000
 _ALL_RESULTS_BYTES = 64 << 20
 _QUICK_S = 0.25
 _MOST_ARGUMENTS = 32  # each number of them needs a plan, and each mix of sizes a model
-_SPARE_CHUNKS_PER_WORKER = 4
 
 Ranker = Callable[[], Mapping[Key, int]]
 
@@ -77,37 +76,27 @@ def _execute(
 ) -> None:
     """Empties `steps` as it goes, since a step keeps its result alive."""
     if (runtime := active_runtime()) is not None:
-        _run_on(runtime, shared, steps, outputs, ranker, is_private=False)
+        _run_on(runtime, shared, steps, outputs, ranker, has_the_cores=cores_are_free(runtime))
     elif is_chain(steps):  # workers would gain nothing
         _run_here(steps)
     elif in_task():
         steps[:] = reordered(steps, ranker())
         _run_here(steps)
     else:
-        with private_runtime(cpus=workers, cuda=0, opencl=0) as runtime:
-            _run_on(runtime, shared, steps, outputs, ranker, is_private=True)
+        with cpu_runtime(workers) as runtime:
+            _run_on(runtime, shared, steps, outputs, ranker, has_the_cores=True)
     if shared.error is not None:
         try:
             raise shared.error
         finally:  # no cycle may keep the results alive
             shared.error = None
-            shared.stopped.clear()
-
-
-@contextmanager
-def _recycling(workers: int) -> Iterator[None]:
-    """For the steps that this thread runs or submits. A nested graph shares the outer one's."""
-    started = _recycler.start(_SPARE_CHUNKS_PER_WORKER * workers)
-    try:
-        yield
-    finally:
-        if started is not None:
-            _recycler.stop(started)
+            while shared.stopped:
+                shared.stopped.pop().future = None
 
 
 def _run_here(steps: list[Step]) -> None:
     steps.reverse()
-    with _recycling(1), suppress(StoppedError):
+    with recycling(1), suppress(StoppedError):
         while steps:
             steps.pop().run()
 
@@ -118,17 +107,17 @@ def _run_on(
     steps: list[Step],
     outputs: dict[Key, Step],
     ranker: Ranker,
-    is_private: bool,
+    has_the_cores: bool,
 ) -> None:
     session = session_of(runtime, "starloom.dask.get")
     namer = Namer()
-    with _recycling(runtime.cpus), ExitStack() as stack:
+    with recycling(runtime.cpus), ExitStack() as stack:
         try:
             if len(steps) > _ALWAYS_ORDERED and not isinstance(shared, WatchedRun):
                 _submit_while_tiny(session, namer, shared, steps)
             if steps and shared.error is None:
                 steps[:] = reordered(steps, ranker())
-                if is_private:  # then no other tasks want the cores
+                if has_the_cores:
                     stack.enter_context(_blas_threads(steps, runtime.cpus))
                 _submit_in_order(session, namer, shared, steps)
             _wait(shared, steps, outputs)

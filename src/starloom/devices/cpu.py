@@ -14,10 +14,15 @@ def usable_cores() -> int:
     return cores if quota is None else max(1, min(cores, math.ceil(quota)))
 
 
-def affinity_cores() -> int:
+def affinity() -> set[int]:
+    """The cores that this thread may run on."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def affinity_cores() -> int:
+    return len(affinity())
 
 
 def cgroup_quota() -> float | None:

@@ -42,7 +42,7 @@ def claim(devices: Sequence[Device], cuda: int | None, opencl: int | None) -> Cl
     cgroup = ""
     with suppress(OSError):
         cgroup = Path("/proc/self/cgroup").read_text(errors="replace")
-    cores = getattr(os, "sched_getaffinity", lambda _: range(cpu.affinity_cores()))(0)
+    cores = cpu.affinity()
     # Each rank may see other GPUs, or the same in another order, so ordinals are a last resort.
     names = tuple(
         (device.kind, device.details.get("uuid") or device.details.get("pci_bus_id") or position)

@@ -71,13 +71,23 @@ class Assembly:
             abandon.pop_all()
             self.cleanup, self.records = cleanup.pop_all(), records.pop_all()
 
+    def rest(self) -> None:
+        """Until `resume`, the program is as if this idle, private runtime had closed."""
+        self.session.set_resting(True)
+        limits.release(self)
+
+    def resume(self) -> None:
+        self.session.set_resting(False)
+        limits.acquire(self)
+        limits.apply(on_worker=False)
+
     def _real(
         self, cpus: int, devices: Sequence[Device], sharers: int, cleanup: ExitStack
     ) -> Setup:
         options, store = self._options, Store()
         calibrate = options.calibrate or "auto"
-        limits.acquire()
-        cleanup.callback(limits.release)
+        limits.acquire(self)
+        cleanup.callback(limits.release, self)
         setup = Setup(cpus=cpus, limit_threads=limits.apply)
         hardware = [Hardware("cpu", cpu_hardware()) if cpus else None]
         if devices:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom.devices.cpu import affinity
 from starloom.runtime import _core
 from starloom.runtime.data import Data
 from starloom.runtime.errors import DependencyError
 from starloom.runtime.foreign import Resident, adopt
 from starloom.runtime.modes import MODES
 from starloom.runtime.runtime import Runtime, open_runtimes
+from starloom.runtime.shelf import shelf
 
 
 class Routine:
@@ -84,6 +86,34 @@ def private_runtime(**options: Any) -> Iterator[Runtime]:
     """Not shared: another thread's calls expect to run inline, and would never be waited for."""
     with ExitStack() as stack:
         yield stack.push(Runtime(**options)._start(shared=False))
+
+
+@contextmanager
+def cpu_runtime(cpus: int | None) -> Iterator[Runtime]:
+    """A private one with no devices. Opening takes milliseconds, so it then rests on the shelf."""
+    runtime = Runtime(cpus, cuda=0, opencl=0)
+    options = runtime._options
+    traits = options, runtime.cpus, affinity()  # workers have the affinity of their opener
+    with ExitStack() as closing:
+        runtime = closing.push(_resume(traits) or runtime._start(shared=False))
+        yield runtime
+        if runtime._parts and not (options.trace or options.sample_log or options.check):
+            runtime.wait()
+            runtime._parts.rest()
+            closing.pop_all()
+            shelf.keep("runtime", (traits, runtime), lambda kept: kept[1].close())
+
+
+def _resume(traits: object) -> Runtime | None:
+    kept: tuple[object, Runtime] | None = shelf.take("runtime")
+    if kept is None:
+        return None
+    kept_traits, runtime = kept
+    if kept_traits != traits or runtime._parts is None or runtime._parts.session.closed:
+        runtime.close()
+        return None
+    runtime._parts.resume()
+    return runtime
 
 
 @contextmanager

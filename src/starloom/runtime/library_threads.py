@@ -24,15 +24,16 @@ class _Limits:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._runtimes = self._lifts = 0
+        self._holders: set[object] = set()  # one for each runtime
+        self._lifts = 0
         self._at_scan: tuple[int, int] | None = None
         self._openings = 0
         self._loaded: list[LibController] = []
         self._original: dict[str, tuple[LibController, int]] = {}
 
-    def acquire(self) -> None:
+    def acquire(self, holder: object) -> None:
         with self._lock:
-            self._runtimes += 1
+            self._holders.add(holder)
             self._openings += 1
 
     def apply(self, on_worker: bool) -> None:
@@ -43,7 +44,7 @@ class _Limits:
             if self._at_scan != now:  # a scan takes milliseconds
                 self._at_scan = now
                 self._loaded = ThreadpoolController().lib_controllers
-            is_lifted = self._lifts and self._runtimes == 1
+            is_lifted = self._lifts and len(self._holders) == 1
             for library in self._loaded:
                 if library.user_api == "blas":
                     if not is_lifted and library.filepath not in self._original:
@@ -57,21 +58,22 @@ class _Limits:
         """Give BLAS its threads back, for as long as just one runtime is open."""
         with self._lock:
             self._lifts += 1
-            if self._runtimes == 1:
+            if len(self._holders) == 1:
                 self._restore()
         try:
             yield
         finally:
             with self._lock:
                 self._lifts = max(self._lifts - 1, 0)  # a fork may have reset it
-                if self._runtimes:
+                if self._holders:
                     self.apply(on_worker=False)
 
-    def release(self) -> None:
+    def release(self, holder: object) -> None:
         with self._lock:
-            self._runtimes -= 1
-            if self._runtimes == 0:
-                self._restore()
+            if holder in self._holders:
+                self._holders.remove(holder)
+                if not self._holders:
+                    self._restore()
 
     def _restore(self) -> None:
         while self._original:
@@ -82,7 +84,7 @@ class _Limits:
         # The child keeps one thread until a runtime of its own closes: restoring here would make
         # OpenBLAS start threads in a process that may be about to exec.
         self._lock = threading.RLock()
-        self._runtimes = self._lifts = 0
+        self._holders, self._lifts = set(), 0
 
 
 limits = _Limits()

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from starloom.devices.cpu import usable_cores
 from starloom.runtime import _core
 from starloom.runtime._core import Session as Session
 from starloom.runtime._core import in_task as in_task
@@ -69,3 +70,11 @@ def session_of(runtime: "Runtime", user: str) -> _core.Session:
     if not runtime.cpus:
         raise RuntimeError(f"{user} needs CPU workers, and this runtime has cpus=0")
     return runtime._session
+
+
+def cores_are_free(runtime: "Runtime") -> bool:
+    """Whether threads of a task's own would take no core from others, and spoil no reading."""
+    if runtime._session is None or runtime.ranks > 1 or runtime._options.counters:
+        return False  # counters follow a task's worker alone
+    submitted, finished, _, _ = runtime._session.counts()
+    return submitted == finished and runtime.cpus >= usable_cores()
