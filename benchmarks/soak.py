@@ -116,8 +116,9 @@ def many_runtimes(programs: list[Program], rng: Random, opencl: int) -> Iterator
                     raise ending
             if settings["trace"] and rng.random() < 0.1:
                 require(sl.trace.explain(folder).makespan_s > 0, "a trace's makespan")
-        if (program := rng.choice(programs)) in NEED_NO_RUNTIME:
-            program(None, rng, ("cpu",))
+        # Often enough that Dask's runtime is resting at every sample, and never opens anew.
+        if standalone := [program for program in programs if program in NEED_NO_RUNTIME]:
+            rng.choice(standalone)(None, rng, ("cpu",))
         runtimes, tasks = runtimes + 1, tasks + _tasks_run(rt)
         yield runtimes, tasks
 
