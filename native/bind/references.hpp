@@ -13,6 +13,8 @@ namespace starloom {
 
 #ifdef Py_GIL_DISABLED
 
+constexpr bool kMakersFreeObjects = true;
+
 // For a reference that this thread holds, and another one will drop.
 inline void share_reference(nb::handle object) {
     PyObject* o = object.ptr();
@@ -35,21 +37,21 @@ inline bool has_one_reference(nb::handle object) {
 
 #else
 
+constexpr bool kMakersFreeObjects = false;
 inline void share_reference(nb::handle) {}
 inline void disown(nb::handle) {}
 inline bool has_one_reference(nb::handle object) { return Py_REFCNT(object.ptr()) == 1; }
 
 #endif
 
-// PyErr_CheckSignals for a thread that waits. It also frees what others have handed back to it.
-inline int check_signals() {
-#ifdef Py_GIL_DISABLED
-    PyObject* nothing = PyObject_CallMethod(hooks, "run_pending_work", nullptr);
-    if (!nothing) return -1;
-    Py_DECREF(nothing);
-#endif
-    return PyErr_CheckSignals();
+// Frees what other threads have handed back to this one. False if that raised.
+inline bool free_handed_back() {
+    return !kMakersFreeObjects ||
+           nb::steal(PyObject_CallMethod(hooks, "run_pending_work", nullptr)).is_valid();
 }
+
+// PyErr_CheckSignals for a thread that waits.
+inline int check_signals() { return free_handed_back() ? PyErr_CheckSignals() : -1; }
 
 // An array, and all that keeps its memory.
 inline void disown_array([[maybe_unused]] nb::handle object) {

@@ -93,6 +93,8 @@ class Session final : public Host {
     Outcome run(Work& work, int worker, Interpreter& interpreter) override;
     void retire(Work& work) override;
     void collect() override;
+    void tidy() override;
+    bool wants_tidying() const override;
     void retire_finished();
 
     // session_launch.cpp: accelerators.

@@ -3,6 +3,7 @@
 #include <malloc.h>
 #endif
 
+#include "bind/references.hpp"
 #include "bind/session.hpp"
 
 namespace starloom {
@@ -201,6 +202,13 @@ void Session::retire_all(const std::vector<Work*>& finished) {
         retire(*finished[i]);
     }
     bury_faults();
+}
+
+// The program may drop an object that this worker made at any time, and nothing tells the worker.
+bool Session::wants_tidying() const { return kMakersFreeObjects; }
+
+void Session::tidy() {
+    if (!free_handed_back()) PyErr_WriteUnraisable(nullptr);
 }
 
 void Session::collect() {

@@ -1,7 +1,7 @@
 // Drives the engine with threads.
 //
 // One mutex guards the engine and everything here. The interpreter's lock may be held while taking
-// it, never the other way round, and no Host method is called under it.
+// it, never the other way round, and no Host method that may take it is called under it.
 #pragma once
 
 #include <pthread.h>
@@ -57,6 +57,9 @@ class Host {
     virtual void collect() = 0;
     // Locked. Looks for the end of deferred work; see `Executor::set_polling`.
     virtual void poll() {}
+    // Locked. If it is wanted, each sleeping worker wakes now and then to call this.
+    virtual void tidy() {}
+    virtual bool wants_tidying() const { return false; }
     // Locked. Chooses workers for the tasks of a policy that awaits that.
     virtual void decide() {}
     // Locked, in a simulation. Gives the fault of work that can't run, and runs no body.
@@ -175,7 +178,8 @@ class Executor {
     bool needs_decider() { return !deciding_ && engine_.policy().awaits_decision(); }
     void wake(Worker& worker);
     void defer_retirement(Work& work);
-    void park(Lock& guard, Worker& worker);
+    void park(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
+    void sleep(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void wake_workers();
     void collect();
     void finish_hold(Hold& hold, bool used);

@@ -15,6 +15,7 @@ constexpr auto kSpinBeforeSleep = 50us;
 constexpr auto kLongestInterpreterHold = 5ms;
 // Lets finished work pile up, so that the collector seldom disturbs the workers.
 constexpr auto kCollectorDelay = 10ms;
+constexpr auto kTidyingInterval = 500ms;
 
 // The reviewer sleeps through changes, so it may not sleep for long.
 constexpr double kLongestReviewWaitS = 0.02;
@@ -49,7 +50,7 @@ void Executor::work(int index) {
             }
             // What it could not take itself may be for another kind of worker.
             if (engine_.anything_ready()) wake_workers();
-            park(guard, self);
+            park(guard, self, *interpreter);
             continue;
         }
         wake_workers();
@@ -174,7 +175,7 @@ void Executor::wake(Worker& worker) {
     worker.bell.notify_one();
 }
 
-void Executor::park(Lock& guard, Worker& worker) {
+void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
     if (worker.place == kHost) {
         --searching_;
         parked_.push_back(&worker);
@@ -191,7 +192,7 @@ void Executor::park(Lock& guard, Worker& worker) {
     while (!woken() && !stopping_) {
         Backlog& backlog = engine_.backlog();
         if (!backlog.holds_tasks()) {
-            worker.bell.wait(guard);
+            sleep(guard, worker, interpreter);
             continue;
         }
         Seconds stalled = Clock::now() - std::max(last_progress_, parked_at);
@@ -202,6 +203,18 @@ void Executor::park(Lock& guard, Worker& worker) {
         worker.bell.wait_for(guard, Seconds(backlog.patience_s()) - stalled);
     }
     if (!woken()) wake(worker);
+}
+
+// It may return for no reason. A worker stays parked while it tidies, so the trace shows it as
+// idle.
+void Executor::sleep(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
+    if (!host_.wants_tidying()) return worker.bell.wait(guard);
+    if (worker.bell.wait_for(guard, kTidyingInterval) != std::cv_status::timeout) return;
+    guard.unlock();
+    interpreter.set_locked(true);
+    host_.tidy();
+    interpreter.set_locked(false);
+    guard = lock();
 }
 
 // Native tasks leave references that only the interpreter can drop. A thread of its own does that,

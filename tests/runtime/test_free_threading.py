@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -141,8 +142,9 @@ def test_what_a_task_drops_is_freed_while_its_maker_waits_for_tasks(rt):
         (Thing, lambda thing: thing),
         (lambda: np.ones(4), lambda array: array[1:]),
         (lambda: np.ones(4), lambda array: ({"nested": array},)),
+        (lambda: np.ones(4), lambda array: SimpleNamespace(hidden=array)),
     ],
-    ids=["object", "view", "nested"],
+    ids=["object", "view", "nested", "attribute"],
 )
 def test_a_result_is_freed_while_its_worker_sleeps(rt, make, wrap):
     references = []
@@ -154,6 +156,14 @@ def test_a_result_is_freed_while_its_worker_sleeps(rt, make, wrap):
 
     call(produce).result()
     assert eventually(lambda: references[0]() is None)
+
+
+def test_what_a_task_left_elsewhere_is_freed_while_its_worker_sleeps(rt):
+    left = []
+    call(lambda: left.append(Thing())).result()
+    reference = weakref.ref(left[0])
+    left.clear()
+    assert eventually(lambda: reference() is None)
 
 
 def test_a_slice_made_for_one_call_arrives_read_only(rt):

@@ -4,14 +4,15 @@ import sys
 import threading
 from collections.abc import Callable
 
+from starloom.runtime.daemons import start_daemon
+
 
 class Periodic:
     def __init__(self, name: str, period_s: float, action: Callable[[], None]) -> None:
         self._period_s = period_s
         self._action = action
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=f"starloom-{name}", daemon=True)
-        self._thread.start()
+        self._thread = start_daemon(name, self._run)
 
     def stop(self) -> None:
         self._stopping.set()

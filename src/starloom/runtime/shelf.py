@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from starloom.runtime.daemons import start_daemon
+
 _KEPT_S = 10.0
 
 
@@ -47,7 +49,7 @@ class _Shelf:
             return False
         if not self._is_watched:
             try:
-                threading.Thread(target=self._expire, name="starloom-shelf", daemon=True).start()
+                start_daemon("shelf", self._expire)
             except RuntimeError:  # out of threads
                 return False
             self._is_watched = True
