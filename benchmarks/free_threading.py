@@ -1,14 +1,13 @@
 """Pure-Python tasks on one worker and on all, against threads. They scale only without the GIL."""
 
 import sys
-import threading
 import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from harness import Targets, medians, options, require, show
+from harness import Targets, medians, options, require, seconds_on_threads, show
 
 import starloom as sl
 from starloom.devices.cpu import usable_cores
@@ -55,13 +54,7 @@ def plain_threads(workers: int, count: int, steps: int) -> tuple[float, list[int
     def work(first: int) -> None:
         shares[first] = [scramble(seed, steps) for seed in range(first, count, workers)]
 
-    threads = [threading.Thread(target=work, args=(first,)) for first in range(workers)]
-    start = time.perf_counter()
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    seconds = time.perf_counter() - start
+    seconds = seconds_on_threads(work, workers)
     return seconds, [shares[seed % workers][seed // workers] for seed in range(count)]
 
 

@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 
@@ -55,6 +56,17 @@ def paired_ratio(ours: list[float], theirs: list[float]) -> float:
         line += f"  (95% interval {ratios[beyond - 1]:.3f} to {ratios[-beyond]:.3f})"
     print(line)
     return statistics.median(ratios)
+
+
+def seconds_on_threads(work: Callable[[int], object], count: int) -> float:
+    """Each of `count` plain threads calls `work` with its own index."""
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(count)]
+    start = time.perf_counter()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return time.perf_counter() - start
 
 
 def show(title: str, figures: Mapping[str, float]) -> None:

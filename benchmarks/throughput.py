@@ -1,13 +1,12 @@
 """Tasks of about 200 µs that release the GIL, against plain threads doing the same work."""
 
-import threading
 import time
 import timeit
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from harness import WORKERS, Targets, medians, options, require, show
+from harness import WORKERS, Targets, medians, options, require, seconds_on_threads, show
 from numpy.typing import NDArray
 
 import starloom as sl
@@ -34,13 +33,7 @@ def plain_threads(x: NDArray[np.float64], out: NDArray[np.float64], count: int) 
         for k in range(first, count, WORKERS):
             sine(x, out[k % ROWS])
 
-    threads = [threading.Thread(target=work, args=(first,)) for first in range(WORKERS)]
-    start = time.perf_counter()
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return time.perf_counter() - start
+    return seconds_on_threads(work, WORKERS)
 
 
 def tasks(x: NDArray[np.float64], out: NDArray[np.float64], count: int) -> float:
