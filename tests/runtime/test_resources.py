@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import sysconfig
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -98,17 +99,24 @@ def our_threads(role=".*"):
 
 
 @linux_only
-def test_idle_workers_are_never_scheduled():
+def test_idle_workers_sleep():
     native = r"(\d|gc)"  # from Python 3.14 on, Python's threads have their names here too
+    # Free-threaded workers wake twice a second to free objects, and may then meet on a lock.
+    allowed = 2 if sysconfig.get_config_var("Py_GIL_DISABLED") else 0
 
-    def switches():
-        lines = [(path / "status").read_text().splitlines() for path in our_threads(native)]
-        return [line for status in lines for line in status if "ctxt" in line or "State" in line]
+    def statuses():
+        return [(path / "status").read_text() for path in sorted(our_threads(native))]
+
+    def switches(status):
+        return sum(map(int, re.findall(r"ctxt_switches:\s+(\d+)", status)))
 
     def stays_asleep():
-        before = switches()
+        before = statuses()
         time.sleep(0.3)
-        return before == switches() and not any("running" in line for line in before)
+        return all(
+            "(sleeping)" in old and switches(new) - switches(old) <= allowed
+            for old, new in zip(before, statuses(), strict=True)
+        )
 
     with sl.Runtime(4, 0, 0) as rt:
         for _ in range(100):
