@@ -98,9 +98,9 @@ def stays_pending(future):
 
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE_S
-    while not condition() and time.monotonic() < deadline:
+    while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(0.002)
-    return condition()
+    return holds
 
 
 def together(*functions):

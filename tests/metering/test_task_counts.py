@@ -32,8 +32,6 @@ def test_each_task_gets_its_own_page_faults(tmp_path):
         rt.drain()
         assert by_name(rt)["few"]["page-faults"].tasks == 20
     counts = by_name(rt)
-    assert 100 <= counts["few"]["page-faults"].mean < 110
-    assert 1000 <= counts["many"]["page-faults"].mean < 1010
     assert 0 < counts["call"]["task-clock"].total < 50e6
     assert rt.counts().missing == {}
     assert len(os.listdir("/proc/self/fd")) <= descriptors
@@ -43,6 +41,11 @@ def test_each_task_gets_its_own_page_faults(tmp_path):
     rows = [row for row in trace.metrics.to_pylist() if row["name"] == "page-faults"]
     assert len(rows) == 41
     assert all((row["value"] >= 1000) == (names[row["task"]] == "many") for row in rows)
+    for name, planted in (("few", 100), ("many", 1000)):
+        faults = [row["value"] for row in rows if names[row["task"]] == name]
+        # The median, since a task in which Python's own heap grows has real faults beyond those.
+        assert planted <= min(faults) <= np.median(faults) < planted + 10
+        assert counts[name]["page-faults"].mean == pytest.approx(np.mean(faults))
     assert {"page-faults", "task-clock"} <= set(trace.tracks["name"].to_pylist())
 
 
