@@ -183,15 +183,17 @@ nb::object Delivery::detach(nb::handle result, int64_t& array_bytes) const {
 nb::object Delivery::detach_within(nb::handle object, int depth, int64_t& array_bytes,
                                    bool& too_deep) const {
     if (PyArrayObject* array = as_array(object)) {
-        array_bytes += PyArray_NBYTES(array);
         const Layout layout = Layout::of(view_of(array));
         for (PyArrayObject* argument : arrays_) {
             if (argument == array || overlap(layout, Layout::of(view_of(argument)))) {
                 nb::object copy = object.attr("copy")("K");
+                array_bytes += PyArray_NBYTES(array);
                 disown_array(copy);
                 return copy;
             }
         }
+        // A broadcast view keeps only the memory that it spans.
+        array_bytes += std::min<int64_t>(PyArray_NBYTES(array), layout.extent());
         disown_array(object);
     } else if (is_container(object) && !(too_deep |= depth >= kMaxNesting)) {
         // Giving up everywhere at once keeps a cyclic result from taking exponential time.

@@ -84,7 +84,7 @@ Places Devices::narrow(Places places, std::span<const Leaf> leaves, nb::handle t
         auto repeats = [&](const Leaf& other) { return same_view(leaf.array, other.array); };
         if (std::any_of(leaves.data(), &leaf, repeats)) continue;
         const int64_t size = PyArray_NBYTES(leaf.array);
-        bytes += size;
+        bytes += std::min(size, INT64_MAX - bytes);  // a broadcast view can be of any size
         largest = std::max(largest, size);
     }
 

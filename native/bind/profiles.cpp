@@ -13,7 +13,7 @@ namespace {
 // Each step is a bijection, so two calls that differ in one word never collide.
 struct Digest {
     uint64_t hash = 0;
-    int64_t bytes = 0;
+    double bytes = 0;  // broadcast views can add up to more than 64 bits hold
     bool all_known = true;
 
     void add(uint64_t word) { hash = std::rotl((hash ^ word) * 0x9e3779b97f4a7c15, 29); }
@@ -50,7 +50,7 @@ struct Digest {
 };
 
 // Four steps for each doubling.
-uint64_t size_range(int64_t bytes) { return std::llround(4 * std::log2(bytes + 1.0)); }
+uint64_t size_range(double bytes) { return std::llround(4 * std::log2(bytes + 1)); }
 
 }  // namespace
 

@@ -220,6 +220,7 @@ def starloom(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
+@pytest.mark.measures_memory
 def test_the_command_counts_its_children_and_not_itself():
     child = "import mmap; m = mmap.mmap(-1, 4096 * {0}, 2); m.madvise(15); m[::4096] = b'1' * {0}"
     reports = []

@@ -78,6 +78,7 @@ def test_zeros_are_zeros(recycling):
     assert set(np.empty(100_000, object)) == {None}
 
 
+@pytest.mark.measures_memory
 def test_spares_are_few_never_raise_the_peak_and_go_at_the_end():
     start = mapped_blocks()
     started = recycler.start(2, None)
@@ -113,6 +114,7 @@ def test_the_next_graph_gets_the_spares_and_the_system_may_take_them_meanwhile()
     assert shelf.take("chunks") is None
 
 
+@pytest.mark.measures_memory
 def test_inherited_spares_give_way_to_chunks_of_other_sizes():
     start = mapped_blocks()
     first = recycler.start(4, None)
@@ -128,6 +130,7 @@ def test_inherited_spares_give_way_to_chunks_of_other_sizes():
         recycler.stop(second, 0)
 
 
+@pytest.mark.measures_memory
 def test_spares_go_even_while_a_result_lives():
     before = lazily_freed_blocks()
     result = get({"a": (make_and_drop, 1), "b": (np.full, 100, "a")}, "b")

@@ -21,7 +21,8 @@ from starloom.devices import discovery
 def test_the_device_suite_passes_on_a_stand_in_for_cupy():
     if discovery.exists("cuda"):
         pytest.skip("the suite runs on the real GPU")
-    selection = ["tests/offload", "-k", "cuda", "-m", "not needs_driver"]
+    suites = ["tests/offload", "tests/scheduling/test_device_learning.py"]
+    selection = [*suites, "-k", "cuda", "-m", "not needs_driver"]
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "fake_cupy", *selection],
         cwd=ROOT,

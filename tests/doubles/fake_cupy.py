@@ -8,6 +8,7 @@ that streams are ordered, or that the real driver agrees.
 import ctypes
 import sys
 import threading
+import time
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
@@ -50,7 +51,7 @@ class Stream:
         assert self.ptr == getattr(_current, "device", 0), "a stream of another device"
 
     def wait_event(self, event):
-        assert event.recorded
+        assert event.recorded_ms is not None
 
     def synchronize(self):
         pass
@@ -58,14 +59,19 @@ class Stream:
 
 class Event:
     def __init__(self, block, disable_timing):
-        self.timed, self.recorded = not disable_timing, False
+        self.timed, self.recorded_ms = not disable_timing, None
 
     def record(self, stream):
         stream.use()
-        self.recorded = True
+        self.recorded_ms = time.perf_counter() * 1e3
 
     def synchronize(self):
-        assert self.recorded
+        assert self.recorded_ms is not None
+
+    def ms_until(self, end):
+        assert self.timed
+        assert end.timed
+        return end.recorded_ms - self.recorded_ms
 
 
 class MemoryPointer:
@@ -232,7 +238,7 @@ cuda = SimpleNamespace(
     PinnedMemory=_pinned_memory,
     PinnedMemoryPointer=lambda memory, offset: memory[offset:].data,
     get_current_stream=lambda: Stream(False),
-    get_elapsed_time=lambda start, end: 0.01 / (start.timed and end.timed),
+    get_elapsed_time=Event.ms_until,
     device=SimpleNamespace(get_cublas_handle=lambda: 1, get_cusolver_handle=lambda: 2),
     runtime=runtime,
 )

@@ -96,6 +96,12 @@ def test_types_that_only_the_host_has(kind, dtype):
             library.options(on=kind)(np.zeros(2, dtype))
 
 
+def test_sizes_that_add_up_beyond_64_bits_are_too_big_for_a_device(kind):
+    huge = [np.broadcast_to(np.zeros(1), 2**59) for _ in range(4)]
+    with runtime_with(kind), pytest.raises(MemoryError, match=f"needs {2**63 - 1} bytes"):
+        sl.task(lambda a, b, c, d: None, on=kind)(*huge)
+
+
 def test_a_task_too_big_for_a_device_runs_elsewhere_or_fails_with_both_sizes(kind):
     big = counting(126)
     with runtime_with(kind, device_memory=1000):

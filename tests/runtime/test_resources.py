@@ -18,6 +18,7 @@ linux_only = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="ne
 
 
 @linux_only
+@pytest.mark.measures_memory
 @pytest.mark.parametrize("cpus", [2, 8])
 @pytest.mark.parametrize(
     "pair",
@@ -45,11 +46,16 @@ def test_1000_pairs_of_8_mb_stay_under_300_mb(pair, cpus):
     assert int(done.stdout) * 1024 < 300e6
 
 
-def test_held_back_producers_go_on_when_their_consumers_are_stuck(rt):
+@pytest.mark.parametrize(
+    "make",
+    [lambda: np.zeros(1_000_000), lambda: np.broadcast_to(0.0, 2**59)],
+    ids=["large", "broadcast"],
+)
+def test_held_back_producers_go_on_when_their_consumers_are_stuck(rt, make):
     x = np.zeros(1)
     with Gate(x):
         for _ in range(20):
-            made = call(np.zeros, 1_000_000)
+            made = call(make)
             sl.task(lambda made, x: None)(made, x)
         assert made.exception(PATIENCE_S) is None
 
