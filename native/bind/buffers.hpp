@@ -1,6 +1,7 @@
 // Counts the array memory that only pending tasks keep alive.
 #pragma once
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "bind/job.hpp"
@@ -60,7 +61,9 @@ class Buffers {
     static int64_t bytes_of(PyArrayObject* array) {
         int64_t bytes = PyArray_ITEMSIZE(array);
         for (int i = 0; i < PyArray_NDIM(array); ++i) bytes *= PyArray_DIM(array, i);
-        return bytes;
+        // Sliding windows have no array as their base, and cover the same memory many times over.
+        if (bytes < MemoryAllowance::kSmallestCounted || !PyArray_BASE(array)) return bytes;
+        return std::min(bytes, Layout::of(view_of(array)).extent());
     }
 
     MemoryAllowance allowance_;

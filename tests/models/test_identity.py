@@ -8,6 +8,7 @@ import types
 
 import numpy as np
 import pytest
+from device_tasks import require
 from outside import module, program
 
 from starloom.devices import discovery
@@ -194,6 +195,6 @@ def test_a_cpu_is_named_by_its_model(text, start, tmp_path, monkeypatch):
 
 
 def test_identical_devices_share_their_hardware():
-    module("pyopencl")
+    require("opencl")
     first, second = discovery.find("opencl")[:2]
     assert device_hardware(first) == device_hardware(second) != cpu_hardware()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from support import PATIENCE_S, Gate, add, call, eventually, fail, fill, run_python, total
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -58,6 +59,17 @@ def test_held_back_producers_go_on_when_their_consumers_are_stuck(rt, make):
             made = call(make)
             sl.task(lambda made, x: None)(made, x)
         assert made.exception(PATIENCE_S) is None
+
+
+def test_sliding_windows_do_not_hold_the_submitter_back(rt):
+    signal, x = np.zeros(2**17), np.zeros(1)
+    with Gate(x):
+        sizes = [
+            sl.task(lambda windows, x: windows.nbytes)(sliding_window_view(signal, 2**16), x)
+            for _ in range(20)
+        ]
+        assert not any(size.done() for size in sizes)
+    assert all(size.result() > 2**35 for size in sizes)
 
 
 def test_arguments_and_results_are_freed_as_soon_as_nothing_needs_them(rt):
