@@ -286,15 +286,20 @@ def test_threads_share_an_executor(rt):
 
 def test_a_fork_while_other_threads_call_tasks_leaves_the_child_usable():
     done = run_python(f"""
-        import warnings
+        import time, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
 
-        def call_for_ever():
+        # CPython takes locks while it specialises code, and a child may inherit them. So the
+        # threads warm up first, and read no globals, whose changes would make it start again.
+        def call_for_ever(count, call=call, int=int):
             while True:
-                call(int)
+                count[0] += call(int, "1").result()
 
-        for _ in range(3):
-            threading.Thread(target=call_for_ever, daemon=True).start()
+        counts = [[0] for _ in range(3)]
+        for count in counts:
+            threading.Thread(target=call_for_ever, args=(count,), daemon=True).start()
+        while any(count[0] < 1000 for count in counts):
+            time.sleep(0.001)
         for _ in range({5 * STRESS}):
             if not (pid := os.fork()):
                 os._exit(call(int, "3").result())
