@@ -61,9 +61,8 @@ class Buffers {
     static int64_t bytes_of(PyArrayObject* array) {
         int64_t bytes = PyArray_ITEMSIZE(array);
         for (int i = 0; i < PyArray_NDIM(array); ++i) bytes *= PyArray_DIM(array, i);
-        // Sliding windows have no array as their base, and cover the same memory many times over.
         if (bytes < MemoryAllowance::kSmallestCounted || !PyArray_BASE(array)) return bytes;
-        return std::min(bytes, Layout::of(view_of(array)).extent());
+        return bytes_kept(array, Layout::of(view_of(array)));
     }
 
     MemoryAllowance allowance_;

@@ -192,8 +192,7 @@ nb::object Delivery::detach_within(nb::handle object, int depth, int64_t& array_
                 return copy;
             }
         }
-        // A broadcast view keeps only the memory that it spans.
-        array_bytes += std::min<int64_t>(PyArray_NBYTES(array), layout.extent());
+        array_bytes += bytes_kept(array, layout);
         disown_array(object);
     } else if (is_container(object) && !(too_deep |= depth >= kMaxNesting)) {
         // Giving up everywhere at once keeps a cyclic result from taking exponential time.

@@ -13,6 +13,8 @@
 #include <numpy/arrayobject.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "bind/locking.hpp"
 #include "engine/layout.hpp"
 
@@ -120,6 +122,11 @@ inline PyArrayObject* as_array(nb::handle object) {
 inline View view_of(PyArrayObject* array) {
     return {PyArray_DATA(array), PyArray_ITEMSIZE(array), PyArray_NDIM(array), PyArray_DIMS(array),
             PyArray_STRIDES(array)};
+}
+
+// A broadcast view or a sliding window has more elements than the memory that it keeps.
+inline int64_t bytes_kept(PyArrayObject* array, const Layout& layout) {
+    return std::min<int64_t>(PyArray_NBYTES(array), layout.extent());
 }
 
 inline bool same_view(PyArrayObject* a, PyArrayObject* b) {
