@@ -6,6 +6,7 @@
 #include <link.h>
 #endif
 
+#include "bind/references.hpp"
 #include "bind/session.hpp"
 #include "engine/launches.hpp"
 #include "kernels/tiles.hpp"
@@ -156,6 +157,7 @@ void bind_session(nb::module_& module) {
         },
         locked);
     module.def("in_task", in_task);
+    module.def("disown", [](nb::handle value) { disown_value(value); }, "value"_a.none());
     module.def("call_as", [](int kind, nb::callable function) {
         if (kind < 0 || kind >= kKindCount) throw nb::index_error();
         InsideTask inside(kind);

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from outside import GIL_IS_OFF
+from outside import GIL_IS_OFF, module
 from support import PATIENCE_S, Gate, call, eventually, run_python, total
 
 import starloom as sl
@@ -156,6 +156,52 @@ def test_a_result_is_freed_while_its_worker_sleeps(rt, make, wrap):
 
     call(produce).result()
     assert eventually(lambda: references[0]() is None)
+
+
+def on_dask(rt, function):
+    return module("starloom.dask").get({"made": (function,)}, "made")
+
+
+def on_executor(rt, function):
+    return rt.executor().submit(function).result()
+
+
+def as_task(rt, function):
+    return call(function).result()
+
+
+@pytest.mark.parametrize("compute", [as_task, on_executor, on_dask])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda array: array, lambda array: array[1:], lambda array: ({"nested": [array[1:]]},)],
+    ids=["array", "view", "nested"],
+)
+def test_a_result_is_freed_while_its_worker_is_blocked(compute, wrap):
+    references = []
+
+    def produce():
+        references.append(weakref.ref(array := np.ones(4)))
+        return wrap(array)
+
+    with sl.Runtime(1, 0, 0) as rt:
+        result = compute(rt, produce)
+        with Gate():
+            time.sleep(0.01)  # by now it runs no Python
+            del result
+            assert eventually(lambda: references[0]() is None)
+
+
+@pytest.mark.parametrize("compute", [on_executor, on_dask])
+def test_a_plain_result_may_be_cyclic_or_deep(rt, compute):
+    def produce():
+        deep = cyclic = [np.ones(4)]
+        cyclic += [cyclic, cyclic]
+        for _ in range(50_000):
+            deep = [deep, deep]
+        return cyclic, deep
+
+    cyclic, _ = compute(rt, produce)
+    assert cyclic[1] is cyclic[2] is cyclic
 
 
 def test_what_a_task_left_elsewhere_is_freed_while_its_worker_sleeps(rt):

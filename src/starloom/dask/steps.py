@@ -11,6 +11,7 @@ from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_task
 from starloom.dask.sizes import NUMBERS, bytes_of, stand_in
 from starloom.runtime import Future
 from starloom.runtime.library_threads import limits
+from starloom.runtime.plain_calls import disown
 
 Key = Hashable
 
@@ -87,6 +88,7 @@ class Step:
                     self.value = value = shared.evaluate(self, values)
                 if type(value) in NUMBERS:
                     return None
+                disown(value)
                 size = bytes_of(value)
             except BaseException as error:
                 shared.stop(error)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from starloom.runtime import _core
 from starloom.runtime.errors import DeadlockError
-from starloom.runtime.plain_calls import describe, session_of, task_named, unwrap
+from starloom.runtime.plain_calls import describe, disown, session_of, task_named, unwrap
 
 if TYPE_CHECKING:
     from starloom.runtime.runtime import Runtime
@@ -34,6 +34,7 @@ class _Call:
             return
         try:
             result = self.work()
+            disown(result)
         except BaseException as error:
             future.set_exception(error)
             del self, future  # the traceback refers to this frame

@@ -1,7 +1,8 @@
 """Runs functions that declare no access modes, for `rt.executor()` and Dask graphs.
 
 Their arguments and results stay inside an object that the runtime does not open. So arrays arrive
-as they are, writable and uncopied, which is what such code expects.
+as they are, writable and uncopied, which is what such code expects. A call must
+therefore `disown` its result itself, or without the GIL only its worker could free it.
 """
 
 from functools import lru_cache, partial
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from starloom.devices.cpu import usable_cores
 from starloom.runtime import _core
 from starloom.runtime._core import Session as Session
+from starloom.runtime._core import disown as disown
 from starloom.runtime._core import in_task as in_task
 from starloom.runtime.tasks import Task
 
