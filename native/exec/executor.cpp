@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "exec/thread_heap.hpp"
 #include "exec/wait.hpp"
 
 namespace starloom {
@@ -44,8 +45,12 @@ Executor::Executor(Host& host, Platform& platform, Policy& policy, Recorder* rec
 void Executor::start() {
     threaded_ = true;
     try {
-        for (size_t i = 0; i < workers_.size(); ++i)
-            workers_[i].thread = std::thread([this, i] { work(i); });
+        for (size_t i = 0; i < workers_.size(); ++i) {
+            workers_[i].thread = std::thread([this, i] {
+                work(i);
+                release_thread_heap();
+            });
+        }
         collector_ = std::thread([this] { collect(); });
         if (counts_.ran.size() > 1) reviewer_ = std::thread([this] { review(); });
     } catch (...) {

@@ -155,6 +155,29 @@ def test_closing_leaves_no_thread_or_file_behind():
     assert len(os.listdir("/proc/self/fd")) == before
 
 
+@linux_only
+@pytest.mark.measures_memory
+def test_closing_gives_back_the_memory_that_workers_have_freed():
+    done = run_python("""
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+        def work():
+            together.wait()
+            kept.append(np.full(2**15, 7))
+            for _ in range(2):  # glibc keeps a block once it has seen one of that size freed
+                np.ones(3 << 20)
+
+        together, kept, before = threading.Barrier(4), [], resident()
+        with sl.Runtime(4, 0, 0):
+            for _ in range(4):
+                call(work)
+        assert len(kept) == 4 and all((array == 7).all() for array in kept)
+        print(resident() - before)
+    """)
+    assert int(done.stdout) < 40 << 20  # of 96 MiB
+
+
 def blas_threads():
     return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
