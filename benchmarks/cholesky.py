@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 import starloom as sl
+import starloom.linalg.kernels  # makes the choice that blas_alone_gflops overrides
+from starloom.runtime._core import use_strips
 
 Matrix = NDArray[np.float64]
 STARPU_TILES = (512, 256, 1024, 128, 64)
@@ -21,6 +23,14 @@ STARPU_TILES = (512, 256, 1024, 128, 64)
 def starloom_gflops(a: Matrix, warm: bool = True, **options: Any) -> float:
     with sl.Runtime(WORKERS, cuda=0, opencl=0):  # as for StarPU, starting it is not timed
         return gflops(partial(sl.linalg.cholesky, **options), a, warm)
+
+
+def blas_alone_gflops(a: Matrix) -> float:
+    """On StarPU's terms: without the AVX-512 kernels that Starloom has for some CPUs."""
+    before = use_strips(False)
+    rate = starloom_gflops(a, overwrite=True)
+    use_strips(before)
+    return rate
 
 
 def dpotrf(a: Matrix, lower: bool) -> Matrix:
@@ -60,6 +70,7 @@ def main() -> None:
         "Starloom": partial(starloom_gflops, a),
         "Starloom, overwrite, tile 64": partial(starloom_gflops, a, overwrite=True, tile=64),
         "Starloom, overwrite, from idle": partial(starloom_gflops, a, warm=False, overwrite=True),
+        "Starloom, overwrite, BLAS alone": partial(blas_alone_gflops, a),
         "Starloom, overwrite": partial(starloom_gflops, a, overwrite=True),
     }
     contenders |= {f"StarPU, tile {tile}": partial(baseline, n, tile) for tile in STARPU_TILES}

@@ -231,6 +231,7 @@ void bind_kernels(nb::module_& module) {
             return kernels;
         },
         locked);
+    module.def("use_strips", use_strips);
 }
 
 }  // namespace

@@ -3,11 +3,16 @@
 #include <starloom.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <string>
 #include <vector>
 
 #include "kernels/substitution.hpp"
+
+#ifdef __x86_64__
+#include "kernels/strips.hpp"
+#endif
 
 namespace starloom {
 namespace {
@@ -32,8 +37,26 @@ struct Blas {
     }
 };
 
+std::atomic<bool> strips_in_use;
+
+// Whether strips.hpp, and not BLAS, should update c from the rows of the operands.
+template <class T, class... Operands>
+bool suits_strips(Matrix<T> c, Operands... operands) {
+    constexpr int kLeastSide = 16;
+    return strips_in_use.load(std::memory_order_relaxed) && c.row_major &&
+           (operands.row_major && ...) && std::min(c.rows, c.columns) >= kLeastSide;
+}
+
 template <class T>
 void gemm(T alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
+#ifdef __x86_64__
+    if (suits_strips(c, a, b.transposed())) {
+        return Strips<T>::multiply(alpha, a, b.transposed(), c, false);
+    }
+    if (suits_strips(c.transposed(), b.transposed(), a)) {
+        return Strips<T>::multiply(alpha, b.transposed(), a, c.transposed(), false);
+    }
+#endif
     if (c.row_major) return gemm(alpha, b.transposed(), a.transposed(), c.transposed());
     const T one = 1;
     Blas<T>::gemm(a.transposition(), b.transposition(), &c.rows, &c.columns, &a.columns, &alpha,
@@ -42,6 +65,9 @@ void gemm(T alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
 
 template <class T>
 void syrk(Matrix<T> a, Matrix<T> c) {
+#ifdef __x86_64__
+    if (suits_strips(c, a)) return Strips<T>::multiply(-1, a, a, c, true);
+#endif
     const T minus_one = -1, one = 1;
     Blas<T>::syrk(c.triangle(true), a.transposition(), &c.rows, &a.columns, &minus_one, a.data,
                   &a.leading, &one, c.data, &c.leading);
@@ -56,6 +82,11 @@ int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
 template <class T>
 void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
     const int n = t.rows;
+#ifdef __x86_64__
+    if (lower && n <= Strips<T>::kMostColumns && suits_strips(b.transposed(), t)) {
+        return Strips<T>::solve(t, b.transposed());
+    }
+#endif
     if (n > kLargestDirect) {
         const int half = first_half(n);
         // Substitution starts at the top of a lower triangle and the bottom of an upper one.
@@ -103,7 +134,7 @@ void clear_above_diagonal(Matrix<T> a) {
 
 // BLAS packs what it reads but updates its result where it lies. Rows of a tile that are a multiple
 // of the page size apart compete for the same cache sets, which costs about a tenth of the speed.
-// So with enough `work` per element, the result is updated in a padded copy.
+// So with enough `work` per element, the result is updated in a padded copy. Strips need none.
 template <class T, class Update>
 void update_in_cache_friendly_copy(Matrix<T> c, int64_t work, Update&& update) {
     constexpr int64_t kLeastWork = 128, kMostBytes = 16 << 20, kLine = 64 / sizeof(T);
@@ -137,16 +168,19 @@ void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_arr
     by_precision(c, [&]<class T>(T) {
         Matrix<T> left = Matrix<T>::of(*a).transposed(transpose_a),
                   right = Matrix<T>::of(*b).transposed(transpose_b);
-        update_in_cache_friendly_copy(
-            Matrix<T>::of(*c), left.columns / kTermsPerUnitOfWork,
-            [&](Matrix<T> result) { gemm<T>(alpha, left, right, result); });
+        auto update = [&](Matrix<T> result) { gemm<T>(alpha, left, right, result); };
+        const auto result = Matrix<T>::of(*c);
+        if (suits_strips(result, left, right.transposed())) return update(result);
+        update_in_cache_friendly_copy(result, left.columns / kTermsPerUnitOfWork, update);
     });
 }
 
 void syrk_kernel(const sl_array* a, sl_array* c) {
     by_precision(c, [&]<class T>(T) {
-        update_in_cache_friendly_copy(Matrix<T>::of(*c), a->shape[1] / 2 / kTermsPerUnitOfWork,
-                                      [&](Matrix<T> result) { syrk(Matrix<T>::of(*a), result); });
+        const auto rows = Matrix<T>::of(*a), result = Matrix<T>::of(*c);
+        auto update = [&](Matrix<T> result) { syrk(rows, result); };
+        if (suits_strips(result, rows)) return update(result);
+        update_in_cache_friendly_copy(result, rows.columns / 2 / kTermsPerUnitOfWork, update);
     });
 }
 
@@ -154,19 +188,24 @@ void syrk_kernel(const sl_array* a, sl_array* c) {
 void trsm_kernel(const sl_array* t, bool transposed, sl_array* b, bool left) {
     const bool upper = transposed == left;
     by_precision(b, [&]<class T>(T) {
-        update_in_cache_friendly_copy(Matrix<T>::of(*b), t->shape[0], [&](Matrix<T> result) {
-            trsm(Matrix<T>::of(*t).transposed(upper), result.transposed(!left), !upper);
-        });
+        const auto triangle = Matrix<T>::of(*t).transposed(upper), result = Matrix<T>::of(*b);
+        auto update = [&](Matrix<T> result) { trsm(triangle, result.transposed(!left), !upper); };
+        if (!upper && suits_strips(result.transposed(left), triangle)) return update(result);
+        update_in_cache_friendly_copy(result, triangle.rows, update);
     });
 }
 
 // One task, so that the tile is copied once and solved while it is in the cache.
 void gemm_trsm_kernel(const sl_array* a, const sl_array* b, const sl_array* t, sl_array* c) {
     by_precision(c, [&]<class T>(T) {
-        update_in_cache_friendly_copy(Matrix<T>::of(*c), t->shape[0], [&](Matrix<T> result) {
-            gemm<T>(-1, Matrix<T>::of(*a), Matrix<T>::of(*b).transposed(), result);
-            trsm(Matrix<T>::of(*t), result.transposed(), true);
-        });
+        const auto left = Matrix<T>::of(*a), right = Matrix<T>::of(*b);
+        const auto triangle = Matrix<T>::of(*t), result = Matrix<T>::of(*c);
+        auto update = [&](Matrix<T> result) {
+            gemm<T>(-1, left, right.transposed(), result);
+            trsm(triangle, result.transposed(), true);
+        };
+        if (suits_strips(result, left, right, triangle)) return update(result);
+        update_in_cache_friendly_copy(result, triangle.rows, update);
     });
 }
 
@@ -186,6 +225,18 @@ int64_t potrf_kernel(sl_array* a, int64_t first_row) {
 void use_blas(const std::function<void*(const char*)>& address_of) {
     Blas<float>::load("s", address_of);
     Blas<double>::load("d", address_of);
+#ifdef __x86_64__
+    // AMD's CPUs with AVX-512 keep BLAS until someone has measured them.
+    use_strips(__builtin_cpu_is("intel"));
+#endif
+}
+
+bool use_strips([[maybe_unused]] bool wanted) {
+#ifdef __x86_64__
+    return strips_in_use.exchange(wanted && __builtin_cpu_supports("avx512f"));
+#else
+    return false;
+#endif
 }
 
 std::span<const TileKernel> tile_kernels() {

@@ -16,6 +16,8 @@ struct TileKernel {
 
 // Looks up the Fortran routines by name ("dgemm"). Call it before any kernel runs.
 void use_blas(const std::function<void*(const char*)>& address_of);
+// Overrides the choice between strips.hpp and BLAS, on a CPU with AVX-512. Returns the old one.
+bool use_strips(bool wanted);
 std::span<const TileKernel> tile_kernels();
 
 }  // namespace starloom

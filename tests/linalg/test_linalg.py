@@ -39,6 +39,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "tile"), SIZES)
+@pytest.mark.usefixtures("either_kernels")
 def test_any_size_matches_numpy(rt, n, tile, dtype):
     a, b = positive_definite(n, dtype), random_array(n, 70, dtype=dtype)
     assert_close(sl.linalg.cholesky(a, tile), np.linalg.cholesky(a))
@@ -64,6 +65,7 @@ def test_any_layout_matches_numpy(rt, layout, tile):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.usefixtures("either_kernels")
 def test_a_power_of_two_pitch_which_takes_the_copying_path(rt, dtype, order):
     a = positive_definite(1536, dtype)
     b = random_array(1536, 512, dtype=dtype)
@@ -169,6 +171,7 @@ def test_its_own_runtime_does_not_capture_other_threads_calls():
 
 
 @pytest.mark.parametrize(("order", "dtype"), [("C", np.float64), ("F", np.float32)])
+@pytest.mark.usefixtures("either_kernels")
 def test_the_default_tiles_of_a_large_matrix_fuse_their_updates(order, dtype):
     a = np.asarray(positive_definite(1100, dtype), order=order)
     expected = np.linalg.cholesky(a)
