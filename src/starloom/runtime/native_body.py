@@ -22,6 +22,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @dataclass(frozen=True)
 class NativeBody:
+    """Compiled code that a task can run. Make one with `sl.native`."""
+
     owner: object  # keeps the code loaded
     address: int
     prototype: Prototype

@@ -1,8 +1,7 @@
 """Whatever follows a run as it goes, and the thread that feeds it the extension's records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +20,7 @@ _PERIOD_S = 0.1
 _KINDS = ("regions", "overlaps", "accesses", "tasks", "waits", "transfers", "evictions", "requests")
 
 
-@dataclass(frozen=True)
-class Observed:
+class Observed(NamedTuple):
     """An open runtime. Workers are numbered with the CPUs first, and then one for each device."""
 
     session: _core.Session

@@ -25,8 +25,10 @@ _CALIBRATION_NUMBERS = {"0": "freeze", "1": "auto", "2": "force"}
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class Options:
+    """The arguments of `Runtime`, checked."""
+
     cpus: int | None
     cuda: int | None
     opencl: int | None

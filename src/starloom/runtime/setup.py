@@ -17,8 +17,11 @@ OBJECTIVES = ("time", "energy", "edp")
 NO_LIMIT = 2**63 - 1
 
 
-@dataclass(kw_only=True)
+# Each method that a dataclass generates adds to the time that opening the first runtime takes.
+@dataclass(kw_only=True, eq=False, repr=False)
 class DeviceSetup:
+    """An accelerator, real or simulated."""
+
     kind: str
     name: str
     hardware: int  # devices with the same number share their costs; the CPUs' is 0
@@ -35,7 +38,7 @@ class DeviceSetup:
         return KINDS.index(self.kind)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Setup:
     """A *place* is 0 for the CPUs, and counts the devices from 1."""
 

@@ -26,8 +26,10 @@ Amount = float | Callable[..., float]  # a number, or a function of the argument
 Body = TypeVar("Body")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Implementation:
+    """One of a task's bodies."""
+
     label: str
     kind: str
     source: object  # what its models are keyed by

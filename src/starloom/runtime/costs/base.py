@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     flops: float | None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Way:
     """A way to run a call, and what is known of it beforehand."""
 
