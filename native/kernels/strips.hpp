@@ -1,6 +1,6 @@
 // A Cholesky's updates and solves on row-major tiles, with AVX-512.
 //
-// At that speed BLAS spends a quarter of a tile's time in waiting for the operands that it packs.
+// At that speed BLAS spends a fifth of a tile's time in waiting for the operands that it packs.
 // Here one operand is packed into panels that stay in the L2 cache. The other passes by in strips
 // of a few rows, and each strip is fetched while the one before it is multiplied.
 #pragma once
