@@ -85,7 +85,7 @@ def ranks(folder: Path) -> list[Path]:
             file.write_records("metrics", layout.packer("metrics").pack(1, 0, 0, 2.5))
             for index, time in enumerate((500, 9000)):
                 file.sync(index, time + 7 * rank, time)
-                file.track("package power", "W", time, 40.0)
+                file.track("power", "W", time, 40.0)
                 file.memory_used(1, time, 64)
             file.sent(1 - rank, 7, 64, 2000 + 2000 * rank, task=2)
             file.received(1 - rank, 7, 64, 4500 - 2600 * rank, task=4)

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 import targets
-from targets import machine, starpu_bus, store_rows
+from targets import machine, starpu_bus, store_bytes, store_rows
 from trace_samples import starloom
 
 import starloom as sl
@@ -41,6 +41,17 @@ def test_a_store_with_an_impossible_row_is_set_aside(edited, statement):
     store = edited(statement)
     with pytest.warns(StoreWarning, match="set aside"):
         (store.links(), [store.load(key) for key, *_ in store.models()])
+
+
+def test_a_store_whose_schema_claims_gigabytes_gives_a_warning(tmp_path):
+    content = bytearray(next(store_bytes.seeds(tmp_path)))
+    row = content.index(b"tablemodelsmodels")
+    content[row - 9 : row + 2] = b"\xff" * 11  # the length of the row, and its header
+    store = Store()
+    store.path.write_bytes(content)
+    with pytest.warns(StoreWarning, match="damaged|corrupt"):  # by the version of SQLite
+        assert store.models() == []
+    assert content in [file.read_bytes() for file in store.path.parent.glob("models.sqlite*")]
 
 
 def test_a_store_does_not_write_what_it_would_not_read():

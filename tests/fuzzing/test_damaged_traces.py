@@ -114,3 +114,16 @@ def test_ranks_whose_clocks_are_years_apart(tmp_path, pattern, new):
     text = re.sub(pattern, new, recording.decode(path).decode())
     path.write_bytes(recording.encode(text.encode()))
     assert "over a year from the others" in refusal("trace", "summary", tmp_path)
+
+
+@pytest.mark.parametrize(("reading", "tiny"), [(" 2.5", " 1e-315"), (" 40.0 ", " 1e-310 ")])
+def test_energy_that_is_all_but_zero_gives_no_efficiency(tmp_path, reading, tiny):
+    for path in recording.ranks(tmp_path):
+        text = recording.decode(path).decode().replace(reading, tiny)
+        text = re.sub("METR .* 2.5\n", "", text)  # which would stand in place of the power curve
+        path.write_bytes(recording.encode(text.encode()))
+    explanation = sl.trace.explain(sl.trace.load(tmp_path))
+    explanation.save(tmp_path / "report.html")
+    (on_cpu,) = (row for row in explanation.to_dict()["tasks"] if row["device"] == "cpu")
+    assert 0 < on_cpu["mean_joules"] < 1e-300
+    assert on_cpu["gflop_per_joule"] is None

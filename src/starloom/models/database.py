@@ -111,6 +111,9 @@ class Database:
             except StoreError as newer:
                 self._report(str(newer))
                 return default
+            except MemoryError:  # SQLite's answer to some damage too, but a sound file must stay
+                cause = "out of memory, which may mean that it is damaged"
+                break
             except (Damaged, sqlite3.Error, OSError, UnicodeDecodeError) as error:
                 cause = str(error)
                 code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF

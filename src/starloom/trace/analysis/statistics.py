@@ -26,7 +26,8 @@ def task_statistics(study: Study, tracks: list[Track]) -> list[dict[str, Any]]:
         if not both.any():
             return np.full(count, np.nan)
         above, below = (np.bincount(group, np.where(both, v, 0), count) for v in (top, bottom))
-        return np.asarray(above / np.where(below > 0, below, np.nan))
+        with np.errstate(over="ignore"):  # an infinite figure is reported as unknown
+            return np.asarray(above / np.where(below > 0, below, np.nan))
 
     metrics = _metrics(run)
     recorded = next((values for (_, unit), values in metrics.items() if unit == "J"), None)
