@@ -44,9 +44,9 @@ def test_a_store_with_an_impossible_row_is_set_aside(edited, statement):
 
 
 def test_a_store_whose_schema_claims_gigabytes_gives_a_warning(tmp_path):
-    content = bytearray(next(store_bytes.seeds(tmp_path)))
-    row = content.index(b"tablemodelsmodels")
-    content[row - 9 : row + 2] = b"\xff" * 11  # the length of the row, and its header
+    sound = next(store_bytes.seeds(tmp_path))
+    # A row's length and header. Some builds of SQLite leave stale copies of it too.
+    content = re.sub(b"(?s).{9}ta(?=blemodelsmodels)", b"\xff" * 11, sound)
     store = Store()
     store.path.write_bytes(content)
     with pytest.warns(StoreWarning, match="damaged|corrupt"):  # by the version of SQLite
