@@ -16,6 +16,7 @@ from support import fill, random_view, total
 
 import starloom as sl
 from starloom.runtime.checking.byte_sets import address_of, bytes_of
+from starloom.runtime.checking.company import _may_touch_data
 
 TABLE = np.zeros(4)
 UNDECLARED = "undeclared write"
@@ -263,6 +264,12 @@ def test_a_change_that_another_thread_may_have_made_is_only_a_warning(rt):
     thread.join()
     with pytest.warns(RuntimeWarning, match="can't tell whether the task wrote it"):
         rt.wait()
+
+
+def test_the_watchdog_of_pytest_is_not_taken_for_a_thread_of_the_program():
+    (watchdog,) = (t for t in threading.enumerate() if t.name.startswith("pytest_timeout"))
+    assert not _may_touch_data(watchdog)
+    assert _may_touch_data(threading.Timer(1, fill))
 
 
 def test_sets_of_bytes_equal_those_of_python():

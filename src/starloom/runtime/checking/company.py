@@ -4,8 +4,17 @@ import sys
 import threading
 import time
 
-# Their threads serve output and debuggers, and touch no data of the program's.
-_BYSTANDERS = {"starloom", "ipykernel", "IPython", "tqdm", "rich", "debugpy", "_pydevd_bundle"}
+# Their threads serve output, debuggers and test runners, and touch no data of the program's.
+_BYSTANDERS = {
+    "starloom",
+    "ipykernel",
+    "IPython",
+    "tqdm",
+    "rich",
+    "debugpy",
+    "_pydevd_bundle",
+    "pytest_timeout",
+}
 
 
 class OtherThreads:
@@ -43,7 +52,8 @@ class Activity:
 def _may_touch_data(thread: threading.Thread) -> bool:
     if type(thread).__name__ == "_DummyThread":  # a worker
         return False
-    modules = (type(thread).__module__, getattr(getattr(thread, "_target", None), "__module__", ""))
+    work = getattr(thread, "function" if isinstance(thread, threading.Timer) else "_target", None)
+    modules = (type(thread).__module__, getattr(work, "__module__", ""))
     return _BYSTANDERS.isdisjoint(str(module).partition(".")[0] for module in modules)
 
 
