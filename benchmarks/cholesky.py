@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 import starloom as sl
-import starloom.linalg.kernels  # makes the choice that blas_alone_gflops overrides
 from starloom.runtime._core import use_strips
 
 Matrix = NDArray[np.float64]

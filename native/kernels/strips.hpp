@@ -6,10 +6,10 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "kernels/avx512.hpp"
 #include "kernels/matrix.hpp"
+#include "kernels/scratch.hpp"
 
 namespace starloom {
 
@@ -81,10 +81,8 @@ class Strips : Avx512<T> {
     class Panels {
       public:
         [[STARLOOM_AVX512]] Panels(Matrix<T> b, bool lower_only) : depth_(padded(b.columns)) {
-            thread_local std::vector<T> storage;
-            storage.resize(std::max<size_t>(storage.size(), (b.rows + kWidth) * depth_ + kLanes));
-            const auto slack = -reinterpret_cast<uintptr_t>(storage.data()) % 64 / sizeof(T);
-            data_ = reinterpret_cast<Vector*>(storage.data() + slack);
+            thread_local Scratch<T> scratch;
+            data_ = reinterpret_cast<Vector*>(scratch.at_least((b.rows + kWidth) * depth_));
             for (int j = 0; j < b.rows; j += kLanes) {
                 const int rows = std::min(kLanes, b.rows - j);
                 const int columns = lower_only ? j + rows : b.columns;

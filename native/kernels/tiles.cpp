@@ -6,8 +6,8 @@
 #include <atomic>
 #include <cmath>
 #include <string>
-#include <vector>
 
+#include "kernels/scratch.hpp"
 #include "kernels/substitution.hpp"
 
 #ifdef __x86_64__
@@ -37,7 +37,19 @@ struct Blas {
     }
 };
 
-std::atomic<bool> strips_in_use;
+#ifdef __x86_64__
+bool can_run_strips() {
+    __builtin_cpu_init();  // this runs while the library loads
+    return __builtin_cpu_supports("avx512f");
+}
+
+// AMD's CPUs with AVX-512 keep BLAS until someone has measured them.
+std::atomic<bool> strips_in_use = can_run_strips() && __builtin_cpu_is("intel");
+#else
+bool can_run_strips() { return false; }
+
+std::atomic<bool> strips_in_use = false;
+#endif
 
 // Whether strips.hpp, and not BLAS, should update c from the rows of the operands.
 template <class T, class... Operands>
@@ -145,9 +157,8 @@ void update_in_cache_friendly_copy(Matrix<T> c, int64_t work, Update&& update) {
     const bool conflicts = c.leading * sizeof(T) % 2048 == 0;
     if (!conflicts || work < kLeastWork || bytes > kMostBytes) return update(c);
 
-    thread_local std::vector<T> storage;
-    storage.resize(std::max<size_t>(storage.size(), lines * leading + kLine));
-    T* aligned = storage.data() + -reinterpret_cast<uintptr_t>(storage.data()) % 64 / sizeof(T);
+    thread_local Scratch<T> scratch;
+    T* aligned = scratch.at_least(lines * leading);
     for (int64_t i = 0; i < lines; ++i)
         std::copy_n(c.data + i * c.leading, length, aligned + i * leading);
     update(Matrix<T>{aligned, c.rows, c.columns, static_cast<int>(leading), c.row_major});
@@ -225,19 +236,9 @@ int64_t potrf_kernel(sl_array* a, int64_t first_row) {
 void use_blas(const std::function<void*(const char*)>& address_of) {
     Blas<float>::load("s", address_of);
     Blas<double>::load("d", address_of);
-#ifdef __x86_64__
-    // AMD's CPUs with AVX-512 keep BLAS until someone has measured them.
-    use_strips(__builtin_cpu_is("intel"));
-#endif
 }
 
-bool use_strips([[maybe_unused]] bool wanted) {
-#ifdef __x86_64__
-    return strips_in_use.exchange(wanted && __builtin_cpu_supports("avx512f"));
-#else
-    return false;
-#endif
-}
+bool use_strips(bool wanted) { return strips_in_use.exchange(wanted && can_run_strips()); }
 
 std::span<const TileKernel> tile_kernels() {
     static const TileKernel kernels[] = {

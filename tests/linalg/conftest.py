@@ -1,6 +1,5 @@
 import pytest
 
-import starloom.linalg.kernels  # noqa: F401  (it makes the choice that the fixture overrides)
 from starloom.runtime._core import use_strips
 
 
