@@ -46,6 +46,7 @@ class Device(ABC):
     used_by_default: bool
     domain: object
     largest_buffer: int
+    refused_dtypes: str = ""  # NumPy's characters for the types that it can't compute with
 
     @abstractmethod
     def open(self) -> int:

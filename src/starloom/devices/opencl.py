@@ -33,6 +33,7 @@ class OpenCLDevice(Device):
         self.name = device.name.strip()
         self.used_by_default = not device.type & cl.device_type.CPU
         self.largest_buffer = device.max_mem_alloc_size
+        self.refused_dtypes = "" if _has_double_precision(device) else "dD"
         self.details = {
             "platform": device.platform.name,
             "vendor": device.vendor,
@@ -127,6 +128,11 @@ class OpenCLDevice(Device):
 
     def write(self, array: DeviceArray, values: NDArray[Any]) -> None:
         array.set(values, self.queue)
+
+
+def _has_double_precision(device: Any) -> bool:
+    """It is optional in every version of OpenCL. Apple's GPUs and many of Intel's lack it."""
+    return not {"cl_khr_fp64", "cl_amd_fp64"}.isdisjoint(device.extensions.split())
 
 
 def _pci_address(device: Any) -> str | None:

@@ -109,6 +109,7 @@ class Assembly:
                     direct=[None, *(links.direct(device, other) for other in devices)],
                     capacity=worker.capacity,
                     largest_buffer=device.largest_buffer,
+                    refused_dtypes=device.refused_dtypes,
                     launch_s=_LAUNCH_S,
                     worker=worker,
                 )

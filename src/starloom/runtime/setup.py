@@ -30,6 +30,7 @@ class DeviceSetup:
     direct: "Sequence[Link | None]"  # to each place
     capacity: int
     largest_buffer: int = NO_LIMIT
+    refused_dtypes: str = ""  # NumPy's characters for the types that it can't compute with
     launch_s: float = 0.0
     worker: "DeviceWorker | None" = None
 
