@@ -20,6 +20,7 @@ from device_tasks import (
 from support import Gate, total
 
 import starloom as sl
+from starloom.runtime import _core
 
 
 @pytest.fixture
@@ -84,18 +85,84 @@ def test_acquire_for_reading_keeps_the_device_copy(kind):
     assert x[0] == 21
 
 
-def test_out_is_not_uploaded_and_dropped_data_is_not_downloaded(kind):
+@pytest.mark.xfail(reason="the extension does not yet say which views are fresh", strict=True)
+def test_empty_data_is_not_uploaded(kind):
+    seed, scratch = counting(1), sl.empty(1000, np.uint64)
+    with runtime_with(kind) as rt:
+        overwrite.options(on=kind)(seed, scratch, 0, 5).exception()
+        moved = rt.stats().bytes_moved
+    assert moved == seed.nbytes
+
+
+def test_dropped_data_is_not_downloaded(kind):
     seed, kept = counting(1), counting(100)
     with runtime_with(kind) as rt:
         scratch = sl.empty(1000, np.uint64)
         overwrite.options(on=kind)(seed, scratch, 0, 5)
-        overwrite.options(on=kind)(scratch, kept, 0, 0).result()
+        overwrite.options(on=kind)(scratch, kept, 0, 0).exception()
+        uploaded = rt.stats().bytes_moved
         reference = weakref.ref(scratch._array)
         del scratch
         rt.drain()
         assert reference() is None
-    assert rt.stats().bytes_moved == seed.nbytes + kept.nbytes
+    assert rt.stats().bytes_moved == uploaded + kept.nbytes
     assert np.array_equal(kept, 5 * (2 * counting(100) + 1))
+
+
+def first_half(x):
+    x[: x.size // 2].fill(np.uint64(99))
+
+
+@pytest.mark.parametrize("earlier", ["cpu", "device", "device, in parts", "device, read"])
+@pytest.mark.parametrize("place", ["cpu", "device", "acquire"])
+def test_what_an_out_leaves_unwritten_keeps_its_values(kind, earlier, place):
+    x = counting(8)
+    with runtime_with(kind, min(require(kind), 2)) as rt:
+        for part in (x[:5], x[5:]) if "parts" in earlier else (x,):
+            bump.options(on="cpu" if "cpu" in earlier or "read" in earlier else kind)(part)
+        if "read" in earlier:
+            sl.task(lambda x: None, on=kind)(x)
+        if place == "acquire":
+            with rt.acquire(x, sl.Out) as array:
+                first_half(array)
+        else:
+            sl.task(first_half, on="cpu" if place == "cpu" else kind, modes={"x": sl.Out})(x)
+    assert list(x) == [99] * 4 + [5, 6, 7, 8]
+
+
+def test_a_fresh_view_moves_nothing(kind):
+    x = counting(8)
+    with runtime_with(kind) as rt:
+        coherence, [memory] = rt._offload._coherence, rt._offload._memories
+        with coherence.lock:
+            [replica] = coherence.place(memory, [(_core.view_key(x), x, False, True, True)])
+            coherence.release(memory, replica, None, wrote=True)
+        rt._offload.fetch(x, False, True, True)
+    assert rt.stats().bytes_moved == 0
+
+
+def test_showing_an_array_hands_it_to_the_host(kind):
+    x, other = counting(8), counting(8)
+    with runtime_with(kind) as rt:
+        bump.options(on=kind)(other)
+        bump.options(on=kind)(x).result()
+        rt._offload.show([x[2:4]])
+        assert list(x) == list(counting(8) + 1)
+        x[0] = 50
+        assert identity.options(on=kind)(x).result()[0] == 50
+    assert other[0] == 1
+
+
+def test_showing_an_array_loses_no_update_of_later_tasks(kind):
+    x = counting(8)
+    with runtime_with(kind, min(require(kind), 2)) as rt:
+        places = ["cpu" if step % 500 == 499 else kind for step in range(3000)]
+        futures = [bump.options(on=place)(x) for place in places]
+        for step in range(0, 3000, 10):
+            futures[step]._wait()
+            rt._offload.show([x])
+            assert x[0] > step
+    assert list(x) == list(counting(8) + 3000)
 
 
 def test_a_new_array_at_a_freed_address_is_not_mistaken_for_the_old(kind):

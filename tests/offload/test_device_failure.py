@@ -137,6 +137,40 @@ def test_data_whose_only_copy_is_lost_is_reported(kind, faulty, read):
     assert list(x) == [3] * 8
 
 
+@pytest.mark.parametrize("place", ["cpu", "device"])
+@pytest.mark.parametrize("lost_in", ["a launch", "a download"])
+def test_an_out_repairs_lost_data_and_showing_it_does_not(kind, faulty, place, lost_in):
+    x, seed = counting(8), counting(1)
+    with runtime_with(kind) as rt:
+        device = faulty(rt)
+        bump.options(on=kind)(x).exception()
+        device.broken = True
+        if lost_in == "a launch":
+            assert bump.options(on=kind)(x).exception()
+        for _ in range(2):
+            with pytest.raises(sl.DataLostError):
+                rt._offload.show([x])
+            device.broken = False
+        overwrite.options(on="cpu" if place == "cpu" else kind)(seed, x, 0, 7).result()
+    assert list(x) == [7] * 8
+
+
+def test_an_out_whose_values_fail_to_arrive_fails(kind, monkeypatch):
+    x = counting(8)
+    with runtime_with(kind) as rt:
+        device = rt._devices[0]
+        wait = device.wait
+
+        def uploads_fail(event):
+            wait(event)
+            assert "uploads" not in threading.current_thread().name, "no upload"
+
+        monkeypatch.setattr(device, "wait", uploads_fail)
+        sl.task(lambda x: None, on=kind, modes={"x": sl.Out})(x)
+        with pytest.raises(sl.DeviceError, match="no upload"):
+            rt.wait()
+
+
 def test_a_failed_upload_fails_its_task_and_is_tried_again_for_the_next(kind, faulty):
     x = counting(8)
     with runtime_with(kind) as rt:

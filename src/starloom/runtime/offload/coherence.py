@@ -2,16 +2,20 @@
 
 The engine has already ordered conflicting tasks by the time that they get here. What is left is to
 order the steps on the devices in the same way, by events wherever possible.
+
+The program's own thread comes in only through shielded methods, so Ctrl-C can end a wait for a
+step, but can't leave a change half made.
 """
 
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from numpy.typing import NDArray
 
+from starloom._signals import interruptible, shielded
 from starloom.runtime import _core
 from starloom.runtime.errors import DataLostError
 from starloom.runtime.offload.memory import Memory
@@ -19,8 +23,10 @@ from starloom.runtime.offload.replicas import Datum, Replica, unfinished
 from starloom.runtime.offload.steps import Launch, Step
 from starloom.runtime.offload.transfers import Transfers
 
-# A view's key, the view, whether it is read, and whether it is written.
-Wanted = tuple[object, NDArray[Any], bool, bool]
+# A view's key, the view, whether it is read, whether it is written, and whether it is fresh.
+# A view that is not read still needs its values, since the body may leave some of them as they
+# are; but their loss is no error. A fresh view has never been written, so it has none.
+Wanted = tuple[object, NDArray[Any], bool, bool] | tuple[object, NDArray[Any], bool, bool, bool]
 
 
 class Coherence:
@@ -34,7 +40,11 @@ class Coherence:
         self._evicted = evicted
         self._by_key: dict[object, Datum] = {}
         self._by_number: dict[int, Datum] = {}
-        self._lingering: set[Datum] = set()  # with no replica, but perhaps with unfinished steps
+        # The data that a device has written, again. Only these concern a reader.
+        self._written = _core.Directory()
+        self._by_written_number: dict[int, Datum] = {}
+        # With no replica, but perhaps with unfinished steps. Oldest first.
+        self._lingering: OrderedDict[Datum, None] = OrderedDict()
         # An array can be freed on any thread at any moment, so that only leaves a message here.
         # Messages are read before any lookup, since the address may be in use again.
         self._freed: deque[Datum] = deque()
@@ -46,10 +56,10 @@ class Coherence:
         if self._freed:
             self._forget_freed()
         replicas = []
-        for key, _, _, _ in wanted:
-            datum = self._by_key.get(key)
+        for want in wanted:
+            datum = self._by_key.get(want[0])
             replica = datum.replicas.get(memory) if datum else None
-            if replica is None or (replica.source and replica.source.error):
+            if replica is None or replica.is_spoilt(want[2]):
                 return self._place_missing(memory, wanted)
             replicas.append(replica)
         for replica in replicas:
@@ -64,6 +74,8 @@ class Coherence:
         if launch is not None:
             datum.launches[memory] = replica.last_launch = launch
         if wrote:
+            if datum.written_number is None:
+                self._note_written(datum)
             if len(datum.replicas) != 1 or datum.neighbours or memory not in datum.replicas:
                 self._make_sole(memory, replica)
             datum.dirty = True
@@ -71,36 +83,40 @@ class Coherence:
             datum.producer = replica.source = launch
         if datum.replicas.get(memory) is replica:
             memory.replicas.move_to_end(replica)
-        elif replica.buffer is not None:  # an Out that was never written
+        elif replica.buffer is not None:  # fresh, and never written
             memory.recycle(replica)
-            self._lingering.add(datum)
+            self._lingering[datum] = None
 
     def _place_missing(self, memory: Memory, wanted: list[Wanted]) -> list[Replica]:
         self._forget_spent()
-        data = [self._datum(key, array) for key, array, _, _ in wanted]
-        read = {datum for datum, (_, _, reads, _) in zip(data, wanted, strict=True) if reads}
+        data = [self._datum(want[0], want[1]) for want in wanted]
+        read = {datum for datum, want in zip(data, wanted, strict=True) if want[2]}
+        fresh = {datum for datum, want in zip(data, wanted, strict=True) if any(want[4:])}
         placed: dict[Datum, Replica] = {}
         for datum in data:
             datum.users += 1
             replica = datum.replicas.get(memory)
-            if replica is not None and replica.source and replica.source.error:
+            if replica is not None and datum not in placed and replica.is_spoilt(datum in read):
                 self._drop(memory, replica)
             elif replica is not None:  # before any allocation, which could evict it
                 replica.used = True
+                memory.replicas.move_to_end(replica)
                 placed[datum] = replica
         try:
             for datum in data:
                 if datum not in placed:
                     placed[datum] = self._new_replica(memory, datum)
-                    if datum in read:
-                        self._fill(memory, placed[datum])
+                    if datum in read or datum not in fresh:
+                        self._fill(memory, placed[datum], datum in read)
+            while memory.has_too_many_views() and self._evict(memory):
+                pass
         except BaseException:
             for datum in data:
                 if datum in placed:
                     self.release(memory, placed[datum], None, wrote=False)
                 else:
                     datum.users -= 1
-                    self._lingering.add(datum)
+                    self._lingering[datum] = None
             raise
         return [placed[datum] for datum in data]
 
@@ -118,33 +134,38 @@ class Coherence:
         replica.used = True
         return replica
 
-    def _fill(self, memory: Memory, replica: Replica) -> None:
+    def _fill(self, memory: Memory, replica: Replica, reads: bool) -> None:
         datum = replica.datum
         related = (datum, *datum.neighbours)
-        if loss := next(filter(None, map(Datum.loss, related)), None):
+        if reads and (loss := next(filter(None, map(Datum.loss, related)), None)):
             raise loss
         for other, source in datum.replicas.items():
-            if memory.device.reaches(other.device) and not (source.source and source.source.error):
+            if memory.device.reaches(other.device) and not source.is_spoilt(reads):
                 other.streak.forget()
-                step = self.transfers.copy_across(memory, replica, other, source)
+                step = self.transfers.copy_across(memory, replica, other, source, reads)
                 source.readers = [*unfinished(source.readers), step]
                 break
         else:
             self._write_back(datum)
             downloads = [other.producer for other in related if other.producer]
-            step = self.transfers.upload(memory, replica, replica.blockers, downloads)
+            step = self.transfers.upload(memory, replica, downloads, reads)
             datum.copies = [*unfinished(datum.copies), step]
         replica.source, replica.blockers = step, [step]
-        datum.replicas[memory] = replica
-        memory.replicas[replica] = None
+        memory.keep(replica)
+
+    def _note_written(self, datum: Datum) -> None:
+        array = datum.host.items(datum.host.live_owner())
+        datum.written_number = self._written.add(array)
+        self._by_written_number[datum.written_number] = datum
+        datum.link([other for other in self._overlapping([array]) if other is not datum])
 
     def _make_sole(self, memory: Memory, replica: Replica) -> None:
         for datum in (replica.datum, *replica.datum.neighbours):
             for other, stale in list(datum.replicas.items()):
                 if stale is not replica:
                     self._drop(other, stale)
-        replica.datum.replicas[memory] = replica
-        memory.replicas[replica] = None
+        memory.keep(replica)
+        self._forget_spent()
 
     def _evict(self, memory: Memory) -> bool:
         victim = memory.victim(lambda replica: self._is_needed(replica.datum.number))
@@ -164,13 +185,32 @@ class Coherence:
 
     # The host side.
 
-    def fetch(self, array: NDArray[Any], reads: bool, writes: bool) -> None:
-        """Let a CPU task or `acquire` use the array."""
-        overwritten = None if reads else _core.view_key(array)
-        loss = self._to_host(lambda: self._overlapping([array]), writes, overwritten)
+    @shielded
+    def fetch(self, array: NDArray[Any], reads: bool, writes: bool, fresh: bool = False) -> None:
+        """Let a CPU task or `acquire` use the array. The flags are those of `Wanted`."""
+        if writes:
+            key = None if reads else _core.view_key(array)
+            if fresh:
+                self._forget_value(key)
+            loss = self._to_host(lambda: self._overlapping([array]), exclusive=True)
+            if loss and not reads:
+                self._forget_value(key)
+        else:
+            loss = self._to_host(lambda: self._written_overlapping(array), exclusive=False)
         if loss and reads:
             raise loss
 
+    @shielded
+    def show(self, arrays: list[NDArray[Any]]) -> None:
+        """Give the host the only copy of arrays that a finished task wrote. Raises if one is lost.
+
+        Later tasks may be using them. A replica that is in a launch stays, and if that launch
+        writes it, the datum becomes dirty again afterwards.
+        """
+        if loss := self._to_host(lambda: self._overlapping(arrays), exclusive=True):
+            raise loss
+
+    @shielded
     def settle(self, arrays: list[NDArray[Any]] | None, hand_back: bool) -> DataLostError | None:
         """Wait for all steps on these arrays, or on any, and report a loss.
 
@@ -180,8 +220,9 @@ class Coherence:
         def data() -> list[Datum]:
             return list(self._by_key.values()) if arrays is None else self._overlapping(arrays)
 
-        return self._to_host(data, hand_back, None, hand_back)
+        return self._to_host(data, hand_back, hand_back)
 
+    @shielded
     def forget_clean(self, arrays: list[NDArray[Any]]) -> None:
         """Drop the replicas that the host also has, so that changes there are seen."""
         with self.lock:
@@ -189,20 +230,19 @@ class Coherence:
                 if not datum.dirty:
                     self._drop_all(datum)
 
+    def _forget_value(self, key: object) -> None:
+        with self.lock:
+            if datum := self._by_key.get(key):
+                datum.dirty, datum.producer = False, None
+
     def _to_host(
-        self,
-        find: Callable[[], list[Datum]],
-        exclusive: bool,
-        overwritten: object,
-        handing_back: bool = False,
+        self, find: Callable[[], list[Datum]], exclusive: bool, handing_back: bool = False
     ) -> DataLostError | None:
         steps: list[Step] = []
         with self.lock:
             self._forget_freed()
             data = find()
             for datum in data:
-                if datum.key == overwritten:
-                    datum.dirty, datum.producer = False, None
                 self._write_back(datum)
                 steps += [datum.producer] if datum.producer else []
                 if exclusive:
@@ -210,18 +250,21 @@ class Coherence:
                     self._drop_all(datum)
                 if handing_back:
                     steps += datum.launches.values()
-        for step in steps:  # without the lock, so that devices go on meanwhile
-            step.wait()
+        for step in unfinished(steps):  # without the lock, so that devices go on meanwhile
+            interruptible(step.wait)()
         with self.lock:
             losses = [loss for datum in data if (loss := datum.loss())]
             for datum in data:
                 if handing_back and datum.loss():
                     datum.dirty, datum.producer = False, None
+                if datum.is_spent():
+                    self._forget(datum)
             self._forget_spent()
         return losses[0] if losses else None
 
     # Both sides.
 
+    @shielded
     def count_bytes(self, nbytes: int) -> None:
         """For a copy that was made outside `transfers`."""
         with self.lock:
@@ -248,17 +291,17 @@ class Coherence:
     def _datum(self, key: object, array: NDArray[Any]) -> Datum:
         if key in self._by_key:
             return self._by_key[key]
-        neighbours = self._overlapping([array])
         datum = Datum(key, self.directory.add(array), array, self._note_freed)
         self._by_key[key] = self._by_number[datum.number] = datum
-        datum.neighbours.update(neighbours)
-        for neighbour in neighbours:
-            neighbour.neighbours.add(datum)
+        datum.link(self._written_overlapping(array))
         return datum
 
     def _overlapping(self, arrays: Iterable[NDArray[Any]]) -> list[Datum]:
         numbers = {number for array in arrays for number in self.directory.overlapping(array)}
         return [self._by_number[number] for number in sorted(numbers)]
+
+    def _written_overlapping(self, array: NDArray[Any]) -> list[Datum]:
+        return [self._by_written_number[n] for n in sorted(self._written.overlapping(array))]
 
     def _drop(self, memory: Memory, replica: Replica) -> None:
         datum = replica.datum
@@ -268,7 +311,7 @@ class Coherence:
         del datum.replicas[memory]
         memory.recycle(replica)
         if not datum.replicas:
-            self._lingering.add(datum)
+            self._lingering[datum] = None
 
     def _drop_all(self, datum: Datum) -> None:
         for memory, replica in list(datum.replicas.items()):
@@ -288,18 +331,24 @@ class Coherence:
             self._forget(datum)
 
     def _forget_spent(self) -> None:
-        for datum in list(self._lingering):
-            if datum.replicas:
-                self._lingering.remove(datum)
-            elif datum.is_spent():
+        """Steps end roughly in order, so this stops at the first datum that has to stay."""
+        while self._lingering:
+            datum, _ = self._lingering.popitem(last=False)
+            if datum.is_spent():
                 self._forget(datum)
+            elif not datum.replicas:
+                self._lingering[datum] = None
+                return
 
     def _forget(self, datum: Datum) -> None:
-        self._lingering.discard(datum)
+        self._lingering.pop(datum, None)
         if self._by_number.pop(datum.number, None) is None:
             return
         del self._by_key[datum.key]
         self.directory.remove(datum.number)
+        if datum.written_number is not None:
+            del self._by_written_number[datum.written_number]
+            self._written.remove(datum.written_number)
         datum.host.owner = lambda: None
         for neighbour in datum.neighbours:
             neighbour.neighbours.remove(datum)

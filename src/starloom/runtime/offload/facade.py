@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from starloom._signals import shielded
 from starloom.devices.base import Device
 from starloom.runtime import _core
 from starloom.runtime.errors import DataLostError
@@ -39,6 +40,7 @@ class Offload:
         self.final_loss: DataLostError | None = None
         self.directory = self._coherence.directory
         self.fetch = self._coherence.fetch
+        self.show = self._coherence.show
         self.count_bytes = self._coherence.count_bytes
         self.forget_clean = self._coherence.forget_clean
         self.workers = [
@@ -63,6 +65,7 @@ class Offload:
         if loss := self._coherence.settle(on_host, hand_back):
             raise loss
 
+    @shielded
     def bring_all_home(self) -> None:
         """The last step before the runtime closes, which a loss must not prevent."""
         self.final_loss = self._coherence.settle(None, hand_back=True) or self.final_loss

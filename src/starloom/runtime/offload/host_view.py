@@ -48,8 +48,15 @@ class HostView:
         # The end of an array that only borrows its memory says nothing about that memory.
         self.owner: Callable[[], NDArray[Any] | None]
         self.owner = weakref.ref(owner, when_freed) if owner.flags.owndata else lambda: owner
+        self.owner_id, self.owner_nbytes = id(owner), owner.nbytes
+        self.is_borrowed = not owner.flags.owndata
         self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
         self._address, self._strides = array.ctypes.data, array.strides
+
+    def live_owner(self) -> NDArray[Any]:
+        owner = self.owner()
+        assert owner is not None, "the task that is being launched holds it"
+        return owner
 
     def items(self, owner: NDArray[Any]) -> NDArray[Any]:
         return array_at(self._address, self.shape, self._strides, self.dtype, owner)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from starloom._signals import shielded
 from starloom.devices.base import Buffer, DeviceArray
 from starloom.runtime.errors import DataLostError
 from starloom.runtime.offload.host_view import HostView
@@ -30,7 +31,9 @@ class Datum:
     ) -> None:
         self.key = key
         self.number = number  # in the directory
-        self.host = HostView(array, lambda _: when_freed(self))
+        self.written_number: int | None = None  # in that of written data, once it is among them
+        self.host = HostView(array, shielded(lambda _: when_freed(self)))
+        # The data that overlap it. Two that were only ever read don't concern each other.
         self.neighbours: set[Datum] = set()
         self.replicas: dict[Memory, Replica] = {}
         self.dirty = False
@@ -38,6 +41,11 @@ class Datum:
         self.producer: Step | None = None  # the launch or download that makes its latest value
         self.copies: list[Step] = []  # to or from its host memory, perhaps unfinished
         self.launches: dict[Memory, Launch] = {}  # the latest on each device
+
+    def link(self, neighbours: list["Datum"]) -> None:
+        self.neighbours.update(neighbours)
+        for neighbour in neighbours:
+            neighbour.neighbours.add(self)
 
     def loss(self) -> DataLostError | None:
         error = self.producer and self.producer.passed_on()
@@ -71,6 +79,25 @@ class Replica:
         self.readers: list[Step] = []  # copies from it, which the next write must follow
         self.last_launch: Launch | None = None
         self.used = False  # by the task that is being launched
+
+    def is_spoilt(self, reads: bool) -> bool:
+        """Whether its contents are known to be bad."""
+        source = self.source
+        if source is None:
+            return False
+        # A copy also fails if its input is lost. An Out must survive that, so it has to know now.
+        if not reads and source.needs and not isinstance(source, Launch):
+            source.wait()
+        return source.error is not None
+
+    def needs(self, reads: bool) -> list[Step]:
+        """The steps whose failure is also that of a user of its contents.
+
+        A failed launch has lost the values, which an Out repairs. After a failed copy they still
+        exist elsewhere, and an Out would replace those that it leaves unwritten with rubbish.
+        """
+        source = self.source
+        return [source] if source and (reads or not isinstance(source, Launch)) else []
 
     def unfinished_uses(self) -> list[Step]:
         launches: list[Step] = [self.last_launch] if self.last_launch else []

@@ -108,7 +108,8 @@ class Watcher:
         self._starting = starting
         self._finished = finished
         self._steps: deque[Step] = deque()
-        self._progress = threading.Condition()
+        # A lock for each sleeping thread. With a Condition, Ctrl-C could leave its lock held.
+        self._sleepers: deque[threading.Lock] = deque()
         self._more = threading.Event()
         self._stopping = False
         self._last_end_ns = 0
@@ -131,8 +132,12 @@ class Watcher:
         return step
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
-        with self._progress:
-            self._progress.wait_for(condition)
+        while not condition():
+            sleeper = threading.Lock()
+            sleeper.acquire()
+            self._sleepers.append(sleeper)
+            if not condition():  # any change from now on is followed by a wake-up
+                sleeper.acquire()
 
     def stop(self) -> None:
         self._stopping = True
@@ -188,9 +193,9 @@ class Watcher:
         self._finished(steps)
         for step in steps:
             step.done = True
-            step.event = step.on_host = step.held = None
-        with self._progress:
-            self._progress.notify_all()
+            step.event = step.on_host = step.held = step.report = None
+        for _ in range(len(self._sleepers)):
+            self._sleepers.popleft().release()
 
     def _driver_error(self, failure: BaseException | None) -> DeviceError:
         """A new one for each step: one event may cover several, and any of them may be at fault."""

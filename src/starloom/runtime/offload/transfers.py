@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom._signals import shielded
 from starloom.devices.base import Device, Rows
 from starloom.runtime.offload.host_view import HostView
 from starloom.runtime.offload.memory import Memory
@@ -29,25 +30,26 @@ class Transfers:
     def __init__(self) -> None:
         self.bytes_moved = 0
         self.for_task = 0  # the latest to ask for its data, for the trace
-        self._pinned: dict[int, Any] = {}  # by the owner's id: its finalizer
+        # By the owner's id: its device, its address, and a reference that unpins it when it ends.
+        self._pinned: dict[int, tuple[Device, int, object]] = {}
         self._staging: dict[tuple[Device, int], deque[NDArray[np.uint8]]] = {}
 
-    def upload(
-        self, memory: Memory, replica: Replica, after: list[Step], needs: list[Step]
-    ) -> Step:
-        """`needs` are the downloads that the host memory is waiting for."""
+    def upload(self, memory: Memory, replica: Replica, downloads: list[Step], reads: bool) -> Step:
+        """The host memory is waiting for `downloads`, whose failure concerns only a reader."""
         device, host = memory.device, replica.datum.host
-        owner = host.owner()
-        assert owner is not None, "the task that is being launched holds it"
+        owner = host.live_owner()
         rows = self._direct_rows(device, host, owner)
         held: object = owner
         if rows is None:
-            for step in needs:
+            for step in downloads:
                 step.wait()
             rows, items, held = self._stage(device, host)
             items[...] = host.items(owner)
-        event = device.upload(replica.buffer, rows, events_to_follow(after + needs, device))
-        return self._started(Step(memory.uploads, event, needs), host.nbytes, held, None, memory)
+        after = events_to_follow(replica.blockers + downloads, device)
+        step = Step(
+            memory.uploads, device.upload(replica.buffer, rows, after), downloads if reads else ()
+        )
+        return self._started(step, host.nbytes, held, None, memory)
 
     def download(self, memory: Memory, replica: Replica, after: list[Step]) -> Step | None:
         """None if the host array is gone."""
@@ -70,16 +72,18 @@ class Transfers:
         step.on_host = unpack
         return self._started(step, host.nbytes, held, memory, None)
 
-    def copy_across(self, memory: Memory, replica: Replica, other: Memory, source: Replica) -> Step:
+    def copy_across(
+        self, memory: Memory, replica: Replica, other: Memory, source: Replica, reads: bool
+    ) -> Step:
         device, nbytes = memory.device, replica.datum.host.nbytes
-        needs = [source.source] if source.source else []
-        after = events_to_follow(replica.blockers + needs, device)
+        after = events_to_follow(replica.blockers + source.needs(reads=True), device)
         event = device.copy_from(replica.buffer, other.device, source.buffer, nbytes, after)
-        return self._started(Step(memory.uploads, event, needs), nbytes, None, other, memory)
+        step = Step(memory.uploads, event, source.needs(reads))
+        return self._started(step, nbytes, None, other, memory)
 
     def close(self) -> None:
-        while self._pinned:
-            self._pinned.popitem()[1]()
+        for owner_id in list(self._pinned):
+            self._unpin(owner_id)
         self._staging.clear()
 
     def _started(
@@ -105,14 +109,15 @@ class Transfers:
         worthwhile = owner.flags.owndata and _SMALLEST_PINNED < owner.nbytes <= 1024 * host.nbytes
         if not (worthwhile and device.pin(owner.ctypes.data, owner.nbytes)):
             return None
-        self._pinned[id(owner)] = weakref.finalize(
-            owner, self._unpin, device, id(owner), owner.ctypes.data
-        )
+        owner_id = id(owner)
+        reference = weakref.ref(owner, shielded(lambda _: self._unpin(owner_id)))
+        self._pinned[owner_id] = device, owner.ctypes.data, reference
         return rows
 
-    def _unpin(self, device: Device, owner_id: int, address: int) -> None:
-        self._pinned.pop(owner_id, None)
-        device.unpin(address)
+    def _unpin(self, owner_id: int) -> None:
+        if pinned := self._pinned.pop(owner_id, None):
+            device, address, _ = pinned
+            device.unpin(address)
 
     def _stage(self, device: Device, host: HostView) -> tuple[Rows, NDArray[Any], "_Loan"]:
         size = max(1 << (host.nbytes - 1).bit_length(), 4096)

@@ -93,9 +93,9 @@ class DeviceWorker:
             placed = iter(replicas)
             arrays += [
                 next(placed).array
-                if array.nbytes
-                else self.device.array(None, array.shape, array.dtype)
-                for _, array, _, _ in everything
+                if want[1].nbytes
+                else self.device.array(None, want[1].shape, want[1].dtype)
+                for want in everything
             ]
             if self._hook and (around := self._hook(self.device, task, entry)) is not None:
                 wrapper = ExitStack()
@@ -134,7 +134,7 @@ class DeviceWorker:
     def _record(self, staged: Staged, token: int) -> None:
         _, wanted, replicas, start, _, _ = staged
         uses = list(zip(replicas, wanted, strict=True))
-        needs = [replica.source for replica, (_, _, reads, _) in uses if reads and replica.source]
+        needs = [step for replica, want in uses for step in replica.needs(want[2])]
         is_short = start is None and token != 0
         with self._coherence.lock:
             launch = self._latest
@@ -143,12 +143,12 @@ class DeviceWorker:
                 launch = self._new_launch(staged, needs, token)
                 if is_short:
                     self._open_streak(launch)
-            for replica, (_, _, _, writes) in uses:
-                # A body that raised may have changed an array, but can't have filled a new one.
-                wrote = writes and (token != 0 or replica.source is not None)
+            for replica, want in uses:
+                # A body that raised may have changed an array, but can't have filled a fresh one.
+                wrote = want[3] and (token != 0 or replica.source is not None)
                 self._coherence.release(self._memory, replica, launch, wrote)
-            for replica, (_, host, _, writes) in uses if is_short else ():
-                self.streak.offer(host, replica.array, replica, writes)
+            for replica, want in uses if is_short else ():
+                self.streak.offer(want[1], replica.array, replica, want[3])
             if is_new:
                 self._watcher.add(launch)
 
@@ -172,8 +172,8 @@ class DeviceWorker:
 
     def _follow_blockers(self, replicas: list[Replica], wanted: list[Wanted]) -> None:
         blockers: list[Step] = []
-        for replica, (_, _, _, writes) in zip(replicas, wanted, strict=True):
-            blockers += replica.blockers + replica.readers if writes else replica.blockers
+        for replica, want in zip(replicas, wanted, strict=True):
+            blockers += replica.blockers + replica.readers if want[3] else replica.blockers
         if not blockers:
             return
         others = [step for step in blockers if step.watcher is not self._watcher]
@@ -187,7 +187,7 @@ class DeviceWorker:
         pending = unfinished(needs)  # first: a step gets its error before it is done
         if any(s.error for s in needs) or any(s.watcher is not self._watcher for s in pending):
             return False
-        launch.needs = [*launch.needs, *(step for step in pending if step is not launch)]
+        launch.needs = [*dict.fromkeys([*launch.needs, *(s for s in pending if s is not launch)])]
         return self.streak.join(token)
 
     def _new_launch(self, staged: Staged, needs: list[Step], token: int) -> Launch:
