@@ -8,6 +8,7 @@
 
 #include "bind/references.hpp"
 #include "bind/session.hpp"
+#include "bind/thread_limits.hpp"
 #include "engine/launches.hpp"
 #include "kernels/tiles.hpp"
 
@@ -261,6 +262,7 @@ NB_MODULE(_core, module) {
     bind_kernels(module);
     bind_counters(module);
     bind_stalls(module);
+    bind_thread_limits(module);
     module.def("library_changes", library_changes);
     bind_replay(module);
     module.def(

@@ -5,6 +5,7 @@
 
 #include "bind/references.hpp"
 #include "bind/session.hpp"
+#include "bind/thread_limits.hpp"
 
 namespace starloom {
 namespace {
@@ -41,6 +42,7 @@ std::unique_ptr<Host::Interpreter> Session::attach(int worker) {
 #endif
     auto thread = std::make_unique<Thread>();
     if (worker != kNoWorker) {
+        thread_limits_changed();
         thread->set_locked(true);
         limit_library_threads(modules_seen_[worker]);
         thread->set_locked(false);
@@ -64,6 +66,12 @@ void Session::limit_library_threads(Py_ssize_t& modules_seen) {
 
 Outcome Session::run(Work& work, int worker, Interpreter& interpreter) {
     Job& job = static_cast<Job&>(work);
+    if (thread_limits_changed() && worker != kNoWorker && !simulator_) {
+        const bool was_locked = interpreter.locked();
+        interpreter.set_locked(true);
+        limit_library_threads(modules_seen_[worker] = 0);
+        interpreter.set_locked(was_locked);
+    }
     if (!job.interpreted && !job.cancelled && !job.obstacle() && !job.refusal) {
         if (!job.body) return {};
         if (executor_->place_of(worker) != kHost || devices_.hold_data_of(job)) {

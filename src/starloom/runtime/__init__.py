@@ -1,6 +1,6 @@
 """Tasks, data, futures and the runtime. The only package that imports the extension."""
 
-from starloom.runtime import _core, hooks
+from starloom.runtime import _core, hooks, numba_threads
 from starloom.runtime._core import Future, tile_kernels
 from starloom.runtime.data import Data, empty
 from starloom.runtime.errors import (
@@ -23,6 +23,7 @@ from starloom.runtime.stats import Stats
 from starloom.runtime.tasks import Task, task
 
 _core.install(hooks, Data, Resident)
+numba_threads.watch()
 
 __all__ = [
     "SCHEDULERS",
