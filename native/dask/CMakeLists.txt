@@ -2,4 +2,3 @@ nanobind_add_module(_recycler FREE_THREADED NB_STATIC NOMINSIZE NB_SUPPRESS_WARN
 target_compile_options(_recycler PRIVATE ${warnings})
 target_link_libraries(_recycler PRIVATE Python::NumPy)
 install(TARGETS _recycler LIBRARY DESTINATION starloom/dask)
-add_subdirectory(../signals ../signals)
