@@ -52,6 +52,66 @@ def test_every_die_counts_and_dram_may_be_absent(sysfs, names):
     assert not m.partial
 
 
+def made_by(sysfs, vendor):
+    (folder := sysfs / "devices/system/cpu").mkdir(parents=True, exist_ok=True)
+    (folder / "modalias").write_text(f"cpu:type:x86,ven{vendor:04X}fam0019mod0011:feature:,0000\n")
+
+
+def test_zones_are_numbered_in_hexadecimal(sysfs):
+    zones = [Zone(sysfs, f"intel-rapl:{i:x}", f"package-{i}") for i in range(17)]
+    zones += [Zone(sysfs, f"intel-rapl:{i:x}:0", "dram") for i in range(17)]
+    with energy.measure() as m:
+        for zone in zones:
+            zone.add(1)
+    assert list(m.by_domain) == [f"{kind}-{i}" for i in range(17) for kind in ("package", "dram")]
+    assert m.joules == pytest.approx(34)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "dies", "start_uj", "names"),
+    [
+        (2, 12, lambda package, die: 0, 2),
+        (9, 2, lambda package, die: 0, 2),
+        (0, 2, lambda package, die: 500, 4),
+        (None, 12, lambda package, die: 0, 2),
+        (None, 2, lambda package, die: 500 + package, 2),
+        (None, 2, lambda package, die: 500 + die, 4),
+    ],
+)
+def test_dies_that_share_a_counter_count_once(sysfs, vendor, dies, start_uj, names):
+    if vendor is not None:
+        made_by(sysfs, vendor)
+    zones = [
+        Zone(sysfs, f"intel-rapl:{p * dies + d:x}", f"package-{p}-die-{d}", start_uj=start_uj(p, d))
+        for p in range(2)
+        for d in range(dies)
+    ]
+    with energy.measure() as m:
+        for zone in zones:
+            zone.add(100)
+    assert m.joules == pytest.approx(100 * names)
+    assert (list(m.by_domain) == ["package-0", "package-1"]) == (names == 2)
+
+
+@pytest.mark.parametrize(
+    ("readings", "joules"),
+    [
+        ([262_000, 262_143, 4], 148),  # a wrap
+        ([100_000, 100_003, 0.01, 5], None),  # a reset
+        ([200_000, 100_000], None),
+        ([100_000, 100_003, 100_002.9, 100_005], 5),  # a step back
+        ([262_142, 0.1, 262_143.9, 3], 5),  # one across the wrap
+    ],
+)
+def test_only_a_fall_that_the_power_can_explain_is_a_wrap(readings, joules):
+    meter = ManualMeter(counter=readings[0], range_j=262_144, period_s=0.001)
+    with energy.measure(meters=[meter]) as m:
+        for meter.counter in readings[1:]:
+            assert m.seconds  # takes a reading
+    assert m.joules == pytest.approx(joules)
+    assert joules or "reset" in m.why
+
+
 def test_a_subzone_that_is_only_nested_is_found(sysfs):
     Zone(sysfs, "intel-rapl:0", "package-0")
     Zone(sysfs, "intel-rapl:0:0", "dram")
@@ -165,6 +225,16 @@ def test_perf_is_used_where_powercap_is_closed(sysfs, sockets, places):
         assert 0.099 < m.by_domain[f"package-{place}"] < longest * 1.01
         assert 0.099 < m.by_domain[f"dram-{place}"] / 0.23283 < longest * 1.01
     assert not m.partial
+
+
+def test_perf_counts_the_dies_of_an_amd_package_once(sysfs):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
+    power_pmu(sysfs, [0, 0])
+    made_by(sysfs, 2)
+    if not (meters := energy.find("cpu").meters):
+        pytest.skip("CPU-wide perf events need privilege")
+    assert [meter.name for meter in meters] == ["package-0", "dram-0"]
 
 
 def test_powercap_and_perf_are_never_added_together(sysfs):

@@ -26,7 +26,7 @@ class Meter:
     kind: str = "cpu"  # what it measures: "cpu" (with its memory), "gpu" or "platform"
     period_s: float = 0.1  # how often the reading changes
     range_j: float | None = None  # where the counter wraps
-    peak_w: float = 1000.0  # an upper bound, used only to poll often enough for wraps
+    peak_w: float = 1000.0  # an upper bound, to see every wrap and tell it from a reset
     uuid: str | None = None
     pci_bus_id: str | None = None
     partitioned: bool = False  # it covers all slices of a GPU, so it is no one device's meter

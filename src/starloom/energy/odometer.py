@@ -2,13 +2,16 @@
 
 import math
 import time
+from collections.abc import Iterable
 
+from starloom.energy.agreement import Agreement
 from starloom.energy.meter import Meter
 
 _STUCK_PERIODS = 5
 _STUCK_S = 0.5
 _LONG_GAP_S = 30.0
 _RETRIES = 3
+_LATE_S = 1.0  # an update may hold this much more than the time between two readings
 
 
 class Odometer:
@@ -19,6 +22,7 @@ class Odometer:
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
+        self.agreement = Agreement(meter)
         self._lost: str | None = None  # why the total can't be known any more
         self._error: str | None = None  # of the latest reading
         self._total = 0.0
@@ -60,16 +64,20 @@ class Odometer:
         gap = now - self.read_s
         if watts is not None and self._watts is not None:
             self._uncounted += (watts + self._watts) / 2 * gap
+        self.agreement.see_power(watts, gap)
         if counter is not None and self._counter is not None:
             wraps_at = self.meter.range_j
             if wraps_at and gap > max(_LONG_GAP_S, wraps_at / self.meter.peak_w):
                 self._lost = f"it went unread for {gap:.0f} s, which can hide a wrap"
-            step = counter - self._counter
-            if step < 0:
-                step += wraps_at or 0
-            if step < 0:
+            step = self._step(self._counter, counter, gap)
+            if step is None:
                 self._lost = "its counter was reset, or wrapped at an unknown value"
+            elif step < 0:
+                counter = self._counter  # it counts again once it has caught up
             elif step > 0:
+                self.agreement.see_step(
+                    step, self._uncounted, now - self._moved_s, self._is_stuck()
+                )
                 # A counter that wakes up may or may not include what it slept through.
                 if self._is_stuck() and self._uncounted > step:
                     step, self._substituted = self._uncounted, True
@@ -78,6 +86,22 @@ class Odometer:
         self._counter = self._counter if counter is None else counter
         self._watts = self._watts if watts is None else watts
         self.read_s = now
+
+    def _step(self, before: float, after: float, gap_s: float) -> float | None:
+        """Negative for a slight step back, and None for a reset.
+
+        A fall is a wrap only if the device could have used that much energy in the time.
+        """
+        meter, step = self.meter, after - before
+        most = meter.peak_w * (gap_s + meter.period_s + _LATE_S)
+        slight = meter.peak_w * meter.period_s
+        if step >= 0:
+            if meter.range_j and step > most and 0 < meter.range_j - step <= slight:
+                return step - meter.range_j  # back across the wrap
+            return step
+        if meter.range_j and 0 <= step + meter.range_j <= most:
+            return step + meter.range_j
+        return step if -step <= min(slight, before / 100) else None
 
     def _is_stuck(self) -> bool:
         return self.read_s - self._moved_s > max(_STUCK_S, _STUCK_PERIODS * self.meter.period_s)
@@ -103,3 +127,8 @@ class Odometer:
     def joules(self) -> float:
         """Meaningless after a failure."""
         return self._total + (self._uncounted if self._counts_power() else 0.0)
+
+
+def doubts_of(odometers: Iterable[Odometer]) -> dict[str, str]:
+    """By the meter's name, where its counter and its power disagree."""
+    return {o.meter.name: doubt for o in odometers if (doubt := o.agreement.doubt)}

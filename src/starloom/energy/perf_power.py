@@ -1,12 +1,14 @@
 """RAPL through perf's `power` events, which a capability can open where powercap needs root."""
 
 import ctypes
+import errno
 import os
 import struct
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from starloom.energy import dies
 from starloom.energy.meter import Meter, Missing, read_number, read_text, sysfs
 
 _DOMAINS = {"energy-pkg": "package", "energy-ram": "dram", "energy-psys": "psys"}
@@ -58,7 +60,10 @@ def find() -> Iterator[Meter | Missing]:
                 )
             except (OSError, ValueError) as error:
                 why = f"perf's power/{event}/ event does not open ({error})"
-                yield Missing(name, why, f"Try `perf stat -a -e power/{event}/`", "failed")
+                remedy = f"Try `perf stat -a -e power/{event}/`"
+                if getattr(error, "errno", None) == errno.EMFILE:
+                    remedy = "Raise `ulimit -n`"
+                yield Missing(name, why, remedy, "failed")
 
 
 def _cpu_list(text: str) -> list[int]:
@@ -73,9 +78,12 @@ def _places(cpus: list[int]) -> dict[int, str]:
         sockets = [read_number(topology / f"cpu{n}/topology/physical_package_id") for n in cpus]
     except OSError:
         sockets = list(range(len(cpus)))
-    return {
-        cpu: f"{socket}-die-{sockets[:i].count(socket)}"
-        if sockets.count(socket) > 1
-        else f"{socket}"
-        for i, (cpu, socket) in enumerate(zip(cpus, sockets, strict=True))
-    }
+    shared = dies.share_a_counter()
+    places = {}
+    for i, (cpu, socket) in enumerate(zip(cpus, sockets, strict=True)):
+        die = sockets[:i].count(socket)
+        if sockets.count(socket) > 1 and not shared:
+            places[cpu] = f"{socket}-die-{die}"
+        elif die == 0:
+            places[cpu] = f"{socket}"
+    return places

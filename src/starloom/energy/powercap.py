@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from starloom.energy import dies
 from starloom.energy.meter import Meter, Missing, read_number, read_text, sysfs
 
-# Not intel-rapl-mmio, which repeats the package.
-_ZONE = r"intel-rapl:(\d+)(?::(\d+))?"
+# Not intel-rapl-mmio, which repeats the package. The kernel numbers zones in hexadecimal.
+_ZONE = r"intel-rapl:([0-9a-f]+)(?::([0-9a-f]+))?"
 
 
 class PowercapMeter(Meter):
@@ -32,7 +33,7 @@ class PowercapMeter(Meter):
 
 def find() -> Iterator[Meter | Missing]:
     folder = sysfs() / "class" / "powercap"
-    zones = dict(_domains(folder)) if folder.is_dir() else {}
+    zones = _without_repeats(dict(_domains(folder))) if folder.is_dir() else {}
     if not zones:
         yield Missing(
             "cpu",
@@ -70,12 +71,36 @@ def _domains(folder: Path) -> Iterator[tuple[str, Path]]:
             yield f"dram-{socket}", zone
 
 
+def _without_repeats(zones: dict[str, Path]) -> dict[str, Path]:
+    """Dies that show one counter become one zone, named after their package."""
+    packages: dict[str, dict[str, Path]] = {}
+    for name, zone in zones.items():
+        packages.setdefault(name.partition("-die-")[0], {})[name] = zone
+    kept: dict[str, Path] = {}
+    for package, members in packages.items():
+        paths = list(members.values())
+        kept |= {package: paths[0]} if len(paths) > 1 and _are_one_counter(paths) else members
+    return kept
+
+
+def _are_one_counter(zones: list[Path]) -> bool:
+    if (known := dies.share_a_counter()) is not None:
+        return known
+    # A container may show the zones alone. One counter gives readings in the order taken.
+    try:
+        readings = [read_number(zone / "energy_uj") for zone in (*zones, zones[0])]
+    except OSError:
+        return False
+    # Zeros say little, but no Intel package has more than two dies with counters.
+    return readings == sorted(readings) and (readings[0] > 0 or len(zones) > 2)
+
+
 def _zones_in(folder: Path) -> dict[tuple[int, ...], Path]:
     try:
         matches = [match for entry in os.listdir(folder) if (match := re.fullmatch(_ZONE, entry))]
     except OSError:
         return {}
-    return {tuple(int(n) for n in match.groups() if n): folder / match[0] for match in matches}
+    return {tuple(int(n, 16) for n in match.groups() if n): folder / match[0] for match in matches}
 
 
 def _name_of(zone: Path) -> str:

@@ -7,10 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from starloom.energy import agreement
 from starloom.energy.attribution import Attribution, solve
 from starloom.energy.ledger import Ledger
 from starloom.energy.meter import Meter
-from starloom.energy.odometer import Odometer
+from starloom.energy.odometer import Odometer, doubts_of
 from starloom.energy.poller import PERIOD_S, period_for, poller
 from starloom.energy.updates import Update, Updates
 
@@ -105,6 +106,7 @@ class Tracker:
                     self._read(insist=True)
         finally:
             poller.remove(self._poll)
+        agreement.warn_once(doubts_of(self._odometers), stacklevel=1)
 
     def attribution(self, idle_w: float | None = None) -> Attribution | None:
         """So far. None if a meter failed, or if none has moved."""

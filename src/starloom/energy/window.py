@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar, cast, overload
 
-from starloom.energy import barriers
+from starloom.energy import agreement, barriers
 from starloom.energy.discovery import Found, find
 from starloom.energy.meter import Meter, Missing
-from starloom.energy.odometer import Odometer
+from starloom.energy.odometer import Odometer, doubts_of
 from starloom.energy.poller import PERIOD_S, period_for, poller
 
 TRUSTED_PERIODS = 20  # a window may gain or lose one update, which is then at most 5%
@@ -31,6 +31,7 @@ class Energy:
     watts_by_domain: dict[str, float | None]
     platform: dict[str, float | None]  # joules of meters that contain the others
     integrated: list[str]  # domains whose energy is integrated power, not a counter's
+    doubts: dict[str, str]  # domains whose counter and power reading disagree
     too_short: bool
     partial: bool  # a meter that exists is not in the total
     missing: list[Missing]
@@ -98,6 +99,7 @@ def _summary(odometers: list[Odometer], seconds: float, missing: list[Missing]) 
         watts_by_domain={name: joules and joules / seconds for name, joules in by_domain.items()},
         platform=platform,
         integrated=[o.meter.name for o in odometers if o.integrated and not o.failure],
+        doubts=doubts_of(odometers),
         too_short=any(seconds < TRUSTED_PERIODS * o.meter.period_s for o in odometers)
         or (total is None and any(o.meter.in_total and not o.failure for o in odometers)),
         partial=total is not None
@@ -139,6 +141,7 @@ class Measurement:
             self._result = result = self._window.close()
             self._window = None
             self._in_use.release()
+        agreement.warn_once(result.doubts, stacklevel=2)
         if self._on_result:
             self._on_result(result)
 
