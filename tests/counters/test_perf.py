@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import resource
 import struct
 import subprocess
 import sys
@@ -99,6 +100,71 @@ def test_running_out_of_descriptors_is_reported():
     """)
     assert "None" in done.stdout
     assert "ulimit -n" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("pmu", "paranoid", "name", "with_kernel", "without", "cause", "words"),
+    [
+        ("software", 2, "cycles", "ENOENT", "ENOENT", "absent", "no PMU"),
+        ("software", 4, "cycles", "EACCES", "EACCES", "absent", "no PMU"),
+        ("cpu", 2, "cycles", "EACCES", "ENOENT", "absent", "no such counter. See"),
+        ("cpu", 2, "LLC-loads", "EACCES", "EINVAL", "absent", "no such counter. See"),
+        ("cpu", 4, "cycles", "EACCES", "EACCES", "permission", "paranoid=2"),
+        ("cpu", 2, "cs", "EACCES", "EACCES", "permission", "paranoid=1"),
+        ("cpu", 2, "faults", "EPERM", "EPERM", "permission", "a filter"),
+        ("msr", 2, "msr/config=0/", "EACCES", "EINVAL", "permission", "paranoid=1"),
+        ("msr", 2, "msr/config=0/u", "EACCES", "EINVAL", "absent", "Leave out the :u"),
+        ("cpu", 2, "cycles", "EACCES", "ENOSPC", "busy", "too many events"),
+        ("software", 2, "faults", "ENFILE", "ENFILE", "failed", "fs.file-max"),
+    ],
+)
+def test_a_refusal_names_its_real_cause(
+    tmp_path, monkeypatch, pmu, paranoid, name, with_kernel, without, cause, words
+):
+    def open_event(packed, thread, leader):
+        excludes_kernel = struct.unpack_from("Q", packed, 40)[0] & 1 << 5
+        raise OSError(getattr(errno, without if excludes_kernel else with_kernel), "refused")
+
+    (folder := tmp_path / "bus/event_source/devices" / pmu).mkdir(parents=True)
+    (folder / "type").write_text("9\n")
+    (tmp_path / "paranoid").write_text(f"{paranoid}\n")
+    monkeypatch.setenv("STARLOOM_SYSFS", str(tmp_path))
+    monkeypatch.setattr(perf, "_PARANOID", tmp_path / "paranoid")
+    monkeypatch.setattr(perf, "open_event", open_event)
+    refusal = counters.measure(name).missing[name]
+    assert refusal.cause == cause
+    assert words in str(refusal)
+
+
+def test_a_group_that_no_longer_fits_has_too_many_events(monkeypatch):
+    def open_event(packed, thread, leader):
+        raise OSError(errno.EINVAL, "full")
+
+    counts = counters.measure("faults,task-clock")
+    monkeypatch.setattr(perf, "open_event", open_event)
+    with counts:
+        pass
+    assert "too many events" in counts.missing["faults"].why
+
+
+def test_the_real_msr_pmu_needs_permission_and_is_not_absent():
+    if "msr/tsc/" not in events.pmu_events():
+        pytest.skip("this machine has no msr PMU")
+    with unprivileged():
+        missing = counters.measure("msr/tsc/").missing
+    assert all(refusal.cause == "permission" for refusal in missing.values())
+
+
+def test_with_no_descriptor_left_the_files_are_to_blame():
+    early, limits = counters.measure("faults"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with early, counters.measure("cycles,software/config=2/") as late:
+            pass
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    refusals = [*early.missing.values(), *late.missing.values()]
+    assert ["ulimit -n" in refusal.remedy for refusal in refusals] == [True] * 3
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Why something can't be counted, and what the user may have meant."""
 
 import difflib
+import errno
+import resource
 from collections.abc import Iterable
 
 
@@ -13,6 +15,18 @@ class CounterError(RuntimeError):
 
     def __str__(self) -> str:
         return f"{self.why}. {self.remedy}" if self.remedy else self.why
+
+
+def out_of_files(error: OSError) -> CounterError | None:
+    if error.errno == errno.ENFILE:
+        return CounterError("the system has too many open files", "Raise the sysctl fs.file-max")
+    if error.errno != errno.EMFILE:
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return CounterError(
+        f"too many files are open: each event takes one in each thread, and the limit is {limit}",
+        "Raise `ulimit -n`, or ask for fewer events",
+    )
 
 
 def unknown(what: str, name: str, known: Iterable[str], listing: str) -> ValueError:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from starloom.counters.errors import CounterError, unknown
+from starloom.counters.errors import CounterError, out_of_files, unknown
 from starloom.devices.cpu import sysfs_mount
 
 HARDWARE, SOFTWARE, TRACEPOINT, CACHE, RAW = range(5)
@@ -59,6 +59,10 @@ class Event:
     def only_in_kernel(self) -> bool:
         """Such an event opens without the kernel's side, and then always reads 0."""
         return self.type == TRACEPOINT or (self.type == SOFTWARE and self.config in _IN_THE_KERNEL)
+
+    @property
+    def needs_core_pmu(self) -> bool:
+        return self.type in (HARDWARE, CACHE, RAW)
 
     @property
     def pmu(self) -> int:
@@ -187,6 +191,16 @@ def _tracepoint(system: str, name: str) -> Event:
     raise CounterError(f"tracepoints are listed in {folder}, which is closed", remedy, "permission")
 
 
+def has_core_pmu() -> bool | None:
+    """Whether the kernel drives the cores' own counters. None if sysfs does not say."""
+    try:
+        names = os.listdir(_pmus())
+    except OSError:
+        return None
+    # Arm's are named after the core, and list the CPUs that they serve.
+    return any(name.startswith("cpu") or (_pmus() / name / "cpus").exists() for name in names)
+
+
 def _pmus() -> Path:
     return Path(sysfs_mount()) / "bus" / "event_source" / "devices"
 
@@ -194,5 +208,9 @@ def _pmus() -> Path:
 def _read(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace").strip()
-    except (OSError, ValueError):
+    except ValueError:
+        return ""
+    except OSError as error:
+        if refusal := out_of_files(error):
+            raise refusal from None
         return ""

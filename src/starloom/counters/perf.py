@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starloom.counters import events
-from starloom.counters.errors import CounterError
+from starloom.counters.errors import CounterError, out_of_files
 from starloom.counters.events import Event
 
 _SYSCALLS = {"x86_64": 298, "aarch64": 241, "riscv64": 241, "ppc64le": 319}
@@ -29,6 +29,7 @@ _CLOSE_ON_EXEC = 8
 _ENABLE = 0x20002400 if os.uname().machine == "ppc64le" else 0x2400
 _DENIED = (errno.EACCES, errno.EPERM)
 _UNSUPPORTED = (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP, errno.EINVAL)
+_PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
 
 NEVER_RAN = CounterError(
     "it never got a hardware counter",
@@ -83,26 +84,50 @@ def read_event(descriptor: int) -> tuple[int, ...]:
     return struct.unpack("QQQ", os.read(descriptor, 24))
 
 
-def explain(error: OSError) -> CounterError:
-    if error.errno in _DENIED:
-        level = "unknown"
-        with suppress(OSError):
-            level = Path("/proc/sys/kernel/perf_event_paranoid").read_text().strip()
-        return CounterError(
-            f"counting it needs permission (perf_event_paranoid is {level})",
-            "Grant CAP_PERFMON, which also opens a container's filter, or: "
-            "sudo sysctl kernel.perf_event_paranoid=1",
-            "permission",
-        )
-    if error.errno in _UNSUPPORTED:
-        remedy = "In a virtual machine, turn on its virtual PMU. See `starloom counters list`"
-        return CounterError("this CPU or kernel has no such counter", remedy, "absent")
-    if error.errno == errno.ENOSYS:
+def explain(error: OSError, alone: Event | None = None) -> CounterError:
+    """`alone` is the event, if it was tried by itself. Otherwise each has opened before."""
+    code = error.errno
+    if refusal := out_of_files(error):
+        return refusal
+    if code == errno.ENOSYS:
         return CounterError("this system has no perf_event_open", "Use Linux", "absent")
-    if error.errno == errno.EBUSY:
+    # The kernel checks permission first, but no permission would help here.
+    no_pmu = alone and alone.needs_core_pmu and events.has_core_pmu() is False
+    if no_pmu and code in _DENIED + _UNSUPPORTED:
+        remedy = "In a virtual machine, turn on its virtual PMU. See `starloom counters list`"
+        return CounterError("this machine has no PMU for hardware events", remedy, "absent")
+    if code in _DENIED:
+        return _denial(alone)
+    # A group that does not fit gives EINVAL on x86 and Arm, and E2BIG if it can't be read at once.
+    if code in (errno.ENOSPC, errno.E2BIG) or (code == errno.EINVAL and alone is None):
+        remedy = "Ask for fewer events, or stop other profilers"
+        return CounterError("there are too many events for the free counters", remedy, "busy")
+    if code == errno.EINVAL and alone and not (alone.user and alone.kernel is not False):
+        why = "the kernel refuses it, perhaps because its PMU can't tell user from kernel"
+        return CounterError(why, "Leave out the :u or :k", "absent")
+    if code in _UNSUPPORTED:
+        remedy = "See `starloom counters list`"
+        return CounterError("this CPU or kernel has no such counter", remedy, "absent")
+    if code == errno.EBUSY:
         return CounterError("another profiler holds the counters", "Stop it", "busy")
-    remedy = "Raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-    return CounterError(f"perf_event_open failed ({error.strerror})", remedy)
+    return CounterError(f"perf_event_open failed ({error.strerror})")
+
+
+def _denial(event: Event | None) -> CounterError:
+    needed, level = 2 if event and event.kernel is False else 1, None
+    with suppress(OSError, ValueError):
+        level = int(_PARANOID.read_text())
+    if level is not None and level <= needed:
+        why = (
+            f"a filter or security module denies permission, though perf_event_paranoid is {level}"
+        )
+        return CounterError(why, "In a container, grant CAP_PERFMON", "permission")
+    return CounterError(
+        f"counting it needs permission (perf_event_paranoid is {level or 'unknown'})",
+        "Grant CAP_PERFMON, which also opens a container's filter, or: "
+        f"sudo sysctl kernel.perf_event_paranoid={needed}",
+        "permission",
+    )
 
 
 @dataclass
@@ -168,13 +193,26 @@ def _allowed(event: Event) -> Event:
     """The event, without the kernel's side if that is not allowed."""
     if event.kernel is False and event.only_in_kernel:
         raise CounterError("it happens only in the kernel", "Leave out the :u", "absent")
+    if (error := _refusal_of(event)) is None:
+        return event
+    if error.errno in _DENIED and event.kernel is None and not event.only_in_kernel:
+        in_user_space = replace(event, kernel=False)
+        if (second := _refusal_of(in_user_space)) is None:
+            return in_user_space
+        # This may show that it does not exist. But some PMUs just can't leave the kernel out.
+        if second.errno in _DENIED:
+            event = in_user_space
+        elif event.needs_core_pmu or second.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            error = second
+    raise explain(error, event)
+
+
+def _refusal_of(event: Event) -> OSError | None:
     try:
         os.close(open_event(attributes(event, _DISABLED), 0, -1))
     except OSError as error:
-        if error.errno in _DENIED and event.kernel is None and not event.only_in_kernel:
-            return _allowed(replace(event, kernel=False))  # which may show that it does not exist
-        raise explain(error) from None
-    return event
+        return error.with_traceback(None)
+    return None
 
 
 def _runs_together(group: list[Event]) -> bool:
@@ -199,8 +237,15 @@ class OpenCounters:
         self._descriptors: list[tuple[int, int]] = []  # each with its event's place in the plan
         self.failed: dict[Event, CounterError] = {}
         flags = {"thread": 0, "process": _INHERIT, "command": _INHERIT | _ENABLE_ON_EXEC}[scope]
-        everyone = scope == "process" and plan.groups
-        threads = list(map(int, os.listdir("/proc/self/task"))) if everyone else [0]
+        threads = [0]
+        if scope == "process" and plan.groups:
+            try:
+                threads = list(map(int, os.listdir("/proc/self/task")))
+            except OSError as error:
+                if not (refusal := out_of_files(error)):
+                    raise
+                threads = []
+                self.failed = {event: refusal for group in plan.groups for event in group}
         try:
             self._count = 0
             for group in plan.groups:
