@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <string>
+#include <type_traits>
 
 #include "kernels/scratch.hpp"
 #include "kernels/substitution.hpp"
@@ -17,14 +19,18 @@
 namespace starloom {
 namespace {
 
+// BLAS may be built for 32-bit or 64-bit integers. With the low half first, this serves both.
+using BlasInt = std::conditional_t<std::endian::native == std::endian::little, int64_t, int>;
+
+// Fortran takes everything by address, as a reference is passed.
 template <class T>
 struct Blas {
     using Flag = const char*;
-    using Int = const int*;
+    using Int = const BlasInt&;
     static inline void (*gemm)(Flag, Flag, Int, Int, Int, const T*, const T*, Int, const T*, Int,
                                const T*, T*, Int);
     static inline void (*syrk)(Flag, Flag, Int, Int, const T*, const T*, Int, const T*, T*, Int);
-    static inline void (*potrf)(Flag, Int, T*, Int, int*);
+    static inline void (*potrf)(Flag, Int, T*, Int, BlasInt*);
 
     static void load(const std::string& prefix, const std::function<void*(const char*)>& find) {
         auto load_one = [&](auto& routine, const char* name) {
@@ -71,8 +77,8 @@ void gemm(T alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
 #endif
     if (c.row_major) return gemm(alpha, b.transposed(), a.transposed(), c.transposed());
     const T one = 1;
-    Blas<T>::gemm(a.transposition(), b.transposition(), &c.rows, &c.columns, &a.columns, &alpha,
-                  a.data, &a.leading, b.data, &b.leading, &one, c.data, &c.leading);
+    Blas<T>::gemm(a.transposition(), b.transposition(), c.rows, c.columns, a.columns, &alpha,
+                  a.data, a.leading, b.data, b.leading, &one, c.data, c.leading);
 }
 
 template <class T>
@@ -81,8 +87,8 @@ void syrk(Matrix<T> a, Matrix<T> c) {
     if (suits_strips(c, a)) return Strips<T>::multiply(-1, a, a, c, true);
 #endif
     const T minus_one = -1, one = 1;
-    Blas<T>::syrk(c.triangle(true), a.transposition(), &c.rows, &a.columns, &minus_one, a.data,
-                  &a.leading, &one, c.data, &c.leading);
+    Blas<T>::syrk(c.triangle(true), a.transposition(), c.rows, a.columns, &minus_one, a.data,
+                  a.leading, &one, c.data, c.leading);
 }
 
 // OpenBLAS's own trsm and potrf run well below its gemm rate, so larger tiles are halved until
@@ -126,8 +132,9 @@ int potrf(Matrix<T> a) {
         int order = potrf(corner);
         return order ? half + order : 0;
     }
-    int order = 0;
-    Blas<T>::potrf(a.triangle(true), &n, a.data, &a.leading, &order);
+    BlasInt status = 0;
+    Blas<T>::potrf(a.triangle(true), n, a.data, a.leading, &status);
+    int order = static_cast<int>(status);
     // Some builds let NaN through. Any NaN or infinity in the triangle reaches the diagonal.
     for (int i = 0; i < n && !order; ++i) {
         if (!std::isfinite(a.at(i, i))) order = i + 1;

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-MAX_SIZE = 2**31 - 1  # BLAS takes 32-bit sizes
+MAX_SIZE = 2**31 - 1  # the most that every BLAS takes
 _MAX_COUNT = 2**53
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

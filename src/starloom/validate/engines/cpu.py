@@ -1,8 +1,8 @@
 """The CPU cores as one device, through the BLAS that `sl.linalg` calls."""
 
 import ctypes
-import os
 import platform
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -20,6 +20,8 @@ from starloom.validate.errors import Unsupported
 from starloom.validate.gemm import Gemm
 
 _REALS = {"float32": ("sgemm", ctypes.c_float), "float64": ("dgemm", ctypes.c_double)}
+# BLAS may be built for 32-bit or 64-bit integers. With the low half first, this serves both.
+_BlasInt = ctypes.c_int64 if sys.byteorder == "little" else ctypes.c_int
 
 
 class CpuEngine(Engine):
@@ -29,7 +31,7 @@ class CpuEngine(Engine):
     def __init__(self) -> None:
         self.name = cpu.model_name() or platform.machine()
         self.hardware = cpu_hardware()
-        self.identity = f"cpu {_affinity_mask()}"
+        self.identity = f"cpu {sum(1 << core for core in cpu.affinity()):x}"
         allowed = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
         self.threads = min([cpu.usable_cores(), *allowed])  # OMP_NUM_THREADS and the like hold
 
@@ -77,18 +79,13 @@ class CpuEngine(Engine):
         """Everything is done by the time its call returns."""
 
 
-def _affinity_mask() -> str:
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return f"{sum(1 << core for core in cores):x}"
-
-
 def _multiplier(gemm: Gemm, *matrices: Memory) -> Launch:
     name, real = _REALS[gemm.input]
     # SciPy's Python wrappers hold the GIL, so Ctrl-C would wait for the call.
     routine = ctypes.CFUNCTYPE(None)(capsule_address(vars(cython_blas)["__pyx_capi__"][name]))
     flags = [b"T" if transposed else b"N" for transposed in (gemm.transa, gemm.transb)]
     sizes = (gemm.m, gemm.n, gemm.k, *(layout.leading for layout in gemm.layouts))
-    m, n, k, lda, ldb, ldc = (ctypes.byref(ctypes.c_int(size)) for size in sizes)
+    m, n, k, lda, ldb, ldc = (ctypes.byref(_BlasInt(size)) for size in sizes)
     alpha, beta = (ctypes.byref(real(factor)) for factor in (gemm.alpha, gemm.beta))
 
     def arguments(member: int) -> tuple[object, ...]:

@@ -1,0 +1,44 @@
+"""The callers of BLAS, on NumPy's own copy of it, which takes 64-bit integers."""
+
+import pytest
+from support import run_python
+from threadpoolctl import threadpool_info
+
+AS_SCIPYS = """
+    import ctypes
+    from scipy.linalg import cython_blas, cython_lapack
+
+    wide = ctypes.CDLL({path!r})
+    capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
+        ("PyCapsule_New", ctypes.pythonapi)
+    )
+    for module, name in ((cython_blas, "dgemm"), (cython_blas, "dsyrk"), (cython_lapack, "dpotrf")):
+        module.__pyx_capi__[name] = capsule(wide[f"scipy_{{name}}_64_"], None, None)
+    sl.runtime._core.use_strips(False)
+
+    a = positive_definite(300)
+    assert_close(sl.linalg.cholesky(a, tile=128), np.linalg.cholesky(a))
+    a[200, 200] = -1
+    try:
+        sl.linalg.cholesky(a, tile=128)
+    except np.linalg.LinAlgError as error:
+        print(error)
+
+    from starloom.cli import main
+    sys.argv[1:] = "validate", {conf!r}, "--device", "cpu"
+    main()
+"""
+
+
+def test_linalg_and_validate_work_on_a_blas_with_64_bit_integers(tmp_path):
+    wide = [p["filepath"] for p in threadpool_info() if "scipy_openblas64_" in p["filepath"]]
+    if not wide:
+        pytest.skip("NumPy is not from its wheel")
+    conf = tmp_path / "short.conf"
+    conf.write_text(
+        "actions:\n- {name: a, module: gst, device: all, target_stress: 0.001, duration: 50,\n"
+        "   matrix_size: 64, ops_type: dgemm}\n"
+    )
+    printed = run_python(AS_SCIPYS.format(path=wide[0], conf=str(conf))).stdout
+    assert "order 201" in printed
+    assert "PASS" in printed
