@@ -11,9 +11,9 @@ from starloom.devices.cpu import usable_cores
 from starloom.mpi.resources import Claim, share_cores, share_devices
 
 
-def claim(cores=(0,), cgroup="", quota=None, gpus="", cuda=None):
+def claim(cores=(0,), quotas=(), gpus="", cuda=None):
     names = tuple(("cuda", name) for name in gpus)
-    return Claim(frozenset(cores), cgroup, quota, names, {"cuda": cuda, "opencl": None})
+    return Claim(frozenset(cores), dict(quotas), names, {"cuda": cuda, "opencl": None})
 
 
 @pytest.mark.parametrize(
@@ -23,8 +23,9 @@ def claim(cores=(0,), cgroup="", quota=None, gpus="", cuda=None):
         ([claim(range(2))] * 3, [1, 1, 1]),
         ([claim(range(4)), claim(range(4, 6))], [4, 2]),
         ([claim(range(8)), claim(range(4))], [4, 4]),
-        ([claim(range(64), quota=5)] * 2, [3, 2]),
-        ([claim(range(64), "a", 4), claim(range(64), "b", 4)], [4, 4]),
+        ([claim(range(64), {"job": 5})] * 2, [3, 2]),
+        ([claim(range(64), {"a": 4}), claim(range(64), {"b": 4})], [4, 4]),
+        ([claim(range(64), {"job": 7, "a": 2}), claim(range(64), {"job": 7, "b": 6})], [2, 3]),
     ],
 )
 def test_cores_are_shared(claims, expected):

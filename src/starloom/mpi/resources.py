@@ -4,11 +4,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from starloom.devices import cpu, discovery
+from starloom.devices import cgroups, cpu, discovery
 from starloom.devices.base import Device
 
 _LEAST_COPY_BYTES = 256 << 20
@@ -19,8 +17,7 @@ class Claim(NamedTuple):
     """What one rank could use if it were alone."""
 
     cores: frozenset[int]
-    cgroup: str
-    quota: float | None
+    quotas: dict[cgroups.Group, float]  # in cores
     devices: tuple[tuple[str, object], ...]  # kind and identity
     wanted: dict[str, int | None]  # by kind of device
 
@@ -39,9 +36,6 @@ def candidates(cuda: int | None, opencl: int | None) -> list[Device]:
 
 
 def claim(devices: Sequence[Device], cuda: int | None, opencl: int | None) -> Claim:
-    cgroup = ""
-    with suppress(OSError):
-        cgroup = Path("/proc/self/cgroup").read_text(errors="replace")
     cores = cpu.affinity()
     # Each rank may see other GPUs, or the same in another order, so ordinals are a last resort.
     names = tuple(
@@ -49,14 +43,14 @@ def claim(devices: Sequence[Device], cuda: int | None, opencl: int | None) -> Cl
         for position, device in enumerate(devices)
     )
     wanted = {"cuda": cuda, "opencl": opencl}
-    return Claim(frozenset(cores), cgroup, cpu.cgroup_quota(), names, wanted)
+    return Claim(frozenset(cores), cgroups.cpu_quotas(), names, wanted)
 
 
 def share_cores(claims: Sequence[Claim], me: int) -> int:
     count = len(_deal([sorted(claim.cores) for claim in claims])[me])
-    if (quota := claims[me].quota) is not None:
-        group = [rank for rank, claim in enumerate(claims) if claim.cgroup == claims[me].cgroup]
-        count = min(count, len(range(group.index(me), math.ceil(quota), len(group))))
+    for group, quota in claims[me].quotas.items():  # ranks may share a parent group alone
+        members = [rank for rank, claim in enumerate(claims) if group in claim.quotas]
+        count = min(count, len(range(members.index(me), math.ceil(quota), len(members))))
     return max(count, 1)
 
 
@@ -82,6 +76,7 @@ def share_devices(claims: Sequence[Claim], me: int) -> tuple[list[int], int]:
 
 def default_copy_bytes(ranks_on_node: int) -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = min(memory, cgroups.memory_limit() or memory)
     return max(memory // ranks_on_node // _MEMORY_PER_COPY_BYTE, _LEAST_COPY_BYTES)
 
 

@@ -2,12 +2,12 @@
 
 import os
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from starloom.energy.meter import read_text, sysfs
+from starloom.devices import cgroups
+from starloom.energy.meter import read_text
 from starloom.validate.engines.base import Engine
 from starloom.validate.gemm import Gemm
 from starloom.validate.operands import workspace_bytes
@@ -57,28 +57,14 @@ def shortage(needs: Sequence[Need], parallel: bool, ranks: int) -> str | None:
 
 def available_bytes(ranks: int = 1) -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limits = [_field("/proc/meminfo", "MemAvailable") or physical, *_cgroup_room()]
-    available = min(limits) // ranks
+    available = _field("/proc/meminfo", "MemAvailable") or physical
+    if (limit := cgroups.memory_limit()) is not None:  # cached files would give way
+        available = min(available, limit - (_field("/proc/self/status", "VmRSS") or 0))
+    available //= ranks
     addresses = resource.getrlimit(resource.RLIMIT_AS)[0]
     if addresses != resource.RLIM_INFINITY:
         available = min(available, addresses - (_field("/proc/self/status", "VmSize") or 0))
     return max(available, 0)
-
-
-def _cgroup_room() -> Iterator[int]:
-    """Each limit on this process, less what it holds. Cached files would give way."""
-    held = _field("/proc/self/status", "VmRSS") or 0
-    with suppress(OSError):
-        for line in read_text("/proc/self/cgroup").splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            mount = sysfs() / "fs" / "cgroup" / ("memory" if controllers else "")
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with suppress(OSError, ValueError):  # absent, or "max"
-                    yield int(read_text(mount / folder / name)) - held
 
 
 def _field(path: str, name: str) -> int | None:
