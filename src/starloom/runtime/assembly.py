@@ -2,11 +2,12 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from starloom.devices.base import Device
+from starloom.devices.launchers import warn_if_bound
 from starloom.models import Store, cpu_hardware, device_hardware
 from starloom.runtime import _core, metering
 from starloom.runtime.cluster import Cluster
@@ -86,6 +87,7 @@ class Assembly:
     ) -> Setup:
         options, store = self._options, Store()
         calibrate = options.calibrate or "auto"
+        warn_if_bound(options.cpus)
         limits.acquire(self)
         cleanup.callback(limits.release, self)
         setup = Setup(cpus=cpus, limit_threads=limits.apply)
@@ -224,11 +226,21 @@ class Assembly:
             self.costs.weigh_energy(options.objective, setup.idle_watts / len(setup.workers()))
         setup.window = options.window * setup.nodes
         setup.records, setup.traces = bool(self.observers), self.trace is not None
-        setup.describe = self.costs.describe
+        setup.describe = self.costs.describe if setup.simulated else _limiting(self.costs.describe)
         self.costs.session = session = _core.Session(setup)
         if self.offload:
             self.offload.session = session
         return session
+
+
+def _limiting(describe: Callable[..., int]) -> Callable[..., int]:
+    """A new kind of task may call a library that came with no import, as through ctypes."""
+
+    def limit_and_describe(*arguments: object) -> int:
+        limits.apply()
+        return describe(*arguments)
+
+    return limit_and_describe
 
 
 def costs_before_opening(machine: "Machine | None") -> Costs:

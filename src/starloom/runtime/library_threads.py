@@ -1,17 +1,33 @@
-"""Keeps BLAS and OpenMP to one thread inside tasks, since the workers already fill the cores."""
+"""Keeps BLAS, OpenMP and Numba to one thread in tasks, since the workers already fill the cores."""
 
+import builtins
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from threadpoolctl import LibController, ThreadpoolController
 
-from starloom.runtime import _core
+from starloom.devices import cpu, openmp
+from starloom.runtime import _core, numba_threads
 
 
-def _set_blas_threads(library: LibController, threads: int) -> None:
+def _setter_for_this_thread(library: LibController) -> Callable[[int], object] | None:
+    """None if the library has only one limit, for the whole process."""
+    name = None
+    if library.internal_api == "mkl":
+        name = "MKL_Set_Num_Threads_Local"
+    elif library.internal_api == "blis":  # for each thread in some builds, so it is set both ways
+        name = "bli_thread_set_num_threads"
+    elif "openmp" in (library.user_api, getattr(library, "threading_layer", None)):
+        name = "omp_set_num_threads"
+    return getattr(library.dynlib, name, None) if name else None
+
+
+def _set_for_the_process(library: LibController, threads: int) -> None:
     """Recent threadpoolctl lets only the first thread that set OpenBLAS's count set it again."""
     clear = getattr(library, "clear_controlling_thread", lambda force: None)
     clear(force=True)
@@ -19,8 +35,16 @@ def _set_blas_threads(library: LibController, threads: int) -> None:
     clear(force=False)
 
 
+class _Worker(threading.local):
+    """What has been done on this thread. Only workers have any."""
+
+    def __init__(self) -> None:
+        self.limits: dict[str, int] | None = None  # by the library's path
+        self.cores: set[int] | None = None  # kept only where OpenMP may take them away
+
+
 class _Limits:
-    """Most BLAS libraries have one thread count per process, so all open runtimes share this."""
+    """Many BLAS libraries have one thread count per process, so all open runtimes share this."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -28,45 +52,63 @@ class _Limits:
         self._lifts = 0
         self._at_scan: tuple[int, int] | None = None
         self._openings = 0
-        self._loaded: list[LibController] = []
-        self._original: dict[str, tuple[LibController, int]] = {}
+        self._process_wide: list[LibController] = []
+        self._per_thread: list[tuple[LibController, Callable[[int], object]]] = []
+        self._original: dict[str, tuple[LibController, int]] = {}  # of the process-wide ones
+        self._when_lifted: dict[str, int] = {}  # of the BLAS libraries among the others
+        self._announced: dict[str, int] = {}
+        self._imports: tuple[Any, Any] | None = None  # the usual `__import__`, and ours
+        self._worker = _Worker()
 
     def acquire(self, holder: object) -> None:
         with self._lock:
+            if not self._holders:
+                self._when_lifted.clear()
             self._holders.add(holder)
             self._openings += 1
+            if self._imports is None:
+                # A task may use a library in the statement after the one that imports it.
+                usual = builtins.__import__
+                ours = _core.reporting_import(usual, partial(self.apply, on_worker=True))
+                self._imports = usual, ours
+                builtins.__import__ = ours
 
-    def apply(self, on_worker: bool) -> None:
+    def apply(self, on_worker: bool = False) -> None:
         """Limit every library that is loaded now. Called again after each import."""
         with self._lock:
-            changes = _core.library_changes()
-            now = (0, changes) if changes else (self._openings, len(sys.modules))
-            if self._at_scan != now:  # a scan takes milliseconds
-                self._at_scan = now
-                self._loaded = ThreadpoolController().lib_controllers
+            if not self._holders:
+                return
+            self._scan()
             is_lifted = self._lifts and len(self._holders) == 1
-            for library in self._loaded:
-                if library.user_api == "blas":
-                    if not is_lifted and library.filepath not in self._original:
+            if is_lifted:
+                self._restore()
+            else:
+                for library in self._process_wide:
+                    if library.filepath not in self._original:
                         self._original[library.filepath] = (library, library.num_threads)
-                        _set_blas_threads(library, 1)
-                elif on_worker and library.user_api == "openmp":
-                    library.set_num_threads(1)  # for this thread only
+                        _set_for_the_process(library, 1)
+            wanted = {}
+            for library, _ in self._per_thread:
+                path = library.filepath
+                wanted[path] = self._when_lifted.get(path, 1) if is_lifted else 1
+            if wanted != self._announced:
+                self._announced = wanted
+                _core.announce_thread_limits()
+            if on_worker or self._worker.limits is not None:
+                self._apply_to_this_worker(wanted)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """Give BLAS its threads back, for as long as just one runtime is open."""
         with self._lock:
             self._lifts += 1
-            if len(self._holders) == 1:
-                self._restore()
         try:
+            self.apply()
             yield
         finally:
             with self._lock:
                 self._lifts = max(self._lifts - 1, 0)  # a fork may have reset it
-                if self._holders:
-                    self.apply(on_worker=False)
+                self.apply()
 
     def release(self, holder: object) -> None:
         with self._lock:
@@ -74,11 +116,53 @@ class _Limits:
                 self._holders.remove(holder)
                 if not self._holders:
                     self._restore()
+                    if self._imports and builtins.__import__ is self._imports[1]:
+                        builtins.__import__ = self._imports[0]
+                    self._imports = None
+
+    def _scan(self) -> None:
+        changes = _core.library_changes()
+        now = (0, changes) if changes else (self._openings, len(sys.modules))
+        if self._at_scan != now:  # a scan takes milliseconds
+            self._at_scan = now
+            # OpenMP comes first, because a BLAS that is built on it sets the same number.
+            loaded = sorted(
+                ThreadpoolController().lib_controllers, key=lambda each: each.user_api == "blas"
+            )
+            setters = [(library, _setter_for_this_thread(library)) for library in loaded]
+            self._per_thread = [(library, setter) for library, setter in setters if setter]
+            self._process_wide = [
+                library
+                for library, setter in setters
+                if library.user_api == "blas" and (not setter or library.internal_api == "blis")
+            ]
+        for library, _ in self._per_thread:
+            if library.user_api == "blas" and library.filepath not in self._when_lifted:
+                self._when_lifted[library.filepath] = library.num_threads
+
+    def _apply_to_this_worker(self, wanted: dict[str, int]) -> None:
+        """Only what has changed, so that a limit which the task has set itself holds."""
+        worker = self._worker
+        if worker.limits is None:
+            worker.limits = {}
+            worker.cores = cpu.affinity() if openmp.binds_threads() else None
+            numba_threads.limit_this_worker()
+            if worker.cores:
+                os.sched_setaffinity(0, worker.cores)
+        for library, set_threads in self._per_thread:
+            path = library.filepath
+            if worker.limits.get(path) == wanted[path]:
+                continue
+            set_threads(wanted[path])
+            if worker.cores and path not in worker.limits:
+                openmp.bind_now(library.dynlib)
+                os.sched_setaffinity(0, worker.cores)
+            worker.limits[path] = wanted[path]
 
     def _restore(self) -> None:
         while self._original:
             library, threads = self._original.popitem()[1]
-            _set_blas_threads(library, threads)
+            _set_for_the_process(library, threads)
 
     def _after_fork(self) -> None:
         # The child keeps one thread until a runtime of its own closes: restoring here would make

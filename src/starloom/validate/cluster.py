@@ -1,25 +1,27 @@
 """The ranks of a run: one, or all that `mpiexec` started."""
 
-import os
 import socket
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from starloom.mpi.launch import world
 from starloom.validate.engines.base import Engine
 from starloom.validate.errors import BadInput
 
 Item = TypeVar("Item")
 
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _POLL_S = 0.02
 
 
 class Cluster:
     def __init__(self) -> None:
         self.host = socket.gethostname()
-        self._world: Any = _launched_world()
+        try:
+            self._world = world()
+        except (ImportError, RuntimeError) as error:
+            raise BadInput(str(error)) from None
         self.rank: int = self._world.rank if self._world else 0
         self.size: int = self._world.size if self._world else 1
 
@@ -50,28 +52,6 @@ class Cluster:
             from mpi4py import MPI
 
             MPI.Finalize()
-
-
-def _launched_world() -> Any:
-    sizes = [os.environ.get(name, "") for name in _SIZE_VARIABLES]
-    expected = max((int(size) for size in sizes if size.isdigit()), default=None)
-    if expected == 1 or (expected is None and "PMIX_RANK" not in os.environ):
-        return None
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        if expected is None:  # Slurm sets PMIX_RANK for single processes too
-            return None
-        raise BadInput(
-            f"a run under mpiexec needs mpi4py ({str(error).splitlines()[0]}). "
-            "Install Starloom with its mpi extra: pip install 'starloom[mpi]'"
-        ) from None
-    if expected and MPI.COMM_WORLD.size != expected:
-        raise BadInput(
-            f"the launcher started {expected} ranks, but MPI sees {MPI.COMM_WORLD.size}. "
-            "Use the mpiexec of the MPI library that mpi4py loads"
-        )
-    return MPI.COMM_WORLD if MPI.COMM_WORLD.size > 1 else None
 
 
 class Share(NamedTuple):
