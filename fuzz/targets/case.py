@@ -38,7 +38,7 @@ def attempt(call: Callable[..., object], *arguments: object, **options: object) 
     try:
         call(*arguments, **options)
     except typer.Exit as exit:
-        if exit.exit_code not in (0, 2):
+        if exit.exit_code not in (0, 1, 2):  # 1 says that the input holds nothing
             raise
         if exit.exit_code:
             _require_deliberate(exit.__context__ or exit)

@@ -19,7 +19,7 @@ actions:
   name: "stress"
   module: gst
   device: all
-  device_index: [0, 1]
+  device_index: [0]
   duration: 1000
   target_stress: 10
   tolerance: 0.1

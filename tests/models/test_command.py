@@ -26,8 +26,8 @@ def models(*arguments, status=0):
     return invoke(app, "models", *arguments, status=status)
 
 
-def report(*arguments):
-    return json.loads(models(*arguments, "--json").stdout)
+def report(*arguments, status=0):
+    return json.loads(models(*arguments, "--json", status=status).stdout)
 
 
 def rows(*arguments):
@@ -59,7 +59,7 @@ def test_help_has_an_example(command):
 
 
 def test_list():
-    assert "No models yet" in models("list").stdout
+    assert "No models yet" in models("list", status=1).stdout
     learn()
     Store().set_link("host", "gpu", Link(1e-5, 2e9))
     found = report("list")
@@ -100,7 +100,11 @@ def test_show_and_import_match_every_real_file():
             ]
             found = [row[1:] for row in rows(path)]
             assert found == [pytest.approx(row, abs=2e-12) for row in wanted], path
-            models("import", path, "--name", str(path.relative_to(answers.parent.parent)))
+            usable = any(row[-1] for row in found) or any(
+                fit["form"] != "terms" for fit in report("show", path)["regressions"]
+            )
+            task = str(path.relative_to(answers.parent.parent))
+            models("import", path, "--name", task, status=0 if usable else 1)
             if sampled := sorted(row for row in found if row[-1]):
                 stored = sorted(row[1:] for row in rows(path.relative_to(answers.parent.parent)))
                 assert stored == [pytest.approx(row, abs=2e-12) for row in sampled], path
@@ -111,7 +115,7 @@ def test_show_gives_a_files_regressions():
     (fit,) = report("show", path)["regressions"]
     assert fit["terms"] == ["intercept", "M^2*N", "N*K"]
     assert fit["coefficients"] == pytest.approx([4.021943e-5, 1.049451e-7, 7.512014e-7])
-    assert "no samples" in report("import", path)["notes"][0]
+    assert "no samples" in report("import", path, status=1)["notes"][0]
 
 
 def test_importing_twice_counts_once():
@@ -246,6 +250,6 @@ def test_bad_input_names_its_cause(arguments, cause):
 
 def test_a_corrupt_store_leaves_json_clean():
     Store().path.write_text("garbage" * 100)
-    result = models("list", "--json")
+    result = models("list", "--json", status=1)
     assert json.loads(result.stdout)["models"] == []
     assert "set aside" in result.stderr

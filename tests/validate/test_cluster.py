@@ -11,7 +11,7 @@ from outside import module, program
 from support import CHILD_ENVIRONMENT, eventually
 from validate.helpers import COMMAND, action, validate
 
-from starloom.validate.cluster import share
+from starloom.validate.cluster import host_of, share
 
 FOUR_GPUS = """
 from doubles.simulated_engine import SimulatedEngine
@@ -85,6 +85,12 @@ def shares(*ranks):
     for rank, (host, seen) in enumerate(ranks):
         cluster = SimpleNamespace(host=host, rank=rank, exchange=lambda _: list(ranks))
         yield share(cluster, [SimpleNamespace(kind=k, identity=i, threads=t) for k, i, t in seen])
+
+
+def test_a_host_has_the_devices_that_its_ranks_see_between_them():
+    views = [("n1", [("cuda", name, 0, 0)]) for name in "abb"] + [("n2", [("cuda", "c", 0, 0)])]
+    own = [SimpleNamespace(kind="cuda", identity="a", gpu_id=0, index=0)]
+    assert host_of(SimpleNamespace(host="n1", exchange=lambda _: views), own) == ({0, 1}, 2)
 
 
 def test_each_gpu_is_tested_once_and_a_missing_one_is_noticed():

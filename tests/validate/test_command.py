@@ -197,13 +197,14 @@ def test_a_name_stays_text_everywhere(conf, devices, tmp_path):
     devices(1.0)
     name = '[/bold] <a&"b> :smile: \x1b[2J\n[RESULT]'
     shown = r'[/bold] <a&"b> :smile: \x1b[2J\n[RESULT]'
-    path = conf(action(name=name, duration=20, **{"\x1bkey": 1}), {"module": "\x1b[31m"})
+    path = conf(action(name=name, duration=20, **{"\x1bkey": 1}), {"module": "mem"})
     for flags in (["--dry-run"], ["--junit", tmp_path / "j.xml"]):
         output = validate(path, *flags).output
         assert shown in output
         assert "\x1b" not in output
     assert ElementTree.parse(tmp_path / "j.xml").find("testsuite").get("name") == shown
     assert report(path)["actions"][0]["name"] == name
+    assert "\x1b" not in validate(conf({"module": "\x1b[31m"}), status=2).output
 
 
 def interrupt(path, *flags):

@@ -177,8 +177,6 @@ def test_an_unrated_device_is_still_judged_on_its_answers(conf, devices):
         (action(ops_type="hgemm"), "no float16"),
         (action(data_type="fp8_r", scale_a="block"), "block scaling"),
         (action(data_type="bf16_r", compute_type="fp64_r"), "cannot be computed"),
-        (action(device=4242), "no device has the id 4242"),
-        (action(deviceid=26720), "no device matches"),
         (action("iet"), "no power meter"),
     ],
 )
@@ -192,6 +190,46 @@ def test_skips_have_reasons_and_verify_nothing(conf, devices, monkeypatch, skipp
     output = validate(conf(skipped, action(name="b", duration=20))).stdout
     assert reason in output
     assert output.splitlines()[-1] == "PASSED WITH SKIPS: 1 passed, 1 skipped"
+    refusal = validate(conf(skipped, action(name="b", duration=20)), "--strict", status=1).stderr
+    assert "FAILED: 1 passed, 1 skipped; --strict allows no skips" in refusal
+    assert reason in refusal
+
+
+def test_a_strict_dry_run_fails_on_what_it_would_skip(conf):
+    validate(conf(action()), "--dry-run", "--strict")
+    path = conf(action(), {"name": "b", "module": "pebb"})
+    validate(path, "--dry-run")
+    assert "module pebb" in validate(path, "--dry-run", "--strict", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason", "passed"),
+    [
+        ({"device_index": "0 1 2"}, "no device has the index 2", 2),
+        ({"device": "0 4242"}, "no device has the id 4242", 1),
+        ({"device": 4242, "count": 0}, "no device has the id 4242", 0),
+        ({"deviceid": 26720, "count": 0}, "no device matches", 0),
+    ],
+)
+@pytest.mark.parametrize("rule", [[], ["--rvs-verdict"]])
+def test_an_absent_device_fails_and_the_others_are_tested(
+    conf, devices, keys, reason, passed, rule
+):
+    devices(1.0, 1.0)
+    path = conf(action(duration=20, **keys), action(name="b", duration=20))
+    junit, rvs = path.with_name("junit.xml"), path.with_name("rvs.json")
+    done = validate(path, *rule, "--junit", junit, "-j", rvs, status=1)
+    assert f"FAILED: {passed + 2} passed, 1 failed" in done.stderr
+    assert reason in done.stderr
+    assert f'<failure message="{reason}' in junit.read_text()
+    assert reason in validate(path, "--dry-run", "--device", "cuda", status=2).stderr
+    validate(path, "--dry-run")  # which looks at no device
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_module_that_does_not_exist_is_refused(conf, flags):
+    refusal = validate(conf(action(), {"module": "gsst"}), *flags, status=2).stderr
+    assert "no module 'gsst'. The nearest is 'gst'" in refusal
 
 
 class Meter(energy.Meter):

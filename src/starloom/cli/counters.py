@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from starloom.cli.energy import SETTINGS, CommandArgument, run_command
-from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
+from starloom.cli.output import BAD_INPUT, NOT_MEASURED, NOTHING_FOUND, JsonOption, fail, print_json
 
 _EXAMPLES = """Example: starloom counters -e page-faults,task-clock -- python solve.py
 
@@ -79,7 +79,13 @@ def counters(
     else:
         lines = ["", *_count_lines(report)] if command else _list_lines(report)
         typer.echo("\n".join(lines), err=bool(command))
-    raise typer.Exit(report.get("exit_status", 0))
+    if command:
+        if all(value is None for value in report["values"].values()):
+            fail("nothing was counted", report["exit_status"] or NOT_MEASURED)
+        raise typer.Exit(report["exit_status"])
+    usable = report["sets"] if names else report["metrics"]
+    if not (usable or any(event["available"] for event in report["events"])):
+        fail(f"{'none of these' if names else 'nothing'} can be counted here", NOTHING_FOUND)
 
 
 def _count(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
+from starloom.cli.output import BAD_INPUT, NOT_MEASURED, JsonOption, fail, print_json
 
 if TYPE_CHECKING:
     from starloom.energy import Energy
@@ -43,6 +43,8 @@ def energy(command: CommandArgument = None, as_json: JsonOption = False) -> None
         print_json({"command": command, "exit_status": status, **measured.as_dict()})
     else:
         typer.echo("\n".join(["", *_lines(measured.result)]), err=True)
+    if measured.joules is None and not any(measured.platform.values()):
+        fail("no energy was measured", status or NOT_MEASURED)
     raise typer.Exit(status)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
+from starloom.cli.output import BAD_INPUT, NOTHING_FOUND, JsonOption, fail, print_json
 from starloom.text import printable
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ def list_(as_json: JsonOption = False) -> None:
     with _store() as store:
         found = report.listing(store)
     _print(found, report.listing_lines(found), as_json)
+    if not (found["models"] or found["links"]):
+        fail("the store is empty", NOTHING_FOUND)
 
 
 @app.command(epilog="Example: starloom models show chol_model_gemm.attila")
@@ -59,6 +61,8 @@ def show(
     with _store() as store:
         series, facts = _series(store, target, hardware, energy)
     _print(facts | report.shown(series), report.shown_lines(series), as_json)
+    if not any(one.rows or one.regressions for one in series):
+        fail(printable(f"{target} has no entries and no regressions"), NOTHING_FOUND)
 
 
 @app.command(epilog="Example: starloom models plot gemm -o gemm.svg")
@@ -106,6 +110,9 @@ def import_(
     entries = sum(map(len, models.values()))
     text = f"Imported {entries} entries of {', '.join(names) or 'no task'}"
     _print({"names": names, "models": len(models), "entries": entries}, [text], as_json, notes)
+    if not entries:
+        why = "no file has anything usable" if files else "there is no file in the folder"
+        fail(f"nothing was imported: {why}", NOTHING_FOUND)
 
 
 @app.command(epilog="Example: starloom models export gemm -o ~/.starpu/sampling/codelets/45/")
@@ -133,6 +140,9 @@ def export(
     with _store() as store:
         keys = _keys(store, name, hardware, _quantity(energy))
         text, named, entries, notes = export_models(store, keys, gpus, fortran)
+        if not entries:
+            why = "; ".join([f"{name!r} has no entry that a StarPU file can hold", *notes])
+            fail(printable(why), NOTHING_FOUND)
         if output.endswith(os.sep) or path.is_dir():
             path.mkdir(parents=True, exist_ok=True)
             host = host or os.environ.get("STARPU_HOSTNAME") or os.uname().nodename.split(".")[0]
@@ -163,6 +173,8 @@ def reset(
         else:
             store.clear()
     _print({"removed": len(keys)}, [f"Removed {len(keys)} model(s)"], as_json)
+    if hardware and not keys:
+        fail(printable(f"no model's hardware contains {hardware!r}"), NOTHING_FOUND)
 
 
 @contextmanager

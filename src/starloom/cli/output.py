@@ -6,7 +6,9 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 CHECK_FAILED = 1
+NOTHING_FOUND = 1
 BAD_INPUT = 2
+NOT_MEASURED = 125  # a wrapper's own failure, as with `env` and `timeout`
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 

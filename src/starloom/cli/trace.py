@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
+from starloom.cli.output import BAD_INPUT, NOTHING_FOUND, JsonOption, fail, print_json
 from starloom.text import printable
 from starloom.trace.errors import TraceError
 from starloom.trace.text import duration, size
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SUMMARY_EXAMPLE = "Example: starloom trace summary /tmp/prof_file_*"
 _CONVERT_EXAMPLE = "Example: starloom trace convert run --to perfetto -o run.pftrace"
+_EVENTS = ("tasks", "transfers", "marks", "sends", "receives", "metrics")
 _SHOWN = 20
 _NAME_WIDTH = 60
 
@@ -77,7 +78,13 @@ def summary(paths: Paths, repair: Repair = True, as_json: JsonOption = False) ->
         report = summarising.summary(load_or_fail(paths, repair))
     if as_json:
         print_json(report)
-        return
+    else:
+        _print_summary(report)
+    if not (report["tasks"] or report["messages"]["count"] or report["messages"]["unmatched"]):
+        fail("the trace holds no task that ran, and no message", NOTHING_FOUND)
+
+
+def _print_summary(report: dict[str, Any]) -> None:
     typer.echo(
         f"{report['format']} trace{' of a simulated run' * report['simulated']}: "
         f"{report['ranks']} rank(s), {report['workers']} worker(s), "
@@ -103,6 +110,10 @@ def convert(
 
     with failing_on_bad_traces():
         trace = load_or_fail(paths, repair)
+        # Our own workers have states even when they do nothing.
+        events = _EVENTS if trace.metadata.format == "starloom" else (*_EVENTS, "states")
+        if not any(len(trace.table(name)) for name in events):
+            fail("the trace holds no events, so nothing was written", NOTHING_FOUND)
         files = [str(file) for file in write(trace, output, to.value)]
     if as_json:
         notes = [{"kind": note.kind, "message": note.message} for note in trace.notes]

@@ -53,6 +53,9 @@ def validate(
         _option("--device", metavar="KINDS", help=f"Any of {', '.join(KINDS)}, with commas."),
     ] = None,
     dry_run: Annotated[bool, _option("--dry-run", help="Show the plan and run nothing.")] = False,
+    strict: Annotated[
+        bool, _option("--strict", help="Fail if anything is skipped, as an unsupported action is.")
+    ] = False,
     indexes: Annotated[
         str | None,
         _option("-i", "--indexes", metavar="LIST", help="Only the devices with these numbers."),
@@ -144,6 +147,7 @@ def validate(
         dry_run,
         new_history,
         Rules(rvs_verdict, margin),
+        strict,
     )
     outputs = validate_run.Outputs(
         as_json, quiet, 5 if verbose else level, log, append, rvs_json, junit

@@ -108,7 +108,8 @@ def run(choices: Choices, times: int, outputs: Outputs) -> None:
                     _run_and_show(session, report, choices, times, outputs, files)
                 elif not choices.dry_run:
                     session.run(report, times, [])
-            cluster.exchange(None)  # a launcher may end all ranks when the first one exits
+            # Also because a launcher may end all ranks when the first one exits.
+            passed = cluster.exchange(report.passed)[0]
     except BadInput as error:
         if cluster and cluster.rank:
             raise typer.Exit(BAD_INPUT) from None
@@ -118,8 +119,7 @@ def run(choices: Choices, times: int, outputs: Outputs) -> None:
             traceback.print_exc()
             cluster.abort()
         raise
-    failed = not (report.passed or choices.dry_run)
-    status = INTERRUPTED if report.interrupted else CHECK_FAILED if failed else 0
+    status = INTERRUPTED if report.interrupted else 0 if passed else CHECK_FAILED
     if not status and any(file.failed for file in files.values()):
         status = BAD_INPUT
     if session.is_busy:  # a normal exit would wait for the call, or unload a library beneath it
@@ -229,7 +229,9 @@ def _run_and_show(
         print_json(report.as_dict())
     elif speaks:
         table.show(report, console)
-    if not (report.passed or choices.dry_run or (speaks and console.is_terminal)):
+    if not (report.passed or (speaks and console.is_terminal)):
         failed = [o for o in report.outcomes if o.status == "failed"]
+        if report.strict:
+            failed += [o for o in report.outcomes if o.reason]
         cause = f". {failed[0].action.name}, {failed[0].reason}" if failed else ""
         typer.echo(printable(report.verdict + cause)[:_MAX_CAUSE], err=True)

@@ -54,6 +54,25 @@ class Cluster:
             MPI.Finalize()
 
 
+class Host(NamedTuple):
+    """The devices that the ranks on this host see between them."""
+
+    ids: set[int]
+    devices: int
+
+
+def host_of(cluster: Cluster, visible: Sequence[Engine]) -> Host:
+    """A launcher may show each rank one GPU, which each then numbers 0."""
+    own = [(e.kind, "" if e.kind == "cpu" else e.identity, e.gpu_id, e.index) for e in visible]
+    views = cluster.exchange((cluster.host, own))
+    seen = [device for host, devices in views if host == cluster.host for device in devices]
+    count = max(len({device[:2] for device in seen}), len(visible))
+    ids = {gpu_id for _, _, gpu_id, _ in seen}
+    if all(gpu_id == index for _, _, gpu_id, index in seen):
+        ids.update(range(count))
+    return Host(ids, count)
+
+
 class Share(NamedTuple):
     """This rank's part of its host."""
 

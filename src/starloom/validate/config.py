@@ -11,7 +11,7 @@ from starloom.validate import document
 from starloom.validate.errors import BadInput
 from starloom.validate.gemm import Gemm
 from starloom.validate.keys import DEFAULTS, KEYS
-from starloom.validate.plan import RVS_MODULES, Action
+from starloom.validate.plan import RVS_MODULES, UNSUPPORTED_RVS_MODULES, Action
 
 Values = dict[str, Any]
 Entries = dict[str, list[tuple[yaml.Node, yaml.Node]]]
@@ -77,6 +77,12 @@ class _Reader:
         module = self._value(entries, "module", str.lower)
         name = f"action_{position + 1}"
         name = self._value(entries, "name", str) if "name" in entries else name
+        if module not in (known := RVS_MODULES + UNSUPPORTED_RVS_MODULES):
+            where = document.place(self._path, entries["module"][0][0])
+            nearest = _nearest(module, known)
+            raise BadInput(
+                f"{where}: RVS has no module {module[:60]!r}. The nearest is {nearest!r}"
+            )
         if module not in RVS_MODULES:
             why = f"the module {module} is not supported; only {', '.join(RVS_MODULES)} are"
             return Action(name, module, where, why)

@@ -8,6 +8,10 @@ from starloom.validate.errors import BadInput
 from starloom.validate.gemm import Gemm
 
 RVS_MODULES = ("perf", "gst", "iet")
+UNSUPPORTED_RVS_MODULES = (
+    *("babel", "edp", "gm", "gpup", "mem", "pbqt", "pebb"),
+    *("peqt", "pesm", "pulse", "rcqt", "smqt", "tst"),
+)
 LINK_MODULES = ("upload", "download")
 
 

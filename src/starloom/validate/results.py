@@ -27,6 +27,7 @@ class Result:
     repeat: int = 0
 
     status: str = "running"  # until it is "passed", "failed", "skipped" or "interrupted"
+    absent: bool = False  # the action names a device that is not there
     completed: bool = False  # the load ran to its end
     reasons: list[str] = field(default_factory=list)
     progress: float = 0.0
@@ -143,6 +144,7 @@ class Report:
     warnings: list[str]
     ranks: int = 1
     dry_run: bool = False
+    strict: bool = False  # a skip fails the run
     interrupted: bool = False
     seconds: float = 0.0
     left_out: list[str] = field(default_factory=list)
@@ -166,7 +168,11 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return bool(self.counts["passed"] and not self.counts["failed"] and not self.interrupted)
+        """A dry run passes unless it is strict and would skip something."""
+        counts = self.counts
+        if self.strict and counts["skipped"]:
+            return False
+        return self.dry_run or bool(counts["passed"] and not (counts["failed"] or self.interrupted))
 
     @property
     def stragglers(self) -> list[tuple[Action, Result]]:
@@ -175,8 +181,9 @@ class Report:
     @property
     def verdict(self) -> str:
         counts = self.counts
+        no_skips = "; --strict allows no skips" if self.strict and counts["skipped"] else ""
         if self.dry_run:
-            return f"DRY RUN: {counts['not run']} to run, {counts['skipped']} skipped"
+            return f"DRY RUN: {counts['not run']} to run, {counts['skipped']} skipped{no_skips}"
         order = ("passed", "failed", "skipped", "interrupted", "not run")
         details = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
         results = [result for outcome in self.outcomes for result in outcome.deciding]
@@ -188,7 +195,8 @@ class Report:
             return f"INTERRUPTED: {details}"
         if self.passed:
             return f"{'PASSED WITH SKIPS' if counts['skipped'] else 'PASSED'}: {details}"
-        return f"FAILED: {'' if counts['failed'] else 'nothing was verified; '}{details}"
+        nothing = "" if counts["failed"] or counts["passed"] else "nothing was verified; "
+        return f"FAILED: {nothing}{details}{no_skips}"
 
     def as_dict(self) -> dict[str, Any]:
         return {

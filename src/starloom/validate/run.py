@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from starloom.validate import config, plan
-from starloom.validate.cluster import Cluster, share
+from starloom.validate.cluster import Cluster, host_of, share
 from starloom.validate.engines import discovery
 from starloom.validate.engines.base import Engine
 from starloom.validate.errors import BadInput
@@ -32,6 +32,7 @@ class Choices:
     dry_run: bool = False
     new_history: bool = False
     rules: Rules = field(default_factory=Rules)
+    strict: bool = False
 
 
 def everywhere(cluster: Cluster, step: Callable[[], Value]) -> Value:
@@ -64,11 +65,13 @@ def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Re
     changes = choices.duration_s, choices.parallel, bool(choices.devices)
     actions = [plan.override(action, *changes) for action in actions]
     history = History(cluster.host, own.ranks_on_host, choices.new_history)
-    session = Session(cluster, own, visible, history, choices.rules, stop)
+    session = Session(cluster, own, host_of(cluster, visible), history, choices.rules, stop)
     outcomes = [Outcome(a, [], a.unsupported, choices.rules.rvs) for a in actions]
     if needs_devices and not choices.kinds:
         outcomes += _untested_gpus(visible, cluster)
-    report = Report(outcomes, warnings + own.warnings, cluster.size, choices.dry_run)
+    report = Report(
+        outcomes, warnings + own.warnings, cluster.size, choices.dry_run, choices.strict
+    )
 
     for outcome in outcomes:
         action = outcome.action
@@ -78,6 +81,8 @@ def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Re
             if not choices.dry_run:
                 raise
             report.warnings.append(str(error))
+        if choices.dry_run and needs_devices:
+            everywhere(cluster, partial(session.require_devices, action))
         if choices.dry_run and not outcome.skipped:
             outcome.skipped = session.obstacle_everywhere(action)
     report.drop_what_devices_lack()

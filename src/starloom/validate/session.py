@@ -12,7 +12,7 @@ from typing import Any
 
 from starloom.energy import meters_of
 from starloom.validate import memory
-from starloom.validate.cluster import Cluster, Share
+from starloom.validate.cluster import Cluster, Host, Share
 from starloom.validate.engines.base import Engine
 from starloom.validate.errors import BadInput, Unsupported
 from starloom.validate.history import History
@@ -21,6 +21,7 @@ from starloom.validate.plan import Action
 from starloom.validate.results import Outcome, Report, Result
 from starloom.validate.verdict import Rules, judge
 
+_NO_MATCH = "no device matches its device, device_index and deviceid"
 _POLL_S = 0.05
 _GRACE_S = 0.3  # for a slice to end after Ctrl-C
 
@@ -40,12 +41,12 @@ class Session:
         self,
         cluster: Cluster,
         share: Share,
-        visible: Sequence[Engine],
+        host: Host,
         history: History,
         rules: Rules,
         stop: Stop,
     ) -> None:
-        self._cluster, self._share, self._visible = cluster, share, visible
+        self._cluster, self._share, self._host = cluster, share, host
         self._history, self._rules, self._stop = history, rules, stop
         self._listeners: Sequence[Listener] = ()
         self._threads: list[threading.Thread] = []
@@ -68,6 +69,15 @@ class Session:
                     needs.append(memory.needed(engine, action, gemm))
         if short := memory.shortage(needs, action.parallel, self._share.ranks_on_host):
             raise BadInput(f"{action.where}: the action {action.name!r} needs {short}")
+
+    def require_devices(self, action: Action) -> None:
+        """For a dry run. A real one tests the devices that there are, and fails for the others."""
+        if action.unsupported:
+            return
+        matches = self._cluster.exchange(any(_selects(action, e) for e in self._share.engines))
+        reasons = [result.reasons[0] for result in self._absent(action, 0)]
+        if reasons or not any(matches):
+            raise BadInput(f"{action.where}: {'; '.join(reasons) or _NO_MATCH}")
 
     def obstacle_everywhere(self, action: Action) -> str | None:
         """Why none of this rank's devices has the action's type."""
@@ -100,9 +110,7 @@ class Session:
             outcome.results += results
             if stopped:
                 return False
-            if not results:
-                outcome.skipped = "no device matches its device, device_index and deviceid"
-            if all(result.status == "skipped" for result in results):
+            if all(result.status == "skipped" or result.absent for result in results):
                 break
         return True
 
@@ -137,6 +145,7 @@ class Session:
         own += self._absent(action, repeat)
         gathered = self._cluster.exchange((own, self._stop.requested))
         results = [result for part, _ in gathered for result in part]
+        results = results or [self._absent_result("any device", _NO_MATCH, repeat)]
         judge(action, results, self._rules)
         for (engine, _), result in zip(mine, gathered[self._cluster.rank][0], strict=False):
             self._history.note(action, engine, result, self._rules)
@@ -202,18 +211,16 @@ class Session:
         """Devices that the action names and the host lacks, such as a GPU that left the bus."""
         if not self._share.first_on_host:
             return []
-        named = [("id", id) for id in action.ids if all(e.gpu_id != id for e in self._visible)]
-        named += [("index", index) for index in action.indexes if index >= len(self._visible)]
+        named = [("id", id) for id in action.ids if id not in self._host.ids]
+        named += [("index", index) for index in action.indexes if index >= self._host.devices]
         return [
-            Result(
-                f"{what} {number}",
-                repeat=repeat,
-                status="skipped",
-                reasons=[f"no device has the {what} {number}"],
-                **self._origin(),
-            )
+            self._absent_result(f"{what} {number}", f"no device has the {what} {number}", repeat)
             for what, number in named
         ]
+
+    def _absent_result(self, device: str, why: str, repeat: int) -> Result:
+        failure: dict[str, Any] = {"status": "failed", "absent": True, "reasons": [why]}
+        return Result(device, repeat=repeat, **failure, **self._origin())
 
     def _new_result(self, engine: Engine, repeat: int) -> Result:
         facts = (engine.name, engine.hardware, engine.threads, engine.index, engine.gpu_id)
