@@ -10,6 +10,7 @@ from outside import program, shared_data
 
 from starloom.cli import app
 from starloom.models import Footprint, Key, Link, Store, Summary, cpu_hardware
+from starloom.models.series import file_series
 from starloom.models.starpu.model_file import read_model
 
 SAMPLE = Path(__file__).parent / "samples" / "axpy.box"
@@ -98,6 +99,9 @@ def test_show_and_import_match_every_real_file():
                 (e["size"], round(e["mean"] / 1e6, 12), round(e["dev"] / 1e6, 12), e["n"])
                 for e in entries
             ]
+            if not (entries or any(one.regressions for one in file_series(path, "time")[0])):
+                assert report("show", path, status=1)["entries"] == []
+                continue
             found = [row[1:] for row in rows(path)]
             assert found == [pytest.approx(row, abs=2e-12) for row in wanted], path
             usable = any(row[-1] for row in found) or any(
