@@ -9,6 +9,7 @@ import threading
 import time
 
 import pytest
+from support import STRESS
 
 # Python looks for signals at the start of a function, after a call, and when a loop goes round.
 _STEPS = {
@@ -17,7 +18,9 @@ _STEPS = {
     if name.startswith(("CALL", "BEFORE_WITH", "RETURN")) or "BACKWARD" in name
 }
 
-# A quick test tries a share of the steps, and a thorough one all of them.
+# A quick test tries a share of the steps. A thorough one tries all, except inside shielded calls,
+# where they are much alike; STARLOOM_TEST_STRESS=20 tries those too.
+_SHIELDED_SHARE = 0.05 * STRESS
 shares = pytest.mark.parametrize("share", [0.04, pytest.param(1, marks=pytest.mark.thorough)])
 
 
@@ -31,7 +34,7 @@ def _let_handlers_run():
         time.sleep(0)
 
 
-def interrupt_each_step(action, check, share=1, prepare=tuple):
+def interrupt_each_step(action, check, share=1, prepare=tuple, shielded_share=_SHIELDED_SHARE):
     """Runs `action(*prepare())` until each step has had a signal, and `check(...)` each time.
 
     A step is an instruction of this thread, together with its caller's. The signal is only marked
@@ -48,7 +51,8 @@ def interrupt_each_step(action, check, share=1, prepare=tuple):
             step = code, frame.f_lasti, caller and (caller.f_code, caller.f_lasti)
             if step not in seen:
                 seen.add(step)
-                if rng.random() < share:
+                is_shielded = signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+                if rng.random() < (min(share, shielded_share) if is_shielded else share):
                     sent.append(f"{code.co_filename}:{frame.f_lineno}")
                     sys.settrace(None)
                     return signals[signal.SIGINT]

@@ -19,9 +19,9 @@ def press():
 @pytest.fixture
 def heard():
     numbers = []
-    previous = signal.signal(signal.SIGUSR1, lambda number, frame: numbers.append(number))
+    previous = signal.signal(signal.SIGURG, lambda number, frame: numbers.append(number))
     yield numbers
-    signal.signal(signal.SIGUSR1, previous)
+    signal.signal(signal.SIGURG, previous)
 
 
 def test_every_handler_runs_after_the_outermost_call(heard):
@@ -30,12 +30,12 @@ def test_every_handler_runs_after_the_outermost_call(heard):
     @shielded
     def outer():
         shielded(press)()
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGURG)
         steps.append(list(heard))
 
     with pytest.raises(KeyboardInterrupt):
         outer()
-    assert (steps, (lambda: heard)()) == ([[]], [signal.SIGUSR1])
+    assert (steps, (lambda: heard)()) == ([[]], [signal.SIGURG])
 
 
 def test_an_interruptible_call_gets_earlier_signals_and_its_own():
@@ -62,8 +62,8 @@ def test_a_signal_during_a_finalizer_is_not_lost():
 
 
 def test_a_handler_that_the_call_sets_stays(heard):
-    shielded(signal.signal)(signal.SIGUSR1, signal.SIG_IGN)
-    assert signal.getsignal(signal.SIGUSR1) is signal.SIG_IGN
+    shielded(signal.signal)(signal.SIGURG, signal.SIG_IGN)
+    assert signal.getsignal(signal.SIGURG) is signal.SIG_IGN
 
 
 def test_another_thread_holds_nothing_back(heard):
@@ -71,7 +71,7 @@ def test_another_thread_holds_nothing_back(heard):
     thread = threading.Thread(target=shielded(lambda: entered.set() or leave.wait(20)))
     thread.start()
     entered.wait(20)
-    signal.raise_signal(signal.SIGUSR1)
+    signal.raise_signal(signal.SIGURG)
     assert heard
     leave.set()
     thread.join()
@@ -135,7 +135,7 @@ class Pair:
 
 def test_no_signal_splits_a_shielded_call():
     pair = Pair()
-    assert interrupt_each_step(shielded(pair.update), pair.check) >= 3
+    assert interrupt_each_step(shielded(pair.update), pair.check, shielded_share=1) >= 3
     interrupt_at_random(shielded(pair.update), pair.check, 300, 2e-4)
     with pytest.raises(AssertionError):
         interrupt_each_step(pair.update, pair.check)

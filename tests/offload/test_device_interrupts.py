@@ -35,7 +35,7 @@ def test_a_signal_at_each_step(kind, way, share):
         assert_usable(rt, kind, x)
 
     with runtime_with(kind) as rt:
-        assert interrupt_each_step(lambda x: WAYS[way](rt, x), check, share, prepare)
+        assert interrupt_each_step(lambda x: WAYS[way](rt, x), check, share, prepare, share)
 
 
 def test_signals_at_random(kind):
@@ -63,4 +63,4 @@ def test_an_array_that_is_freed_during_a_signal_is_forgotten(kind):
         assert rt._offload._coherence._by_key == {}
 
     with runtime_with(kind) as rt:
-        assert interrupt_each_step(lambda arrays: arrays.clear(), check, prepare=prepare) > 3
+        assert interrupt_each_step(lambda arrays: arrays.clear(), check, 1, prepare, 1) > 3

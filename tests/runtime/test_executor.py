@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures as cf
 import contextvars
+import ctypes
 import threading
 import weakref
 from contextlib import contextmanager
@@ -8,10 +9,12 @@ from functools import partial
 
 import numpy as np
 import pytest
+from device_tasks import bump, counting, require, runtime_with
 from outside import module
-from support import PATIENCE_S, Gate, add, eventually, fail, run_python, total
+from support import PATIENCE_S, Gate, add, call, eventually, fail, run_python, total
 
 import starloom as sl
+from starloom.runtime import SCHEDULERS
 
 
 @pytest.fixture(params=["starloom", "small window", "standard library"])
@@ -170,6 +173,51 @@ def test_a_task_keeps_its_modes(rt):
         assert isinstance(pool.submit(add).exception(), TypeError)
         pool.submit(fail)
     rt.wait()
+
+
+def test_cancelled_calls_are_done_while_every_worker_is_busy():
+    with sl.Runtime(2, 0, 0, window=8) as rt, occupied(pool := rt.executor()):
+        futures = [pool.submit(int) for _ in range(10)] + [pool.submit(call, int)]
+        assert all(future.cancel() for future in futures[::2])
+        assert not cf.wait(futures[::2], 0).not_done
+        pool.shutdown(wait=False, cancel_futures=True)
+        assert not cf.wait(futures, 0).not_done
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"check": True}, {"window": 4}, *({"scheduler": name} for name in SCHEDULERS)],
+    ids=str,
+)
+def test_wait_alone_sees_every_kind_of_future_end(options):
+    x, bad = np.zeros(2), np.zeros(2)
+    native = sl.task(sl.native(ctypes.CDLL(None).abs, "int (int x)"))
+    with sl.Runtime(2, 0, 0, **options) as rt:
+        pool, release = rt.executor(), threading.Event()
+        if "dmda" not in options.get("scheduler", ""):  # by definition, it moves no queued task
+            assert eventually(pool.submit(release.wait, PATIENCE_S).running)
+        calls = [(abs, -1), (add, x, 1), (native, -1), (fail, bad), (total, bad), (add,)]
+        futures = [pool.submit(*call) for call in calls * 3]
+        assert not cf.wait(futures, PATIENCE_S / 2).not_done
+        release.set()
+
+
+def test_wait_alone_sees_a_devices_tasks_end():
+    require("opencl")
+    x = counting(2)
+    with runtime_with("opencl") as rt, Gate():
+        pool = rt.executor()
+        futures = [pool.submit(bump.options(on=on), x) for on in ["opencl", None] * 100]
+        assert not cf.wait(futures, PATIENCE_S).not_done
+    assert x[0] == 200
+
+
+def test_a_callback_may_wait_for_a_task(rt):
+    pool, results = rt.executor(), []
+    with Gate(x := np.ones(2)):
+        first = pool.submit(add, x, 1)
+        first.add_done_callback(lambda _: results.append(pool.submit(total, x).result(PATIENCE_S)))
+    assert eventually(lambda: results == [4])
 
 
 def test_calls_are_traced_by_name(tmp_path):

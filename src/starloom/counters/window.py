@@ -10,6 +10,7 @@ from starloom.counters import events, perf
 from starloom.counters.barriers import barriers
 from starloom.counters.cupti.ranges import RangeProfiler
 from starloom.counters.errors import CounterError
+from starloom.signals import interruptible, shielded
 
 DEFAULT_EVENTS = (
     "task-clock",
@@ -51,6 +52,16 @@ class Counts:
             raise RuntimeError("this measurement is already open: call measure() again to nest")
         self._reset()
         self._wait()
+        try:
+            self._open()
+        except BaseException:  # perhaps a signal that was held back until the end
+            if self._closing is not None:
+                self.__exit__(KeyboardInterrupt)
+            raise
+        return self
+
+    @shielded
+    def _open(self) -> None:
         with ExitStack() as closing:
             if metrics := list(filter(events.is_gpu_metric, self.names)):
                 self._open_gpu(metrics, closing)
@@ -58,14 +69,14 @@ class Counts:
             closing.callback(self._cpu.close)
             self._start_s = time.monotonic()
             self._closing = closing.pop_all()
-        return self
 
+    @shielded
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         assert self._closing is not None
         closing, self._closing = self._closing, None
         with closing:
             if error_type is None or issubclass(error_type, Exception):  # Ctrl-C does not wait
-                self._wait()
+                interruptible(self._wait)()
             differences = self._cpu.differences()
             self.seconds = time.monotonic() - self._start_s
         for name, parts in self._plan.parts.items():

@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from dask.callbacks import unpack_callbacks
 from dask.local import finish_task, start_state_from_dask
 
 from starloom.dask.steps import Key, Run, Step
+from starloom.signals import shielded_contextmanager
 
 
 class WatchedRun(Run):
@@ -24,7 +24,7 @@ class WatchedRun(Run):
         self._ranks: Mapping[Key, int] = {}
         self._places: dict[Key, int] = {}  # in the state's list of ready keys
 
-    @contextmanager
+    @shielded_contextmanager
     def reported(self) -> Iterator[None]:
         """Plan inside this block, since a callback may change the graph as it starts."""
         finishers, failed = [], True

@@ -1,17 +1,17 @@
 """Hands the memory of freed chunks to later ones, within a graph and to the graph that follows."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from starloom.dask import _recycler
 from starloom.runtime.shelf import shelf
+from starloom.signals import shielded_contextmanager
 
 _SPARE_CHUNKS_PER_WORKER = 4
 # As much as glibc may keep, for good, in the heap of each of Dask's own threads.
 _KEPT_BYTES_PER_WORKER = 64 << 20
 
 
-@contextmanager
+@shielded_contextmanager
 def recycling(workers: int) -> Iterator[None]:
     """For the steps that this thread runs or submits. A nested graph shares the outer one's."""
     earlier = shelf.take("chunks")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from dask import config
@@ -22,6 +22,7 @@ from starloom.runtime import Future, Runtime, Task
 from starloom.runtime.library import active_runtime, cpu_runtime
 from starloom.runtime.library_threads import limits
 from starloom.runtime.plain_calls import Session, cores_are_free, in_task, session_of, with_options
+from starloom.signals import ShieldedContext
 
 # Dask's ordering costs several times as much as running a tiny task. So a large graph runs depth
 # first for as long as its tasks are quick, and its results would fit in memory all at once.
@@ -52,7 +53,7 @@ def get(
     workers = num_workers or config.get("num_workers", None)
     if cache is None:
         cache = config.get("cache", None)
-    with local_callbacks(callbacks) as active:
+    with ShieldedContext(local_callbacks(callbacks)) as active:
         if active or cache is not None:
             for key in set(cache or ()) - graph.keys():
                 graph[key] = DataNode(key, cache[key])
@@ -111,16 +112,17 @@ def _run_on(
 ) -> None:
     session = session_of(runtime, "starloom.dask.get")
     namer = Namer()
-    with recycling(runtime.cpus), ExitStack() as stack:
+    with recycling(runtime.cpus):
         try:
             if len(steps) > _ALWAYS_ORDERED and not isinstance(shared, WatchedRun):
                 _submit_while_tiny(session, namer, shared, steps)
             if steps and shared.error is None:
                 steps[:] = reordered(steps, ranker())
-                if has_the_cores:
-                    stack.enter_context(_blas_threads(steps, runtime.cpus))
-                _submit_in_order(session, namer, shared, steps)
-            _wait(shared, steps, outputs)
+                with _blas_threads(steps, runtime.cpus) if has_the_cores else nullcontext():
+                    _submit_in_order(session, namer, shared, steps)
+                    _wait(shared, steps, outputs)
+            else:
+                _wait(shared, steps, outputs)
         except BaseException as error:
             shared.abandon(error)
             _mark_seen(shared)
@@ -129,7 +131,7 @@ def _run_on(
 
 def _blas_threads(steps: list[Step], workers: int) -> AbstractContextManager[None]:
     if is_narrow(steps, workers):
-        return limits.lifted()
+        return ShieldedContext(limits.lifted())
     for step in lone_steps(steps):
         step.alone = True
     return nullcontext()

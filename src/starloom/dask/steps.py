@@ -2,9 +2,9 @@
 
 import gc
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_task
 
@@ -14,6 +14,8 @@ from starloom.runtime.library_threads import limits
 from starloom.runtime.plain_calls import disown
 
 Key = Hashable
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class StoppedError(Exception):
@@ -103,20 +105,23 @@ class Step:
         raise StoppedError
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
+def _collector_paused(function: Callable[P, T]) -> Callable[P, T]:
     """Planning makes many objects and no garbage, and each collection walks the whole graph."""
-    if not gc.isenabled():  # perhaps another thread's pause, which may be ending right now
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
+
+    @wraps(function)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not gc.isenabled():  # perhaps another thread's pause, which may be ending right now
+            return function(*args, **kwargs)
+        try:
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            gc.enable()
+
+    return paused
 
 
-@_collector_paused()
+@_collector_paused
 def plan(
     shared: Run, graph: Mapping[Key, Any], wanted: Iterable[Key], keep_aliases: bool
 ) -> tuple[list[Step], dict[Key, Step]]:
@@ -194,7 +199,7 @@ def _flat_dependencies(task: tuple[Any, ...], graph: Mapping[Key, Any]) -> list[
     return dependencies
 
 
-@_collector_paused()
+@_collector_paused
 def reordered(steps: list[Step], ranks: Mapping[Key, int]) -> list[Step]:
     """As Dask would run them on one thread: what has just become ready first, and else by rank."""
     steps = sorted(steps, key=lambda step: ranks[step.key], reverse=True)

@@ -1,7 +1,7 @@
 """What a library routine, such as those of `sl.linalg`, needs from the runtime."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from starloom.devices.cpu import affinity
 from starloom.runtime import _core
 from starloom.runtime.data import Data
-from starloom.runtime.errors import DependencyError
+from starloom.runtime.errors import DeadlockError, DependencyError
 from starloom.runtime.foreign import Resident, adopt
 from starloom.runtime.modes import MODES
 from starloom.runtime.runtime import Runtime, open_runtimes
 from starloom.runtime.shelf import shelf
+from starloom.signals import interruptible, shielded, shielded_contextmanager
 
 
 class Routine:
@@ -39,6 +40,7 @@ class Routine:
         devices = parts.setup.devices if parts else []
         return min((device.capacity for device in devices if device.kind == kind), default=0)
 
+    @interruptible
     def take(self, operand: object) -> NDArray[Any]:
         """The array itself, without reading it: tasks may still be writing it."""
         if isinstance(operand, _core.Future):
@@ -54,6 +56,7 @@ class Routine:
         self.inputs.append(np.asarray(operand if array is None else array))
         return self.inputs[-1]
 
+    @interruptible
     def finish(self, written: object, can_fail: Iterable[_core.Future[Any]] = ()) -> None:
         """Wait for these arrays alone, and raise only the failures that concern them."""
         runtime = self._runtime
@@ -69,10 +72,23 @@ class Routine:
                     raise error from None
             raise
         finally:
-            if runtime._offload:  # the caller may change the inputs now
-                runtime._offload.forget_clean(self.inputs)
-            if runtime._checker:
-                runtime._checker.release(self.inputs)
+            self._release_inputs(runtime)
+
+    def stop(self, runtime: Runtime, session: _core.Session) -> None:
+        """For Ctrl-C between two waits: it does what it would have done in one."""
+        if not (runtime._cluster or session.interrupted_twice or session.closed):
+            session.cancel_unstarted()
+            with suppress(DeadlockError):  # what the caller's own `acquire` blocks is not running
+                interruptible(session.drain)()
+            self._release_inputs(runtime)
+
+    @shielded
+    def _release_inputs(self, runtime: Runtime) -> None:
+        """The caller may change them now."""
+        if runtime._offload:
+            runtime._offload.forget_clean(self.inputs)
+        if runtime._checker:
+            runtime._checker.release(self.inputs)
 
 
 def active_runtime() -> Runtime | None:
@@ -81,14 +97,14 @@ def active_runtime() -> Runtime | None:
     return None if session is None else open_runtimes.get(session)
 
 
-@contextmanager
+@shielded_contextmanager
 def private_runtime(**options: Any) -> Iterator[Runtime]:
     """Not shared: another thread's calls expect to run inline, and would never be waited for."""
     with ExitStack() as stack:
         yield stack.push(Runtime(**options)._start(shared=False))
 
 
-@contextmanager
+@shielded_contextmanager
 def cpu_runtime(cpus: int | None) -> Iterator[Runtime]:
     """A private one with no devices. Opening takes milliseconds, so it then rests on the shelf."""
     runtime = Runtime(cpus, cuda=0, opencl=0)
@@ -98,7 +114,7 @@ def cpu_runtime(cpus: int | None) -> Iterator[Runtime]:
         runtime = closing.push(_resume(traits) or runtime._start(shared=False))
         yield runtime
         if runtime._parts and not (options.trace or options.sample_log or options.check):
-            runtime.wait()
+            interruptible(runtime.wait)()
             runtime._parts.rest()
             closing.pop_all()
             shelf.keep("runtime", (traits, runtime), lambda kept: kept[1].close())
@@ -116,13 +132,18 @@ def _resume(traits: object) -> Runtime | None:
     return runtime
 
 
-@contextmanager
+@shielded_contextmanager
 def routine() -> Iterator[Routine]:
     """Use the active runtime, or else one for this thread and block alone."""
     if _core.in_task():
         yield Routine(None)
     elif (session := _core.active_session()) is not None:
-        yield Routine(open_runtimes[session])
+        runtime = open_runtimes[session]
+        try:
+            yield (call := Routine(runtime))
+        except KeyboardInterrupt:
+            call.stop(runtime, session)
+            raise
     else:
         with private_runtime() as runtime:
             yield Routine(runtime)

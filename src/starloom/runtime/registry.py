@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+import starloom.forks  # noqa: F401  (for its hooks)
 from starloom.runtime import _core
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,6 +19,7 @@ from starloom.runtime.policy import Policy
 from starloom.runtime.registry import open_runtimes as open_runtimes
 from starloom.runtime.registry import opened_by_this_thread
 from starloom.runtime.stats import NOTHING_YET, Stats, gather_stats
+from starloom.signals import interruptible, shielded, shielded_contextmanager
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -126,6 +127,7 @@ class Runtime(Measurements):
         """Start the workers and take this program's task calls, until `close`."""
         return self._start(shared=not _core.in_task())
 
+    @shielded
     def close(self) -> None:
         """Wait for all tasks, stop the workers, and raise the earliest failure not yet seen."""
         self._finish(None)
@@ -133,6 +135,7 @@ class Runtime(Measurements):
     def __enter__(self) -> Self:
         return self.open()
 
+    @shielded
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -150,7 +153,7 @@ class Runtime(Measurements):
         else:
             self._wait_here(*arrays)
         if self._checker:
-            self._checker.after_wait()
+            shielded(self._checker.after_wait)()
 
     def drain(self) -> None:
         """Wait for all tasks submitted so far, without handing any data back."""
@@ -160,7 +163,7 @@ class Runtime(Measurements):
         else:
             self._drain_here()
         if self._checker:
-            self._checker.after_wait(drained=True)
+            shielded(self._checker.after_wait)(drained=True)
 
     def acquire(self, data: object, mode: object = MODES["InOut"]) -> AbstractContextManager[Any]:
         """Use `data` directly, as a task with this mode would, while other tasks go on."""
@@ -201,7 +204,7 @@ class Runtime(Measurements):
                 self._drain(session)
                 session.forgive()
                 if self._checker:
-                    self._checker.release(None)
+                    shielded(self._checker.release)(None)
                 if self._offload:
                     self._offload.settle(None, hand_back=True)
         except DataLostError as loss:
@@ -217,16 +220,18 @@ class Runtime(Measurements):
         if self._parts and not session.closed:  # a runtime may stay open for days
             self._parts.costs.save(last=False)
 
-    @contextmanager
+    @shielded_contextmanager
     def _acquire_here(self, data: object, mode: object) -> Iterator[Any]:
         access = require_mode(mode, "the mode of acquire()")
         if access is MODES["Commute"] or isinstance(access, Reduction):
             access = MODES["InOut"]
-        lease = self._session_for("acquire").lease(data, access, "acquire()", checked=True)
+        lease = interruptible(self._session_for("acquire").lease)(
+            data, access, "acquire()", checked=True
+        )
         residents = [array for array in lease.arrays if isinstance(array, Resident)]
         try:
             if residents and self._offload:
-                self._offload.settle(residents, hand_back=False)
+                interruptible(self._offload.settle)(residents, hand_back=False)
             with self._checker.acquired(lease, access) if self._checker else nullcontext():
                 yield lease.value
         finally:
@@ -247,7 +252,7 @@ class Runtime(Measurements):
         lease = self._session_for("wait").lease(data, mode, "the result", checked=False)
         try:
             if self._checker:
-                self._checker.release(lease.arrays)
+                shielded(self._checker.release)(lease.arrays)
             if self._offload:
                 self._offload.settle(lease.arrays, hand_back=True)
         finally:
@@ -258,11 +263,20 @@ class Runtime(Measurements):
             raise RuntimeError("a Runtime opens only once; make a new one")
         outer = opened_by_this_thread()
         if outer is not None:
-            outer.drain()  # the two don't see each other's tasks or replicas
+            interruptible(outer.drain)()  # the two don't see each other's tasks or replicas
             if outer._checker:
-                outer._checker.release(None)
+                shielded(outer._checker.release)(None)
             if outer._offload:
                 outer._offload.settle(None, hand_back=True)
+        try:
+            self._assemble(shared)
+        except BaseException as error:  # perhaps a signal that was held back until the end
+            self._undo_opening(error)
+            raise
+        return self
+
+    @shielded
+    def _assemble(self, shared: bool) -> None:
         from starloom.runtime.assembly import Assembly  # `import starloom` need not wait for it
 
         checks = self._options.check and self._machine is None  # a simulation runs no bodies
@@ -294,8 +308,16 @@ class Runtime(Measurements):
                 raise
         if checks:  # now, so that it gets each call before the cluster's router does
             self._checker = Checker(parts.session, self._cpus, self._devices, parts.offload)
-        return self
 
+    @shielded
+    def _undo_opening(self, error: BaseException) -> None:
+        if self._session is None or self._session.closed:
+            return
+        self._finish(error)
+        if self._session.closed and not self._cluster:  # so that the program can try again
+            self._parts = self._session = self._offload = self._trace = self._checker = None
+
+    @shielded
     def _finish(self, error: BaseException | None, at_exit: bool = False) -> None:
         if self._parts is None:
             return
@@ -304,7 +326,7 @@ class Runtime(Measurements):
             if self._checker and not isinstance(error, KeyboardInterrupt):
                 self._checker.take_last_look()
             if self._cluster and not (session.closed or session.inherited):
-                self._cluster.finish(error, at_exit)
+                interruptible(self._cluster.finish)(error, at_exit)
             else:
                 self._finish_here(error, at_exit)
         except BaseException as raised:
@@ -318,6 +340,7 @@ class Runtime(Measurements):
             if session.closed and not session.inherited:
                 self._parts.records.close()
 
+    @shielded
     def _finish_here(self, error: BaseException | None, at_exit: bool = False) -> None:
         session = self._session
         if session is None or self._parts is None or session.closed:
@@ -326,11 +349,11 @@ class Runtime(Measurements):
         if interrupted and session.interrupted_twice and not at_exit:
             return  # a task is stuck, and the user wants out; exit will try again
         try:
-            session.close(cancel=interrupted, at_exit=at_exit)
+            interruptible(session.close)(cancel=interrupted, at_exit=at_exit)
         except BaseException:
             # A signal ended the wait. Still, nothing may run once the block has been left.
             if not (interrupted or session.interrupted_twice):
-                session.close(cancel=True, at_exit=at_exit)
+                interruptible(session.close)(cancel=True, at_exit=at_exit)
             raise
         finally:
             if session.closed and open_runtimes.pop(session, None) and not session.inherited:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from starloom.runtime.daemons import start_daemon
+from starloom.signals import shielded
 
 _KEPT_S = 10.0
 
@@ -31,6 +32,7 @@ class _Shelf:
         item = self._items.pop(name, None)
         return None if item is None else item.value
 
+    @shielded
     def keep(self, name: str, value: Any, discard: Callable[[Any], object]) -> None:
         item = _Item(value, discard, time.monotonic() + _KEPT_S)
         with self._lock:
@@ -38,6 +40,7 @@ class _Shelf:
                 return
         discard(value)
 
+    @shielded
     def clear(self, due_by: float = float("inf")) -> None:
         with self._lock:  # held throughout, so that exit waits for the watcher
             for name, seen in self._items.copy().items():

@@ -24,6 +24,7 @@ from starloom.runtime.costs.base import ALL_KINDS, Costs, Hardware, Way, from_co
 from starloom.runtime.costs.calls import Call
 from starloom.runtime.costs.flop_rates import FlopRates
 from starloom.runtime.tasks import Implementation
+from starloom.signals import shielded
 
 # A program that makes tasks without end, such as one closure for each call, can't have a model for
 # each. Those beyond this many are known by name alone, and are not stored.
@@ -91,8 +92,11 @@ class LearnedCosts(Costs):
 
     def save(self, last: bool = True) -> None:
         """Short of the `last` time, it does nothing if it ran a moment ago."""
-        if not (last or time.monotonic() - self._saved_at > _SAVE_EVERY_S):
-            return
+        if last or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            self._save(last)
+
+    @shielded  # or the samples that it has taken would be lost
+    def _save(self, last: bool) -> None:
         with self._saving:
             self._saved_at = time.monotonic()
             updates = []

@@ -14,6 +14,7 @@ from starloom.runtime import _core
 from starloom.runtime.errors import DeadlockError
 from starloom.runtime.observers import Observed
 from starloom.runtime.options import Options
+from starloom.signals import interruptible
 
 if TYPE_CHECKING:
     from starloom.runtime.metering.observer import Metering
@@ -58,7 +59,7 @@ def _wait_for_tasks() -> None:
     session = _core.active_session()
     if session is not None and not (_core.in_task() or session.closed or session.inherited):
         with suppress(DeadlockError):  # what the caller's own `acquire` blocks is not running
-            session.drain()
+            interruptible(session.drain)()
 
 
 energy_barriers.append(_wait_for_tasks)

@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from starloom.runtime.metering.host import Variant
 from starloom.runtime.modes import MODES
 from starloom.runtime.native_body import NativeBody
 from starloom.runtime.tasks import Task, task
+from starloom.signals import interruptible, shielded
 
 if TYPE_CHECKING:
     from starloom.runtime.runtime import Runtime
@@ -77,17 +79,20 @@ class Batch:
             self._written_bytes += value.nbytes if isinstance(value, np.ndarray) else 0
         return value
 
+    @shielded
     def run(self, seconds: float, only_restore: bool = False) -> int:
         """Each lane runs at least once. Returns the number of runs."""
         while len(self._lanes) < self._lane_count:
             self._lanes.append(_Lane(self._values, self._modes, self._device))
         until_s, stopped = time.monotonic() + seconds, threading.Event()
+        ended = SimpleQueue[None]()  # Ctrl-C in an event's wait can leave its lock held
 
         def loop(lane: _Lane) -> int:
             try:
                 return self._loop(lane, until_s, stopped, only_restore)
             finally:
                 stopped.set()
+                ended.put(None)
 
         with ExitStack() as stack:
             futures: list[Any]
@@ -99,7 +104,8 @@ class Batch:
                 thread = stack.enter_context(ThreadPoolExecutor(1))
                 futures = [thread.submit(loop, self._lanes[0])]
             stack.callback(stopped.set)
-            stopped.wait(seconds)  # in a future's wait, Ctrl-C would let the loops run to their end
+            with suppress(Empty):  # in a future's wait, Ctrl-C would let the loops run to their end
+                interruptible(ended.get)(timeout=seconds)
             for future in futures:
                 future.exception()  # so that the runtime does not raise any of them again
         return sum(future.result() for future in futures)

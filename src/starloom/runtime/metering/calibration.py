@@ -4,7 +4,7 @@ import math
 import operator
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from starloom.runtime.metering.batches import Batch
 from starloom.runtime.metering.host import Variant
 from starloom.runtime.metering.observer import Metering
 from starloom.runtime.tasks import Task
+from starloom.signals import interruptible, shielded_contextmanager
 
 if TYPE_CHECKING:
     from starloom.runtime.runtime import Runtime
@@ -67,6 +68,7 @@ class _Bench:
         end = self.edge()
         return end[0] - start[0], end[1] - start[1]
 
+    @interruptible
     def measure_idle(self) -> None:
         time.sleep(_SETTLE_S)
         start = self.edge()
@@ -75,7 +77,7 @@ class _Bench:
         self.idle_w = joules / seconds
 
 
-@contextmanager
+@shielded_contextmanager
 def _bench(device: Device | None, result: Calibration) -> Iterator[_Bench | None]:
     meters, missing = meters_of(device)
     if not meters:
@@ -91,7 +93,7 @@ def _bench(device: Device | None, result: Calibration) -> Iterator[_Bench | None
         tracker.stop()
 
 
-@contextmanager
+@shielded_contextmanager
 def _working(metering: Metering, device: Device | None) -> Iterator[None]:
     with ExitStack() as stack:
         if learner := metering.learner_of(device):
@@ -141,7 +143,7 @@ def calibrate(
     return result
 
 
-@contextmanager
+@shielded_contextmanager
 def credit(
     runtime: "Runtime",
     task: Task[Any],
@@ -169,13 +171,14 @@ def credit(
             result.why = str(error)
         with _working(metering, variant.device):
             yield result
-            runtime._drain_here()
+            interruptible(runtime._drain_here)()
             barriers.synchronize()
         _check(result.count)
         if bench is not None and start is not None:
             _divide(metering, variant, bench, start, time.monotonic() - start[0], result)
 
 
+@interruptible
 def _drained(runtime: "Runtime", method: str) -> Metering:
     if runtime._session_for(method).closed:
         raise RuntimeError(f"{method}() needs a runtime that is still open")

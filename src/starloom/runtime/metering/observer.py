@@ -1,6 +1,6 @@
 """Follows a run with meters and counters, and answers the runtime's methods about them."""
 
-import threading
+import time
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from starloom.runtime.metering.host import Host
 from starloom.runtime.metering.learning import DeviceLearner, RunEnergy
 from starloom.runtime.observers import Observed, Observer
 from starloom.runtime.options import Options
+from starloom.signals import Condition
 from starloom.trace.recording import layout
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Metering(Observer):
         self._missing: list[Missing] = []
         self._profiled: set[Device] = set()
         self._closing = ExitStack()
-        self._fed = threading.Condition()  # guards the two below
+        self._fed = Condition()  # guards the two below
         self._feeds, self._open = 0, False
 
     def stand_by(self, run: Observed) -> None:
@@ -93,8 +94,9 @@ class Metering(Observer):
 
     def energy(self) -> RunEnergy:
         with self._fed:  # the batch that is on its way may be older than this call
-            enough = self._feeds + 2
-            self._fed.wait_for(lambda: self._feeds >= enough or not self._open, _PUMP_PATIENCE_S)
+            enough, deadline = self._feeds + 2, time.monotonic() + _PUMP_PATIENCE_S
+            while self._feeds < enough and self._open and time.monotonic() < deadline:
+                self._fed.wait(deadline - time.monotonic())
         report = RunEnergy({}, list(self._missing), [])
         for learner in self._learners.values():
             if found := learner.attribution():

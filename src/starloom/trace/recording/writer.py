@@ -18,6 +18,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from starloom.signals import shielded
 from starloom.trace.errors import TraceWarning
 from starloom.trace.recording import _native, layout
 from starloom.trace.recording.layout import PROGRAM
@@ -176,6 +177,7 @@ class Writer:
         """One sample of how many bytes a memory holds."""
         self._pack("samples", time, bytes, self._intern("track", memory=memory, unit="B"), 0)
 
+    @shielded
     def flush(self) -> None:
         """Hand all that was recorded to the operating system, where it outlives the process."""
         if not self.active:
@@ -193,6 +195,7 @@ class Writer:
                     pieces += _record_chunks(kind, memoryview(data))
             self._write(pieces)
 
+    @shielded
     def close(self) -> None:
         if not self.active:
             return
@@ -235,9 +238,10 @@ class Writer:
             if number is None:
                 if len(self._names) >= _REMEMBERED_NAMES:  # such as f"step {i}"
                     self._names.clear()
-                number = self._names[key] = self._next_name
+                number = self._next_name
                 self._next_name += 1
                 self._declare(what, id=number, **fields)
+                self._names[key] = number  # last, so that Ctrl-C leaves no name undeclared
             return number
 
     def _write(self, pieces: list[memoryview | bytes]) -> None:

@@ -1,0 +1,74 @@
+"""Tools for code that Ctrl-C may reach at any instant."""
+
+import _thread
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from starloom._signals import interruptible as interruptible
+from starloom._signals import shielded as shielded
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class ShieldedContext(Generic[T]):
+    """Shields both ends of a context manager, and leaves it if a signal came while it was entered.
+
+    The block between them is not shielded.
+    """
+
+    def __init__(self, manager: AbstractContextManager[T]) -> None:
+        self._manager = manager
+
+    def __enter__(self) -> T:
+        entered: list[T] = []
+        try:
+            shielded(lambda: entered.append(self._manager.__enter__()))()
+        except BaseException as error:
+            if entered:
+                self.__exit__(error.__class__, error, error.__traceback__)
+            raise
+        return entered[0]  # no handler runs between here and the block
+
+    @shielded
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._manager.__exit__(*error)
+
+
+def shielded_contextmanager(
+    generator: Callable[P, Iterator[T]],
+) -> Callable[P, AbstractContextManager[T]]:
+    """Like `contextmanager`, whose clean-up a signal can put off while the exception is kept."""
+    plain = contextmanager(generator)
+
+    @functools.wraps(generator)
+    def make(*args: P.args, **kwargs: P.kwargs) -> AbstractContextManager[T]:
+        return ShieldedContext(plain(*args, **kwargs))
+
+    return make
+
+
+class Condition(_thread.RLock):  # type: ignore[misc]
+    """Like `threading.Condition`, which is entered in Python, where a signal can leave it held."""
+
+    def __init__(self) -> None:
+        self._sleepers: list[_thread.LockType] = []
+
+    @shielded
+    def wait(self, timeout: float | None = None) -> bool:
+        sleeper = _thread.allocate_lock()
+        sleeper.acquire()
+        self._sleepers.append(sleeper)
+        held = self._release_save()  # type: ignore[attr-defined]
+        try:
+            return interruptible(sleeper.acquire)(True, -1 if timeout is None else max(timeout, 0))
+        finally:
+            self._acquire_restore(held)  # type: ignore[attr-defined]
+            self._sleepers.remove(sleeper)
+
+    def notify_all(self) -> None:
+        for sleeper in self._sleepers:
+            if sleeper.locked():
+                sleeper.release()
