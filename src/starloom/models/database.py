@@ -2,7 +2,7 @@
 
 A connection lasts for one transaction, so none crosses a thread or a fork. The journal is the
 rollback kind, since write-ahead logging needs shared memory that NFS does not give. Commits are
-not flushed to the disk: that is safe when a process dies, and saves milliseconds at each close.
+flushed to the disk, journal first, so that a power cut leaves the old contents or the new.
 """
 
 import fcntl
@@ -11,8 +11,10 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
+
+from starloom.signals import interruptible, shielded
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -23,7 +25,12 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 LOCK_TIMEOUT_S = 20.0
 _IMPATIENT_S = 0.1  # after one timeout: whoever holds the lock is stuck
+_BUSY_S = 0.1  # SQLite's own wait for a lock, which Ctrl-C can't end
 _APPLICATION_ID = int.from_bytes(b"SLOM")
+# EXTRA also flushes the journal's removal, without which a power cut undoes the commit. On macOS
+# only the second setting reaches the disk.
+_DURABLE = ("synchronous = EXTRA", "fullfsync = ON")
+_PRIVATE = ("synchronous = OFF", "journal_mode = MEMORY")  # for a copy that a crash discards
 _SCHEMA = (
     """CREATE TABLE models (
         id INTEGER PRIMARY KEY, task TEXT, hardware TEXT, kind TEXT, quantity TEXT, code TEXT,
@@ -51,8 +58,8 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(
-    before=lambda: _in_transaction.acquire(),
-    after_in_parent=lambda: _in_transaction.release(),
+    before=shielded(lambda: _in_transaction.acquire()),
+    after_in_parent=shielded(lambda: _in_transaction.release()),
     after_in_child=_after_fork,
 )
 
@@ -80,6 +87,7 @@ class Damaged(Exception):
 class Database:
     def __init__(self, path: "Path", strict: bool) -> None:
         self.path = path
+        self._journal = path.with_name(f"{path.name}-journal")
         self._strict = strict
         self._warned: set[str] = set()
         self._timeout_s = LOCK_TIMEOUT_S
@@ -96,18 +104,32 @@ class Database:
     def write(self, work: Callable[["Connection"], T], default: T) -> T:
         return self._attempt(work, default, writing=True)
 
+    @shielded  # an exception that is kept would keep a cursor, and with it SQLite's lock
     def _attempt(self, work: Callable[["Connection"], T], default: T, writing: bool) -> T:
-        import sqlite3  # a process that finds no store and saves nothing never needs it
+        try:
+            import sqlite3  # a process that finds no store and saves nothing never needs it
+        except ImportError:
+            self._report(
+                "is left untouched, and what this run learns is not kept, because this Python has "
+                "no sqlite3 module. Use a Python that was built with SQLite"
+            )
+            return default
+        from starloom.models import lockless
 
         cause = ""
         for _ in range(3):
-            inode = None
+            inode, has_locks = None, True
             try:
                 if writing:
                     self.path.parent.mkdir(parents=True, exist_ok=True)
                 with self._folder_lock(fcntl.LOCK_SH):
+                    if not writing and not self.path.exists():
+                        return default
+                    has_locks = not lockless.is_needed(self.path)
                     inode = self._inode()
-                    return self._transact(work, default, writing)
+                    if has_locks:
+                        return self._with_locks(work, default, writing)
+                    return self._without_locks(work, default, writing)
             except StoreError as newer:
                 self._report(str(newer))
                 return default
@@ -119,24 +141,65 @@ class Database:
                 code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
                 # Our statements are fixed, so one that fails to compile has met a damaged schema.
                 damage = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-                if code == sqlite3.SQLITE_BUSY:
+                if code == sqlite3.SQLITE_BUSY or isinstance(error, TimeoutError):
                     self._timeout_s = _IMPATIENT_S
+                # NFS fails a read of a file that another host has just replaced.
+                is_stale = code == sqlite3.SQLITE_IOERR and not has_locks
+                if is_stale or isinstance(error, lockless.TurnLost):
+                    continue
                 if isinstance(error, OSError) or code not in damage:
                     break
-            if not self._set_aside(inode, cause):
+            if not self._set_aside(inode, cause, has_locks):
                 break
         action = "written, so what this run learned is not kept" if writing else "read"
         self._report(f"cannot be {action} ({cause}). STARLOOM_HOME names another folder")
         return default
 
-    def _transact(self, work: Callable[["Connection"], T], default: T, writing: bool) -> T:
+    def _with_locks(self, work: Callable[["Connection"], T], default: T, writing: bool) -> T:
         import sqlite3
 
-        if not writing and not self.path.exists():
-            return default
-        connection = sqlite3.connect(self.path, timeout=self._timeout_s, isolation_level=None)
+        deadline = time.monotonic() + self._timeout_s
+        while True:
+            try:
+                return self._transact(self.path.as_uri(), _DURABLE, work, default, writing)
+            except sqlite3.OperationalError as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+            interruptible(time.sleep)(0.001)
+
+    def _without_locks(self, work: Callable[["Connection"], T], default: T, writing: bool) -> T:
+        from starloom.models import lockless
+
+        if not (writing or self._journal.exists()):
+            return self._transact(f"{self.path.as_uri()}?immutable=1", (), work, default, False)
+        with lockless.turn(self.path, self._timeout_s) as copy:
+            itself = f"{self.path.as_uri()}?vfs=unix-none"
+            if not writing:
+                return self._transact(itself, _DURABLE, work, default, False)
+            if self._journal.exists():  # of a save with locks that crashed: reading rolls it back
+                self._transact(itself, _DURABLE, lambda _: None, None, False)
+                self._journal.unlink(missing_ok=True)
+            lockless.fill(copy, self.path)
+            address = f"{copy.as_uri()}?vfs=unix-none&mode=rw"
+            result = self._transact(address, _PRIVATE, work, default, True)
+            lockless.commit(copy, self.path)
+            return result
+
+    def _transact(
+        self,
+        address: str,
+        settings: tuple[str, ...],
+        work: Callable[["Connection"], T],
+        default: T,
+        writing: bool,
+    ) -> T:
+        import sqlite3
+
+        connection = sqlite3.connect(address, timeout=_BUSY_S, isolation_level=None, uri=True)
         with closing(connection) as db:
-            db.execute("PRAGMA synchronous = OFF")
+            for setting in settings:
+                db.execute(f"PRAGMA {setting}")
             db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
             (version,) = db.execute("PRAGMA user_version").fetchone()
             (application,) = db.execute("PRAGMA application_id").fetchone()
@@ -174,21 +237,23 @@ class Database:
                 deadline = time.monotonic() + self._timeout_s
                 while not _try_lock(folder, mode):
                     if time.monotonic() > deadline:
-                        self._timeout_s = _IMPATIENT_S
                         raise TimeoutError("its folder is locked")
-                    time.sleep(0.002)
+                    interruptible(time.sleep)(0.002)
                 yield
             finally:
                 os.close(folder)
 
-    def _set_aside(self, inode: int | None, cause: str) -> bool:
+    def _set_aside(self, inode: int | None, cause: str, has_locks: bool) -> bool:
         """Of several processes that find the damage, one moves the file; none moves its heir."""
+        from starloom.models import lockless
+
         aside = self.path.with_name(f"{self.path.name}.corrupt")
+        turn = nullcontext() if has_locks else lockless.turn(self.path, self._timeout_s)
         try:
-            with self._folder_lock(fcntl.LOCK_EX):
+            with self._folder_lock(fcntl.LOCK_EX), turn:
                 if inode is None or self._inode() != inode:
                     return True
-                self.path.with_name(f"{self.path.name}-journal").unlink(missing_ok=True)
+                self._journal.unlink(missing_ok=True)
                 self.path.replace(aside)
         except OSError:
             return False

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
@@ -31,9 +31,14 @@ class Footprint:
     def size_only(self) -> bool:
         return len(self.arrays) == 1 and not self.arrays[0][1]
 
-    @cached_property
+    @property
     def size_bytes(self) -> int:
-        return sum(math.prod(shape) * item_size(dtype) for shape, dtype in self.arrays)
+        # On Python 3.11 a `cached_property` has one lock, which a fork can leave held.
+        size: int | None = vars(self).get("size_bytes")
+        if size is None:
+            size = sum(math.prod(shape) * item_size(dtype) for shape, dtype in self.arrays)
+            vars(self)["size_bytes"] = size
+        return size
 
     def __str__(self) -> str:
         if self.size_only:

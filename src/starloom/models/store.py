@@ -8,7 +8,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starloom.models.database import Damaged, Database
@@ -71,8 +70,9 @@ class Store:
         named = _default_home() if home is None else os.fspath(home)
         self._home = named if os.path.isabs(named) else os.path.join(os.getcwd(), named)
         self._strict = strict
+        self._opened: Database | None = None
 
-    @cached_property
+    @property
     def home(self) -> Path:
         from pathlib import Path  # like json, it would slow the opening of a runtime
 
@@ -82,9 +82,10 @@ class Store:
     def path(self) -> Path:
         return self.home / "models.sqlite"
 
-    @cached_property
+    @property
     def _database(self) -> Database:
-        return Database(self.path, self._strict)
+        self._opened = self._opened or Database(self.path, self._strict)
+        return self._opened
 
     def load(self, key: Key) -> Model:
         """For predicting and learning on: counts are capped at `MAX_WEIGHT`."""
