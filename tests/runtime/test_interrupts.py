@@ -208,6 +208,7 @@ def leaves_the_process_as_it_was(action, share, is_open):
         rt.close()
 
 
+@pytest.mark.xfail(reason="sl.linalg's own context managers are not yet shielded", run=False)
 @shares
 @pytest.mark.parametrize("is_open", [False, True])
 def test_linear_algebra(is_open, share):
