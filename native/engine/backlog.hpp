@@ -4,8 +4,10 @@
 #include <map>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "engine/region.hpp"
+#include "engine/unfinished.hpp"
 
 namespace starloom {
 
@@ -27,80 +29,109 @@ struct MemoryAllowance {
     static double patience_s(int stretch) { return std::ldexp(0.25, 2 * stretch); }
 };
 
-// Keeps producers of large results from running far ahead of slow consumers.
+// Keeps producers of large results from running far ahead of their consumers.
 //
-// A producer is held back while too many results wait for consumers that come before it in the
-// program: the sequential run would have freed those by then. The oldest unfinished task has no
-// such consumers, so it is never held back.
+// Each task has a *turn*: its place in an order in which the tasks could run one by one. A producer
+// is held back while too many results wait for consumers whose turn comes before its own, since a
+// run in that order would have freed those by then. The task whose turn is first has no such
+// consumers, so it is never kept waiting.
+//
+// Turns follow the program. But a program may submit all producers before any consumer, so once
+// results pile up, turns follow a FrugalOrder if that needs much less memory. Producers then also
+// start by their turns, whatever the policy would choose.
 class Backlog {
   public:
-    explicit Backlog(int workers) : allowance_{workers} {}
+    explicit Backlog(int workers) : running_(workers), allowance_{workers} {}
 
-    void add_result(Region& region, int64_t bytes) {
-        region.result_bytes = bytes;
-        results_.emplace(region.last_user, &region);
+    void note_submission(Task& task) {
+        task.turn = task.sequence;
+        weight_ += task.weight;
+        stale_ = true;
     }
-
-    void set_last_user(Region& region, uint64_t sequence) {
+    void set_last_user(Region& region, uint64_t turn) {
         if (region.result_bytes) {
             results_.erase({region.last_user, &region});
-            results_.emplace(sequence, &region);
+            results_.emplace(turn, &region);
         }
-        region.last_user = sequence;
+        region.last_user = turn;
     }
+    // A worker has taken it.
+    void note_start(Task& task) {
+        running_[task.worker] = &task;
+        if (std::exchange(task.requeued, false)) --held_[task.places].released;
+        count_producer(task);
+    }
+    // Its worker has let go of it.
+    void note_stop(Task& task) {
+        if (task.worker != kNoWorker && running_[task.worker] == &task) {
+            running_[task.worker] = nullptr;
+        }
+        producing_ -= std::exchange(task.produces, false);
+    }
+    void note_end(const Task& task) { weight_ -= task.weight; }
 
-    void remove_result(Region& region) {
-        results_.erase({region.last_user, &region});
-        region.result_bytes = 0;
-        stretch_ = 0;
-    }
+    // `region` is the result's identity, or null if no task waits for it.
+    void add_result(TaskKind& kind, Region* region, int64_t bytes);
+    void remove_result(Region& region);
+
+    // While this is false, no task needs to pass through `hold_back`.
+    bool is_active() const { return held_count_ || is_full(); }
+    // Looks for better turns, if the graph has changed and enough results have paid for the walk.
+    void review_turns(const Unfinished& unfinished);
+    // For when nothing can run. The consumers wait for the program or for another process, which
+    // may in turn wait for a producer, and only program order is sure to suit them. Returns whether
+    // any turn has changed.
+    bool restore_program_order(const Unfinished& unfinished);
 
     // Returns false if the task may run now.
-    bool hold_back(Task& task) {
-        if (!task.kind || !task.kind->has_large_results || task.admitted || has_room_for(task))
-            return false;
-        held_.emplace(task.sequence, &task);
-        return true;
-    }
-
-    void note_start(Task& task) {
-        if (task.produces) return;
-        task.produces = task.kind && task.kind->has_large_results;
-        producing_ += task.produces;
-    }
-    void note_finish(Task& task) { producing_ -= std::exchange(task.produces, false); }
-
-    bool holds_tasks() const { return !held_.empty(); }
-    bool can_release() const { return holds_tasks() && has_room_for(*held_.begin()->second); }
-    Task& release() {
-        Task& task = *held_.extract(held_.begin()).mapped();
-        task.admitted = true;
-        note_start(task);  // or those that queue behind the consumers would add up to a burst
-        return task;
-    }
+    bool hold_back(Task& task);
+    bool holds_tasks() const { return held_count_; }
+    bool can_release(Places places = ~Places{0}) const { return held_count_ && next_for(places); }
+    // The next task that may go to the policy, if its turn comes before that one, or null.
+    Task* release(Places places, uint64_t before);
+    // Never holds this task back from now on. True if it was held, and must go to the policy.
+    bool exempt(Task& task);
 
     // For when the consumers turn out to be waiting for something that needs the producers.
     void stretch() { ++stretch_; }
     double patience_s() const { return MemoryAllowance::patience_s(stretch_); }
 
   private:
-    bool has_room_for(const Task& task) const {
-        int64_t bytes = 0, count = 0;
-        for (const auto& [last_user, region] : results_) {
-            if (last_user >= task.sequence) break;
-            bytes += region->result_bytes;
-            const int64_t coming = producing_ * region->result_bytes;  // an estimate
-            if (allowance_.exceeded_by(bytes + coming, ++count + producing_, stretch_))
-                return false;
-        }
-        return true;
-    }
+    // Held tasks that can run in the same places, so that a busy device keeps none from a CPU.
+    struct Held {
+        std::map<uint64_t, Task*> by_turn;
+        int released = 0;  // and not yet started
+    };
 
+    void count_producer(Task& task) {
+        if (!task.produces) producing_ += task.produces = task.expected_bytes();
+    }
+    bool is_full() const {
+        const int64_t count = std::ssize(results_);
+        return count &&
+               allowance_.exceeded_by(bytes_ + bytes_ / count * producing_, count + producing_, 0);
+    }
+    bool has_room_for(const Task& task) const;
+    Task* next_for(Places places) const;
+    void assign_turns(const std::vector<Task*>& tasks, const std::vector<Task*>& order);
+
+    // What every task touches comes first, to share a cache line.
+    int64_t weight_ = 0;  // of the unfinished tasks, and so the cost of a review
+    size_t held_count_ = 0;
+    int producing_ = 0;           // running or released tasks that will probably add a result
+    bool stale_ = false;          // a review could give other turns
+    std::vector<Task*> running_;  // by worker
+
+    std::set<std::pair<uint64_t, Region*>> results_;  // by the turn of the last user
+    int64_t bytes_ = 0;
+    std::map<Places, Held> held_;
     MemoryAllowance allowance_;
     int stretch_ = 0;
-    int producing_ = 0;  // running or released tasks that will probably add a result
-    std::set<std::pair<uint64_t, Region*>> results_;  // by last user
-    std::map<uint64_t, Task*> held_;                  // by sequence number
+
+    bool reordered_ = false;
+    int64_t needed_ = 0;  // if so, the most results that are alive in that order
+    bool stuck_ = false;  // no result has been freed since program order was restored
+    int64_t credit_ = 0;  // towards the next review
 };
 
 }  // namespace starloom

@@ -1,53 +1,74 @@
 #include "engine/damage.hpp"
 
-#include <algorithm>
+#include "engine/difference.hpp"
 
 namespace starloom {
-namespace {
 
-using Runs = std::map<int64_t, int64_t>;
+void Damage::mark(const Layout& layout, const Fault& fault) {
+    if (layout.kind == Layout::Kind::Exact && !marks_.contains(layout)) displace(layout);
+    at(layout).origin = std::make_shared<Origin>(Origin{layout, fault});
+}
 
-void subtract(Runs& runs, int64_t begin, int64_t end) {
-    auto run = runs.upper_bound(begin);
-    while (run != runs.end() && run->second < end) {
-        if (run->second < begin) runs.emplace_hint(run, begin, run->second);
-        if (run->first > end) {
-            run->second = end;
-            return;
+// Each mark that this visits is removed, but for a few, so the search is paid for.
+void Damage::displace(const Layout& layout) {
+    std::vector<Mark*> covered;
+    std::vector<std::pair<Mark*, std::vector<Layout>>> cut;
+    size_t in_part = 0;
+    const bool crowded = index_.any_overlap(layout, [&](Mark& older) {
+        std::vector<Layout> rest;
+        const bool known = subtract(*older.layout, layout, kStepsForMark, rest);
+        if (known && rest.empty()) return covered.push_back(&older), false;
+        if (known) cut.emplace_back(&older, std::move(rest));
+        return ++in_part > kMostCutByMark;
+    });
+    for (Mark* older : covered) replace(*older, {});
+    if (crowded) return;
+    for (const auto& [older, rest] : cut) replace(*older, rest);
+}
+
+void Damage::repair(const Layout& overwritten) {
+    if (overwritten.kind == Layout::Kind::Identity) return void(marks_.erase(overwritten));
+    std::vector<Mark*> touched;
+    index_.find_overlaps(overwritten, touched);
+    for (Mark* mark : touched) {
+        std::vector<Layout> rest;
+        if (mark->origin->layout == overwritten ||
+            (overwritten.kind == Layout::Kind::Exact &&
+             subtract(*mark->layout, overwritten, kStepsForRepair, rest))) {
+            replace(*mark, rest);
         }
-        run = runs.erase(run);
     }
 }
 
-}  // namespace
-
-bool Damage::touches(const Layout& other) const {
-    if (runs_.empty() || other.run_count() > kMaxRuns) return true;
-    return other.any_run([&](int64_t begin, int64_t end) {
-        auto run = runs_.upper_bound(begin);
-        return run != runs_.end() && run->second < end;
-    });
+void Damage::clear() {
+    index_ = {};
+    if (!empty()) marks_ = decltype(marks_)();  // or every later call would clear all its buckets
 }
 
-bool Damage::repair(const Layout& overwritten) {
-    if (overwritten == layout_) return true;
-    if (overwritten.kind != Layout::Kind::Exact) return false;
-    if (overwritten.axis_count == 0 && overwritten.start <= layout_.start &&
-        overwritten.end() >= layout_.end()) {
-        return true;
+Fault Damage::find(const Layout& layout) const {
+    if (auto same = marks_.find(layout); same != marks_.end()) return same->second.origin->fault;
+    Fault fault;
+    if (layout.kind == Layout::Kind::Identity) return fault;
+    index_.any_overlap(layout, [&](Mark& mark) { return fault = mark.origin->fault, true; });
+    return fault;
+}
+
+Damage::Mark& Damage::at(const Layout& layout) {
+    auto [entry, is_new] = marks_.try_emplace(layout);
+    Mark& mark = entry->second;
+    mark.layout = &entry->first;
+    if (is_new && layout.kind != Layout::Kind::Identity) index_.insert(mark);
+    return mark;
+}
+
+void Damage::replace(Mark& mark, const std::vector<Layout>& pieces) {
+    const std::shared_ptr<const Origin> origin = std::move(mark.origin);
+    index_.erase(mark);
+    marks_.erase(Layout(*mark.layout));
+    for (Layout piece : pieces) {
+        piece.kind = origin->layout.kind;  // gaps that count as bad must not stand in for bad bytes
+        if (Mark& added = at(piece); !added.origin) added.origin = origin;
     }
-    if (std::max(layout_.run_count(), overwritten.run_count()) > kMaxRuns) return false;
-    if (runs_.empty()) {
-        layout_.any_run([&](int64_t begin, int64_t end) {
-            subtract(runs_, begin, end);  // runs may overlap each other
-            runs_.emplace(end, begin);
-            return false;
-        });
-    }
-    return overwritten.any_run([&](int64_t begin, int64_t end) {
-        subtract(runs_, begin, end);
-        return runs_.empty();
-    });
 }
 
 }  // namespace starloom

@@ -1,29 +1,52 @@
 #pragma once
 
-#include <map>
+#include <unordered_map>
+#include <vector>
 
+#include "engine/layout_index.hpp"
 #include "engine/task.hpp"
 
 namespace starloom {
 
-// The bytes of a region that a task should have written and did not, less those since overwritten.
+// The bytes and objects that tasks should have written and did not, less those since overwritten.
+//
+// Marks are kept apart from regions, which can therefore be retired as in a healthy run. A new mark
+// takes its bytes from older ones, so windows that slide, grow or shrink leave no heap of marks for
+// each repair to go through.
 class Damage {
   public:
-    Damage(const Layout& layout, Fault fault) : layout_(layout), fault_(std::move(fault)) {}
+    bool empty() const { return marks_.empty(); }
+    size_t size() const { return marks_.size(); }
 
-    const Fault& fault() const { return fault_; }
-
-    // Both take a layout that overlaps the region's. In doubt, bytes stay bad.
-    bool touches(const Layout& other) const;
-    // Returns whether nothing bad is left.
-    bool repair(const Layout& overwritten);
+    void mark(const Layout& layout, const Fault& fault);
+    // In doubt, bytes stay bad.
+    void repair(const Layout& overwritten);
+    void clear();
+    // Why some of it is bad, or null.
+    Fault find(const Layout& layout) const;
 
   private:
-    static constexpr int64_t kMaxRuns = 1 << 20;
+    struct Origin {
+        Layout layout;  // as it was marked
+        Fault fault;
+    };
+    struct Mark {
+        const Layout* layout;  // what is left of its origin's, or a piece of that
+        std::shared_ptr<const Origin> origin;
+    };
 
-    const Layout& layout_;
-    Fault fault_;
-    std::map<int64_t, int64_t> runs_;  // end to begin; empty until part of it is repaired
+    // Marks may overlap, so a new one leaves older ones whole where cutting them would be dear:
+    // a row across many columns, or strides that have little in common.
+    static constexpr size_t kMostCutByMark = 8;
+    static constexpr int64_t kStepsForMark = 64;
+    static constexpr int64_t kStepsForRepair = 1 << 22;
+
+    void displace(const Layout& layout);
+    Mark& at(const Layout& layout);
+    void replace(Mark& mark, const std::vector<Layout>& pieces);
+
+    std::unordered_map<Layout, Mark, LayoutHash> marks_;
+    LayoutIndex<Mark> index_;  // those on memory
 };
 
 }  // namespace starloom

@@ -18,12 +18,6 @@ bool can_join(const Group* group, const Access& access) {
 
 bool is_native(const Task& task) { return !task.interpreted && (task.places & place_bit(kHost)); }
 
-template <class Visit>
-void for_region_and_neighbours(Region& region, Visit&& visit) {
-    visit(region);
-    for (const Region::Link& link : region.links) visit(*link.other);
-}
-
 }  // namespace
 
 void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after,
@@ -52,6 +46,7 @@ void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task
     for (size_t i = 0; i < accesses.size(); ++i) join_group(task, *regions[i], accesses[i]);
 
     task.weight = 1 + task.unmet / kEdgesPerWeight;
+    backlog_.note_submission(task);
     if (task.unmet == 0) make_ready(task, kNoWorker);
 }
 
@@ -123,6 +118,28 @@ Task* Engine::dequeue(int worker) {
     return task;
 }
 
+// A held task goes back to the policy when the worker has nothing else, or only what comes later.
+Task* Engine::dequeue_past_backlog(int worker) {
+    backlog_.review_turns(unfinished_);
+    for (;;) {
+        Task* task = dequeue(worker);
+        if (task && backlog_.hold_back(*task)) continue;
+        Task* held = backlog_.release(place_bit(place_of(worker)), task ? task->turn : UINT64_MAX);
+        if (held) enqueue(*held, worker);
+        if (task) return task;
+        if (held) continue;
+        if (under_way_ || anything_ready() || !backlog_.restore_program_order(unfinished_)) {
+            return nullptr;
+        }
+    }
+}
+
+bool Engine::demand(Task& task) {
+    if (task.state >= Task::State::Running || !backlog_.exempt(task)) return false;
+    enqueue(task, kNoWorker);
+    return true;
+}
+
 // All or none, so that two tasks never hold one each of the regions that both need.
 bool Engine::claim_commuted_regions(Task& task) {
     for (Group* group : task.groups) {
@@ -160,15 +177,13 @@ Task* Engine::take_urgent() {
 
 Task* Engine::take(int worker) {
     if (!urgent_.empty() && place_of(worker) == kHost) return take_urgent();
-    if (backlog_.can_release()) enqueue(backlog_.release(), worker);
-    Task* task;
-    do {
-        task = dequeue(worker);
-    } while (task && !task->cancelled && backlog_.hold_back(*task));
+    Task* task = backlog_.is_active() ? dequeue_past_backlog(worker) : dequeue(worker);
     if (!task) return nullptr;
     start(*task);
     prefetch_after(*task);
     task->worker = worker;
+    ++under_way_;
+    backlog_.note_start(*task);
     if (task->profile) choose_option(*task, task->profile->resolved());
     policy_.started(*task, worker);
     return task;
@@ -216,50 +231,39 @@ void Engine::record_cost(Task& task) {
 // what the sequential program would have left there, whatever the timing.
 void Engine::start(Task& task) {
     task.state = Task::State::Running;
-    backlog_.note_start(task);
-    if (damaged_.empty()) return;
+    if (damage_.empty()) return;
     for (Group* group : task.groups) {
-        if (!reads(group->mode)) continue;
-        for_region_and_neighbours(*group->region, [&](Region& other) {
-            if (!task.fault && other.damage && other.damage->touches(*group->region->layout)) {
-                task.fault = other.damage->fault();
-            }
-        });
+        if (!task.fault && reads(group->mode)) task.fault = damage_.find(*group->region->layout);
     }
 }
 
 void Engine::record_damage(const Task& task, const Fault& fault) {
     for (Group* group : task.groups) {
-        Region& region = *group->region;
         if (fault && writes(group->mode)) {
-            region.damage = std::make_unique<Damage>(*region.layout, fault);
-            damaged_.insert(&region);
+            damage_.mark(*group->region->layout, fault);
         } else if (group->mode == Mode::Out) {
-            for_region_and_neighbours(region, [&](Region& other) {
-                if (!other.damage || !other.damage->repair(*region.layout)) return;
-                other.damage.reset();
-                damaged_.erase(&other);
-            });
+            damage_.repair(*group->region->layout);
         }
     }
 }
 
 void Engine::finish(Task& task, int worker, const Outcome& outcome) {
-    backlog_.note_finish(task);
+    backlog_.note_stop(task);
     task.in_flight = outcome.in_flight;
     if (!outcome.in_flight) record_cost(task);
     if (task.worker != kNoWorker && !task.released)
         policy_.finished(task, task.worker, outcome.in_flight);
     if (outcome.retry_at) {
+        --under_way_;
         task.places = outcome.retry_at;
         return enqueue(task, worker);
     }
-    if (outcome.fault || (!damaged_.empty() && !outcome.untouched))
+    if (outcome.fault || (!damage_.empty() && !outcome.untouched))
         record_damage(task, outcome.fault);
     if (outcome.result_bytes >= MemoryAllowance::kSmallestCounted) {
-        task.kind->has_large_results = true;
         Region* region = regions_.find(Layout::identity(outcome.result));
-        if (region && region->users) backlog_.add_result(*region, outcome.result_bytes);
+        backlog_.add_result(*task.kind, region && region->users ? region : nullptr,
+                            outcome.result_bytes);
     }
     for (Group* group : task.groups) {
         if (writes(group->mode)) group->region->last_worker = platform_.within_node(worker);
@@ -272,6 +276,8 @@ void Engine::finish(Task& task, int worker, const Outcome& outcome) {
 
 void Engine::release_worker(Task& task) {
     if (task.worker != kNoWorker) policy_.finished(task, task.worker, false);
+    under_way_ -= task.worker != kNoWorker;
+    backlog_.note_stop(task);
     task.released = true;
 }
 
@@ -283,7 +289,9 @@ void Engine::land(Task& task) {
 
 void Engine::end(Task& task, int worker) {
     task.state = Task::State::Finished;
+    under_way_ -= task.worker != kNoWorker && !task.released;
     unfinished_.remove(task);
+    backlog_.note_end(task);
     for (Task* successor : task.successors) satisfy(*successor, worker);
 }
 
@@ -303,19 +311,18 @@ bool Engine::leave_reduction(Group& group) {
     return group.sealed = true;
 }
 
-void Engine::forgive() {
-    for (Region* region : damaged_) region->damage.reset();
-    damaged_.clear();
-}
+void Engine::forgive() { damage_.clear(); }
 
 bool Engine::is_unsettled(const void* identity) {
-    Region* region = regions_.find(Layout::identity(identity));
-    return region && (region->writes || region->damage);
+    const Layout layout = Layout::identity(identity);
+    Region* region = regions_.find(layout);
+    return (region && region->writes) || (!damage_.empty() && damage_.find(layout));
 }
 
 bool Engine::is_in_use(const void* identity) {
-    Region* region = regions_.find(Layout::identity(identity));
-    return region && !region->idle();
+    const Layout layout = Layout::identity(identity);
+    Region* region = regions_.find(layout);
+    return (region && !region->idle()) || (!damage_.empty() && damage_.find(layout));
 }
 
 bool Engine::is_needed(const Layout& layout) {

@@ -4,9 +4,9 @@
 #include <deque>
 #include <functional>
 #include <span>
-#include <unordered_set>
 
 #include "engine/backlog.hpp"
+#include "engine/damage.hpp"
 #include "engine/policy.hpp"
 #include "engine/pool.hpp"
 #include "engine/region_table.hpp"
@@ -49,6 +49,9 @@ class Engine {
     void release_worker(Task& task);
     // Ends a task that `finish` left in flight.
     void land(Task& task);
+    // Some thread waits for this task, so holding it back would save nothing. True if that has
+    // given the policy a task.
+    bool demand(Task& task);
     // For a running task whose arguments turn out to have this profile.
     void reprofile(Task& task, Profile& actual);
 
@@ -85,7 +88,7 @@ class Engine {
     // How many workers of that place would find a task.
     size_t available(int place = kHost) {
         return (place == kHost ? urgent_.size() : 0) + (queued_ ? policy_.available(place) : 0) +
-               backlog_.can_release();
+               backlog_.can_release(place_bit(place));
     }
     bool has_work_for(int worker) {
         return available(place_of(worker)) || (queued_ && policy_.assigned(worker));
@@ -97,6 +100,7 @@ class Engine {
     const Unfinished& unfinished() const { return unfinished_; }
     uint64_t next_sequence() const { return next_sequence_; }
     size_t region_count() const { return regions_.size(); }
+    size_t mark_count() const { return damage_.size(); }
 
   private:
     // A task with many edges fills the window faster, which bounds their memory and search time.
@@ -109,6 +113,7 @@ class Engine {
     void make_ready(Task& task, int worker);
     void enqueue(Task& task, int worker);
     Task* dequeue(int worker);
+    Task* dequeue_past_backlog(int worker);
     bool claim_commuted_regions(Task& task);
     void release_commuted_regions(Task& task, int worker);
     void start(Task& task);
@@ -124,10 +129,11 @@ class Engine {
     Unfinished unfinished_;
     Backlog backlog_;
     Pool<Group> groups_;
-    std::unordered_set<Region*> damaged_;
+    Damage damage_;
     std::deque<Task*> urgent_;
     std::vector<Task*> granted_;
     uint64_t next_sequence_ = 1;
+    size_t under_way_ = 0;      // on a worker, or in flight
     size_t queued_ = 0;         // in the policy
     size_t queued_native_ = 0;  // those that a CPU could run without the interpreter
 };

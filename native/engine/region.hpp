@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "engine/damage.hpp"
 #include "engine/ready_queue.hpp"
 #include "engine/task.hpp"
 
@@ -45,9 +44,7 @@ struct Region {
     Task* commuter = nullptr;  // the one Commute task that may run now
     std::unique_ptr<ReadyQueue> waiting_commuters;
 
-    std::unique_ptr<Damage> damage;
-
-    uint64_t last_user = 0;    // sequence number
+    uint64_t last_user = 0;    // its turn; see Backlog
     int64_t result_bytes = 0;  // not zero while it is in the Backlog
 
     Copies copies;
@@ -55,7 +52,7 @@ struct Region {
     bool traced_as_written = false;
     bool pinned = false;  // the driver keeps state under its address
 
-    bool idle() const { return users == 0 && !damage && !pinned; }
+    bool idle() const { return users == 0 && !pinned; }
 };
 
 }  // namespace starloom

@@ -55,7 +55,7 @@ struct Group {
 
 // What all calls of one function have in common.
 struct TaskKind {
-    bool has_large_results = false;
+    int64_t result_bytes = 0;  // of its latest large result
 };
 
 // The driver owns each task, and derives from it to attach a body.
@@ -92,15 +92,19 @@ struct Task {
     bool commutes = false;
     bool produces = false;  // counted by the Backlog while it runs
     bool admitted = false;  // the Backlog has let it go
+    bool requeued = false;  // and it is with the policy again
     uint32_t unmet = 0;     // groups and tasks that it still waits for
     uint32_t weight = 0;    // its share of the submission window
     int worker = -1;        // once running
     uint64_t sequence = 0;
+    uint64_t turn = 0;  // see Backlog
     Profile* chosen_from = nullptr;
     Option* option = nullptr;  // once running: how
     Fault fault;               // once running: set if it reads bad data
     SmallVector<Group*, 4> groups;
     SmallVector<Task*, 2> successors;
+
+    int64_t expected_bytes() const { return kind ? kind->result_bytes : 0; }
 };
 
 }  // namespace starloom

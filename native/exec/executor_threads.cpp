@@ -44,6 +44,8 @@ void Executor::work(int index) {
         if (recorder_) record_pauses(index, !next && !lock_first);
         if (!next && !lock_first && !interpreter->locked()) {
             if (stopping_) break;
+            // Looking for a task may have released one from the backlog.
+            if (assigns_to_workers_ && needs_decider()) continue;
             if (!on_device && needs_poller()) {
                 poll(guard, self, *interpreter);
                 continue;

@@ -5,7 +5,7 @@
 
 namespace starloom {
 
-Wait::Wait(Executor& executor, For what, const Task* target, uint64_t weight)
+Wait::Wait(Executor& executor, For what, Task* target, uint64_t weight)
     : executor_(executor), what_(what), target_(target) {
     auto guard = executor.lock();
     if (what == For::Room) {
@@ -24,6 +24,7 @@ Wait::Wait(Executor& executor, For what, const Task* target, uint64_t weight)
         executor.engine_.policy().stalled(i);
         executor.wake_workers();
     }
+    if (what == For::Finish && executor.engine_.demand(*target)) executor.wake_workers();
     bool settled = target && (target->state == Task::State::Finished || target->cancelled);
     update(settled ? target : nullptr);
 }

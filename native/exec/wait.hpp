@@ -18,7 +18,7 @@ class Wait {
     };
     enum class Status { Done, NotYet, Deadlock };
 
-    Wait(Executor& executor, For what, const Task* target = nullptr, uint64_t weight = 0);
+    Wait(Executor& executor, For what, Task* target = nullptr, uint64_t weight = 0);
     ~Wait();
     Wait(const Wait&) = delete;
     Wait& operator=(const Wait&) = delete;

@@ -100,28 +100,6 @@ TEST_CASE("ws keeps a task with the worker that wrote its data, and steals when 
     CHECK(graph.take_all() == std::vector{on_y, on_x});
 }
 
-TEST_CASE("producers wait while results pile up before a slow consumer") {
-    TaskKind producer;
-    Graph graph;
-    char results[100];
-    for (char& result : results) {
-        graph.submit({}, 0, &producer);
-        graph.submit({{Layout::identity(&result), Mode::In, nullptr}, x(Mode::InOut)});
-    }
-    Task* gate = nullptr;
-    size_t produced = 0;
-    // The consumers' dependency on their producers is left out; the first one never finishes.
-    while (Task* task = graph.engine.take(0)) {
-        if (!task->kind) {
-            gate = task;
-            continue;
-        }
-        graph.engine.finish(*task, 0, {.result = &results[produced++], .result_bytes = 8 << 20});
-    }
-    CHECK(gate);
-    CHECK(produced == MemoryAllowance::kBytes / (8 << 20) + 1);
-}
-
 // The oracle tracks single bytes: which earlier tasks conflict, and which bytes are bad.
 TEST_CASE("random programs keep every order and spread failures byte by byte") {
     for (unsigned seed = 0; seed < 150; ++seed) {
@@ -217,21 +195,4 @@ TEST_CASE("a task stays with the device that has its data, unless that device is
     CHECK(graph.take_all() == std::vector{other_reader});
     graph.engine.land(*first);
     CHECK(graph.take_all() == std::vector{&follower});
-}
-
-TEST_CASE("a released producer counts against the backlog before it starts") {
-    Backlog backlog(2);
-    std::deque<Region> results(9);
-    for (Region& result : results) backlog.add_result(result, 8'000'000);
-    TaskKind kind{.has_large_results = true};
-    std::deque<Task> producers(20);
-    for (uint64_t sequence = 100; Task& task : producers) {
-        task.kind = &kind;
-        task.sequence = sequence++;
-        CHECK(backlog.hold_back(task));
-    }
-    backlog.remove_result(results[0]);
-    int released = 0;
-    for (; backlog.can_release(); ++released) backlog.release();
-    CHECK(released == 1);
 }

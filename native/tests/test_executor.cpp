@@ -76,7 +76,7 @@ struct Driver final : Host {
         return *job;
     }
 
-    Wait::Status wait(Wait::For what, const Task* target = nullptr, uint64_t weight = 0) {
+    Wait::Status wait(Wait::For what, Task* target = nullptr, uint64_t weight = 0) {
         return Wait(*executor, what, target, weight).sleep(Seconds(60));
     }
 
