@@ -97,6 +97,15 @@ def test_open_mpis_default_binding_is_reported_once(open_mpi, flags, workers, wa
 
 
 @several_cores
+@pytest.mark.thorough
+def test_validate_says_that_it_tests_only_the_bound_cores(open_mpi):
+    code = "import sys; sys.modules['mpi4py'] = None; from starloom.cli import main; main()"
+    command = sys.executable, "-c", code, "validate", "--dry-run", "--device", "cpu"
+    done = run(*open_mpi, "-n", "1", *command)
+    assert (done.returncode, done.stderr.count("Warning: the launcher has bound")) == (0, 1)
+
+
+@several_cores
 @pytest.mark.parametrize(
     ("rank", "ranks", "allocated", "warns"),
     [(0, "1(x4),2", 2, True), (1, "1(x4),2", 2, False), (0, "2", 2, False), (0, "1", 1, False)],

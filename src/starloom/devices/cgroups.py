@@ -108,8 +108,12 @@ def _unescaped(path: str) -> str:
 
 
 def _read(name: str, folder: int | None = None) -> str:
-    try:
-        with open(name, "rb", opener=lambda at, how: os.open(at, how, dir_fd=folder)) as file:
-            return os.fsdecode(file.read().removeprefix(b"\xef\xbb\xbf"))
-    except OSError:
-        return ""
+    chunks = []
+    with suppress(OSError):
+        file = os.open(name, os.O_RDONLY, dir_fd=folder)
+        try:
+            while chunk := os.read(file, 1 << 16):
+                chunks.append(chunk)
+        finally:
+            os.close(file)
+    return os.fsdecode(b"".join(chunks).removeprefix(b"\xef\xbb\xbf"))

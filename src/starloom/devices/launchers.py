@@ -35,8 +35,8 @@ def warn_if_bound(workers: int | None) -> None:
     if share >= 2 * own and (workers is None or workers > own):
         _has_warned = True
         warnings.warn(
-            f"the launcher has bound this rank to {own} of {cores} cores, and its workers can't "
-            f"use the others. With `{remedy.format(share=share)}` it would have {share}.",
+            f"the launcher has bound this rank to {own} of {cores} cores, so it can't use "
+            f"the others. With `{remedy.format(share=share)}` it would have {share}.",
             RuntimeWarning,
             stacklevel=6,
         )

@@ -17,9 +17,11 @@ def binds_threads() -> bool:
 
 def unbound_cores() -> set[int]:
     """This thread's cores, widened to all places if it is bound to one of them."""
-    from threadpoolctl import ThreadpoolController  # slow to import
-
     own = os.sched_getaffinity(0)
+    if len(own) == os.cpu_count():  # looking for the libraries takes milliseconds
+        return own
+    from threadpoolctl import ThreadpoolController
+
     cores = set(own)
     for library in ThreadpoolController().lib_controllers:
         if library.user_api == "openmp" and hasattr(library.dynlib, "omp_get_num_places"):

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from starloom.devices.launchers import warn_if_bound
 from starloom.validate import config, plan
 from starloom.validate.cluster import Cluster, host_of, share
 from starloom.validate.engines import discovery
@@ -57,6 +58,8 @@ def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Re
     visible = everywhere(cluster, lambda: _devices(choices) if needs_devices else [])
     chosen = [e for e in visible if not choices.devices or _is_named(e, visible, choices.devices)]
     own = share(cluster, chosen)
+    if any(engine.kind == "cpu" for engine in own.engines):
+        warn_if_bound(None)
     traits = [t for part in cluster.exchange(list(map(Traits.of, own.engines))) for t in part]
     if needs_devices:
         _require_named(choices.devices, visible, cluster)
