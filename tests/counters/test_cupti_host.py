@@ -2,12 +2,14 @@
 
 import ctypes
 import json
+import os
+import re
 import subprocess
-import sys
 from pathlib import Path
 
 import outside
 import pytest
+from support import CHILD_ENVIRONMENT, run_python
 from typer.testing import CliRunner
 
 from starloom import counters
@@ -83,34 +85,113 @@ def test_the_command_plans_passes(cupti):
     assert len(json.loads(done.stdout)["sets"]) == 2
 
 
+@pytest.fixture
+def releases(cupti):
+    """The folder of each CUPTI at hand. `.ci/check-cuda` puts more in STARLOOM_TEST_CUPTIS."""
+    more = os.environ.get("STARLOOM_TEST_CUPTIS")
+    others = sorted(Path(more).rglob("libcupti.so.*")) if more else []
+    assert others or not more
+    paths = [library._path_of(cupti.library), *others]
+    return {version_of(path.parents[1]): path for path in paths}
+
+
+def version_of(folder):
+    if not (header := folder / "include" / "cupti_version.h").exists():
+        outside.missing("CUPTI's headers")
+    return int(re.search(r"define CUPTI_API_VERSION (\d+)", header.read_text())[1])
+
+
 @pytest.mark.thorough
-def test_structures_and_constants_match_the_headers(cupti, tmp_path):
-    folders = [Path(cupti.library._name).parent.parent, *(Path(p, "nvidia/cu13") for p in sys.path)]
-    includes = [folder / "include" for folder in folders if (folder / "include").is_dir()]
-    for header in ("cupti_range_profiler.h", "cuda.h"):
-        if not any((folder / header).exists() for folder in includes):
-            outside.missing(header)
+def test_structures_and_constants_match_the_headers(releases, tmp_path):
+    with_cuda_h = next(iter(releases.values())).parents[1] / "include"
+    if not (with_cuda_h / "cuda.h").exists():
+        outside.missing("cuda.h")
+    for version, path in releases.items():
+        assert any(version in known for known in library.KNOWN_VERSIONS)
+        own = path.parents[1] / "include"
+        (source := tmp_path / "layout.cpp").write_text(layout_assertions(version, own))
+        compiler = [outside.program("c++"), "-std=c++17", "-fsyntax-only"]
+        subprocess.run([*compiler, f"-I{own}", f"-I{with_cuda_h}", source], check=True)
+
+
+def layout_assertions(version, include):
     headers = ("profiler_host", "profiler_target", "range_profiler", "pmsampling", "target")
     lines = [f"#include <cupti_{name}.h>" for name in headers]
-    # Only for its subscriber: the header itself needs the CUDA compiler's own includes.
-    callbacks = next(p for f in includes if (p := f / "cupti_callbacks.h").exists()).read_text()
-    end = callbacks.index("} CUpti_SubscriberParams;")
-    lines.append(callbacks[callbacks.rindex("typedef struct", 0, end) : end] + "} Subscribe_v2;")
     lines.append("template <class T> T argument(CUptiResult (*)(T*));")
     lines += [f"using {f} = decltype(argument(cupti{f}));" for f in structs.FIELDS]
-    for function in [*structs.FIELDS, "Subscribe_v2"]:
-        made, size = structs.structure(function)
-        lines.append(f"static_assert(sizeof({function}) == {ctypes.sizeof(made)});")
+    functions = list(structs.FIELDS)
+    # Only for its subscriber: the header itself needs the CUDA compiler's own includes.
+    callbacks = (include / "cupti_callbacks.h").read_text()
+    if (end := callbacks.find("} CUpti_SubscriberParams;")) > 0:
+        lines.append(
+            callbacks[callbacks.rindex("typedef struct", 0, end) : end] + "} Subscribe_v2;"
+        )
+        functions.append("Subscribe_v2")
+    for function in functions:
+        made, size = structs.structure(function, version)
+        relation = "==" if version < 130100 else ">="
+        lines.append(f"static_assert(sizeof({function}) {relation} {ctypes.sizeof(made)});")
         for name, _ in made._fields_:
             field = getattr(made, name)
             lines.append(f"static_assert(offsetof({function}, {name}) == {field.offset});")
             lines.append(f"static_assert(sizeof({function}::{name}) == {field.size});")
         lines.append(f"static_assert(CUPTI_PROFILER_STRUCT_SIZE({function}, {name}) == {size});")
-    lines += [f"static_assert({name} == {value});" for name, value in structs.CONSTANTS.items()]
-    lines.append("static_assert(CU_DEVICE_ATTRIBUTE_CLOCK_RATE == 13);")
-    (tmp_path / "layout.cpp").write_text("\n".join(lines))
-    compiler = [outside.program("c++"), "-std=c++17", "-fsyntax-only"]
-    subprocess.run([*compiler, *(f"-I{f}" for f in includes), tmp_path / "layout.cpp"], check=True)
+    constants = structs.CONSTANTS | {"CU_DEVICE_ATTRIBUTE_CLOCK_RATE": 13}
+    if version >= structs.SAYS_SCOPE:
+        constants["CUPTI_METRIC_COLLECTION_SCOPE_CONTEXT"] = structs.CONTEXT_SCOPE
+    lines += [f"static_assert({name} == {value});" for name, value in constants.items()]
+    return "\n".join(lines)
+
+
+@pytest.mark.thorough
+def test_each_release_knows_which_metrics_are_device_wide(releases):
+    """From 13.1 on the answers are CUPTI's own, so they check our list for the older ones."""
+    wide = ["pcie__read_bytes", "nvltx__bytes", "CTC.TriageCompute.ctc__rx_bytes"]
+    for path in (path for version, path in releases.items() if version < 130200):
+        run_python(f"""
+            os.environ["STARLOOM_CUPTI"] = {str(path)!r}
+            h100 = sl.counters.Catalogue("GH100")
+            assert all(h100.is_device_wide(name + ".sum") for name in {wide})
+            assert not any(map(h100.is_device_wide, {ONE_PASS}))
+            assert h100.passes({ONE_PASS}) == 1
+        """)
+
+
+LAYOUTS = {
+    "pip": ("sys.path.append(root)", "nvidia/cu13/lib"),
+    "conda": ("sys.prefix = root", "lib"),
+    "toolkit": ("os.environ['CUDA_HOME'] = root", "extras/CUPTI/lib64"),
+    "toolkit packages": ("os.environ['CUDA_HOME'] = root", "targets/x86_64-linux/lib"),
+    "named": ("os.environ['STARLOOM_CUPTI'] = root + '/any/libcupti.so.13'", "any"),
+    "loaded by PyTorch": ("import ctypes; ctypes.CDLL(root + '/any/libcupti.so.13')", "any"),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_cupti_gets_its_own_siblings(cupti, tmp_path, monkeypatch, layout):
+    point_to_it, place = LAYOUTS[layout]
+    (folder := tmp_path / place).mkdir(parents=True)
+    for name in ("libcupti.so.13", "libnvperf_host.so"):
+        (folder / name).symlink_to(library._path_of(cupti.library).with_name(name))
+    # Left to itself, the loader would find this one.
+    (decoys := tmp_path / "decoys").mkdir()
+    compiler = [outside.program("cc"), "-shared", "-xc", "/dev/null"]
+    subprocess.run([*compiler, "-o", decoys / "libnvperf_host.so"], check=True)
+    monkeypatch.setitem(CHILD_ENVIRONMENT, "LD_LIBRARY_PATH", str(decoys))
+    run_python(f"""
+        from starloom.counters.cupti import catalogue, library
+        root, sys.path = {str(tmp_path)!r}, [p for p in sys.path if "-packages" not in p]
+        {point_to_it}
+        assert library._path_of(library.cupti().library).is_relative_to(root)
+        assert catalogue.Catalogue("GH100").passes(["dram__bytes_read.sum"]) == 1
+    """)
+
+
+def test_a_missing_sibling_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "_SIBLINGS", ("libnvperf_absent.so",))
+    with pytest.raises(counters.CounterError, match=r"needs libnvperf_absent\.so beside it"):
+        library._load_siblings(tmp_path / "libcupti.so.13")
 
 
 def library_of_version(number):
@@ -124,7 +205,7 @@ def library_of_version(number):
     return Library()
 
 
-@pytest.mark.parametrize("version", [18, 140000])
+@pytest.mark.parametrize("version", [24, 130600, 140000])
 def test_an_unknown_version_is_refused_before_any_call(version):
     with pytest.raises(counters.CounterError, match=f"API version is {version}.*pip install"):
         library.Cupti(library_of_version(version))

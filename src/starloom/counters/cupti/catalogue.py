@@ -1,6 +1,7 @@
 """A chip's metrics: their names, and which fit one pass together. This needs no GPU."""
 
 import ctypes
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ _DEFAULTS = {
     "ratio": (".pct",),
     "throughput": (".avg.pct_of_peak_sustained_elapsed",),
 }
+# For versions that don't say: all that CUPTI 13.1 counts only for the whole device, on any chip.
+_DEVICE_WIDE = re.compile(r"(\w+\.)*((pcie|nvl[rt]x|ctc|mcc)__\w+|(sys)?lts__\w+_realtime)")
 
 
 class Metric(NamedTuple):
@@ -128,6 +131,16 @@ class Catalogue:
         """Whether its values add up over time, as bytes do and a rate does not."""
         base = self._base_of(full_name)
         return self._kinds[base] == "counter" and full_name[len(base) :] in ROLLUPS
+
+    def is_device_wide(self, full_name: str) -> bool:
+        """Whether it counts all that the GPU does, other processes' work included."""
+        if self._cupti.version < structs.SAYS_SCOPE:
+            return bool(_DEVICE_WIDE.fullmatch(self._base_of(full_name)))
+        with self.host() as host:
+            about = self._cupti.call(
+                "ProfilerHostGetMetricProperties", pHostObject=host, pMetricName=full_name.encode()
+            )
+        return bool(about.metricCollectionScope != structs.CONTEXT_SCOPE)
 
     def configure(self, host: int, full_names: tuple[str, ...]) -> Any:
         """The configuration image."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,10 +13,14 @@ from typing import Any
 from starloom.counters.cupti import structs
 from starloom.counters.errors import CounterError
 
-# CUPTI 12.9, and 13.0 to 13.5: their headers agree with `structs`.
-KNOWN_VERSIONS = (range(27, 29), range(130000, 130600))
+# CUPTI 12.8, 12.9, and 13.0 to 13.5: their headers agree with `structs`.
+KNOWN_VERSIONS = (range(26, 29), range(130000, 130600))
 _NEEDS_A_DRIVER = 130200  # from here on, even listing metrics fails or crashes without one
-_INSTALL = "pip install nvidia-cuda-cupti==13.0.85, or name a libcupti.so in STARLOOM_CUPTI"
+_INSTALL = (
+    "pip install nvidia-cuda-cupti==13.0.85 (for CUDA 12, nvidia-cuda-cupti-cu12==12.9.79), "
+    "or name a libcupti.so in STARLOOM_CUPTI"
+)
+_SIBLINGS = ("libnvperf_host.so", "libnvperf_target.so")
 
 _STOP_IT = "Stop Nsight, cuda-gdb, torch.profiler or DCGM's profiling, and try again"
 _ADVICE = {
@@ -51,7 +56,7 @@ class Cupti:
             library.cuptiGetVersion(ctypes.byref(version))
         self.version = version.value
         if not any(self.version in known for known in KNOWN_VERSIONS):
-            why = f"CUPTI's API version is {self.version}; Starloom knows CUPTI 12.9 and 13.0-13.5"
+            why = f"CUPTI's API version is {self.version}; Starloom knows CUPTI 12.8 to 13.5"
             raise CounterError(why, _INSTALL, "version")
         if lacking := [name for name in structs.FIELDS if not hasattr(library, f"cupti{name}")]:
             raise CounterError(f"this CUPTI has no cupti{lacking[0]}", _INSTALL, "version")
@@ -64,7 +69,7 @@ class Cupti:
 
     def call(self, function: str, **fields: Any) -> Any:
         """Returns the parameters, with their outputs filled in."""
-        parameters = structs.parameters(function, **fields)
+        parameters = structs.parameters(function, self.version, **fields)
         self.check(function, getattr(self.library, f"cupti{function}")(ctypes.byref(parameters)))
         return parameters
 
@@ -86,20 +91,25 @@ def cupti() -> Cupti:
 
 @cache
 def _load(named: str) -> Cupti:
+    loaded = Cupti(_open(named))
+    _load_siblings(_path_of(loaded.library))
+    return loaded
+
+
+def _open(named: str) -> ctypes.CDLL:
     if named:
         try:
-            return Cupti(ctypes.CDLL(named))
+            return ctypes.CDLL(named)
         except OSError as error:
             why = f"STARLOOM_CUPTI does not load ({error})"
             raise CounterError(why, _INSTALL, "absent") from None
     sonames = ("libcupti.so.13", "libcupti.so.12")
     for soname in sonames:  # two copies in one process would fight, so PyTorch's comes first
         with suppress(OSError):
-            return Cupti(ctypes.CDLL(soname, os.RTLD_NOLOAD))
-    for soname in sonames:
-        for path in (*(folder / soname for folder in _folders()), soname):
-            with suppress(OSError):
-                return Cupti(ctypes.CDLL(str(path)))
+            return ctypes.CDLL(soname, os.RTLD_NOLOAD)
+    for path in (*(folder / soname for folder in _folders() for soname in sonames), *sonames):
+        with suppress(OSError):
+            return ctypes.CDLL(str(path))
     raise CounterError("CUPTI is not installed", _INSTALL, "absent")
 
 
@@ -107,9 +117,38 @@ def _folders() -> Iterator[Path]:
     for entry in filter(os.path.isabs, sys.path):
         yield Path(entry, "nvidia", "cu13", "lib")
         yield Path(entry, "nvidia", "cuda_cupti", "lib")
-    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    yield Path(toolkit, "extras", "CUPTI", "lib64")
-    yield Path(toolkit, "lib64")
+    yield Path(sys.prefix, "lib")  # conda
+    nvcc = shutil.which("nvcc")
+    toolkits = [*map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")), nvcc and Path(nvcc).parent.parent]
+    for toolkit in filter(None, (*toolkits, "/usr/local/cuda")):
+        yield Path(toolkit, "extras", "CUPTI", "lib64")
+        yield Path(toolkit, "lib64")
+        yield from sorted(Path(toolkit).glob("targets/*/lib"))
+
+
+def _path_of(library: Any) -> Path:
+    about = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
+    ctypes.CDLL(None).dladdr(library.cuptiGetVersion, about)
+    return Path(os.fsdecode(about[0] or b""))
+
+
+def _load_siblings(path: Path) -> None:
+    """CUPTI asks the loader for them by name alone, which finds none, or another version's.
+
+    Once they are loaded, that name means them.
+    """
+    for folder in (path.parent, path.resolve().parent):
+        if (folder / _SIBLINGS[0]).exists():
+            wanted = [str(folder / name) for name in _SIBLINGS if (folder / name).exists()]
+            break
+    else:
+        wanted = [_SIBLINGS[0]]
+    try:
+        for sibling in wanted:
+            ctypes.CDLL(sibling)
+    except OSError as error:
+        why = f"{path} needs {_SIBLINGS[0]} beside it ({error})"
+        raise CounterError(why, _INSTALL, "absent") from None
 
 
 @cache

@@ -14,11 +14,22 @@ from starloom.counters.cupti.gpu import Gpu
 from starloom.counters.cupti.structs import CONSTANTS
 from starloom.counters.errors import CounterError
 
+_DEVICE_WIDE = CounterError(
+    "the GPU counts it only for the whole device, so it can't be credited to a task",
+    "Use sl.counters.Sampler",
+    "absent",
+)
+
 
 class RangeProfiler:
-    """Each range collects one set of the metrics. Ranges of one kind take the sets in turn."""
+    """Each range collects one set of the metrics. Ranges of one kind take the sets in turn.
 
-    def __init__(self, names: str | Iterable[str], device: int = 0) -> None:
+    Without `device_wide`, metrics that would include other processes' work are left out.
+    """
+
+    def __init__(
+        self, names: str | Iterable[str], device: int = 0, *, device_wide: bool = True
+    ) -> None:
         self.names = events.split(names)
         self._lock = threading.Lock()  # held while a range is open
         self._object: int | None = None
@@ -32,7 +43,10 @@ class RangeProfiler:
         try:
             catalogue = self._gpu.catalogue
             self._full = {name: catalogue.resolve(name)[0] for name in self.names}
-            plan = catalogue.plan(self._full.values())
+            wanted = self._full.values()
+            left_out = [] if device_wide else list(filter(catalogue.is_device_wide, wanted))
+            plan = catalogue.plan(full for full in wanted if full not in left_out)
+            plan.refused.update(dict.fromkeys(left_out, _DEVICE_WIDE))
             self._sets = self._gpu.prepare(plan.sets)
             about = catalogue.describe(self._full.values())
             self.units = {name: metric.unit for name, metric in zip(self.names, about, strict=True)}

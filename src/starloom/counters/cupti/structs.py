@@ -72,6 +72,9 @@ FIELDS = {
     "PmSamplingCounterDataGetSampleInfo": f"{_SAMPLER} {_IMAGE} size:sampleIndex "
     "u64:startTimestamp u64:endTimestamp",
 }
+SAYS_SCOPE = 130100
+# Appended fields that we need, with the first version that has them.
+_LATER = {"ProfilerHostGetMetricProperties": (SAYS_SCOPE, "enum:metricCollectionScope")}
 _SUBSCRIBER = "size:structSize str:subscriberName ptr:oldSubscriberName size:oldSubscriberSize"
 
 CONSTANTS = {
@@ -89,23 +92,27 @@ CONSTANTS = {
     "CUPTI_ERROR_OUT_OF_MEMORY": 8,
     "CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED": 39,
 }
+CONTEXT_SCOPE = 0  # CUPTI_METRIC_COLLECTION_SCOPE_CONTEXT
 
 
 @cache
-def structure(function: str) -> tuple[Any, int]:
+def structure(function: str, version: int = 0) -> tuple[Any, int]:
     """The type, and its `structSize`: the end of the last field, without padding."""
     text = _SUBSCRIBER
     if function != "Subscribe_v2":
         text = f"size:structSize ptr:pPriv {FIELDS[function]}"
+    since, later = _LATER.get(function, (0, ""))
+    if version >= since:
+        text += f" {later}"
     fields = [(name, _TYPES[code]) for code, name in (field.split(":") for field in text.split())]
     made = type(function, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
     last = getattr(made, fields[-1][0])
     return made, last.offset + last.size
 
 
-def parameters(function: str, **fields: Any) -> Any:
+def parameters(function: str, version: int = 0, **fields: Any) -> Any:
     """An array is passed by its address, so the caller keeps it alive."""
-    made, size = structure(function)
+    made, size = structure(function, version)
     result = made(size)
     for name, value in fields.items():
         setattr(result, name, ctypes.addressof(value) if isinstance(value, ctypes.Array) else value)

@@ -77,7 +77,8 @@ class TaskCounts:
             self._missing.update(dict.fromkeys(metrics, why))
         for device in gpus:
             try:
-                profiler = RangeProfiler(metrics, discovery.find("cuda").index(device))
+                ordinal = discovery.find("cuda").index(device)
+                profiler = RangeProfiler(metrics, ordinal, device_wide=False)
             except CounterError as error:
                 self._missing.update(dict.fromkeys(metrics, error))
                 continue
