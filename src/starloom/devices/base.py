@@ -2,12 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from contextlib import ExitStack
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 KINDS = ("cpu", "cuda", "opencl")
+AFTER_FORK = (
+    "its driver was started before this process was forked. "
+    'Use the "spawn" or "forkserver" start method of multiprocessing'
+)
 
 Buffer = Any
 DeviceArray = Any
@@ -26,10 +31,21 @@ class Rows(NamedTuple):
 class Unavailable(Exception):
     """Why a kind of device can't be used, and what to do about it."""
 
-    def __init__(self, why: str, remedy: str) -> None:
+    def __init__(self, why: str, remedy: str, is_fault: bool = False) -> None:
         super().__init__(f"{why}. {remedy}")
         self.why = why
         self.remedy = remedy
+        self.is_fault = is_fault  # such a device is there, but does not work
+
+
+class Worker(Protocol):
+    """What a back end may ask of the runtime, from inside a body."""
+
+    def make_room(self, nbytes: int) -> bool:
+        """Free about so much of the device's memory. False if there is nothing left to free."""
+
+    def needs_finishing(self, always: bool) -> None:
+        """Call `finish_body` after this body, or after every one. Short ones usually skip it."""
 
 
 class Device(ABC):
@@ -50,11 +66,17 @@ class Device(ABC):
 
     @abstractmethod
     def open(self) -> int:
-        """Get ready for work, if not yet done, and return the bytes of memory that are free."""
+        """Get ready for work, if not yet done, and return the bytes of memory that are free.
 
-    @abstractmethod
-    def enter_thread(self) -> None:
-        """Make task bodies on this thread use this device's compute queue."""
+        Raises RuntimeError if the device is busy or broken, or was found before a fork.
+        """
+
+    def enter_thread(self, worker: Worker | None = None) -> ExitStack:
+        """Make bodies on this thread use the compute queue, until the result is closed."""
+        return ExitStack()
+
+    def finish_body(self) -> None:  # noqa: B027
+        """Make the compute queue follow what this thread's last body enqueued elsewhere."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:

@@ -1,10 +1,10 @@
 """CUDA devices, through CuPy. A ROCm build of CuPy takes the same path."""
 
+import ctypes
 import os
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -13,10 +13,24 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from starloom.devices.base import Adopted, Buffer, Device, DeviceArray, Event, Rows, Unavailable
+from starloom.devices import cuda_bodies
+from starloom.devices.base import (
+    AFTER_FORK,
+    Adopted,
+    Buffer,
+    Device,
+    DeviceArray,
+    Event,
+    Rows,
+    Unavailable,
+    Worker,
+)
+from starloom.devices.cuda_bodies import OUT_OF_MEMORY
+from starloom.devices.cuda_context import Context, Resource
 
 _PORTABLE = 1  # cudaHostRegisterPortable and cudaHostAllocPortable: pinned for every device
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_NOT_INITIALIZED = 3
+_NO_DEVICE = 100
 _PEER_ACCESS_ALREADY_ENABLED = 704
 
 _opening = threading.Lock()
@@ -27,51 +41,75 @@ class CudaDevice(Device):
     copies_need_pinning = True
     used_by_default = True
     domain = "cuda"  # a stream may wait for an event of any device
+    refused_dtypes = "gGSUMm"  # CuPy has no long doubles, strings or times
 
     def __init__(self, ordinal: int) -> None:
         # The driver applies CUDA_VISIBLE_DEVICES, with its UUID and MIG forms, to the ordinals.
-        self._ordinal = ordinal
+        self._ordinal, self._context = ordinal, Context(ordinal)
+        self._current = self._context.current
         self._peers: dict[Device, bool] = {}
         self.stream: Any = None
         properties = runtime.getDeviceProperties(ordinal)
         self.name = properties["name"].decode()
         self.largest_buffer = properties["totalGlobalMem"]
-        identity = properties.get("uuid", b"")
+        self._longest_pitch = properties.get("memPitch", 2**31 - 1)
         self.details = {
-            "uuid": str(uuid.UUID(bytes=identity[:16])) if len(identity) >= 16 else None,
+            "uuid": self._context.uuid(),
             "pci_bus_id": runtime.deviceGetPCIBusId(ordinal),
             "memory_bytes": properties["totalGlobalMem"],
         }
 
-    def _current(self) -> Any:
-        return cupy.cuda.Device(self._ordinal)
-
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with self._current(), self.stream:
-            yield
+        cuda_bodies.finish(self.stream)
+        with self._current():
+            previous = cupy.cuda.get_current_stream()  # `with stream:` would forget a `use()`
+            self.stream.use()
+            try:
+                yield
+            finally:
+                previous.use()
 
     def open(self) -> int:
-        with _opening, self._current():
-            if self.stream is None:
-                self._uploads = cupy.cuda.Stream(non_blocking=True)
-                self._downloads = cupy.cuda.Stream(non_blocking=True)
-                self.stream = cupy.cuda.Stream(non_blocking=True)
-            return int(runtime.memGetInfo()[0])
+        if self._context.inherited:
+            raise RuntimeError(AFTER_FORK)
+        with _opening:
+            self._context.create()
+            with self._current():
+                if self.stream is None:
+                    self._uploads = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+                    self._downloads = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+                    # In order with the null stream, which a body's other libraries use by default.
+                    self.stream = cupy.cuda.Stream(non_blocking=False)
+                cupy.get_default_memory_pool().free_all_blocks(self.stream)  # earlier bodies'
+                return int(runtime.memGetInfo()[0])
 
-    def enter_thread(self) -> None:
-        self._current().use()
-        self.stream.use()
+    def enter_thread(self, worker: Worker | None = None) -> ExitStack:
+        with ExitStack() as undo:
+            undo.enter_context(self._current())
+            cuda_bodies.enter(self._ordinal, self.stream, worker, undo)
+            return undo.pop_all()
+
+    def finish_body(self) -> None:
+        cuda_bodies.finish(self.stream)
 
     def allocate(self, nbytes: int) -> Buffer:
         with self._current():
             try:
-                return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
-            except runtime.CUDARuntimeError as error:
-                if error.status != _OUT_OF_MEMORY:
-                    raise
+                owner = self._malloc(nbytes)
+            except MemoryError:
                 cupy.get_default_memory_pool().free_all_blocks()  # what bodies left cached
-                raise MemoryError(str(error)) from error
+                owner = self._malloc(nbytes)
+        memory = cupy.cuda.UnownedMemory(owner.ptr, nbytes, owner, self._ordinal)
+        return cupy.cuda.MemoryPointer(memory, 0)
+
+    def _malloc(self, nbytes: int) -> Resource:
+        try:
+            return Resource(self._context, runtime.malloc(nbytes), runtime.free)
+        except runtime.CUDARuntimeError as error:
+            if error.status != OUT_OF_MEMORY:
+                raise
+            raise MemoryError(str(error)) from error
 
     def array(
         self, buffer: Buffer | None, shape: tuple[int, ...], dtype: np.dtype[Any]
@@ -81,8 +119,10 @@ class CudaDevice(Device):
 
     def pinned_buffer(self, nbytes: int) -> NDArray[np.uint8]:
         with self._current():
-            memory = cupy.cuda.PinnedMemory(nbytes, _PORTABLE)
-        return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
+            owner = Resource(self._context, runtime.hostAlloc(nbytes, _PORTABLE), runtime.freeHost)
+        memory: Any = (ctypes.c_uint8 * nbytes).from_address(owner.ptr)
+        memory.owner = owner
+        return np.frombuffer(memory, np.uint8)
 
     def pin(self, address: int, nbytes: int) -> bool:
         with self._current():
@@ -93,8 +133,9 @@ class CudaDevice(Device):
         return True
 
     def unpin(self, address: int) -> None:
-        with self._current():
-            runtime.hostUnregister(address)
+        if not self._context.inherited:
+            with suppress(RuntimeError), self._current():  # it fails after a kernel's fault
+                runtime.hostUnregister(address)
 
     def upload(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event:
         ends = buffer.ptr, rows.width, rows.memory.ctypes.data, rows.pitch
@@ -105,15 +146,18 @@ class CudaDevice(Device):
         return self._copy(self._downloads, ends, rows, runtime.memcpyDeviceToHost, after)
 
     def _copy(
-        self, stream: Any, ends: tuple[int, ...], rows: Rows, direction: int, after: Sequence[Event]
+        self, stream: int, ends: tuple[int, ...], rows: Rows, direction: int, after: Sequence[Event]
     ) -> Event:
         with self._current():
             _follow(stream, after)
-            if rows.height == 1:  # a 2-D copy limits the pitch even then
-                runtime.memcpyAsync(ends[0], ends[2], rows.width, direction, stream.ptr)
+            if rows.height > 1 and rows.pitch <= self._longest_pitch:
+                runtime.memcpy2DAsync(*ends, rows.width, rows.height, direction, stream)
             else:
-                runtime.memcpy2DAsync(*ends, rows.width, rows.height, direction, stream.ptr)
-            return _record(stream, timed=False)
+                target, target_pitch, source, source_pitch = ends
+                for row in range(rows.height):
+                    places = target + row * target_pitch, source + row * source_pitch
+                    runtime.memcpyAsync(*places, rows.width, direction, stream)
+            return self._record(stream, timed=False)
 
     def reaches(self, other: Device) -> bool:
         if other not in self._peers:
@@ -136,25 +180,32 @@ class CudaDevice(Device):
         with self._current():
             _follow(self._uploads, after)
             runtime.memcpyPeerAsync(
-                buffer.ptr, self._ordinal, source.ptr, source.device_id, nbytes, self._uploads.ptr
+                buffer.ptr, self._ordinal, source.ptr, source.device_id, nbytes, self._uploads
             )
-            return _record(self._uploads, timed=False)
+            return self._record(self._uploads, timed=False)
 
     def order_after(self, events: Sequence[Event]) -> None:
         with self._current():
-            _follow(self.stream, events)
+            _follow(self.stream.ptr, events)
 
     def mark(self) -> Event:
         with self._current():
-            return _record(self.stream, timed=True)
+            return self._record(self.stream.ptr, timed=True)
+
+    def _record(self, stream: int, timed: bool) -> Event:
+        flags = runtime.eventBlockingSync  # a wait sleeps, and does not spin
+        flags |= 0 if timed else runtime.eventDisableTiming
+        event = Resource(self._context, runtime.eventCreateWithFlags(flags), runtime.eventDestroy)
+        runtime.eventRecord(event.ptr, stream)
+        return event
 
     def wait(self, event: Event) -> None:
         with self._current():
-            event.synchronize()
+            runtime.eventSynchronize(event.ptr)
 
     def seconds_between(self, start: Event, end: Event) -> float:
         with self._current():
-            return float(cupy.cuda.get_elapsed_time(start, end)) * 1e-3
+            return float(runtime.eventElapsedTime(start.ptr, end.ptr)) * 1e-3
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, cupy.ndarray)
@@ -181,30 +232,33 @@ class CudaDevice(Device):
             array[...] = values
 
 
-def _follow(stream: Any, events: Sequence[Event]) -> None:
+def _follow(stream: int, events: Sequence[Event]) -> None:
     for event in events:
-        stream.wait_event(event)
-
-
-def _record(stream: Any, timed: bool) -> Event:
-    event = cupy.cuda.Event(block=True, disable_timing=not timed)  # `block`: sleep, don't spin
-    event.record(stream)
-    return event
+        runtime.streamWaitEvent(stream, event.ptr)
 
 
 @cache
 def devices() -> list[CudaDevice]:
+    why, is_fault = "CUDA reports no device", False
+    remedy = "Check that `nvidia-smi` works and that CuPy matches the driver"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        remedy = f"Check CUDA_VISIBLE_DEVICES, which is {visible!r}, and `nvidia-smi`"
     try:
-        found = [CudaDevice(ordinal) for ordinal in range(runtime.getDeviceCount())]
-        why = "CUDA reports no device"
+        if found := [CudaDevice(ordinal) for ordinal in range(runtime.getDeviceCount())]:
+            return found
     except RuntimeError as error:
-        found, why = [], f"CUDA did not start ({error})"
-    if found:
-        return found
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        raise Unavailable(why, "Check that `nvidia-smi` works and that CuPy matches the driver")
-    raise Unavailable(why, f"Check CUDA_VISIBLE_DEVICES, which is {visible!r}, and `nvidia-smi`")
+        why, status = f"CUDA did not start ({error})", getattr(error, "status", None)
+        is_fault = status != _NO_DEVICE and _has_driver()
+        if status == _NOT_INITIALIZED:
+            remedy = f"Perhaps {AFTER_FORK}"
+    raise Unavailable(why, remedy, is_fault)
+
+
+def _has_driver() -> bool:
+    try:
+        return bool(runtime.driverGetVersion())
+    except RuntimeError:
+        return True
 
 
 def adopt(array: Any) -> Adopted:
@@ -215,7 +269,8 @@ def adopt(array: Any) -> Adopted:
         home.open()
     if is_ours:
         with home._current():
-            home.stream.wait_event(_record(cupy.cuda.get_current_stream(), timed=False))
+            produced = home._record(cupy.cuda.get_current_stream().ptr, timed=False)
+            _follow(home.stream.ptr, [produced])
     else:
         with home._computing():  # DLPack makes the current stream wait for the producer's
             array = cupy.from_dlpack(array)

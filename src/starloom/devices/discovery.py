@@ -2,6 +2,8 @@
 
 import os
 import sys
+import warnings
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -11,11 +13,16 @@ from starloom.devices.base import Device, Unavailable
 _LIBRARIES = {"cuda": ("cupy", "CuPy"), "opencl": ("pyopencl", "PyOpenCL")}
 _DRIVER_NODES = ("nv", "kfd", "dri", "dxg", "accel", "mali", "kgsl", "galcore")
 _VENDORS_OF_CUDA = ("NVIDIA", "Advanced Micro Devices")
+_LEAST_FREE_BYTES = 64 << 20  # with less, a library can't even load its kernels
+
+_already_said: set[object] = set()
 
 
 def back_end(kind: str) -> Any:
     module, library = _LIBRARIES[kind]
     remedy = f"Install Starloom with its {kind} extra: pip install 'starloom[{kind}]'"
+    if kind == "cuda":
+        remedy += ", or 'starloom[cuda12]' for a driver older than 580"
     if find_spec(module) is None:
         raise Unavailable(f"{library} is not installed", remedy)
     try:
@@ -45,6 +52,31 @@ def select(cuda: int | None, opencl: int | None) -> list[Device]:
     return chosen + others
 
 
+def open_devices(devices: Sequence[Device], cuda: int | None, opencl: int | None) -> list[Device]:
+    """Those that open. One that does not is an error only if its kind was asked for by number."""
+    opened = []
+    for device in devices:
+        count = {"cuda": cuda, "opencl": opencl}[device.kind]
+        try:
+            if (free := device.open()) < _LEAST_FREE_BYTES and count is None:
+                raise MemoryError(f"only {free >> 20} MiB of its memory are free")
+        except Exception as error:  # each library has its own kinds
+            label = f"{device.kind}:{find(device.kind).index(device)}"
+            why = f"{label} ({device.name}) can't be opened: {error}"
+            if count is not None:
+                raise RuntimeError(f"{device.kind}={count} asks for a device, but {why}") from error
+            _say_once(device, why)
+        else:
+            opened.append(device)
+    return opened
+
+
+def _say_once(subject: object, why: str) -> None:
+    if subject not in _already_said:
+        _already_said.add(subject)
+        warnings.warn(f"{why}. Starloom carries on without it.", RuntimeWarning, stacklevel=2)
+
+
 def _has_driver() -> bool:
     """Loading a back end takes a large part of a second, so look for a device file first."""
     if sys.platform != "linux":
@@ -60,6 +92,8 @@ def _select(kind: str, count: int | None) -> list[Device]:
         found = find(kind)
     except Unavailable as missing:
         if count is None:
+            if missing.is_fault:
+                _say_once(kind, str(missing))
             return []
         raise RuntimeError(f"{kind}={count} asks for a device, but {missing}") from None
     if count is None:

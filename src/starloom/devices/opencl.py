@@ -1,5 +1,6 @@
 """OpenCL devices, through PyOpenCL."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -12,7 +13,16 @@ import pyopencl
 import pyopencl.array
 from numpy.typing import NDArray
 
-from starloom.devices.base import Adopted, Buffer, Device, DeviceArray, Event, Rows, Unavailable
+from starloom.devices.base import (
+    AFTER_FORK,
+    Adopted,
+    Buffer,
+    Device,
+    DeviceArray,
+    Event,
+    Rows,
+    Unavailable,
+)
 
 cl: Any = pyopencl
 
@@ -26,7 +36,7 @@ class OpenCLDevice(Device):
     copies_need_pinning = False
 
     def __init__(self, device: Any, context: Any = None) -> None:
-        self._device = device
+        self._device, self._process = device, os.getpid()
         self.domain = self._context = context
         self.queue: Any = None
         self._gates: deque[Event] = deque()
@@ -42,6 +52,8 @@ class OpenCLDevice(Device):
         }
 
     def open(self) -> int:
+        if os.getpid() != self._process:
+            raise RuntimeError(AFTER_FORK)
         with _opening:
             if self.queue is None:
                 platform = self._device.platform
@@ -54,9 +66,6 @@ class OpenCLDevice(Device):
                 profiling = cl.command_queue_properties.PROFILING_ENABLE
                 self.queue = cl.CommandQueue(self._context, self._device, profiling)
         return int(self._device.global_mem_size)  # OpenCL does not say how much is in use
-
-    def enter_thread(self) -> None:
-        """Bodies find the queue on their arrays."""
 
     def allocate(self, nbytes: int) -> Buffer:
         try:

@@ -284,6 +284,11 @@ class Runtime(Measurements):
             from starloom.runtime.checking.checker import Checker
 
         try:
+            self._devices = discovery.open_devices(
+                self._devices, self._options.cuda, self._options.opencl
+            )
+            if not (self._cpus or self._devices or self._machine):
+                raise RuntimeError("cpus=0 needs an accelerator, and none could be opened")
             self._parts = parts = Assembly(
                 self._options,
                 self._cpus,

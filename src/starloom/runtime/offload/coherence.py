@@ -87,6 +87,10 @@ class Coherence:
             memory.recycle(replica)
             self._lingering[datum] = None
 
+    def shrink(self, memory: Memory, nbytes: int) -> bool:
+        self._forget_freed()
+        return memory.shrink(nbytes, self._evict)
+
     def _place_missing(self, memory: Memory, wanted: list[Wanted]) -> list[Replica]:
         self._forget_spent()
         data = [self._datum(want[0], want[1]) for want in wanted]

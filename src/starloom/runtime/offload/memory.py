@@ -77,6 +77,13 @@ class Memory:
             elif not evict(self):
                 raise refusal
 
+    def shrink(self, nbytes: int, evict: Callable[["Memory"], bool]) -> bool:
+        """Give up to so many bytes back to the driver, and say whether there were any."""
+        before = self.allocated
+        while before - self.allocated < nbytes and (self._spare or evict(self)):
+            self._free_one_spare()
+        return self.allocated < before
+
     def recycle(self, replica: Replica) -> None:
         if replica in self.replicas:
             del self.replicas[replica]

@@ -81,7 +81,7 @@ class DeviceWorker:
     ) -> Staged:
         """Bring the arguments to the device, and append to `arrays` what the body gets."""
         if not self._entered:
-            self.device.enter_thread()
+            self.device.enter_thread(self)
             self._entered = True
         wanted = [want for want in everything if want[1].nbytes]
         wrapper = None
@@ -122,8 +122,11 @@ class DeviceWorker:
     def end(self, staged: Staged, token: int) -> None:
         """Record what the body enqueued. `token` is 0 if it raised, and otherwise lands later."""
         try:
-            if staged.wrapper:
-                staged.wrapper.close()
+            try:
+                self.device.finish_body()
+            finally:
+                if staged.wrapper:
+                    staged.wrapper.close()
         except BaseException:
             self._record(staged, 0)
             raise
@@ -151,6 +154,15 @@ class DeviceWorker:
                 self.streak.offer(want[1], replica.array, replica, want[3])
             if is_new:
                 self._watcher.add(launch)
+
+    def make_room(self, nbytes: int) -> bool:
+        """For the running body's own allocation. Its arguments stay where they are."""
+        with self._coherence.lock:
+            return self._coherence.shrink(self._memory, nbytes)
+
+    def needs_finishing(self, always: bool) -> None:
+        self.streak.time_all |= always
+        self.streak.forget()  # so that the running body can't join it
 
     def bring_home(self, result: object) -> Any:
         """A result as the host needs it."""

@@ -115,8 +115,8 @@ class Accelerator(Engine):
     @contextmanager
     def in_use(self) -> Iterator[None]:
         self.device.open()
-        self.device.enter_thread()
-        yield
+        with self.device.enter_thread():
+            yield
 
     def host_memory(self, nbytes: int) -> Memory:
         return self.device.pinned_buffer(nbytes)
