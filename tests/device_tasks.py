@@ -23,6 +23,12 @@ def require(kind):
     return len(discovery.find(kind))
 
 
+def require_played_gpus(count=1):
+    """For faults that only the played driver can produce. `.ci/check-cuda` runs these tests."""
+    if int(os.environ.get("PLAYED_GPUS", 0)) < count:
+        pytest.skip(f"needs {count} played GPU(s)")
+
+
 def runtime_with(kind, count=1, cpus=1, **options):
     return sl.Runtime(cpus, **{"cuda": 0, "opencl": 0, kind: count}, **options)
 

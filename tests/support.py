@@ -126,7 +126,8 @@ def python_command(source):
     return [sys.executable, "-c", header + textwrap.dedent(source)]
 
 
-CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+_CHILD_PATH = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+CHILD_ENVIRONMENT = {**os.environ, "PYTHONPATH": os.pathsep.join(_CHILD_PATH)}
 
 
 def run_python(source, status=0):

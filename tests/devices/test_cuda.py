@@ -1,60 +1,24 @@
-"""What can be checked of the CUDA back end with no GPU, and what needs one beyond tests/offload."""
+"""The CUDA back end, beyond tests/offload. With no GPU, `.ci/check-cuda` runs it on played ones."""
 
-import ast
 import json
 import os
 import subprocess
 import sys
-from functools import reduce
 from importlib.resources import files
 
 import numpy as np
 import pytest
 from device_tasks import bump, counting, require, runtime_with
-from support import ROOT
+from outside import module
 
 import starloom as sl
 from starloom.devices import discovery
 
 
 @pytest.mark.thorough
-def test_the_device_suite_passes_on_a_stand_in_for_cupy():
-    if discovery.exists("cuda"):
-        pytest.skip("the suite runs on the real GPU")
-    suites = ["tests/offload", "tests/scheduling/test_device_learning.py"]
-    selection = [*suites, "-k", "cuda", "-m", "not needs_driver"]
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "fake_cupy", *selection],
-        cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": "tests/doubles", "STARLOOM_TEST_DEVICES": "cuda"},
-        check=True,
-    )
-
-
-@pytest.fixture
-def cupy():
-    if os.environ.get("STARLOOM_TEST_CUPY"):
-        import cupy
-    else:
-        cupy = pytest.importorskip("cupy")
-    return cupy
-
-
-@pytest.mark.parametrize("path", ["devices/cuda.py", "linalg/cuda_kernels.py"])
-def test_every_name_that_we_use_exists_in_cupy(cupy, path):
-    roots = {"cupy": cupy, "runtime": cupy.cuda.runtime}
-    tree = ast.parse(files("starloom").joinpath(path).read_text())
-    used = [
-        ast.unparse(node).split(".") for node in ast.walk(tree) if isinstance(node, ast.Attribute)
-    ]
-    ours = [names for names in used if names[0] in roots and all(map(str.isidentifier, names))]
-    assert ours
-    for root, *names in ours:
-        reduce(getattr, names, roots[root])
-
-
 @pytest.mark.parametrize("real", ["float", "double"])
-def test_our_kernel_compiles_with_nvrtc(cupy, real):
+def test_our_kernel_compiles_with_nvrtc(real):
+    module("cupy")
     from cupy_backends.cuda.libs import nvrtc
 
     source = files("starloom.linalg").joinpath("finish_factor.cu").read_text()
@@ -74,7 +38,8 @@ def info(**environment):
     return json.loads(subprocess.check_output(command, env={**os.environ, **environment}))
 
 
-def test_hidden_gpus_are_missing_with_the_cause(cupy):
+def test_hidden_gpus_are_missing_with_the_cause():
+    require("cuda")
     [missing] = [m for m in info(CUDA_VISIBLE_DEVICES="")["missing"] if m["what"] == "cuda"]
     assert "CUDA_VISIBLE_DEVICES" in missing["remedy"]
 
@@ -87,6 +52,16 @@ def test_a_gpu_can_be_chosen_by_uuid():
         if found := [device["uuid"] for device in devices if device["kind"] == "cuda"]:
             break
     assert found == [wanted]
+
+
+@pytest.mark.parametrize("dtype", ["g", "G", "S3", "U3", "M8[s]", "m8[s]"])
+def test_the_types_that_we_refuse_are_those_that_cupy_lacks(dtype):
+    require("cuda")
+    import cupy
+
+    assert np.dtype(dtype).char in discovery.find("cuda")[0].refused_dtypes
+    with pytest.raises(ValueError, match="Unsupported dtype"):
+        cupy.empty(2, dtype)
 
 
 def test_a_strided_cupy_view_is_updated_where_it_lives():
@@ -103,6 +78,7 @@ def test_a_strided_cupy_view_is_updated_where_it_lives():
     assert rt.stats().bytes_moved == 0
 
 
+@pytest.mark.needs_driver
 def test_a_tensor_is_used_in_place_after_its_producers_stream():
     require("cuda")
     torch = pytest.importorskip("torch")

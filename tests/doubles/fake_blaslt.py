@@ -1,4 +1,4 @@
-"""A stand-in for cuBLASLt or, with FAKE_GPU=mi300, hipBLASLt. Load it with `pytest -p`.
+"""A stand-in for cuBLASLt or, with FAKE_GPU=mi300, hipBLASLt, on the played GPUs.
 
 Its functions are C function pointers with the headers' types, so arguments cross as they really
 do. The constants are written out again here. It can't show what a real GPU rounds or refuses.
@@ -7,20 +7,16 @@ do. The constants are written out again here. It can't show what a real GPU roun
 import ctypes
 import itertools
 import os
+import sys
 from ctypes import c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from types import SimpleNamespace
 
-import fake_cupy
 import ml_dtypes
 import numpy as np
-
-from starloom.validate.engines import blaslt
 
 IS_AMD = os.environ.get("FAKE_GPU") == "mi300"
 TYPES = {0: "f4", 1: "f8", 2: "f2", 3: "i1", 10: "i4", 14: ml_dtypes.bfloat16}
 if IS_AMD:
-    fake_cupy.runtime.is_hip = True
-    fake_cupy.PROPERTIES["gcnArchName"] = b"gfx942:sramecc+:xnack-"
     TYPES |= {1000: ml_dtypes.float8_e4m3fnuz, 1001: ml_dtypes.float8_e5m2fnuz}
     PREFIX, NOT_SUPPORTED, TRANSPOSED = "hipblasLt", 7, {111: False, 112: True}
     SCALES = {0: "f2", 2: "f4", 6: "f4", 7: "f8", 9: "i4"}
@@ -111,7 +107,9 @@ def _matmul(handle, operation, alpha, a, a_is, b, b_is, beta, c, c_is, d, d_is, 
     assert c_uint64.from_address(algorithm).value == ALGORITHM
     assert workspace
     assert workspace_bytes >= alive[handle].workspace
-    assert (stream or 0) == fake_cupy.Stream(True).ptr, "a stream of another device"
+    cuda = sys.modules["cupy"].cuda
+    assert stream == cuda.get_current_stream().ptr, "not the stream that the engine waits for"
+    cuda.runtime.streamSynchronize(stream)
     assert c != d or vars(alive[c_is]) == vars(alive[d_is])
     how = alive[operation]
     alpha, beta = (_array(scalar, TYPES[how.scale], 1)[0] for scalar in (alpha, beta))
@@ -123,6 +121,3 @@ def _matmul(handle, operation, alpha, a, a_is, b, b_is, beta, c, c_is, d, d_is, 
     with np.errstate(all="ignore"):
         result = alpha * (left @ right) + (beta * _matrices(c, c_is).astype(sums) if beta else 0)
         _matrices(d, d_is)[...] = result.astype(TYPES[alive[d_is].type])
-
-
-blaslt._open = lambda vendor: library

@@ -1,15 +1,13 @@
 """`Runtime(counters=[...])`."""
 
 import os
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
-from device_tasks import require, runtime_with
+from device_tasks import require, require_played_gpus, runtime_with
 from doubles.page_faults import fault, require_perf
-from support import ROOT, call
+from support import call
 
 import starloom as sl
 from starloom.models import Store
@@ -78,19 +76,6 @@ def test_misuse(rt):
         rt.counts()
 
 
-@pytest.mark.thorough
-def test_the_gpu_tests_pass_on_stand_ins():
-    from doubles.fake_cupti import real_cupti
-
-    real_cupti()
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "fake_cupy", __file__, "-k", "played"],
-        cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": "tests/doubles", "STARLOOM_TEST_DEVICES": "cuda"},
-        check=True,
-    )
-
-
 READ, FFMA = "dram__bytes_read.sum", "smsp__sass_thread_inst_executed_op_ffma_pred_on.sum"
 TWO_SETS = [READ, "sm__inst_executed.sum", FFMA]
 
@@ -99,8 +84,7 @@ TWO_SETS = [READ, "sm__inst_executed.sum", FFMA]
 def gpu(monkeypatch):
     from doubles.fake_cupti import FakeGpu
 
-    if "fake_cupy" not in sys.modules:
-        pytest.skip("runs in a process of its own, on the stand-in for CuPy")
+    require_played_gpus()
     played = FakeGpu.install(monkeypatch)
     yield played
     assert played.leaks == {}
@@ -128,6 +112,17 @@ def test_played_sets_are_spread_over_tasks_which_run_once(gpu, tmp_path):
     trace = sl.trace.load(tmp_path)
     assert trace.metrics["name"].to_pylist().count(READ) == 40
     assert f"{READ} cuda:0" in trace.tracks["name"].to_pylist()
+
+
+def test_played_metrics_of_the_whole_device_are_not_credited_to_tasks(gpu):
+    link = "pcie__read_bytes"
+    with (
+        pytest.warns(RuntimeWarning, match=f"{link} is not counted.*whole device"),
+        runtime_with("cuda", counters=[READ, link]) as rt,
+    ):
+        bump(np.zeros(4), lambda _: gpu.work(dram__bytes_read=32, pcie__read_bytes=1 << 20))
+    assert {name: count.total for name, count in by_name(rt)["bump"].items()} == {READ: 32}
+    assert "Sampler" in rt.counts().missing[link].remedy
 
 
 def test_played_faults_of_a_body_and_of_the_profiler_stay_apart(gpu):

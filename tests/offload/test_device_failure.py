@@ -41,7 +41,6 @@ def too_much_memory(x):
         cupy.empty(1 << 46, np.uint8)
 
 
-@pytest.mark.needs_driver
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -16,8 +16,11 @@ def reader(kind):
 def settled(rt):
     """The coherence code, once it has had the chance to forget what is finished."""
     rt.drain()
+    coherence = rt._offload._coherence
+    for step in [step for datum in coherence._by_key.values() for step in datum.copies]:
+        step.wait()
     rt.wait(np.zeros(1))
-    return rt._offload._coherence
+    return coherence
 
 
 @pytest.mark.parametrize("borrowed", [False, True])

@@ -1,24 +1,17 @@
-"""Each engine on its real device. With no GPU, the CUDA cases run on stand-ins for both vendors."""
+"""Each engine on its real device. With no GPU, `.ci/check-cuda` plays both vendors' GPUs."""
 
-import ast
-import os
 import random
 import re
-import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
 from device_tasks import require
-from outside import module
-from support import ROOT
 from validate.helpers import UNTHREADED, action, report, results
 from validate.products import TYPES, random_gemm
 
-from starloom.devices import discovery as devices
 from starloom.validate.engines import blaslt, discovery
 from starloom.validate.errors import Unsupported
 from starloom.validate.gemm import Gemm
@@ -76,10 +69,10 @@ def test_narrow_types_are_right_on_cuda(name):
             check_product(engine, gemm)
             ran += 1
         except Unsupported as why:
-            if seed < 2 and "fake_blaslt" not in sys.modules:
+            if seed < 2 and "doubles.fake_blaslt" not in sys.modules:
                 pytest.skip(str(why))
     assert ran >= 2
-    assert not getattr(sys.modules.get("fake_blaslt"), "alive", None), "descriptors leak"
+    assert not getattr(sys.modules.get("doubles.fake_blaslt"), "alive", None), "descriptors leak"
 
 
 @pytest.mark.needs_driver
@@ -128,33 +121,13 @@ def test_a_real_run_passes_a_low_target_and_fails_an_impossible_one(conf, kind, 
 
 def test_a_type_that_the_library_refuses_is_skipped_on_cuda(conf):
     require("cuda")
-    if sys.modules["cupy"].cuda.runtime.is_hip:
+    if engine_of("cuda")._vendor is blaslt.AMD:
         pytest.skip("these are cuBLASLt's limits")
     shape = {f"matrix_size_{x}": 64 for x in "abc"} | {"transa": 1, "transb": 0}
     refused = [action(data_type="fp8_r", **shape), action(data_type="fp8_e5m2_r", beta=0, **shape)]
     assert {r["status"] for r in results(conf(*refused), "--device", "cuda", status=1)} == {
         "skipped"
     }
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("gpu", ["h100", "mi300"])
-def test_the_gpu_cases_pass_on_stand_ins(gpu):
-    if devices.exists("cuda"):
-        pytest.skip("they run on the real GPU")
-    plugins = ["-p", "fake_cupy", "-p", "fake_blaslt"]
-    selection = [__file__, "-k", "cuda", "-m", "not needs_driver"]
-    subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *plugins, *selection],
-        cwd=ROOT,
-        env={
-            **os.environ,
-            "PYTHONPATH": "tests/doubles",
-            "STARLOOM_TEST_DEVICES": "cuda",
-            "FAKE_GPU": gpu,
-        },
-        check=True,
-    )
 
 
 def test_a_gpu_gets_the_id_that_amds_driver_gives_it(tmp_path, monkeypatch):
@@ -170,20 +143,6 @@ def test_a_gpu_gets_the_id_that_amds_driver_gives_it(tmp_path, monkeypatch):
     assert (engine.gpu_id, engine.pci_device) == (27226, 0x74A1)
 
 
-@pytest.mark.thorough
-def test_every_name_that_the_gpu_engine_uses_is_in_cupy():
-    cupy = module("cupy")
-    roots = {"cupy": cupy, "runtime": cupy.cuda.runtime}
-    tree = ast.parse(files("starloom.validate.engines").joinpath("cuda.py").read_text())
-    used = [ast.unparse(n).split(".") for n in ast.walk(tree) if isinstance(n, ast.Attribute)]
-    ours = [names for names in used if names[0] in roots and all(map(str.isidentifier, names))]
-    assert ours
-    for root, *names in ours:
-        found = roots[root]
-        for name in names:
-            found = getattr(found, name)
-
-
 @pytest.fixture
 def cublas_headers():
     """Of the real library, which loads without a GPU. It is too large to require."""
@@ -196,6 +155,7 @@ def cublas_headers():
     return re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
 
 
+@pytest.mark.needs_driver
 def test_constants_and_signatures_are_those_of_the_real_cublas(cublas_headers):
     def values(prefix, *names):
         return tuple(int(re.search(rf"{prefix}{x} = (\d+)", cublas_headers)[1]) for x in names)
@@ -220,6 +180,7 @@ def test_constants_and_signatures_are_those_of_the_real_cublas(cublas_headers):
         assert parameters == [*order.split(), "batchCount"]
 
 
+@pytest.mark.needs_driver
 @pytest.mark.parametrize("name", TYPES)
 def test_the_real_cublas_accepts_our_descriptors(cublas_headers, name):
     matmul = blaslt.Matmul(blaslt.NVIDIA, Gemm(64, 32, 16, *TYPES[name], batch=3), None)
