@@ -245,7 +245,7 @@ def linalg(rt: sl.Runtime | None, rng: Random, kinds: tuple[str, ...]) -> None:
     n, tile = rng.randrange(40, 130, 15), rng.choice((32, 48))
     m = _numbers(rng, n, n) / 1000
     a = sl.linalg.matmul(m, m.T, tile=tile) + np.eye(n)
-    require(np.allclose(a @ sl.linalg.solve(a, m[0], tile=tile), m[0]), "solve")
+    require(np.allclose(a @ sl.linalg.solve(a, m[0], "pos", tile), m[0]), "solve")
     with suppress(np.linalg.LinAlgError):
         sl.linalg.cholesky(-a, tile=tile)
         require(False, "a negative matrix was factorised")

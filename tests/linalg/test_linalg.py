@@ -43,8 +43,8 @@ LAYOUTS = {
 def test_any_size_matches_numpy(rt, n, tile, dtype):
     a, b = positive_definite(n, dtype), random_array(n, 70, dtype=dtype)
     assert_close(sl.linalg.cholesky(a, tile), np.linalg.cholesky(a))
-    assert_close(sl.linalg.solve(a, b, tile), np.linalg.solve(a, b))
-    assert_close(sl.linalg.solve(a, b[:, 0], tile), np.linalg.solve(a, b[:, 0]))
+    assert_close(sl.linalg.solve(a, b, "pos", tile), np.linalg.solve(a, b))
+    assert_close(sl.linalg.solve(a, b[:, 0], "pos", tile), np.linalg.solve(a, b[:, 0]))
     assert_close(sl.linalg.matmul(a, b, tile), a @ b)
     assert_close(sl.linalg.matmul(b.T, b, tile), b.T @ b)
     assert np.array_equal(a, positive_definite(n, dtype))
@@ -56,7 +56,7 @@ def test_any_layout_matches_numpy(rt, layout, tile):
     arrange = LAYOUTS[layout]
     a, b = positive_definite(151), random_array(151, 11)
     assert_close(sl.linalg.matmul(arrange(a), arrange(b), tile), a @ b)
-    assert_close(sl.linalg.solve(arrange(a), arrange(b), tile), np.linalg.solve(a, b))
+    assert_close(sl.linalg.solve(arrange(a), arrange(b), "pos", tile), np.linalg.solve(a, b))
     lower_only = arrange(np.where(np.tri(151), a, np.nan))
     assert_close(sl.linalg.cholesky(lower_only, tile), np.linalg.cholesky(a))
     assert sl.linalg.cholesky(lower_only, tile, overwrite=True) is lower_only
@@ -72,7 +72,7 @@ def test_a_power_of_two_pitch_which_takes_the_copying_path(rt, dtype, order):
     work = np.array(a, order=order)
     assert_close(sl.linalg.cholesky(work, 520, overwrite=True), np.linalg.cholesky(a))
     assert_close(sl.linalg.cholesky(a), np.linalg.cholesky(a))
-    assert_close(sl.linalg.solve(a, b), np.linalg.solve(a, b))
+    assert_close(sl.linalg.solve(a, b, "pos"), np.linalg.solve(a, b))
     assert_close(sl.linalg.matmul(a, b), a @ b)
 
 
@@ -108,7 +108,7 @@ def test_a_matrix_that_is_not_positive_definite(anywhere, place, value, tile):
         sl.linalg.cholesky(a, tile)
     for b in (np.ones(100), np.ones((100, 0))):
         with pytest.raises(LinAlgError, match="order 91 "):
-            sl.linalg.solve(a, b, tile)
+            sl.linalg.solve(a, b, "pos", tile)
     with pytest.raises(LinAlgError, match="order 91 "):
         sl.linalg.cholesky(a, tile, overwrite=True)
     assert total(a[:0]).exception() is total(a).exception() is None
@@ -118,7 +118,7 @@ def test_a_matrix_that_is_not_positive_definite(anywhere, place, value, tile):
     ("misuse", "error", "message"),
     [
         (lambda: sl.linalg.cholesky(np.ones((2, 3))), LinAlgError, "square"),
-        (lambda: sl.linalg.cholesky(np.eye(2, dtype=complex)), TypeError, "complex128"),
+        (lambda: sl.linalg.cholesky(np.eye(2, dtype="U1")), TypeError, "U1"),
         (lambda: sl.linalg.cholesky(np.eye(2), tile=0), ValueError, "tile"),
         (lambda: sl.linalg.cholesky(np.eye(2, dtype=int), overwrite=True), TypeError, "int64"),
         (
@@ -126,7 +126,7 @@ def test_a_matrix_that_is_not_positive_definite(anywhere, place, value, tile):
             ValueError,
             "read-only",
         ),
-        (lambda: sl.linalg.solve(np.eye(2), np.ones(3)), ValueError, "2 rows"),
+        (lambda: sl.linalg.solve(np.eye(2), np.ones(3), "pos"), ValueError, "2 rows"),
         (lambda: sl.linalg.matmul(np.eye(2), np.eye(3)), ValueError, "shapes"),
         (lambda: sl.linalg.matmul(np.ma.ones(2), np.ones(2)), TypeError, "masked"),
     ],

@@ -46,6 +46,17 @@ def check_linalg(rt):
     empty = sl.linalg.matmul(scatter(np.ones((3, 0)), 2), scatter(np.ones((0, 2)), 2))
     assert gathered(rt, empty, np.zeros((3, 2)))
 
+    whole = (random(9, 9) * 2**40).astype(np.int64)
+    for other in (whole, whole.astype(np.uint8), whole % 3 == 0, 1j * a[:9, :9]):
+        found = rt.gather(sl.linalg.matmul(scatter(other, 4), scatter(other, 4)))
+        if rt.rank == 0:
+            assert found.dtype == other.dtype
+            assert (np.allclose if other.dtype == complex else np.array_equal)(found, other @ other)
+    # In float16, 2049 rounds to 2048, and so does 2048 + 1.
+    ones = np.ones((1, 2050), np.float16)
+    long = sl.linalg.matmul(scatter(ones, (1, 2049)), scatter(ones.T, (2049, 1)))
+    assert gathered(rt, long, ones @ ones.T)
+
     a[30, 30] = -1
     with pytest.raises(LinAlgError, match="order 31"):
         sl.linalg.cholesky(scatter(a, 8))
@@ -112,6 +123,9 @@ def test_linalg_on_plain_arrays_works_on_each_rank_alone(comm):
         assert np.allclose(sl.linalg.cholesky(a, tile=8 + comm.rank), np.linalg.cholesky(a))
         if comm.rank == 1:
             assert np.allclose(sl.linalg.matmul(a, a), a @ a)
+            assert np.allclose(np.triu(a) @ sl.linalg.solve(np.triu(a), a[0]), a[0])
+            with pytest.raises(LinAlgError, match="Singular"):
+                sl.linalg.solve(0 * a, a[0])
         fill(owned := sl.empty(a.shape, owner=1), a)
         assert np.allclose(a @ sl.linalg.solve(owned, a[0]), a[0])
         with pytest.raises(TypeError, match="use a TiledMatrix"):
@@ -132,6 +146,8 @@ def test_linalg_on_plain_arrays_works_on_each_rank_alone(comm):
         (list, TypeError, "indices"),
         (lambda a: scatter(np.ones(3), 2), ValueError, "needs a matrix"),
         (lambda a: scatter(np.eye(3), 2, root=1), ValueError, "not a rank"),
+        (lambda a: sl.linalg.cholesky(a, upper=True), ValueError, "upper"),
+        (lambda a: sl.linalg.cholesky(scatter(1j * np.eye(4), 2)), TypeError, "complex128"),
         (lambda a: sl.linalg.cholesky(a, tile=3), ValueError, "its own tiles"),
         (lambda a: sl.linalg.cholesky(TiledMatrix((4, 4), (2, 1))), ValueError, "square tiles"),
         (lambda a: sl.linalg.cholesky(TiledMatrix((4, 2), 2)), LinAlgError, "square matrix"),
@@ -179,7 +195,7 @@ def test_linalg_on_ordinary_arrays_can_be_simulated(tmp_path):
     with simulated(tmp_path, 1) as rt:
         sl.linalg.cholesky(a, tile=8, overwrite=True)
         assert rt.stats().makespan_s == pytest.approx(4)
-        sl.linalg.solve(a, a[0], tile=8)
+        sl.linalg.solve(a, a[0], "pos", 8)
 
 
 @on_ranks(2)
@@ -201,7 +217,7 @@ def test_a_bad_pivot_that_a_gpu_leaves_as_nan_is_the_one_reported(comm, tiled):
         with pytest.raises(LinAlgError, match="order 6 "):
             sl.linalg.cholesky(scatter(a, 8) if tiled else a, 8)
         with pytest.raises(LinAlgError, match="order 6 "):
-            sl.linalg.solve(a, a[0], 8)
+            sl.linalg.solve(a, a[0], "pos", 8)
 
 
 def test_a_simulated_gather_sends_each_tile_once(tmp_path):

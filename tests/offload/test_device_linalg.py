@@ -17,7 +17,7 @@ def test_cholesky_runs_on_two_kinds_of_device(kind, dtype, cap):
         fortran = np.asfortranarray(a)
         assert_close(sl.linalg.cholesky(fortran, 48, overwrite=True), np.linalg.cholesky(a))
         b = random_array(301, 50, dtype=dtype)
-        assert_close(sl.linalg.solve(a, b, 48), np.linalg.solve(a, b))
+        assert_close(sl.linalg.solve(a, b, "pos", 48), np.linalg.solve(a, b))
     assert min(rt.stats().tasks_by_device.values()) > 0
 
 
@@ -47,6 +47,23 @@ def test_each_kernel_matches_the_cpus(kind, dtype, transpose_a, transpose_b):
         assert_close(actual, expected)
 
 
+def test_what_has_no_device_kernel_sees_what_a_device_wrote(kind):
+    a, whole = random_array(40, 40), np.random.default_rng(0).integers(2**40, size=(40, 40))
+    with runtime_with(kind):
+        square = np.zeros((40, 40))
+        kernels._tasks[-1].options(on=kind)(1.0, a, False, a, False, square)
+        assert np.allclose(a @ a @ sl.linalg.solve(square, a[0]), a[0])
+        assert np.array_equal(sl.linalg.matmul(whole, whole, 16), whole @ whole)
+        assert_close(sl.linalg.matmul(1j * a, a, 16), 1j * a @ a)
+
+
+def test_a_device_spreads_nan_and_infinity_as_numpy_does(kind):
+    a, b = random_array(21, 19), random_array(19, 18)
+    a[3, 18], a[20, 0], b[18, 5], b[7, 17] = np.inf, np.nan, 0, -np.inf
+    with runtime_with(kind), Gate(), np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(sl.linalg.matmul(a, b, 16), a @ b)
+
+
 def test_an_input_changed_between_calls_is_seen(kind):
     a, b = random_array(40, 30), random_array(30, 20)
     with runtime_with(kind), Gate():  # the only CPU worker is taken
@@ -63,4 +80,4 @@ def test_a_matrix_that_is_not_positive_definite(kind, tile):
         with pytest.raises(LinAlgError, match="order 91 "):
             sl.linalg.cholesky(a, tile)
         with pytest.raises(LinAlgError, match="order 91 "):
-            sl.linalg.solve(a, np.ones(len(a)), tile)
+            sl.linalg.solve(a, np.ones(len(a)), "pos", tile)

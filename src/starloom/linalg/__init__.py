@@ -1,4 +1,4 @@
-"""Tiled dense linear algebra on ordinary arrays, in float32 and float64.
+"""Dense linear algebra on ordinary arrays, with NumPy's names and results.
 
 Each function uses the active runtime or starts one, and returns a finished array.
 """

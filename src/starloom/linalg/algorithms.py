@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from starloom.linalg.kernels import clear, copy, gemm_trsm
+from starloom.linalg.kernels import clear, copy, gemm_trsm, has_gemm, product_kernel
 from starloom.linalg.tiling import Tiling
 from starloom.runtime import Future
 
@@ -70,8 +70,10 @@ def substitute(factor: Matrix, b: Matrix, transposed: bool, tiling: Tiling) -> N
 
 def multiply(a: Matrix, b: Matrix, c: Matrix, tiling: Tiling) -> None:
     """Add a @ b to c."""
-    gemm = tiling.kernels.gemm
+    add_product = product_kernel(c.dtype, tiling.kinds)
+    # NumPy's loop for integers does nothing to stay in the cache.
+    depth = tiling.depth if has_gemm(c.dtype) else tiling.size
     for i in blocks(c.shape[0], tiling.size):
         for j in blocks(c.shape[1], tiling.size):
-            for k in blocks(len(b), tiling.depth):
-                gemm(1.0, a[i, k], False, b[k, j], False, c[i, j])
+            for k in blocks(len(b), depth):
+                add_product(a[i, k], b[k, j], c[i, j])

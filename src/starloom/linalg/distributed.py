@@ -12,8 +12,8 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from starloom.linalg import tiling
-from starloom.linalg.kernels import check_pivots, clear, copy, kernels_on
-from starloom.linalg.operands import working_dtype
+from starloom.linalg.kernels import check_pivots, clear, copy, kernels_on, product_kernel
+from starloom.linalg.operands import factor_dtype, product_dtypes
 from starloom.mpi.chores import simulating
 from starloom.mpi.tiles import TiledMatrix, active_cluster
 from starloom.runtime import Data, Future, routine
@@ -32,7 +32,7 @@ def cholesky(a: TiledMatrix, tile: int | None, overwrite: bool) -> TiledMatrix:
     if a.tile[0] != a.tile[1]:
         raise ValueError(f"cholesky needs square tiles, not {a.tile}")
     _require_own_tile(a, tile)
-    dtype = working_dtype(a)
+    dtype = factor_dtype("cholesky of a TiledMatrix", a)
     if overwrite and a.dtype != dtype:
         raise TypeError(f"overwrite=True needs tiles of float32 or float64, not {a.dtype}")
     factor = a if overwrite else TiledMatrix(a.shape, a.tile, dtype, a.grid)
@@ -81,17 +81,22 @@ def matmul(a: TiledMatrix, b: TiledMatrix, tile: int | None) -> TiledMatrix:
     if min(a.tile[1], a.shape[1]) != min(b.tile[0], b.shape[0]):
         raise ValueError(f"tiles of {a.tile} and {b.tile} don't match along the inner dimension")
     _require_own_tile(a, tile)
-    dtype = working_dtype(a, b)
-    product = TiledMatrix((a.shape[0], b.shape[1]), (a.tile[0], b.tile[1]), dtype, a.grid)
+    result_dtype, dtype = product_dtypes(a.dtype, b.dtype)
+    layout = (a.shape[0], b.shape[1]), (a.tile[0], b.tile[1])
+    product = TiledMatrix(*layout, result_dtype, a.grid)
+    sums = product if dtype == result_dtype else TiledMatrix(*layout, dtype, a.grid)
     with _making(product) as making:
-        gemm = kernels_on(*making.kinds).gemm
-        for index in product.indices():
-            clear(product[index])
+        add_product = product_kernel(dtype, making.kinds)
+        for index in sums.indices():
+            clear(sums[index])
         for k in range(a.tiles[1]):
             left = [_converted(a[i, k], dtype) for i in range(a.tiles[0])]
             right = [_converted(b[k, j], dtype) for j in range(b.tiles[1])]
-            for i, j in product.indices():
-                gemm(1.0, left[i], False, right[j], False, product[i, j])
+            for i, j in sums.indices():
+                add_product(left[i], right[j], sums[i, j])
+        if sums is not product:
+            for index in sums.indices():
+                copy(sums[index], product[index])
     return product
 
 

@@ -95,6 +95,24 @@ def kernels_on(*kinds: str, priority: int = 0, after: Future[None] | None = None
     return Kernels(*(kernel.options(on=kinds, priority=priority, after=after) for kernel in _tasks))
 
 
+@task(flops=lambda a, b, c: 2 * a.size * c.shape[1])
+def multiply_add(a: In, b: In, c: InOut) -> None:
+    """For the types that gemm lacks. Integers wrap round, so the order of the terms is moot."""
+    c += a @ b
+
+
+def has_gemm(dtype: np.dtype[Any]) -> bool:
+    return dtype in (np.float32, np.float64)
+
+
+def product_kernel(dtype: np.dtype[Any], kinds: tuple[str, ...]) -> Callable[..., Future[None]]:
+    """c += a @ b, for a `c` of this type."""
+    if not has_gemm(dtype):
+        return multiply_add
+    gemm = kernels_on(*kinds).gemm
+    return lambda a, b, c: gemm(1.0, a, False, b, False, c)
+
+
 def _clear(target: Out) -> None:
     target[...] = 0
 

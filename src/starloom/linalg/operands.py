@@ -1,19 +1,20 @@
 """Turns what the caller gave into arrays that this process holds."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from starloom.mpi.tiles import TiledMatrix, active_cluster
-from starloom.runtime import Routine, routine
+from starloom.runtime import Future, Routine, routine
+from starloom.runtime.library import active_runtime
 
 
 @contextmanager
 def on_plain_arrays(
-    *operands: object, written: bool = False
+    *operands: object, written: bool = False, needs_workers: bool = True
 ) -> Iterator[tuple[Routine, list[NDArray[Any]]]]:
     """Under MPI each rank then works alone, since ranks with other devices choose other tiles."""
     if any(isinstance(operand, TiledMatrix) for operand in operands):
@@ -21,16 +22,41 @@ def on_plain_arrays(
             "cholesky takes one TiledMatrix and matmul takes two. For anything else, "
             "use rt.gather or sl.mpi.scatter first."
         )
-    with routine() as call, ExitStack() as stack:
+    # A runtime would only take NumPy's BLAS threads away.
+    inline = not needs_workers and active_runtime() is None
+    with nullcontext(Routine(None)) if inline else routine() as call, ExitStack() as stack:
         if cluster := active_cluster():
             operands = tuple(cluster.on_every_rank(operand, written) for operand in operands)
             stack.enter_context(cluster.on_this_rank_alone())
-        yield call, [call.take(operand) for operand in operands]
+        yield call, [_take(call, operand) for operand in operands]
 
 
-def working_dtype(*arrays: NDArray[Any] | TiledMatrix) -> np.dtype[Any]:
+def _take(call: Routine, operand: object) -> NDArray[Any]:
+    if isinstance(operand, Future):
+        return _take(call, operand.result())
+    array = call.take(operand)
+    return operand if isinstance(operand, np.ndarray) else array
+
+
+def are_bare(*arrays: NDArray[Any]) -> bool:
+    """A subclass, such as numpy.matrix or an array with units, has a say in NumPy's result."""
+    return all(type(array) in (np.ndarray, np.memmap) for array in arrays)
+
+
+def is_real(dtype: np.dtype[Any]) -> bool:
+    """Whether the kernels for float32 or float64 can stand in for it."""
+    return dtype.kind in "fiub" and dtype.itemsize <= 8
+
+
+def factor_dtype(function: str, *arrays: NDArray[Any] | TiledMatrix) -> np.dtype[Any]:
     for array in arrays:
-        if array.dtype.kind not in "fiub" or array.dtype.itemsize > 8:
-            raise TypeError(f"sl.linalg works in float32 and float64, not {array.dtype}")
+        if not is_real(array.dtype):
+            raise TypeError(f"{function} works in float32 and float64, not {array.dtype}")
     single = all(array.dtype.kind == "f" and array.dtype.itemsize <= 4 for array in arrays)
     return np.dtype(np.float32 if single else np.float64)
+
+
+def product_dtypes(a: np.dtype[Any], b: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any]]:
+    """NumPy's type for the product, and the one in which it adds up the terms."""
+    result = np.matmul.resolve_dtypes((a, b, None))[-1]
+    return result, np.dtype(np.float32) if result == np.float16 else result
