@@ -5,7 +5,6 @@ the copies that it receives for a short while only, and a bounded cache holds th
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from starloom.mpi.chores import simulating
 from starloom.mpi.tiles import TiledMatrix, active_cluster
 from starloom.runtime import Data, Future, routine
 from starloom.runtime.library import active_runtime
+from starloom.signals import interruptible, shielded_contextmanager
 
 
 class _Making(NamedTuple):
@@ -100,7 +100,7 @@ def matmul(a: TiledMatrix, b: TiledMatrix, tile: int | None) -> TiledMatrix:
     return product
 
 
-@contextmanager
+@shielded_contextmanager
 def _making(result: TiledMatrix) -> Iterator[_Making]:
     """Waits for the result, and raises on every rank if it is not good."""
     with routine() as call:
@@ -110,9 +110,10 @@ def _making(result: TiledMatrix) -> Iterator[_Making]:
         making = _Making(tiles.kinds, result._contents(), [])
         yield making
         if cluster:
-            cluster.hand_back(making.written, first_call)
+            interruptible(cluster.hand_back)(making.written, first_call)
         elif simulating() and (runtime := active_runtime()):
-            runtime.wait(making.written)  # unlike `finish`, this leaves the tiles on their nodes
+            # Unlike `finish`, this leaves the tiles on their nodes.
+            interruptible(runtime.wait)(making.written)
         else:
             call.finish(making.written, making.can_fail)
 

@@ -1,7 +1,7 @@
 """Turns what the caller gave into arrays that this process holds."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from starloom.mpi.tiles import TiledMatrix, active_cluster
 from starloom.runtime import Future, Routine, routine
 from starloom.runtime.library import active_runtime
+from starloom.signals import interruptible, shielded_contextmanager
 
 
-@contextmanager
+@shielded_contextmanager
 def on_plain_arrays(
     *operands: object, written: bool = False, needs_workers: bool = True
 ) -> Iterator[tuple[Routine, list[NDArray[Any]]]]:
@@ -26,14 +27,15 @@ def on_plain_arrays(
     inline = not needs_workers and active_runtime() is None
     with nullcontext(Routine(None)) if inline else routine() as call, ExitStack() as stack:
         if cluster := active_cluster():
-            operands = tuple(cluster.on_every_rank(operand, written) for operand in operands)
+            on_every_rank = interruptible(cluster.on_every_rank)
+            operands = tuple(on_every_rank(operand, written) for operand in operands)
             stack.enter_context(cluster.on_this_rank_alone())
         yield call, [_take(call, operand) for operand in operands]
 
 
 def _take(call: Routine, operand: object) -> NDArray[Any]:
     if isinstance(operand, Future):
-        return _take(call, operand.result())
+        return _take(call, interruptible(operand.result)())
     array = call.take(operand)
     return operand if isinstance(operand, np.ndarray) else array
 
