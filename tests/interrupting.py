@@ -52,7 +52,7 @@ def interrupt_each_step(action, check, share=1, prepare=tuple, shielded_share=_S
             if step not in seen:
                 seen.add(step)
                 is_shielded = signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-                if rng.random() < (min(share, shielded_share) if is_shielded else share):
+                if not kept or rng.random() < share * (shielded_share if is_shielded else 1):
                     sent.append(f"{code.co_filename}:{frame.f_lineno}")
                     sys.settrace(None)
                     return signals[signal.SIGINT]

@@ -35,7 +35,7 @@ def test_a_signal_at_each_step(kind, way, share):
         assert_usable(rt, kind, x)
 
     with runtime_with(kind) as rt:
-        assert interrupt_each_step(lambda x: WAYS[way](rt, x), check, share, prepare, share)
+        assert interrupt_each_step(lambda x: WAYS[way](rt, x), check, share, prepare, 1)
 
 
 def test_signals_at_random(kind):

@@ -92,8 +92,7 @@ def test_an_open_runtime_stays_usable(name, check, share):
     with sl.Runtime(2, 0, 0, window=4, check=check) as rt:
         CALLS[name](rt, x)
         rt.wait()
-        count = interrupt_each_step(CALLS[name], check_state, share, prepare)
-    assert count or share < 1
+        assert interrupt_each_step(CALLS[name], check_state, share, prepare)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -152,7 +151,7 @@ def test_a_block_ends_closed_with_its_records_saved(traced, share, tmp_path_fact
 
     action(*prepare())
     before = process_state()
-    assert interrupt_each_step(action, check, share / 4 if share < 1 else 1, prepare)
+    assert interrupt_each_step(action, check, share, prepare)
 
 
 @shares
@@ -218,7 +217,7 @@ def test_linear_algebra(is_open, share):
         factor = sl.linalg.cholesky(a, tile=2)
         assert np.allclose(factor @ factor.T, a)
 
-    leaves_the_process_as_it_was(action, share / 4 if share < 1 else 1, is_open)
+    leaves_the_process_as_it_was(action, share, is_open)
 
 
 @shares
@@ -236,7 +235,7 @@ def test_a_dask_graph(watched, is_open, share):
 
     watcher = (None, None, None, lambda *_: None, None)
     with callbacks.add_callbacks(*[watcher] * watched):
-        leaves_the_process_as_it_was(action, share / 4 if share < 1 else 1, is_open)
+        leaves_the_process_as_it_was(action, share, is_open)
 
 
 @shares

@@ -4,6 +4,7 @@ import gzip
 import os
 import re
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 MAX_BYTES = 64 << 20
@@ -57,8 +58,10 @@ def write_text(path: Path, text: str) -> None:
         draft.write_bytes(data)
         draft.replace(target)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with suppress(OSError):  # as a rule it is gone
+            draft.unlink()
 
 
 def file_name(text: str) -> str:
