@@ -45,6 +45,7 @@ def interrupt_each_step(action, check, share=1, prepare=tuple, shielded_share=_S
     sent, lost = [], []
 
     def trace(frame, event, _):
+        frame.f_trace = trace  # first, or Python 3.14 may trace no instructions
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         code, caller = frame.f_code, frame.f_back
         if event == "opcode" and code.co_code[frame.f_lasti] in _STEPS:

@@ -9,7 +9,7 @@ import pytest
 from interrupting import interrupt_at_random, interrupt_each_step
 from support import together
 
-from starloom._signals import interruptible, shielded
+from starloom.signals import Condition, interruptible, shielded
 
 
 def press():
@@ -117,6 +117,21 @@ def test_it_looks_like_its_function():
     method = type("Owner", (), {"method": shielded(function)})().method
     assert (method.__name__, method.__doc__) == ("function", "Text.")
     assert str(inspect.signature(method)) == "(a, b=1)"
+
+
+def test_no_signal_leaves_a_condition_held():
+    condition = Condition()
+
+    def action():
+        with condition, condition:
+            assert not condition.wait(0)
+
+    def try_it():
+        assert condition.acquire(blocking=False)
+        condition.release()
+
+    assert interrupt_each_step(action, lambda: together(try_it), shielded_share=1) > 5
+    interrupt_at_random(action, lambda: together(try_it), 100, 2e-4)
 
 
 class Pair:

@@ -2,6 +2,7 @@
 
 import _thread
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -50,7 +51,26 @@ def shielded_contextmanager(
     return make
 
 
-class Condition(_thread.RLock):  # type: ignore[misc]
+class RLock(_thread.RLock):  # type: ignore[misc]
+    """For a lock that the program's thread takes outside a shield."""
+
+    if sys.version_info >= (3, 14):
+        # These versions run handlers between a C `__enter__` and its block, but not a Python one's.
+        def __enter__(self) -> bool:
+            depth = self._recursion_count()
+            try:
+                return self.acquire()
+            except BaseException:
+                self._release_down_to(depth)
+                raise
+
+        @shielded
+        def _release_down_to(self, depth: int) -> None:
+            if self._recursion_count() > depth:
+                self.release()
+
+
+class Condition(RLock):  # type: ignore[misc]
     """Like `threading.Condition`, which is entered in Python, where a signal can leave it held."""
 
     def __init__(self) -> None:

@@ -1,6 +1,7 @@
 """A forked child opens a runtime of its own, whatever its parent's other threads were doing."""
 
 import pytest
+from outside import GIL_IS_OFF
 from support import STRESS, run_python
 
 PRELUDE = """
@@ -60,6 +61,28 @@ def test_a_program_that_runs_inside_its_own_import_is_left_alone(tmp_path):
     """)
 
 
+def test_while_another_thread_looks_through_the_loaded_libraries():
+    run_python(f"""{PRELUDE}
+    import ctypes
+    from starloom.runtime.library_threads import limits
+    looking = threading.Event()
+
+    def scan():
+        def dawdle(*_):
+            looking.set(), time.sleep(0.2)
+            return 1
+        if not looking.is_set():
+            ctypes.CDLL(None).dl_iterate_phdr(ctypes.CFUNCTYPE(ctypes.c_int)(dawdle), None)
+        del limits._scan
+
+    limits._scan = scan
+    threading.Thread(target=lambda: sl.Runtime(1, 0, 0).open().close()).start()
+    assert looking.wait(PATIENCE_S)
+    fork_and_run()
+    """)
+
+
+@pytest.mark.skipif(GIL_IS_OFF, reason="CPython itself can then leave a dict's lock held")
 @pytest.mark.parametrize("forks", [4, pytest.param(30, marks=pytest.mark.thorough)])
 def test_while_other_threads_use_everything(forks, tmp_path):
     run_python(f"""{PRELUDE}

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from doubles.fake_meters import ManualMeter
 from interrupting import interrupt_at_random, interrupt_each_step, shares
 from outside import module
 from support import PATIENCE_S, add, call, positive_definite, together, total
@@ -250,6 +251,24 @@ def test_a_save_is_whole_or_not_made(share):
         together(action)
         assert len({summary.count for summary in Store().entries(key).values()}) == 1
 
+    action()
+    assert interrupt_each_step(action, check, share)
+
+
+@shares
+def test_a_window_of_energy(rt, share):
+    def action():
+        with window:
+            meter.counter += 1
+            call(int)
+            assert window.joules == 1
+
+    def check():
+        assert "starloom-meter" not in [thread.name for thread in threading.enumerate()]
+        together(action)
+
+    meter = ManualMeter(period_s=0.001)
+    window = sl.energy.measure(meters=[meter])
     action()
     assert interrupt_each_step(action, check, share)
 

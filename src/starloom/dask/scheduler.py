@@ -131,7 +131,7 @@ def _run_on(
 
 def _blas_threads(steps: list[Step], workers: int) -> AbstractContextManager[None]:
     if is_narrow(steps, workers):
-        return ShieldedContext(limits.lifted())
+        return limits.lifted()
     for step in lone_steps(steps):
         step.alone = True
     return nullcontext()

@@ -1,7 +1,6 @@
 """A Dask graph as steps that refer to each other, and drop each result after its last use."""
 
 import gc
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -12,6 +11,7 @@ from starloom.dask.sizes import NUMBERS, bytes_of, stand_in
 from starloom.runtime import Future
 from starloom.runtime.library_threads import limits
 from starloom.runtime.plain_calls import disown
+from starloom.signals import RLock
 
 Key = Hashable
 P = ParamSpec("P")
@@ -33,7 +33,7 @@ class Run:
         self.tiny_bytes = tiny_bytes
         self.all_tiny = True  # of the results so far
         self.error: BaseException | None = None
-        self.lock = threading.Lock()
+        self.lock = RLock()
         self.stopped: list[Step] = []
         self.abandoned = False  # the caller has left, and will see no failure
 

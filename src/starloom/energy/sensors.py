@@ -1,6 +1,5 @@
 """Temperature, clocks, power and throttling of one device."""
 
-import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +9,7 @@ from starloom.devices.base import Device
 from starloom.energy.discovery import is_the_cpu, meters_of
 from starloom.energy.meter import Health, read_number, read_text, sysfs
 from starloom.energy.odometer import Odometer
+from starloom.signals import RLock
 
 _CPU_CHIPS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 _THROTTLE_COUNTS = {
@@ -30,7 +30,7 @@ class Sensors:
     def __init__(self, device: Device | None = None) -> None:
         self.meters, self.missing = meters_of(device)
         self._is_cpu = device is None or is_the_cpu(device)
-        self._lock = threading.Lock()
+        self._lock = RLock()
         self._odometers = [Odometer(meter) for meter in self.meters]
         self._since_s = time.monotonic()
         self._throttles = _throttle_counts() if self._is_cpu else {}

@@ -1,6 +1,5 @@
 """Follows one device's meters through a run, and attributes their energy to its tasks."""
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from starloom.energy.meter import Meter
 from starloom.energy.odometer import Odometer, doubts_of
 from starloom.energy.poller import PERIOD_S, period_for, poller
 from starloom.energy.updates import Update, Updates
+from starloom.signals import RLock
 
 _DOUBTS_IN_A_STEP = 4
 _PATIENCE_S = 2.0
@@ -27,7 +27,7 @@ class Tracker:
         self, meters: Sequence[Meter], on_power: Callable[[float, float], None] | None = None
     ) -> None:
         self._on_power = on_power
-        self._lock = threading.Lock()  # guards all below
+        self._lock = RLock()  # guards all below
         self._odometers = [Odometer(meter) for meter in meters]
         self._start_s = self._read_s = time.monotonic()
         self.period_s = max(meter.period_s for meter in meters)

@@ -14,6 +14,7 @@ from starloom.energy.discovery import Found, find
 from starloom.energy.meter import Meter, Missing
 from starloom.energy.odometer import Odometer, doubts_of
 from starloom.energy.poller import PERIOD_S, period_for, poller
+from starloom.signals import interruptible, shielded
 
 TRUSTED_PERIODS = 20  # a window may gain or lose one update, which is then at most 5%
 
@@ -62,6 +63,7 @@ class Window:
                 odometer.read()
         return PERIOD_S
 
+    @shielded
     def read(self) -> Energy:
         if self._process != os.getpid():  # the fork may have caught the poller holding the lock
             self._lock, self._process = threading.Lock(), os.getpid()
@@ -121,29 +123,48 @@ class Measurement:
         self._result: Energy | None = None
 
     def __enter__(self) -> Self:
+        opened: list[Window] = []
+        try:
+            self._open(opened)
+        except BaseException:  # perhaps a signal that was held back until the end
+            if opened:
+                self._close()
+            raise
+        return self
+
+    @shielded
+    def _open(self, opened: list[Window]) -> None:
         if not self._in_use.acquire(blocking=False):
             raise RuntimeError("this measurement is already open: call measure() again to nest")
         try:
             found = find() if self._meters is None else Found(self._meters, [])
-            barriers.synchronize()
+            interruptible(barriers.synchronize)()
             self._window = Window(found)
         except BaseException:
             self._in_use.release()
             raise
-        return self
+        opened.append(self._window)
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    @shielded
+    def _close(self) -> Energy:
         assert self._window is not None
         try:
-            if error_type is None or issubclass(error_type, Exception):  # Ctrl-C does not wait
-                barriers.synchronize()
-        finally:
             self._result = result = self._window.close()
+            return result
+        finally:
             self._window = None
             self._in_use.release()
+
+    @shielded
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None or issubclass(error_type, Exception):  # Ctrl-C does not wait
+                interruptible(barriers.synchronize)()
+        finally:
+            result = self._close()
         agreement.warn_once(result.doubts, stacklevel=2)
         if self._on_result:
-            self._on_result(result)
+            interruptible(self._on_result)(result)
 
     @property
     def result(self) -> Energy:

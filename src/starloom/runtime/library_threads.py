@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,9 @@ from threadpoolctl import LibController, ThreadpoolController
 
 from starloom.devices import cpu, openmp
 from starloom.runtime import _core, numba_threads
+from starloom.signals import shielded, shielded_contextmanager
+
+_FORK_PATIENCE_S = 3.0
 
 
 def _setter_for_this_thread(library: LibController) -> Callable[[int], object] | None:
@@ -73,6 +76,7 @@ class _Limits:
                 self._imports = usual, ours
                 builtins.__import__ = ours
 
+    @shielded
     def apply(self, on_worker: bool = False) -> None:
         """Limit every library that is loaded now. Called again after each import."""
         with self._lock:
@@ -97,7 +101,7 @@ class _Limits:
             if on_worker or self._worker.limits is not None:
                 self._apply_to_this_worker(wanted)
 
-    @contextmanager
+    @shielded_contextmanager
     def lifted(self) -> Iterator[None]:
         """Give BLAS its threads back, for as long as just one runtime is open."""
         with self._lock:
@@ -164,6 +168,16 @@ class _Limits:
             library, threads = self._original.popitem()[1]
             _set_for_the_process(library, threads)
 
+    @shielded
+    def _before_fork(self) -> None:
+        # A scan takes a lock of the dynamic loader, which glibc does not renew in the child.
+        self._lock.acquire(timeout=_FORK_PATIENCE_S)
+
+    @shielded
+    def _after_fork_in_parent(self) -> None:
+        with suppress(RuntimeError):  # the wait ran out
+            self._lock.release()
+
     def _after_fork(self) -> None:
         # The child keeps one thread until a runtime of its own closes: restoring here would make
         # OpenBLAS start threads in a process that may be about to exec.
@@ -172,4 +186,8 @@ class _Limits:
 
 
 limits = _Limits()
-os.register_at_fork(after_in_child=limits._after_fork)
+os.register_at_fork(
+    before=limits._before_fork,
+    after_in_parent=limits._after_fork_in_parent,
+    after_in_child=limits._after_fork,
+)

@@ -7,7 +7,6 @@ import os
 import re
 import socket
 import sys
-import threading
 import time
 import uuid
 import warnings
@@ -18,7 +17,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from starloom.signals import shielded
+from starloom.signals import RLock, shielded
 from starloom.trace.errors import TraceWarning
 from starloom.trace.recording import _native, layout
 from starloom.trace.recording.layout import PROGRAM
@@ -55,7 +54,7 @@ class Writer:
         # `_lock` guards the buffers and is never held during I/O, so a slow disk stalls no worker.
         # `_file_lock` keeps flushes in order, and is taken first. A finalizer or signal handler
         # may record something in a thread that already holds either.
-        self._lock, self._file_lock = threading.RLock(), threading.RLock()
+        self._lock, self._file_lock = RLock(), RLock()
         self._records: dict[str, list[bytes | bytearray]] = {}
         self._declarations: list[str] = []
         self._buffered = 0
