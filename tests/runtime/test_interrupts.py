@@ -10,7 +10,7 @@ import pytest
 from doubles.fake_meters import ManualMeter
 from interrupting import interrupt_at_random, interrupt_each_step, shares
 from outside import module
-from support import PATIENCE_S, add, call, positive_definite, together, total
+from support import PATIENCE_S, add, call, fail, positive_definite, together, total
 from threadpoolctl import threadpool_info
 
 import starloom as sl
@@ -109,6 +109,25 @@ def test_real_signals(name, times):
         action()
         interrupt_at_random(action, lambda: assert_usable(rt, x), times)
         assert list(open_runtimes.values()) == [rt]
+
+
+def test_an_interrupted_wait_loses_no_failure(rt):
+    def prepare():
+        fail()._wait()
+        return ([],)
+
+    def action(seen):
+        try:
+            rt.wait()
+        except ValueError as error:
+            seen += [error]
+
+    def check(seen):
+        if not seen:
+            with pytest.raises(ValueError, match="planted"):
+                rt.wait()
+
+    assert interrupt_each_step(action, check, 1, prepare, shielded_share=1)
 
 
 @shares

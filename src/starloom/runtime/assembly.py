@@ -126,7 +126,7 @@ class Assembly:
                     f"objective={options.objective!r} has no energy measurements to go by yet, so "
                     "this run is scheduled for time. Call rt.calibrate_energy() once for each "
                     "implementation; `starloom info` shows the meters.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
         return setup
 

@@ -2,6 +2,7 @@
 
 from starloom.runtime import _core
 from starloom.runtime.errors import DataLostError
+from starloom.signals import shielded
 
 
 def first_of(failure: BaseException | None, loss: DataLostError) -> BaseException:
@@ -12,6 +13,12 @@ def first_of(failure: BaseException | None, loss: DataLostError) -> BaseExceptio
 
 
 def raise_unseen_failure(session: _core.Session) -> None:
+    if session.failure_count():
+        _raise_first_failure(session)
+
+
+@shielded  # once it is taken, a failure must be raised
+def _raise_first_failure(session: _core.Session) -> None:
     if (failure := session.take_failure()) is not None:
         raise failure
 
