@@ -1,10 +1,12 @@
 """GPUs that are busy, full, forked or broken. Each case needs a new process and a played driver."""
 
+import subprocess
 import textwrap
 
 import pytest
 from device_tasks import require_played_gpus
-from support import run_python
+from outside import program
+from support import CHILD_ENVIRONMENT, python_command, run_python
 
 HEADER = """
 import gc, warnings, cupy, pytest
@@ -91,6 +93,21 @@ def test_gpu_1_works_without_a_context_on_gpu_0():
         gpus=2,
     )
     assert said.count("can't be opened") == 1
+
+
+def test_each_rank_makes_a_context_only_on_its_own_gpu():
+    require_played_gpus(2)
+    source = HEADER + textwrap.dedent("""
+        with sl.Runtime(1, opencl=0, comm=(comm := sl.mpi.world())) as rt:
+            tiles = sl.mpi.scatter(np.ones((4, 4), np.uint64), 2)
+            for index in tiles.indices():
+                bump.options(on="cuda")(tiles[index])
+            rt.wait()
+        gc.collect()
+        assert all(played.played_has_context(gpu) == (gpu == comm.rank) for gpu in (0, 1))
+    """)
+    command = [program("mpiexec"), "-n", "2", *python_command(source)]
+    subprocess.run(command, env=CHILD_ENVIRONMENT, check=True, timeout=100)
 
 
 def test_a_bodys_own_allocation_takes_the_room_of_idle_data():
