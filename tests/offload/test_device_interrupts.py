@@ -4,6 +4,8 @@ import pytest
 from device_tasks import bump, counting, identity, runtime_with
 from interrupting import interrupt_at_random, interrupt_each_step, shares
 
+from starloom.runtime import routine
+
 WAYS = {
     "wait": lambda rt, x: rt.wait(x),
     "wait for all": lambda rt, x: rt.wait(),
@@ -36,6 +38,25 @@ def test_a_signal_at_each_step(kind, way, share):
 
     with runtime_with(kind) as rt:
         assert interrupt_each_step(lambda x: WAYS[way](rt, x), check, share, prepare, 1)
+
+
+@shares
+def test_an_interrupted_routine_leaves_no_copy_of_its_input(kind, share):
+    x = counting(8)
+
+    def action():
+        with routine() as call:
+            copied = identity.options(on=kind)(call.take(x))
+            call.finish(copied)
+        assert list(copied.result()) == list(x)
+
+    def check():
+        x[0] += 1
+        action()
+
+    with runtime_with(kind):
+        action()
+        assert interrupt_each_step(action, check, max(share, 0.3))
 
 
 def test_signals_at_random(kind):

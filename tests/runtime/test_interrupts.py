@@ -223,11 +223,11 @@ def leaves_the_process_as_it_was(action, share, is_open):
         action()
         before = process_state()
         assert interrupt_each_step(action, check, share)
+        interrupt_at_random(action, check, 4 + int(30 * share))
     finally:
         rt.close()
 
 
-@pytest.mark.xfail(reason="sl.linalg's own context managers are not yet shielded", run=False)
 @shares
 @pytest.mark.parametrize("is_open", [False, True])
 def test_linear_algebra(is_open, share):

@@ -1,7 +1,6 @@
 """`Runtime(counters=[...])`: counts for each task, summed by kind and written to the trace."""
 
 import os
-import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -18,6 +17,7 @@ from starloom.devices.base import Device
 from starloom.runtime import _core
 from starloom.runtime.metering.host import Host, Kind
 from starloom.runtime.metering.tracing import Metrics
+from starloom.signals import RLock
 
 _MAX_KINDS = 4096
 _OTHERS = Kind("(other tasks)", "", "any", "")
@@ -48,7 +48,7 @@ class TaskCounts:
     def __init__(self, host: Host, session: _core.Session, asked: Iterable[str]) -> None:
         names = events.split(asked)
         self._host, self._metrics = host, Metrics(host.trace)
-        self._lock = threading.Lock()  # guards the sums
+        self._lock = RLock()  # guards the sums
         self._sums: dict[Kind, dict[str, Count]] = {}
         self._plan = perf.Plan.of(name for name in names if not events.is_gpu_metric(name))
         self._missing = dict(self._plan.missing)
