@@ -40,13 +40,13 @@ def test_a_signal_at_each_step(kind, way, share):
         assert interrupt_each_step(lambda x: WAYS[way](rt, x), check, share, prepare, 1)
 
 
-@shares
-def test_an_interrupted_routine_leaves_no_copy_of_its_input(kind, share):
+def test_an_interrupted_routine_leaves_no_copy_of_its_input(kind):
     x = counting(8)
 
     def action():
         with routine() as call:
             copied = identity.options(on=kind)(call.take(x))
+            copied.exception()
             call.finish(copied)
         assert list(copied.result()) == list(x)
 
@@ -56,7 +56,7 @@ def test_an_interrupted_routine_leaves_no_copy_of_its_input(kind, share):
 
     with runtime_with(kind):
         action()
-        assert interrupt_each_step(action, check, max(share, 0.3))
+        assert interrupt_each_step(action, check)
 
 
 def test_signals_at_random(kind):
