@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from device_tasks import require
+from device_tasks import first_cl_device, require
+from support import call
 from typer.testing import CliRunner
 
 import starloom as sl
@@ -34,3 +35,32 @@ def test_an_opencl_device_that_is_the_cpu_is_used_only_on_request(monkeypatch):
 def test_bad_counts_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         sl.Runtime(**options)
+
+
+@pytest.mark.parametrize(
+    ("extensions", "refused"), [("cl_khr_fp16 cl_khr_fp64", ""), ("cl_khr_fp16", "dD")]
+)
+def test_an_opencl_device_with_no_double_precision_says_so(extensions, refused):
+    require("opencl")
+    from starloom.devices.opencl import OpenCLDevice
+
+    class WithExtensions:
+        def __getattr__(self, name):
+            return extensions if name == "extensions" else getattr(first_cl_device(), name)
+
+    assert OpenCLDevice(WithExtensions()).refused_dtypes == refused
+
+
+def test_a_device_that_does_not_open_is_an_error_only_if_it_was_asked_for(monkeypatch):
+    require("opencl")
+    device = discovery.find("opencl")[0]
+    monkeypatch.setattr(discovery, "_has_driver", lambda: True)
+    monkeypatch.setattr(discovery, "_already_said", set())
+    monkeypatch.setattr(device, "used_by_default", True)
+    monkeypatch.setattr(device, "_process", 0)  # as in a forked child
+    with pytest.warns(RuntimeWarning, match="opencl:0 .* can't be opened.*forked"):
+        sl.Runtime(1, cuda=0).open().close()
+    with sl.Runtime(1, cuda=0):  # a second warning would be an error here
+        assert call(int, "7").result() == 7
+    with pytest.raises(RuntimeError, match=r"opencl=1 asks for a device, but .*forked"):
+        sl.Runtime(1, 0, 1).open()
