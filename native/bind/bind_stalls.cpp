@@ -1,8 +1,7 @@
 // The facts behind starloom.runtime.stalls.
 #include <nanobind/stl/optional.h>
 
-#include "bind/containers.hpp"
-#include "bind/foreign.hpp"
+#include "bind/overlaps.hpp"
 #include "bind/session.hpp"
 #include "exec/census.hpp"
 
@@ -19,10 +18,6 @@ struct Party {
         code = job->code;
         instruction = job->instruction;
         future = job->future_object;
-        for (uint32_t i = 0; i < job->arguments.size(); ++i) {
-            arguments.emplace_back(job->plan->parameters[i].label,
-                                   nb::borrow(job->arguments[i].object));
-        }
     }
 
     Census::Who who;
@@ -31,34 +26,18 @@ struct Party {
     nb::object code;
     int instruction = 0;
     nb::object future;
-    std::vector<std::pair<nb::object, nb::object>> arguments;  // with their labels
+    nb::object label = nb::none();  // for an obstacle: the argument that it holds up
 };
 
-bool touches(nb::handle object, const Layout& data, int depth, int& budget) {
-    if (is_scalar(object) || depth > kMaxNesting || --budget < 0) return false;
-    if (overlap(Layout::identity(object.ptr()), data)) return true;
-    if (PyArrayObject* array = as_array(object)) return overlap(Layout::of(view_of(array)), data);
-    if (Future* future = as_future(object)) {
-        return future->state == Future::State::Succeeded &&
-               touches(future->value, data, depth + 1, budget);
+// It calls no Python, so the job stays.
+nb::object label_of(const Census::Who& who, const Layout& data) {
+    const auto* job = static_cast<const Job*>(who.work);
+    if (!job) return nb::none();
+    for (const Node& node : job->description.nodes) {
+        if (node.parameter && overlap(claimed_by(node), data)) return node.parameter->label;
     }
-    if (Py_IS_TYPE(object.ptr(), data_type)) {
-        return touches(nb::object(object.attr("_array")), data, depth + 1, budget);
-    }
-    if (Py_IS_TYPE(object.ptr(), resident_type)) {
-        return overlap(Layout::of(view_of(footprint_of(object))), data);
-    }
-    if (!is_container(object)) return false;
-    for (nb::handle item : items_of(object)) {
-        if (touches(item, data, depth + 1, budget)) return true;
-    }
-    return false;
-}
-
-nb::object label_of(const Party& party, const Layout& data) {
-    int budget = 100'000;  // a container may have become cyclic
-    for (const auto& [label, argument] : party.arguments) {
-        if (touches(argument, data, 0, budget)) return label;
+    for (const Description::Root& root : job->description.roots) {
+        if (overlap(Layout::identity(root.object), data)) return root.parameter->label;
     }
     return nb::none();
 }
@@ -77,8 +56,11 @@ nb::list census(Session& session) {
     std::deque<Party> parties;
     for (const Census::Entry& entry : entries) {
         parties.emplace_back(entry.who);
-        for (const Census::Obstacle& obstacle : entry.obstacles)
-            parties.emplace_back(obstacle.first);
+        for (const Census::Obstacle& obstacle : entry.obstacles) {
+            Party& first = parties.emplace_back(obstacle.first);
+            first.label =
+                label_of(entry.who, obstacle.data.value_or(Layout::identity(first.future.ptr())));
+        }
     }
 
     nb::list all;
@@ -88,10 +70,8 @@ nb::list census(Session& session) {
         nb::list obstacles;
         for (const Census::Obstacle& obstacle : entry.obstacles) {
             const Party& first = *next++;
-            const Layout data = obstacle.data.value_or(Layout::identity(first.future.ptr()));
             obstacles.append(nb::make_tuple(describe(first), obstacle.others,
-                                            obstacle.data ? int(obstacle.mode) : -1,
-                                            label_of(party, data)));
+                                            obstacle.data ? int(obstacle.mode) : -1, first.label));
         }
         all.append(nb::make_tuple(describe(party), int(entry.doing), entry.worker,
                                   entry.predicted_s, entry.alike, obstacles));

@@ -18,6 +18,7 @@ std::unique_ptr<Plan> to_plan(nb::handle description) {
     auto plan = std::make_unique<Plan>();
     for (nb::handle slot : description.attr("slots")) {
         Parameter parameter = make_parameter(slot.attr("label"), slot.attr("mode"));
+        parameter.inferred = nb::cast<bool>(slot.attr("inferred"));
         parameter.source = nb::cast<int>(slot.attr("source"));
         parameter.in_footprint = !slot.attr("scalar").is_none();
         parameter.default_value = slot.attr("default");
@@ -40,11 +41,13 @@ int for_each_reference(PyObject* self, Visit&& visit) {
     Callable& callable = *nb::inst_ptr<Callable>(self);
     if (int stop = visit(callable.body_owner)) return stop;
     if (int stop = visit(callable.after)) return stop;
+    if (int stop = visit(callable.functions)) return stop;
     if (Body* body = callable.owned_body.get()) {
         for (nb::object& function : body->functions) {
             if (int stop = visit(function)) return stop;
         }
-        for (nb::object* reference : {&body->planner, &body->error_for, &body->on_skip}) {
+        for (nb::object* reference :
+             {&body->planner, &body->error_for, &body->on_skip, &body->captures}) {
             if (int stop = visit(*reference)) return stop;
         }
     }
@@ -61,28 +64,39 @@ int clear_callable(PyObject* self) {
     return for_each_reference(self, [](nb::object& object) { return object.reset(), 0; });
 }
 
+Callable& initialised(PyObject* self) {
+    if (!nb::inst_ready(self)) throw std::runtime_error("this task was never initialised");
+    return *nb::inst_ptr<Callable>(self);
+}
+
 }  // namespace
 
-nb::object dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Session* chosen) {
-    if (!nb::inst_ready(self)) throw std::runtime_error("this task was never initialised");
-    Callable& callable = *nb::inst_ptr<Callable>(self);
-    if (Session* session = chosen ? nullptr : Session::active(); session && session->router) {
-        nb::object router = session->router;
-        return router(nb::handle(self), nb::handle(args), nb::handle(kwargs ? kwargs : Py_None));
-    }
+Call::Call(PyObject* self, PyObject* args, PyObject* kwargs)
+    : object(self), callable(initialised(self)), plan(collect(args, kwargs)) {}
+
+const Plan& Call::collect(PyObject* args, PyObject* kwargs) {
     const size_t positional_count = PyTuple_GET_SIZE(args);
-    SmallVector<PyObject*, 16> given;
-    for (size_t i = 0; i < positional_count; ++i) given.push_back(PyTuple_GET_ITEM(args, i));
+    for (size_t i = 0; i < positional_count; ++i) given_.push_back(PyTuple_GET_ITEM(args, i));
     nb::object keywords;
     if (kwargs && PyDict_GET_SIZE(kwargs)) {
         keywords = checked(PySequence_Tuple(kwargs));
         PyObject* value;
         for (Py_ssize_t at = 0; PyDict_Next(kwargs, &at, nullptr, &value);) {
-            given.push_back(value);
+            given_.push_back(value);
         }
     }
-    const Plan& plan = callable.body->plan_for(positional_count, keywords);
-    Call request{self, callable, plan, given.begin()};
+    return callable.body->plan_for(positional_count, keywords);
+}
+
+nb::object dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Session* chosen,
+                    nb::handle stand_ins) {
+    Callable& callable = initialised(self);
+    if (Session* session = chosen ? nullptr : Session::active(); session && session->router) {
+        nb::object router = session->router;
+        return router(nb::handle(self), nb::handle(args), nb::handle(kwargs ? kwargs : Py_None));
+    }
+    Call request(self, args, kwargs);
+    request.stand_ins = stand_ins;
     if (chosen) {
         if (nb::object future = chosen->closed() ? nb::object() : chosen->submit(request))
             return future;
@@ -104,8 +118,15 @@ Parameter make_parameter(nb::handle label, nb::handle mode) {
     if (mode.is_none()) return parameter;
     parameter.declared = true;
     parameter.mode = static_cast<Mode>(nb::cast<int>(mode.attr("_code")));
-    if (parameter.mode == Mode::Reduce) parameter.reduction = nb::borrow(mode);
+    if (parameter.mode != Mode::Reduce) return parameter;
+    parameter.reduction = nb::borrow(mode);
+    parameter.reduction_is_special = !nb::cast<bool>(mode.attr("_is_sum"));
     return parameter;
+}
+
+const Parameter& plain_parameter() {
+    static const Parameter* parameter = new Parameter;
+    return *parameter;
 }
 
 // The planner runs Python, so another thread may fill the same entry meanwhile. Jobs point into
@@ -146,6 +167,7 @@ void bind_callable(nb::module_& module) {
                nb::object returns, nb::object error_for) {
                 auto body = std::make_unique<Body>();
                 body->name = name;
+                body->itself.label = nb::str("{}()").format(name);
                 body->planner = planner;
                 body->address = reinterpret_cast<void*>(address);
                 body->returns = to_c_type(returns);
@@ -156,6 +178,24 @@ void bind_callable(nb::module_& module) {
             },
             "name"_a, "planner"_a, "address"_a = 0, "returns"_a = nb::none(),
             "error_for"_a = nb::none())
+        .def(
+            "__init__",
+            [](Callable* self, nb::pointer_and_handle<Callable> original, nb::tuple functions) {
+                new (self) Callable;
+                self->body = original.p->body;
+                self->body_owner =
+                    original.p->body_owner ? original.p->body_owner : nb::borrow(original.h);
+                self->functions = functions;
+            },
+            "original"_a, "functions"_a)
+        .def_prop_ro("_functions",
+                     [](Callable& self) {
+                         if (self.functions) return self.functions;
+                         nb::list functions;
+                         for (const nb::object& each : std::vector(self.body->functions))
+                             functions.append(each);
+                         return nb::object(nb::tuple(functions));
+                     })
         .def(
             "_make_internal",
             [](Callable& self, nb::object on_skip) {
@@ -179,8 +219,11 @@ void bind_callable(nb::module_& module) {
                  if (is_first) body.first_of_kind[kind] = body.functions.size();
                  body.has_cpu_choice |= kind == kCpuKind && !is_first;
                  body.functions.push_back(function);
+                 body.kind_of.push_back(kind);
+                 body.has_state = false;
                  body.kinds |= 1 << kind;
                  body.id = ++last_id;
+                 drop(body.captures);
              })
         .def(
             "_pinned",
@@ -200,6 +243,7 @@ void bind_callable(nb::module_& module) {
                 auto* copy = new Callable;
                 copy->body = self.p->body;
                 copy->body_owner = nb::borrow(self.h);
+                copy->functions = self.p->functions;
                 copy->priority = priority;
                 copy->allowed_kinds = kinds;
                 if (after.size()) copy->after = after;

@@ -26,8 +26,10 @@ struct CType {
 struct Parameter {
     nb::object label;  // "gemm() argument 'c'"
     Mode mode = Mode::In;
-    bool declared = false;      // the mode is the user's, so any object is tracked
-    bool in_footprint = false;  // a number that the cost depends on
+    bool declared = false;              // the mode is the user's, so any object is tracked
+    bool inferred = false;              // the mode follows from the body's code
+    bool reduction_is_special = false;  // it is not a sum
+    bool in_footprint = false;          // a number that the cost depends on
     nb::object reduction;
     int source = -1;  // its place among the caller's arguments; -1 means `default_value`
     nb::object default_value;
@@ -43,12 +45,15 @@ struct Plan {
 };
 
 Parameter make_parameter(nb::handle label, nb::handle mode);
+// For a value that is no argument.
+const Parameter& plain_parameter();
 
 struct Body {
     nb::object name;
     uint64_t id = 0;  // changes with the implementations, and is never used again
     // The implementations. For a native body, the first only keeps the code alive.
     std::vector<nb::object> functions;
+    std::vector<int> kind_of;
     int first_of_kind[kKindCount] = {};
     bool has_cpu_choice = false;
     Kinds kinds = 0;
@@ -59,6 +64,12 @@ struct Body {
     nb::object on_skip;    // for an internal body: called in its place if it can't run
     TaskKind kind;
     bool internal = false;  // the runtime's own: first in line, and left out of counts and models
+
+    Parameter itself;  // for what the functions reach by themselves
+    // See captures.hpp.
+    nb::object captures;
+    uint64_t captured_in = 0;
+    bool has_state = false;
 
     const Plan& plan_for(size_t positional_count, nb::handle keywords);
 
@@ -77,12 +88,34 @@ struct Callable {
     Kinds allowed_kinds = kAllKinds;
     int pinned_implementation = -1;
     Places allowed_places = ~Places{0};
-    nb::object after;  // a tuple of futures, or null
+    nb::object after;      // a tuple of futures, or null
+    nb::object functions;  // a tuple to use in place of the body's, or null
+};
+
+// A call as the user made it.
+struct Call {
+    // Raises if the arguments don't fit. They must outlive it.
+    Call(PyObject* callable, PyObject* args, PyObject* kwargs);
+
+    PyObject* argument_for(const Parameter& parameter) const {
+        return parameter.source < 0 ? parameter.default_value.ptr() : given_[parameter.source];
+    }
+
+  private:
+    const Plan& collect(PyObject* args, PyObject* kwargs);
+    SmallVector<PyObject*, 16> given_;
+
+  public:
+    const nb::handle object;  // of the callable
+    Callable& callable;
+    const Plan& plan;
+    nb::handle stand_ins;  // see Opener::substitute
 };
 
 class Session;
 // Submits a call to `chosen`, or else to the active runtime or its router, or runs it at once.
-nb::object dispatch(PyObject* callable, PyObject* args, PyObject* kwargs, Session* chosen);
+nb::object dispatch(PyObject* callable, PyObject* args, PyObject* kwargs, Session* chosen,
+                    nb::handle stand_ins = {});
 
 void bind_callable(nb::module_& module);
 

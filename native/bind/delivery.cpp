@@ -1,24 +1,74 @@
 #include "bind/delivery.hpp"
 
-#include <algorithm>
-
-#include "bind/containers.hpp"
 #include "bind/devices.hpp"
-#include "bind/foreign.hpp"
+#include "bind/hashing.hpp"
+#include "bind/holders.hpp"
+#include "bind/overlaps.hpp"
 #include "bind/reductions.hpp"
 #include "bind/references.hpp"
-#include "bind/scanner.hpp"
 
 namespace starloom {
+namespace {
 
-Delivery::Delivery(const Job& job, Reductions* reductions, const Devices* devices)
-    : job_(job), reductions_(reductions), devices_(devices) {
-    for (const auto& [copy, parameter] : job.copied_containers) watch(copy, *parameter);
+// Memory that can't be made read-only is summed before and after the body, unless that would cost
+// more than most bodies do.
+constexpr int64_t kLargestWatchedArgument = 16 << 20;
+constexpr int64_t kLargestWatchedGlobal = 64 << 10;
+
+uint64_t checksum(PyArrayObject* array) {
+    uint64_t hash = 0;
+    layout_of(array).any_run([&](int64_t begin, int64_t end) {
+        return hash = hash_bytes(reinterpret_cast<void*>(begin), end - begin, hash), false;
+    });
+    return hash;
 }
 
-void Delivery::watch(nb::handle copy, const Parameter& parameter) {
-    if (!PyTuple_Check(copy.ptr()))
-        copies_.push_back({nb::borrow(copy), items_of(copy), &parameter});
+bool needs_checksum(const Node& node) {
+    if (node.kind != Kind::Array || !node.has(kWatched) || writes(node.mode)) return false;
+    PyArrayObject* array = node.array();
+    return PyArray_ISWRITEABLE(array) && PyArray_SIZE(array) &&
+           layout_of(array).kind == Layout::Kind::Exact &&
+           (node.has(kStray) ||
+            PyArray_NBYTES(array) <=
+                (node.has(kArgument) ? kLargestWatchedArgument : kLargestWatchedGlobal));
+}
+
+// What imports, warnings and tracebacks look for among a function's globals.
+void copy_module_names(PyObject* from, PyObject* to) {
+    static Name names[] = {"__name__",   "__builtins__", "__package__",        "__spec__",
+                           "__loader__", "__file__",     "__warningregistry__"};
+    for (Name& name : names) {
+        PyObject* value = PyDict_GetItem(from, name.get());
+        if (value && PyDict_SetItem(to, name.get(), value) < 0) throw nb::python_error();
+    }
+}
+
+nb::object blank_function(PyObject* function, nb::handle globals) {
+    auto* original = reinterpret_cast<PyFunctionObject*>(function);
+    nb::object copy = checked(
+        PyFunction_NewWithQualName(original->func_code, globals.ptr(), original->func_qualname));
+    auto* made = reinterpret_cast<PyFunctionObject*>(copy.ptr());
+    auto share = [&](PyObject* PyFunctionObject::* field) {
+        Py_XSETREF(made->*field, Py_XNewRef(original->*field));
+    };
+    for (auto field : {&PyFunctionObject::func_name, &PyFunctionObject::func_doc,
+                       &PyFunctionObject::func_module, &PyFunctionObject::func_dict,
+                       &PyFunctionObject::func_annotations, &PyFunctionObject::func_defaults,
+                       &PyFunctionObject::func_kwdefaults, &PyFunctionObject::func_closure}) {
+        share(field);
+    }
+#if PY_VERSION_HEX >= 0x030E0000
+    share(&PyFunctionObject::func_annotate);
+#endif
+    return copy;
+}
+
+}  // namespace
+
+Delivery::Delivery(const Description& description, const Job* job, Reductions* reductions,
+                   const Devices* devices)
+    : description(description), job_(job), reductions_(reductions), devices_(devices) {
+    for (int i = 0; i < description.size(); ++i) given_.push_back(nullptr);
 }
 
 Delivery::~Delivery() {
@@ -30,187 +80,280 @@ PyObject* Delivery::keep(nb::object object) {
     return object.release().ptr();
 }
 
-PyObject* Delivery::deliver(nb::handle argument, const Parameter& parameter) {
-    return keep(resolve(argument, parameter, 0, nullptr));
+void Delivery::set(int node, nb::object object) {
+    if (object.ptr() != description.nodes[node].object) given_[node] = keep(std::move(object));
 }
 
-nb::object Delivery::resolve(nb::handle object, const Parameter& parameter, int depth,
-                             Future* via) {
-    if (PyArrayObject* array = as_array(object)) {
-        return resolve_leaf({array, &parameter, nullptr, via}, object, depth);
-    }
-    if (depth > kMaxNesting) raise(hook("too_deep")(parameter.label, kMaxNesting));
-    if (Future* future = as_future(object)) {
-        future->wait();
-        if (future->cause) {
-            raise(hook("dependency_error")(parameter.label, nb::handle(future->cause)));
-        }
-        return resolve(future->value, parameter, depth + 1, future);
-    }
-    if (Py_IS_TYPE(object.ptr(), data_type)) {
-        nb::object array = object.attr("_array");
-        if (array.is_none()) raise(hook("never_written")(parameter.label));
-        return resolve(array, parameter, depth + 1, via);
-    }
-    if (is_container(object)) {
-        nb::object resolved = map_items(
-            object, [&](nb::handle item) { return resolve(item, parameter, depth + 1, via); });
-        if (!resolved.is(object) && stage_ != Stage::Collecting) watch(resolved, parameter);
-        return resolved;
-    }
-    if (nb::object adopted = is_scalar(object) ? nb::object() : adopt(object)) {
-        PyObject* kept = keep(adopted);
-        if (as_array(kept))
-            return resolve_leaf({as_array(kept), &parameter, nullptr, via}, object, depth + 1);
-        return resolve_leaf({footprint_of(kept), &parameter, kept, via}, object, depth);
-    }
-    if (parameter.mode == Mode::Reduce && !object.is_none()) {
-        raise(hook("not_reducible")(parameter.label, object));
-    }
-    return nb::borrow(object);
-}
-
-nb::object Delivery::resolve_leaf(const Leaf& leaf, nb::handle original, int depth) {
-    if (leaf.via && writes(leaf.parameter->mode)) check_writable(leaf.array, *leaf.parameter);
-    if (leaf.via && leaf.resident && leaf.parameter->mode == Mode::Reduce) {
-        raise(hook("not_reducible")(leaf.parameter->label, original));
-    }
-    if (stage_ == Stage::Collecting) {
-        keep(nb::borrow(leaf.object()));
-        leaves_.push_back(leaf);
-        return nb::borrow(original);
-    }
-    if (stage_ == Stage::Host)
-        return leaf.resident ? borrow_resident(leaf) : resolve_on_host(leaf, depth);
-    if (next_leaf_ == leaves_.size() || !same_view(leaves_[next_leaf_++].array, leaf.array)) {
-        throw std::runtime_error("a container of arrays changed while its task was starting");
-    }
-    if (leaf.resident) return borrow_resident(leaf);
-    return nb::borrow(placed_[next_placed_++].on_device);
-}
-
-nb::object Delivery::private_copy_or_self(const Leaf& leaf, int place) {
-    const bool reduces = leaf.parameter->mode == Mode::Reduce && reductions_;
-    if (reduces && PyArray_SIZE(leaf.array)) return reductions_->private_copy(job_, leaf, place);
-    return nb::borrow(leaf.object());
-}
-
-nb::object Delivery::resolve_on_host(const Leaf& leaf, int depth) {
-    // A slice made for this call alone can be locked as it is, which saves making a view.
-    const bool ours_alone = depth == 0 && has_one_reference(leaf.object());
-    const Mode mode = leaf.parameter->mode;
-    nb::object delivered = private_copy_or_self(leaf, kHost);
-    if (devices_) devices_->fetch(as_array(delivered), mode);
-    if (!writes(mode) && PyArray_ISWRITEABLE(leaf.array)) {
-        if (!ours_alone) delivered = checked(PyArray_View(leaf.array, nullptr, nullptr));
-        PyArray_CLEARFLAGS(as_array(delivered), NPY_ARRAY_WRITEABLE);
-    }
-    // The body may take it out of its container, and `detach` still needs it.
-    if (depth) keep(delivered);
-    arrays_.push_back(as_array(delivered));
-    return delivered;
-}
-
-nb::object Delivery::borrow_resident(const Leaf& leaf) {
-    nb::handle resident = leaf.resident;
-    if (!job_.body) return resident.attr("original");  // acquire() leaves it where it is
-    auto loan = std::ranges::find_if(
-        loans_, [&](const Loan& other) { return same_view(other.footprint, leaf.array); });
-    if (loan == loans_.end()) {
-        nb::handle offload = devices_ ? devices_->offload() : nb::handle();
-        nb::object lent = resident.attr("lend")(worker_ ? worker_.attr("device") : nb::none(),
-                                                offload ? offload : nb::none());
-        loan = loans_.insert(loan, {nb::borrow(resident), leaf.array, lent, false});
-    }
-    if (writes(leaf.parameter->mode)) {
-        loan->written = true;
-    } else if (as_array(loan->lent)) {
-        return resolve_on_host({as_array(loan->lent), leaf.parameter, nullptr, nullptr}, 1);
-    }
-    return loan->lent;
-}
-
-std::span<const Leaf> Delivery::collect() {
-    stage_ = Stage::Collecting;
-    for (uint32_t i = 0; i < job_.arguments.size(); ++i) {
-        const Job::Argument& argument = job_.arguments[i];
-        if (!argument.plain) resolve(argument.object, job_.plan->parameters[i], 0, nullptr);
-    }
-    return {leaves_.begin(), leaves_.size()};
-}
-
-void Delivery::fetch_inputs() {
-    if (!devices_ || !devices_->hold_anything()) return;
-    for (const Leaf& leaf : collect()) {
-        const Mode mode = leaf.parameter->mode;
-        if (!leaf.resident && reads(mode) && mode != Mode::Reduce)
-            devices_->fetch(leaf.array, Mode::In);
-    }
-    stage_ = Stage::Host;
+nb::object Delivery::private_copy_or_self(int index, int place) {
+    const Node& node = description.nodes[index];
+    if (node.mode == Mode::Reduce && reductions_ && PyArray_SIZE(node.array()))
+        return reductions_->private_copy(*job_, description, index, place);
+    return nb::borrow(node.object);
 }
 
 std::span<Delivery::Placed> Delivery::place_on(nb::handle worker, int place) {
-    for (const Leaf& leaf : leaves_) {
-        if (leaf.resident) continue;
-        PyObject* host = keep(private_copy_or_self(leaf, place));
-        placed_.push_back({as_array(host), leaf.parameter->mode, nullptr});
-    }
-    stage_ = Stage::Device;
     worker_ = worker;
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        if (node.kind != Kind::Array || !node.has(kArgument)) continue;
+        PyObject* host = keep(private_copy_or_self(i, place));
+        placed_.push_back({i, as_array(host), node.mode, node.has(kFresh), nullptr});
+    }
     return {placed_.begin(), placed_.size()};
 }
 
-void Delivery::finish() const {
-    for (const Loan& loan : loans_) {
-        if (loan.written) loan.resident.attr("take_back")(loan.lent);
-    }
-    for (const Copy& copy : copies_) {
-        nb::object now = items_of(copy.container);
-        PyObject** before = PySequence_Fast_ITEMS(copy.items.ptr());
-        PyObject** after = PySequence_Fast_ITEMS(now.ptr());
-        if (!std::equal(before, before + PyTuple_GET_SIZE(copy.items.ptr()), after,
-                        after + PyTuple_GET_SIZE(now.ptr()))) {
-            raise(hook("container_changed")(copy.parameter->label, copy.container));
-        }
-    }
+void Delivery::deliver_array(int index) {
+    const Node& node = description.nodes[index];
+    PyArrayObject* array = node.array();
+    // A slice made for this call alone can be locked as it is, which saves making a view.
+    const bool ours_alone = description.is_flat && has_one_reference(node.object);
+    if (node.mode == Mode::Reduce) set(index, private_copy_or_self(index, kHost));
+    if (devices_ && !given_[index]) devices_->fetch(array, node.mode, node.has(kFresh));
+    if (writes(node.mode) || node.has(kDeclared) || !PyArray_ISWRITEABLE(array)) return;
+    if (!ours_alone) given_[index] = keep(checked(PyArray_View(array, nullptr, nullptr)));
+    PyArray_CLEARFLAGS(as_array(given(index)), NPY_ARRAY_WRITEABLE);
 }
 
-nb::object Delivery::detach(nb::handle result, int64_t& array_bytes) const {
-    bool too_deep = false;
-    return detach_within(result, 0, array_bytes, too_deep);
+void Delivery::borrow_resident(int index) {
+    const Node& node = description.nodes[index];
+    const nb::handle resident = node.object;
+    if (!job_ || !node.has(kDirect)) return set(index, resident.attr("original"));
+    auto loan = std::ranges::find_if(loans_, [&](const Loan& other) {
+        return same_view(description.nodes[other.node].array(), node.array());
+    });
+    if (loan == loans_.end()) {
+        const nb::handle offload = devices_ ? devices_->offload() : nb::handle();
+        nb::object lent = resident.attr("lend")(worker_ ? worker_.attr("device") : nb::none(),
+                                                offload ? offload : nb::none());
+        loan = loans_.insert(loan, {index, lent, false});
+    }
+    loan->written |= writes(node.mode);
+    set(index, loan->lent);
+    if (writes(node.mode) || !as_array(loan->lent)) return;
+    set(index, checked(PyArray_View(as_array(loan->lent), nullptr, nullptr)));
+    PyArray_CLEARFLAGS(as_array(given(index)), NPY_ARRAY_WRITEABLE);
 }
 
-nb::object Delivery::detach_within(nb::handle object, int depth, int64_t& array_bytes,
-                                   bool& too_deep) const {
-    if (PyArrayObject* array = as_array(object)) {
-        const Layout layout = Layout::of(view_of(array));
-        for (PyArrayObject* argument : arrays_) {
-            if (argument == array || overlap(layout, Layout::of(view_of(argument)))) {
-                nb::object copy = object.attr("copy")("K");
-                array_bytes += PyArray_NBYTES(array);
-                disown_array(copy);
-                return copy;
-            }
+void Delivery::prepare() {
+    const int size = description.size();
+    for (int i = 0; i < size; ++i) {
+        const Node& node = description.nodes[i];
+        if (node.kind == Kind::Resident) borrow_resident(i);
+        if (node.kind != Kind::Array) continue;
+        if (!worker_ || !node.has(kArgument)) {
+            deliver_array(i);
+        } else if (node.has(kCaptured)) {
+            devices_->fetch(node.array(), Mode::In, false);
         }
-        array_bytes += bytes_kept(array, layout);
-        disown_array(object);
-    } else if (is_container(object) && !(too_deep |= depth >= kMaxNesting)) {
-        // Giving up everywhere at once keeps a cyclic result from taking exponential time.
-        const int64_t bytes_before = array_bytes;
-        nb::object detached = map_items(object, [&](nb::handle item) {
-            return detach_within(item, depth + 1, array_bytes, too_deep);
+    }
+    for (const Placed& array : placed_) given_[array.node] = array.on_device;
+    if (description.is_flat) return;
+
+    for (int i = 0; i < size; ++i) {
+        given_parts_.push_back(nullptr);
+        is_made_.push_back(description.nodes[i].kind < Kind::Data);
+    }
+    for (int i = 0; i < size; ++i) {
+        const Node& node = description.nodes[i];
+        if (node.has(kWatched) && node.is_mutable() && !node.is_written()) verify_holder(i);
+        if (node.kind == Kind::Namespace && !node.has(kPinned)) make(i);
+    }
+    for (int i = 0; job_ && i < size; ++i) {
+        const Node& node = description.nodes[i];
+        if (needs_checksum(node)) checksums_.emplace_back(i, checksum(node.array()));
+    }
+    copies_written_ = replaces_part_of_written();
+    description.walk([](int) {}, [&](int node) { fill(node); });
+}
+
+// A written holder normally goes to the body itself. If its future, say, has to give way to a
+// value, the body gets a copy, and its changes are put into the original afterwards.
+bool Delivery::replaces_part_of_written() const {
+    bool found = false;
+    for (int i = 0; i < description.size() && !found; ++i) {
+        const Node& node = description.nodes[i];
+        if (!is_holder(node.kind) || node.kind == Kind::Variable || !node.is_written()) continue;
+        description.for_each_edge(i, [&](const Edge& edge) {
+            const Node& inner = description.nodes[edge.node];
+            const bool stays = inner.kind == Kind::Foreign && !inner.has(kDirect);
+            found |= edge.kind == Edge::Part && !inner.has(kPinned) &&
+                     (given_[edge.node] || (is_alias(inner.kind) && inner.parts && !stays));
         });
-        if (array_bytes != bytes_before) disown(detached);
-        return detached;
-    } else if (worker_) {
-        nb::object on_host = worker_.attr("bring_home")(object);
-        if (PyArrayObject* brought = as_array(on_host)) {
-            array_bytes += PyArray_NBYTES(brought);
-            disown_array(on_host);
-        }
-        return on_host;
     }
-    return nb::borrow(object);
+    return found;
+}
+
+bool Delivery::is_copied(const Node& node) const {
+    if (node.has(kPinned) || !node.parts) return false;
+    return !node.is_written() || (copies_written_ && node.last_edge >= 0);
+}
+
+// A holder that can be assigned to is only made here, and gets its parts in `fill`.
+PyObject* Delivery::make(int index) {
+    if (std::exchange(is_made_[index], true)) return given(index);
+    const Node& node = description.nodes[index];
+    if (node.kind == Kind::Variable) {
+        make_variable(index);
+    } else if (is_alias(node.kind)) {
+        if (!node.parts || (node.kind == Kind::Foreign && !node.has(kDirect))) return node.object;
+        given_[index] = node.last_edge < 0 ? node.part_at(0).ptr()
+                                           : make(description.edges[node.last_edge].node);
+    } else if (node.has(kPinned)) {
+        return node.object;
+    } else if (node.kind == Kind::Function) {
+        set(index, blank_function(node.object, private_names(PyFunction_GET_GLOBALS(node.object))));
+    } else if (node.kind == Kind::Namespace) {
+        const nb::handle space = node.object;
+        set(index, checked(PyModule_NewObject(nb::object(space.attr("__name__")).ptr())));
+        PyObject* names = PyModule_GetDict(given(index));
+        PyObject* real = PyType_Check(space.ptr()) ? space.ptr() : PyModule_GetDict(space.ptr());
+        private_names_.emplace_back(real, names);
+        if (PyDict_Check(real)) copy_module_names(real, names);
+    } else if (is_assignable(node)) {
+        if (is_copied(node)) set(index, make_blank(node));
+    } else if (node.parts) {
+        const nb::object parts = make_parts(index);
+        if (parts.ptr() == node.parts && !(node.is_mutable() && !node.is_written()))
+            return node.object;
+        set(index, rebuild(node, parts));
+        const bool is_read_back = node.is_mutable() && !node.rule()->is_unchanged;
+        given_parts_[index] = keep(is_read_back ? read_parts(node, given(index)) : parts);
+    }
+    return given(index);
+}
+
+nb::object Delivery::make_parts(int index) {
+    if (Py_EnterRecursiveCall(" while copying a task's arguments")) throw nb::python_error();
+    struct Leave {
+        ~Leave() { Py_LeaveRecursiveCall(); }
+    } leave;
+    const Node& node = description.nodes[index];
+    nb::object parts = nb::borrow(node.parts);
+    description.for_each_edge(index, [&](const Edge& edge) {
+        if (edge.part < 0) return;
+        const Node& inner = description.nodes[edge.node];
+        // A closure's arrays stay on the host, also when the same one is an argument.
+        const bool stays = worker_ && inner.kind == Kind::Array && inner.has(kArgument) &&
+                           !node.has(kArgument) && !edge.parameter;
+        PyObject* given = stays ? inner.object : make(edge.node);
+        if (given == node.part_at(edge.part).ptr()) return;
+        if (parts.ptr() == node.parts) parts = copy_tuple(node.parts);
+        replace_item(parts, edge.part, given);
+    });
+    return parts;
+}
+
+// Only a copied function or a stand-in for a module asks for this.
+void Delivery::make_variable(int index) {
+    const Node& node = description.nodes[index];
+    const nb::object parts = make_parts(index);
+    if (!PyCell_Check(node.object)) {
+        given_[index] = private_names(node.object).ptr();
+    } else if (node.is_written() && (parts.ptr() == node.parts || node.has(kPinned))) {
+        return;
+    } else {
+        set(index, checked(PyCell_New(nullptr)));
+    }
+    assign_parts(node, given(index), parts);
+    given_parts_[index] = keep(parts);
+}
+
+nb::handle Delivery::private_names(PyObject* container) {
+    for (const auto& [real, names] : private_names_) {
+        if (real == container) return names;
+    }
+    PyObject* names = keep(nb::dict());
+    private_names_.emplace_back(container, names);
+    copy_module_names(container, names);
+    return names;
+}
+
+void Delivery::fill(int index) {
+    const Node& node = description.nodes[index];
+    if (node.kind == Kind::Variable || make(index) == node.object) return;
+    if (node.kind == Kind::Function || node.kind == Kind::Namespace) return fill_function(index);
+    if (!is_assignable(node)) return;
+    given_parts_[index] = keep(make_parts(index));
+    assign_parts(node, given(index), given_parts_[index]);
+}
+
+void Delivery::fill_function(int index) {
+    const Node& node = description.nodes[index];
+    description.for_each_edge(index, [&](const Edge& edge) {
+        if (!(edge.flags & kPinned)) make(edge.node);
+    });
+    if (node.kind != Kind::Function) return;
+    PyObject* copy = given(index);
+    if (PyObject* cells = PyFunction_GET_CLOSURE(node.object)) {
+        const nb::object closure = copy_tuple(cells);
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(cells); ++i) {
+            const int variable = description.find(PyTuple_GET_ITEM(cells, i));
+            if (variable >= 0) replace_item(closure, i, given(variable));
+        }
+        if (PyFunction_SetClosure(copy, closure.ptr()) < 0) throw nb::python_error();
+    }
+    if (!node.parts) return;
+    const nb::object defaults = make_parts(index);
+    if (PyFunction_SetDefaults(copy, PyTuple_GET_ITEM(defaults.ptr(), 0)) < 0 ||
+        PyFunction_SetKwDefaults(copy, PyTuple_GET_ITEM(defaults.ptr(), 1)) < 0)
+        throw nb::python_error();
+}
+
+std::vector<Delivery::Change> Delivery::finish() const {
+    std::vector<Change> changes;
+    if (description.is_flat) return changes;
+    for (const Loan& loan : loans_) {
+        if (loan.written)
+            nb::handle(description.nodes[loan.node].object).attr("take_back")(loan.lent);
+    }
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        if (!node.is_mutable() || !node.is_written() || !node.parts) continue;
+        if (given_[i] && !is_assignable(node)) continue;
+        nb::object parts = read_parts(node, given(i));
+        if (!same_parts(parts, given_parts(i))) changes.push_back({i, std::move(parts)});
+    }
+    return changes;
+}
+
+void Delivery::verify() const {
+    if (description.is_flat) return;
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        if (!node.is_mutable() || !node.parts) continue;
+        const bool is_copy = given_[i] && node.kind != Kind::Variable;
+        if (node.is_written() ? is_copy && !is_assignable(node) : is_copy || node.has(kWatched))
+            verify_holder(i);
+    }
+    for (const auto& [node, before] : checksums_) {
+        if (checksum(description.nodes[node].array()) != before)
+            raise(hook("changed_array")(description.name_of(node)));
+    }
+}
+
+void Delivery::verify_holder(int index) const {
+    const Node& node = description.nodes[index];
+    const bool is_copy = given_[index] && node.kind != Kind::Variable;
+    const nb::handle holder = is_copy ? given_[index] : node.object;
+    const nb::handle before = is_copy ? given_parts(index) : node.parts;
+    const bool has_own_test = is_copy && node.rule() && node.rule()->is_unchanged;
+    if (has_own_test && node.rule()->is_unchanged(holder, before).is(Py_True)) return;
+    const nb::object after = read_parts(node, holder);
+    if (!has_own_test && same_parts(before, after)) return;
+    hook("check_change")(description.entry(index), description.name_of(index), is_copy, before,
+                         after);
+}
+
+nb::object Delivery::explain(nb::handle exception) const {
+    if (!hook("is_about_read_only")(exception).is(Py_True)) return {};
+    constexpr size_t kMostSuspects = 64;
+    nb::list suspects;
+    for (int i = 0; i < description.size() && suspects.size() < kMostSuspects; ++i) {
+        const Node& node = description.nodes[i];
+        if (node.array() && !writes(node.mode) && as_array(given(i)))
+            suspects.append(nb::make_tuple(description.name_of(i), nb::handle(given(i))));
+    }
+    return suspects.size() ? hook("wrote_read_only")(exception, suspects) : nb::object();
 }
 
 }  // namespace starloom

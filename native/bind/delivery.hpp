@@ -1,82 +1,101 @@
-// Turns a job's arguments into what its body gets, and the body's result into new data.
+// Turns a description into what the body gets: read-only views, private copies, a device's arrays,
+// and copies of the holders that it only reads.
 #pragma once
 
 #include <span>
 
-#include "bind/job.hpp"
+#include "bind/description.hpp"
 
 namespace starloom {
 
 class Devices;
+class Reductions;
+struct Job;
 
 class Delivery {
   public:
-    // Without `reductions`, a Reduce argument is updated directly.
-    Delivery(const Job& job, Reductions* reductions, const Devices* devices);
-    ~Delivery();
-
+    // A written holder whose parts are no longer those that it was given with.
+    struct Change {
+        int node;
+        nb::object parts;
+    };
     struct Placed {
+        int node;
         PyArrayObject* host;
         Mode mode;
+        bool is_fresh;
         PyObject* on_device;
     };
 
-    // For a body on an accelerator: `collect` the arrays, then ask which the device must hold, and
-    // fill in the device's array for each.
-    std::span<const Leaf> collect();
+    // Without `reductions`, a Reduce argument is updated directly. Without a job it is the
+    // program's own access.
+    Delivery(const Description& description, const Job* job, Reductions* reductions,
+             const Devices* devices);
+    ~Delivery();
+
+    // For a body on an accelerator: the arrays that the device must hold. Fill in `on_device`.
     std::span<Placed> place_on(nb::handle worker, int place);
     // Holds a reference for as long as the delivery lives.
     PyObject* keep(nb::object object);
+    void prepare();
 
-    // For a body on the host. It must come first: delivering an Out discards what a device has
-    // of that view, which another argument may read.
-    void fetch_inputs();
+    // All that these return lives as long as the delivery.
+    PyObject* root(size_t i) const {
+        const Description::Root& root = description.roots[i];
+        return root.node < 0 ? root.object : given(root.node);
+    }
+    PyObject* given(int node) const {
+        return given_[node] ? given_[node] : description.nodes[node].object;
+    }
+    // The parts that the body found in a holder.
+    nb::handle given_parts(int node) const {
+        return given_parts_[node] ? given_parts_[node] : description.nodes[node].parts;
+    }
+    nb::handle worker() const { return worker_; }
 
-    // The result lives as long as the delivery.
-    PyObject* deliver(nb::handle argument, const Parameter& parameter);
-    // After the body: sends home what was lent from another memory, and raises if the body changed
-    // a list or dict that it got as a copy.
-    void finish() const;
-    // Copies any array in the result that may share memory with an argument, or is on a device.
-    nb::object detach(nb::handle result, int64_t& array_bytes) const;
+    // After the body. It sends home what was lent from another memory.
+    std::vector<Change> finish() const;
+    // Raises if something that the body may only read has changed.
+    void verify() const;
+    // The AccessError for a body that raised because it wrote a read-only array, or null.
+    nb::object explain(nb::handle exception) const;
+
+    const Description& description;
 
   private:
-    enum class Stage { Host, Collecting, Device };
-    struct Copy {
-        nb::object container;
-        nb::object items;
-        const Parameter* parameter;
-    };
     struct Loan {
-        nb::object resident;
-        PyArrayObject* footprint;
+        int node;
         nb::object lent;
         bool written;
     };
 
-    nb::object resolve(nb::handle object, const Parameter& parameter, int depth, Future* via);
-    nb::object resolve_leaf(const Leaf& leaf, nb::handle original, int depth);
-    nb::object resolve_on_host(const Leaf& leaf, int depth);
-    nb::object borrow_resident(const Leaf& leaf);
-    nb::object private_copy_or_self(const Leaf& leaf, int place);
-    nb::object detach_within(nb::handle object, int depth, int64_t& array_bytes,
-                             bool& too_deep) const;
-    void watch(nb::handle copy, const Parameter& parameter);
+    void set(int node, nb::object object);
+    nb::object private_copy_or_self(int node, int place);
+    void deliver_array(int node);
+    void borrow_resident(int node);
+    bool replaces_part_of_written() const;
+    bool is_copied(const Node& node) const;
+    PyObject* make(int node);
+    nb::object make_parts(int node);
+    void make_variable(int node);
+    void fill(int node);
+    void fill_function(int node);
+    nb::handle private_names(PyObject* container);
+    void verify_holder(int node) const;
 
-    const Job& job_;
+    const Job* job_;
     Reductions* reductions_;
     const Devices* devices_;
-    Stage stage_ = Stage::Host;
-    SmallVector<PyObject*, 8> owned_;
-    SmallVector<PyArrayObject*, 8> arrays_;
-    std::vector<Copy> copies_;
-    std::vector<Loan> loans_;
-
-    SmallVector<Leaf, 8> leaves_;
     nb::handle worker_;
-    SmallVector<Placed, 8> placed_;  // one for each leaf that is not resident
-    uint32_t next_leaf_ = 0;
-    uint32_t next_placed_ = 0;
+    SmallVector<PyObject*, 8> given_;        // by node; null if the body gets the object itself
+    SmallVector<PyObject*, 8> given_parts_;  // by node; null if they are the node's own
+    SmallVector<bool, 8> is_made_;
+    SmallVector<PyObject*, 8> owned_;
+    SmallVector<Placed, 8> placed_;
+    std::vector<Loan> loans_;
+    std::vector<std::pair<int, uint64_t>> checksums_;
+    std::vector<std::pair<PyObject*, PyObject*>> private_names_;  // for a real dict or class
+    bool copies_written_ = false;
 };
 
 }  // namespace starloom

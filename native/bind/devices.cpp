@@ -2,31 +2,22 @@
 
 #include <algorithm>
 
+#include "bind/overlaps.hpp"
+
 namespace starloom {
 namespace {
 
-enum class Overlap { None, OnHost, WithResident };
+bool is_placed(const Node& node) { return node.kind == Kind::Array && node.has(kArgument); }
 
-// A device gets each distinct view as an array of its own, so it can't show one argument's writes
-// through another.
-Overlap find_partial_overlap(std::span<const Leaf> leaves, nb::object& first, nb::object& second) {
-    Overlap found = Overlap::None;
-    if (leaves.size() < 2) return found;
-    SmallVector<Layout, 8> layouts;
-    for (const Leaf& leaf : leaves) layouts.push_back(Layout::of(view_of(leaf.array)));
-    for (size_t i = 0; i < leaves.size(); ++i) {
-        const Leaf& a = leaves[i];
-        if (!writes(a.parameter->mode)) continue;
-        for (size_t j = 0; j < leaves.size(); ++j) {
-            const Leaf& b = leaves[j];
-            if (!overlap(layouts[i], layouts[j]) || same_view(a.array, b.array)) continue;
-            first = a.parameter->label;
-            second = b.parameter->label;
-            if (a.resident) return Overlap::WithResident;
-            found = Overlap::OnHost;
-        }
-    }
-    return found;
+// Why no device could stand in for this array, or null.
+const char* reason_for_host(const Node& node) {
+    if (!node.array() || !node.has(kArgument)) return nullptr;
+    if (node.kind == Kind::Resident) return nullptr;
+    if (PyDataType_REFCHK(PyArray_DESCR(node.array())) || !PyArray_ISNOTSWAPPED(node.array()))
+        return "host_only_dtype";
+    const bool is_fixed = node.has(kHostOnly) || (node.has(kPinned) && node.parent >= 0) ||
+                          (node.has(kCaptured) && writes(node.mode));
+    return is_fixed ? "host_only_object" : nullptr;
 }
 
 }  // namespace
@@ -43,7 +34,8 @@ Devices::Devices(nb::handle setup) {
         devices_.push_back({nb::borrow(device), worker,
                             worker.is_none() ? nullptr : nb::cast<Streak*>(worker.attr("streak")),
                             kind, nb::cast<int64_t>(device.attr("capacity")),
-                            nb::cast<int64_t>(device.attr("largest_buffer"))});
+                            nb::cast<int64_t>(device.attr("largest_buffer")),
+                            nb::cast<nb::str>(device.attr("refused_dtypes")).c_str()});
         places_of_kind_[kind] |= place_bit(count());
     }
 }
@@ -56,34 +48,67 @@ Places Devices::places_for(Kinds kinds) const {
     return places;
 }
 
-Places Devices::narrow(Places places, std::span<const Leaf> leaves, nb::handle task_name) const {
-    const bool has_resident = std::ranges::any_of(leaves, [](auto& leaf) { return leaf.resident; });
+Places Devices::narrow(Places places, const Description& description, nb::handle task_name) const {
+    auto is_lent = [](const Node& node) {
+        return node.kind == Kind::Resident && node.has(kDirect);
+    };
+    const bool has_resident =
+        !description.is_flat && std::ranges::any_of(description.nodes, is_lent);
     if (places == place_bit(kHost) && !has_resident) return places;
     const Places host = places & place_bit(kHost);
 
-    nb::object first, second;
-    if (Overlap overlap = find_partial_overlap(leaves, first, second); overlap != Overlap::None) {
-        if (host && overlap == Overlap::OnHost) return host;
-        raise(hook("partial_overlap")(first, second));
+    // A device gets each distinct view as an array of its own, so it can't show one argument's
+    // writes through another.
+    int written = -1, other = -1;
+    for_each_overlap(
+        description, [](const Node& node) { return writes(node.mode); },
+        [&](int i, int j) {
+            const Node &a = description.nodes[i], &b = description.nodes[j];
+            const bool are_copies = a.has(kArgument) && b.has(kArgument);
+            if (are_copies ? same_view(a.array(), b.array()) : !is_placed(a) && !is_placed(b))
+                return false;
+            written = i, other = j;
+            return is_lent(a) || !has_resident;
+        });
+    if (written >= 0) {
+        if (host && !is_lent(description.nodes[written])) return host;
+        raise(hook("partial_overlap")(description.name_of(written), description.name_of(other)));
     }
 
     int64_t bytes = 0, largest = 0;
     Places homes = 0;
-    for (const Leaf& leaf : leaves) {
-        if (leaf.resident) {
-            nb::object home = nb::handle(leaf.resident).attr("home");
+    Overlaps counted;
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        if (const char* reason = reason_for_host(node)) {
+            if (host) return host;
+            raise(hook(reason)(description.name_of(i), nb::handle(node.object)));
+        }
+        if (!is_lent(node) && !is_placed(node)) continue;
+        PyArrayObject* array = node.array();
+        for (int place = 1; is_placed(node) && place <= count(); ++place) {
+            if (devices_[place - 1].refused_dtypes.find(PyArray_DESCR(array)->type) ==
+                std::string::npos)
+                continue;
+            if (!(places &= ~place_bit(place)))
+                raise(hook("refused_dtype")(description.name_of(i), nb::handle(node.object),
+                                            devices_[place - 1].setup));
+        }
+        if (is_lent(node)) {
+            nb::object home = nb::handle(node.object).attr("home");
             for (int place = 1; offload_ && place <= count(); ++place) {
                 if (home.is(nb::object(worker(place).attr("device")))) homes |= place_bit(place);
             }
             continue;
         }
-        if (PyDataType_REFCHK(PyArray_DESCR(leaf.array)) || !PyArray_ISNOTSWAPPED(leaf.array)) {
-            if (host) return host;
-            raise(hook("host_only_dtype")(leaf.parameter->label, leaf.object()));
+        if (description.size() > 1) {
+            const Layout start = Layout::of({PyArray_DATA(array), 1, 0, nullptr, nullptr});
+            if (counted.any(start,
+                            [&](int j) { return same_view(array, description.nodes[j].array()); }))
+                continue;
+            counted.add(start, i);
         }
-        auto repeats = [&](const Leaf& other) { return same_view(leaf.array, other.array); };
-        if (std::any_of(leaves.data(), &leaf, repeats)) continue;
-        const int64_t size = PyArray_NBYTES(leaf.array);
+        const int64_t size = PyArray_NBYTES(array);
         bytes += std::min(size, INT64_MAX - bytes);  // a broadcast view can be of any size
         largest = std::max(largest, size);
     }
@@ -106,10 +131,10 @@ bool Devices::hold_data_of(const Job& job) const {
            });
 }
 
-void Devices::fetch(PyArrayObject* array, Mode mode) const {
+void Devices::fetch(PyArrayObject* array, Mode mode, bool is_fresh) const {
     if (!hold_anything() || directory_->overlapping(Layout::of(view_of(array))).empty()) return;
     offload_.attr("fetch")(nb::handle(reinterpret_cast<PyObject*>(array)), reads(mode),
-                           writes(mode));
+                           writes(mode), is_fresh);
 }
 
 nb::object view_key(PyArrayObject* array) {

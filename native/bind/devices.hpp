@@ -1,7 +1,7 @@
 // A session's accelerators: which tasks they can take, and what they hold.
 #pragma once
 
-#include <span>
+#include <string>
 #include <vector>
 
 #include "bind/directory.hpp"
@@ -22,13 +22,13 @@ class Devices {
     Places everywhere() const { return places_for(kAllKinds); }
     Places places_for(Kinds kinds) const;
     // Removes the places that can't take these arguments. Raises if none is left.
-    Places narrow(Places places, std::span<const Leaf> leaves, nb::handle task_name) const;
+    Places narrow(Places places, const Description& description, nb::handle task_name) const;
 
     // Both need no GIL.
     bool hold_anything() const { return directory_ && !directory_->empty(); }
     bool hold_data_of(const Job& job) const;
     // Makes the host's copy current and, for a write, the only one.
-    void fetch(PyArrayObject* array, Mode mode) const;
+    void fetch(PyArrayObject* array, Mode mode, bool is_fresh) const;
     nb::handle offload() const { return offload_; }
 
   private:
@@ -39,6 +39,7 @@ class Devices {
         int kind;
         int64_t capacity;
         int64_t largest_buffer;
+        std::string refused_dtypes;
     };
 
     nb::object offload_;

@@ -57,7 +57,7 @@ nb::object outcome(Future& future, std::optional<double> timeout_s) {
     if (future.state == State::Cancelled) raise(hook("cancelled")(nb::handle(future.cause)));
     if (future.state == State::Succeeded) return nb::none();
     if (!PyExceptionInstance_Check(future.value)) raise(nb::handle(future.value)(future.object()));
-    if (future.state == State::Failed) future.session->mark_seen(future.sequence);
+    if (future.session) future.session->mark_seen(future.cause);
     return nb::borrow(future.value);
 }
 
@@ -68,6 +68,7 @@ PyObject* result(PyObject* self, PyObject* args, PyObject* kwargs) {
         nb::object exception = outcome(future, timeout_s);
         if (!exception.is_none()) raise(exception);
         future.settle_value(timeout_s);
+        if (future.written_on_device && !in_task()) future.session->show_writes(future);
         return nb::borrow(future.value);
     });
 }
@@ -171,6 +172,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(self_of(self).value);
     Py_VISIT(self_of(self).cause);
     Py_VISIT(self_of(self).callbacks);
+    Py_VISIT(self_of(self).snapshots);
     return 0;
 }
 
@@ -178,6 +180,7 @@ int clear(PyObject* self) {
     Py_XSETREF(self_of(self).value, Py_NewRef(Py_None));
     if (self_of(self).cause) Py_SETREF(self_of(self).cause, Py_NewRef(Py_None));
     Py_CLEAR(self_of(self).callbacks);
+    Py_CLEAR(self_of(self).snapshots);
     return 0;
 }
 
@@ -188,6 +191,8 @@ void dealloc(PyObject* self) {
     Py_XDECREF(future.value);
     Py_XDECREF(future.cause);
     Py_XDECREF(future.callbacks);
+    Py_XDECREF(future.snapshots);
+    delete future.written_on_device;
     if (future.session) future.session->object().dec_ref();
     PyObject_GC_Del(self);
     Py_DECREF(future_type);

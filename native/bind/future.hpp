@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "bind/python.hpp"
 
@@ -19,6 +20,10 @@ struct Future {
     PyObject* value;      // the result, or the exception if Failed or Skipped
     PyObject* cause;      // a hooks.Cause, exactly if it ended without a result
     PyObject* callbacks;  // a list, or null
+    // Set if the result holds objects of the program's. It maps their ids to each and its parts at
+    // the call, for the tasks that took this future before it was done.
+    PyObject* snapshots;
+    std::vector<Layout>* written_on_device;  // until `result` has brought that back
     PyObject* weak_references;
     uint64_t sequence;
     int64_t origin;  // for a layer over several processes: where the value is

@@ -1,9 +1,11 @@
 #include "bind/job.hpp"
 
-#include "bind/delivery.hpp"
+#include "bind/captures.hpp"
+#include "bind/claims.hpp"
 #include "bind/marshal.hpp"
 #include "bind/references.hpp"
-#include "bind/scanner.hpp"
+#include "bind/results.hpp"
+#include "bind/session.hpp"
 #include "engine/pool.hpp"
 #include "exec/stopwatch.hpp"
 
@@ -45,8 +47,9 @@ nb::object run_inline_on_device(const Call& call) {
         Future* future = as_future(value);
         values.push_back(future && !future->session ? future->value : value);
     }
-    nb::handle function =
-        call.callable.body->functions[call.callable.body->first_of_kind[current_kind]];
+    const int index = call.callable.body->first_of_kind[current_kind];
+    const nb::object function = call.callable.functions ? nb::object(call.callable.functions[index])
+                                                        : call.callable.body->functions[index];
     PyObject* returned = [&] {
         Unlocked parallel;
         return call_planned(function, call.plan, values.begin());
@@ -62,7 +65,32 @@ void Job::Recycle::operator()(Job* job) const { job_pool.recycle(job); }
 
 Job::~Job() {
     if (future_object) future().job = nullptr;
-    for (Argument& argument : arguments) Py_DECREF(argument.object);
+}
+
+void Job::begin(const Call& call) {
+    callable = nb::borrow(call.object);
+    body = call.callable.body;
+    plan = &call.plan;
+    if (PyFrameObject* frame = PyEval_GetFrame()) {
+        code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+        instruction = PyFrame_GetLasti(frame);
+    }
+}
+
+void Job::reopen(Session* session) {
+    if (!description.binds_late) return;
+    auto again = std::make_unique<Description>();
+    Opener opener(*again, session, Opener::Purpose::Start);
+    opener.continue_from(description, sequence);
+    for (const Description::Root& root : description.roots) {
+        root.parameter == &body->itself ? opener.add_body(root.object, *root.parameter)
+                                        : opener.add_argument(root.object, *root.parameter);
+    }
+    opener.finish();
+    opener.commit();
+    if (reopened) session->pending_writes().remove(*reopened);
+    session->pending_writes().add(*again, &description);
+    reopened = std::move(again);
 }
 
 // The job may be retired as soon as this calls into Python.
@@ -74,8 +102,15 @@ nb::object Job::site() const {
 
 void Job::share_references() const {
     share_reference(callable);
-    for (const Argument& argument : arguments) share_reference(argument.object);
-    for (const nb::object& object : kept) share_reference(object);
+    if (!kMakersFreeObjects) return;
+    share_reference(captures);
+    for (const Description::Root& root : description.roots) {
+        if (root.node < 0) share_reference(root.object);
+    }
+    for (const Node& node : description.nodes) {
+        node.kind == Kind::Array ? disown_array(node.object) : share_reference(node.object);
+        if (node.parts) disown(node.parts);
+    }
 }
 
 PyObject* Job::obstacle() const {
@@ -88,13 +123,19 @@ PyObject* Job::obstacle() const {
 void Job::report_skip() const {
     if (!body->on_skip) return;
     nb::list given;
-    for (const Argument& argument : arguments) given.append(nb::handle(argument.object));
+    for (size_t i = 0; i < plan->parameters.size(); ++i) given.append(description.resolved(i));
     body->on_skip(nb::handle(future().cause), *given);
 }
 
 Fault Job::make_fault(nb::handle cause) const {
     auto* record = new FaultRecord{nb::borrow(cause), {}};
-    for (PyObject* object : written) record->pinned.push_back(nb::borrow(object));
+    for (const Node& node : description.nodes) {
+        if (writes(node.mode)) record->pinned.push_back(nb::borrow(node.object));
+    }
+    for (const Description::Root& root : description.roots) {
+        if (root.node < 0 && writes(root.parameter->mode))
+            record->pinned.push_back(nb::borrow(root.object));
+    }
     return std::shared_ptr<FaultRecord>(record, [](FaultRecord* dead) {
         dead->next_dead = dead_faults.load();
         while (!dead_faults.compare_exchange_weak(dead->next_dead, dead)) {
@@ -113,33 +154,46 @@ void bury_faults() {
     }
 }
 
-nb::object Job::invoke(Reductions* reductions, const Devices* devices, int64_t& result_bytes) {
-    InsideTask inside(kCpuKind);
-    Delivery delivery(*this, reductions, devices);
-    delivery.fetch_inputs();
-    return call_body(function(kCpuKind), delivery, result_bytes);
-}
-
-nb::handle Job::function(int kind) const {
-    const int index = option ? option->implementation : body->first_of_kind[kind];
-    return body->address && index == 0 ? nb::handle() : body->functions[index];
-}
-
-nb::object Job::call_body(nb::handle function, Delivery& delivery, int64_t& result_bytes) {
-    SmallVector<PyObject*, 8> values;
-    for (uint32_t i = 0; i < arguments.size(); ++i) {
-        const Argument& argument = arguments[i];
-        values.push_back(argument.plain ? argument.object
-                                        : delivery.deliver(argument.object, plan->parameters[i]));
+nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& result_bytes) {
+    verify_definitions(*this);
+    delivery.prepare();
+    Results results(delivery);
+    nb::object value;
+    try {
+        value = call_body(delivery, kind);
+    } catch (nb::python_error& error) {
+        // What it changed before it raised stays changed, as in any function.
+        exception_from([&] { keep_changes(delivery, results, session); });
+        if (const nb::object explained = delivery.explain(error.value())) raise(explained);
+        throw;
     }
+    keep_changes(delivery, results, session);
+    delivery.verify();
+    verify_definitions(*this);
+    if (!value.is_none()) value = keep_result(value, delivery, results, session);
+    result_bytes = results.bytes;
+    share_reference(value);
+    return value;
+}
 
-    if (!function) {
+nb::handle Job::function(const Delivery& delivery, int kind) const {
+    const int index = option ? option->implementation : body->first_of_kind[kind];
+    if (body->address && index == 0) return {};
+    return captures ? copied_function(*this, index)
+                    : delivery.root(plan->parameters.size() + index);
+}
+
+nb::object Job::call_body(const Delivery& delivery, int kind) {
+    SmallVector<PyObject*, 8> values;
+    for (size_t i = 0; i < plan->parameters.size(); ++i) values.push_back(delivery.root(i));
+
+    const nb::handle implementation = function(delivery, kind);
+    if (!implementation) {
         marshal(*plan, values.begin(), c_call);
         {
             WithoutGil unlocked;
             invoke_native();
         }
-        delivery.finish();
         return native_result();
     }
 
@@ -147,15 +201,57 @@ nb::object Job::call_body(nb::handle function, Delivery& delivery, int64_t& resu
     if (context && PyContext_Enter(own_context.ptr()) < 0) throw nb::python_error();
     PyObject* returned = [&] {
         Unlocked parallel;
-        Stopwatch stopwatch(current_kind == kCpuKind ? this : nullptr);
-        return call_planned(function, *plan, values.begin());
+        Stopwatch stopwatch(kind == kCpuKind ? this : nullptr);
+        return call_planned(implementation, *plan, values.begin());
     }();
     if (context) PyContext_Exit(own_context.ptr());
-    nb::object value = checked(returned);
-    delivery.finish();
-    if (!is_scalar(value)) value = delivery.detach(value, result_bytes);
-    share_reference(value);
-    return value;
+    return checked(returned);
+}
+
+void Job::keep_changes(const Delivery& delivery, Results& results, Session* session) {
+    const std::vector<Delivery::Change> changes = delivery.finish();
+    if (changes.empty()) return;
+    nb::list added;
+    std::vector<const void*> holders;
+    bool may_be_written = false;
+    for (const Delivery::Change& change : changes) {
+        const Node& node = delivery.description.nodes[change.node];
+        nb::list new_parts;
+        nb::object parts = results.write_back(change, new_parts);
+        if (!session) continue;
+        session->pending_writes().update(node, std::move(parts));
+        // Tasks that find it through something else are not counted as its users.
+        const bool is_counted = description.find(node.key()) >= 0;
+        const auto [is_used, is_written] =
+            is_counted ? session->pending_writes().other_users(node) : std::pair(true, true);
+        if (!is_used || !new_parts.size()) continue;
+        added.extend(new_parts);
+        holders.push_back(node.key());
+        may_be_written |= is_written;
+    }
+    if (!holders.empty()) session->note_strays(*this, added, holders, may_be_written);
+}
+
+nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results& results,
+                            Session* session) {
+    const bool is_awaited = session && future().used_by_identity;
+    nb::object kept = results.detach(value, is_awaited && future().given_for_writing);
+    if (!session || !results.has_aliases) return kept;
+    // From here on, later calls see the value itself. Earlier ones must not see the program's
+    // later changes to what this task only read, unless tasks make those.
+    nb::dict snapshots;
+    const void* const identity[] = {&future()};
+    future().snapshots = Py_NewRef(snapshots.ptr());
+    if (!future().used_by_identity) return kept;
+    if (session->note_strays(*this, nb::make_tuple(kept), identity, future().given_for_writing))
+        return kept;
+    for (int i = 0; i < delivery.description.size(); ++i) {
+        const Node& node = delivery.description.nodes[i];
+        if (node.is_mutable() && !node.is_written() && node.kind != Kind::Variable && node.parts)
+            snapshots[checked(PyLong_FromVoidPtr(node.object))] =
+                nb::make_tuple(nb::handle(node.object), nb::handle(node.parts));
+    }
+    return kept;
 }
 
 bool Job::invoke_native() noexcept {
@@ -182,21 +278,32 @@ void Job::publish_result() {
     }
 }
 
-int running_kind() { return current_kind; }
+int running_kind() {
+    return current_kind < 0 && Session::that_started_this_thread() ? kCpuKind : current_kind;
+}
+
 InsideTask::InsideTask(int kind) : outer_kind_(std::exchange(current_kind, kind)) {}
 InsideTask::~InsideTask() { current_kind = outer_kind_; }
 
 nb::object run_inline(const Call& call) {
     if (current_kind > kCpuKind) return run_inline_on_device(call);
     Job::Owner job = Job::make();
-    Scanner scanner(*job, nullptr);
-    scanner.add_call(call);
-    if (PyObject* cause = job->obstacle()) {
-        raise(hook("dependency_error")(job->site(), nb::handle(cause)));
+    job->begin(call);
+    Opener opener(job->description, nullptr, Opener::Purpose::Call);
+    open_call(opener, *job, call, true);
+    if (job->description.binds_late || call.callable.after) {
+        Claims claims(*job, nullptr);
+        if (call.callable.after) {
+            for (nb::handle future : call.callable.after) claims.add_after(*as_future(future));
+        }
+        if (PyObject* cause = job->obstacle())
+            raise(hook("dependency_error")(job->site(), nb::handle(cause)));
     }
-    scanner.commit();
+    opener.commit();
+    InsideTask inside(kCpuKind);
+    Delivery delivery(job->description, job.get(), nullptr, nullptr);
     int64_t result_bytes = 0;
-    return done_future(job->invoke(nullptr, nullptr, result_bytes));
+    return done_future(job->invoke(delivery, kCpuKind, nullptr, result_bytes));
 }
 
 }  // namespace starloom

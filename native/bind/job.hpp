@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "bind/callable.hpp"
+#include "bind/description.hpp"
 #include "bind/future.hpp"
 #include "exec/c_call.hpp"
 #include "exec/executor.hpp"
@@ -12,39 +12,12 @@
 namespace starloom {
 
 class Delivery;
-class Devices;
-class Reductions;
-
-// An array among a call's arguments.
-struct Leaf {
-    PyArrayObject* array;  // for a resident, its footprint
-    const Parameter* parameter;
-    PyObject* resident;  // set if it lives on a device
-    Future* via;         // the future that it came from, if any
-
-    nb::handle object() const { return reinterpret_cast<PyObject*>(array); }
-};
-
-// A call as the user made it.
-struct Call {
-    nb::handle object;  // of the callable
-    Callable& callable;
-    const Plan& plan;
-    PyObject* const* given;
-
-    PyObject* argument_for(const Parameter& parameter) const {
-        return parameter.source < 0 ? parameter.default_value.ptr() : given[parameter.source];
-    }
-};
+class Results;
 
 struct Job : Work {
-    struct Argument {
-        PyObject* object;  // a strong reference
-        bool plain;        // no array, future or runtime data in it: the body gets it as it is
-    };
     struct BufferUse {
-        PyObject* owner;  // the array that owns the memory
-        int references;   // to the owner, that are there because of this use
+        const void* owner;
+        int references;  // to the owner, that are there because of this use
     };
 
     struct Recycle {
@@ -65,22 +38,25 @@ struct Job : Work {
     nb::object refusal;  // what a policy written in Python raised for it
     Kinds kinds = 0;
     int pinned_implementation = -1;
-    bool deferred = false;    // its body has taken a ticket that has not been used
-    bool binds_late = false;  // some argument is known only when it starts
+    bool deferred = false;  // its body has taken a ticket that has not been used
 
-    SmallVector<Argument, 6> arguments;  // one per parameter of the plan
-    std::vector<nb::object> kept;        // whatever else must stay alive
-    std::vector<std::pair<nb::object, const Parameter*>> copied_containers;
-    SmallVector<PyObject*, 2> written;
+    Description description;                // at the call
+    std::unique_ptr<Description> reopened;  // at the start, if some of it was not known before
+    nb::object captures;                    // see captures.hpp
     SmallVector<Future*, 2> needs;
-    SmallVector<BufferUse, 4> buffers;
+    SmallVector<BufferUse, 2> buffers;
 
     std::optional<CCall> c_call;  // set if a native body's arguments were all known
     uint64_t c_result = 0;
     nb::object result;  // until it is published
 
     Future& future() const { return *reinterpret_cast<Future*>(future_object.ptr()); }
+    Description& current() { return reopened ? *reopened : description; }
+    const Description& current() const { return reopened ? *reopened : description; }
     nb::object site() const;
+    void begin(const Call& call);
+    // When it starts. `session` is null for a call that runs at once, here and below.
+    void reopen(Session* session);
     // Before it goes to a worker; see references.hpp.
     void share_references() const;
     // The cause of whatever keeps it from running, or null. Needs no GIL.
@@ -90,11 +66,7 @@ struct Job : Work {
     Fault make_fault(nb::handle cause) const;
 
     // Calls the body with the GIL held, and returns its result or throws its exception.
-    nb::object invoke(Reductions* reductions, const Devices* devices, int64_t& result_bytes);
-    // The implementation that was chosen, or else the first for that kind; null for a native body.
-    nb::handle function(int kind) const;
-    // The same for a Python function, or with none for the native body.
-    nb::object call_body(nb::handle function, Delivery& delivery, int64_t& result_bytes);
+    nb::object invoke(Delivery& delivery, int kind, Session* session, int64_t& result_bytes);
     // Calls a prepared native body without the GIL. False means it failed: see `native_result`.
     bool invoke_native() noexcept;
     nb::object native_result() const;
@@ -102,6 +74,13 @@ struct Job : Work {
     void publish_result();
 
   private:
+    // The implementation that was chosen, or else the first for that kind; null for a native body.
+    nb::handle function(const Delivery& delivery, int kind) const;
+    nb::object call_body(const Delivery& delivery, int kind);
+    void keep_changes(const Delivery& delivery, Results& results, Session* session);
+    nb::object keep_result(nb::handle value, const Delivery& delivery, Results& results,
+                           Session* session);
+
     bool out_of_memory_ = false;
 };
 

@@ -31,17 +31,19 @@ class Lifetimes {
     }
 
     void watch(const Job& job) {
-        for (const Job::BufferUse& use : job.buffers) {
-            if (last_ == use.owner) continue;
-            PyArrayObject* owner = as_array(use.owner);
+        for (const Node& node : job.description.nodes) {
+            if (node.kind != Kind::Array) continue;
+            PyObject* object = owner_of_memory(node.array()).ptr();
+            if (last_ == object) continue;
+            PyArrayObject* owner = as_array(object);
             // Any other array may die before its memory does.
             if (!PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA) || !PyArray_SIZE(owner)) continue;
-            last_ = use.owner;
-            if (owners_.contains(use.owner)) continue;
-            nb::object reference = checked(PyWeakref_NewRef(use.owner, on_death_.ptr()));
+            last_ = object;
+            if (owners_.contains(object)) continue;
+            nb::object reference = checked(PyWeakref_NewRef(object, on_death_.ptr()));
             by_reference_.emplace(reference.ptr(),
-                                  Watched{use.owner, Layout::of(view_of(owner)), reference});
-            owners_.insert(use.owner);
+                                  Watched{object, Layout::of(view_of(owner)), reference});
+            owners_.insert(object);
         }
     }
 

@@ -6,7 +6,9 @@
 #include <link.h>
 #endif
 
-#include "bind/references.hpp"
+#include "bind/holders.hpp"
+#include "bind/inspection.hpp"
+#include "bind/results.hpp"
 #include "bind/session.hpp"
 #include "bind/thread_limits.hpp"
 #include "engine/launches.hpp"
@@ -125,12 +127,12 @@ void bind_session(nb::module_& module) {
         .def(
             "submit_here",
             [](Session& self, nb::pointer_and_handle<Callable> task, nb::tuple args,
-               nb::handle kwargs) {
+               nb::handle kwargs, nb::handle stand_ins) {
                 if (!kwargs.is_none() && !PyDict_Check(kwargs.ptr())) throw nb::type_error();
                 return dispatch(task.h.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr(),
-                                &self);
+                                &self, PyDict_Check(stand_ins.ptr()) ? stand_ins : nb::handle());
             },
-            "task"_a, "args"_a, "kwargs"_a = nb::none())
+            "task"_a, "args"_a, "kwargs"_a = nb::none(), "stand_ins"_a = nb::none())
         .def("drain", &Session::drain)
         .def("wait_for_callbacks", &Session::wait_for_callbacks)
         .def("forgive", &Session::forgive)
@@ -157,8 +159,8 @@ void bind_session(nb::module_& module) {
             return session ? nb::borrow(session->object()) : nb::none();
         },
         locked);
-    module.def("in_task", in_task);
-    module.def("disown", [](nb::handle value) { disown_value(value); }, "value"_a.none());
+    module.def("in_task", in_task, locked);
+    module.def("disown", [](nb::handle value) { disown_value(value); }, "value"_a.none(), locked);
     module.def("call_as", [](int kind, nb::callable function) {
         if (kind < 0 || kind >= kKindCount) throw nb::index_error();
         InsideTask inside(kind);
@@ -254,6 +256,12 @@ NB_MODULE(_core, module) {
     module.attr("MAX_C_FLOATS") = CCall::kMaxFloats;
     module.attr("LONG_LOAD") = kLongLoad;
     module.attr("MAX_LOAD") = kMaxLoad;
+    unset = checked(PyObject_CallNoArgs(reinterpret_cast<PyObject*>(&PyBaseObject_Type)))
+                .release()
+                .ptr();
+    module.attr("UNSET") = nb::handle(unset);
+    bind_rules(module);
+    bind_inspection(module);
     bind_future(module);
     bind_callable(module);
     bind_offload(module);

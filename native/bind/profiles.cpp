@@ -4,8 +4,7 @@
 
 #include <bit>
 
-#include "bind/containers.hpp"
-#include "bind/foreign.hpp"
+#include "bind/inspection.hpp"
 
 namespace starloom {
 namespace {
@@ -14,7 +13,6 @@ namespace {
 struct Digest {
     uint64_t hash = 0;
     double bytes = 0;  // broadcast views can add up to more than 64 bits hold
-    bool all_known = true;
 
     void add(uint64_t word) { hash = std::rotl((hash ^ word) * 0x9e3779b97f4a7c15, 29); }
 
@@ -27,26 +25,6 @@ struct Digest {
         }
         bytes += size;
     }
-
-    void add(nb::handle object, bool named, int depth) {
-        if (PyArrayObject* array = as_array(object)) return add(array);
-        if (depth > kMaxNesting) return;
-        if (Future* future = as_future(object)) {
-            if (all_known && future->done() && !future->cause) add(future->value, named, depth + 1);
-        } else if (Py_IS_TYPE(object.ptr(), resident_type)) {
-            add(footprint_of(object));
-        } else if (Py_IS_TYPE(object.ptr(), data_type)) {
-            add(nb::object(object.attr("_array")), named, depth + 1);
-        } else if (named) {
-            const double value = PyFloat_AsDouble(object.ptr());
-            PyErr_Clear();  // Python says what is wrong with it
-            add(std::bit_cast<uint64_t>(value));
-        } else if (is_container(object)) {
-            for (nb::handle item : items_of(object)) {
-                if (!is_scalar(item)) add(item, false, depth + 1);
-            }
-        }
-    }
 };
 
 // Four steps for each doubling.
@@ -55,14 +33,18 @@ uint64_t size_range(double bytes) { return std::llround(4 * std::log2(bytes + 1)
 }  // namespace
 
 Profile& Profiles::of(const Job& job, bool all_known) {
-    Digest digest{.all_known = all_known};
+    Digest digest;
     const uint64_t call =
         job.body->id << 24 | (job.pinned_implementation + 1) << 8 | job.kinds << 1 | all_known;
     digest.add(call);
-    for (uint32_t i = 0; i < job.arguments.size(); ++i) {
-        const Job::Argument& argument = job.arguments[i];
-        const bool named = job.plan->parameters[i].in_footprint;
-        if (!argument.plain || named) digest.add(argument.object, named, 0);
+    const Description& description = job.current();
+    description.for_each_argument_array([&](const Node& node) { digest.add(node.array()); });
+    for (size_t i = 0; i < job.plan->parameters.size(); ++i) {
+        if (!job.plan->parameters[i].in_footprint) continue;
+        const nb::handle number = description.resolved(i);
+        const double value = as_array(number) ? 0 : PyFloat_AsDouble(number.ptr());
+        PyErr_Clear();  // Python says what is wrong with it
+        digest.add(std::bit_cast<uint64_t>(value));
     }
     if (digest.hash == last_hash_ && last_) return *last_;
 
@@ -87,11 +69,10 @@ Profile& Profiles::of(const Job& job, bool all_known) {
 }
 
 Profile& Profiles::describe(const Job& job, bool by_size_only) {
-    nb::list values;
-    for (const Job::Argument& argument : job.arguments) values.append(nb::handle(argument.object));
+    const nb::object sizes = sizes_of(job.current(), job.plan->parameters.size());
     nb::object describe = describe_;
     if (!describe) return profiles_.emplace_back();  // it has just closed, and will refuse the job
-    nb::object number = describe(job.callable.attr("_task"), job.plan->description, values,
+    nb::object number = describe(job.callable.attr("_task"), job.plan->description, sizes,
                                  job.kinds, job.pinned_implementation, by_size_only);
     return profiles_.at(nb::cast<size_t>(number));
 }

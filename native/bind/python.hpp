@@ -129,6 +129,20 @@ inline int64_t bytes_kept(PyArrayObject* array, const Layout& layout) {
     return std::min<int64_t>(PyArray_NBYTES(array), layout.extent());
 }
 
+// The array that keeps a view's memory alive.
+inline nb::handle owner_of_memory(PyArrayObject* array) {
+    while (PyArray_BASE(array) && PyArray_Check(PyArray_BASE(array))) {
+        array = as_array(PyArray_BASE(array));
+    }
+    return reinterpret_cast<PyObject*>(array);
+}
+
+// Zero unless it is a str or bytes.
+inline int64_t text_bytes(PyObject* object) {
+    if (PyBytes_Check(object)) return PyBytes_GET_SIZE(object);
+    return PyUnicode_Check(object) ? PyUnicode_GET_LENGTH(object) * PyUnicode_KIND(object) : 0;
+}
+
 inline bool same_view(PyArrayObject* a, PyArrayObject* b) {
     return PyArray_DATA(a) == PyArray_DATA(b) && PyArray_SAMESHAPE(a, b) &&
            PyArray_CompareLists(PyArray_STRIDES(a), PyArray_STRIDES(b), PyArray_NDIM(a)) &&

@@ -1,6 +1,7 @@
 // The private copies of Reduce arguments.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 #include <vector>
 
@@ -10,12 +11,16 @@ namespace starloom {
 
 class Devices;
 
-// The tasks of one Reduce group pass their copies on to each other, so there are no more copies
-// than workers. The last task to leave the group combines them, before anything else can start.
+// Each task gets copies of its own, and they are added to their targets in program order. So the
+// bits depend neither on timing nor on where one group ends and the next begins.
 class Reductions {
   public:
+    explicit Reductions(int workers) : workers_(workers) {}
+
+    // For a job that has just been submitted, and has a Reduce argument.
+    void join(const Job& job, Executor& executor);
     // A host array, which for an accelerator's place then stays there like any other.
-    nb::object private_copy(const Job& job, const Leaf& target, int place);
+    nb::object private_copy(const Job& job, const Description& description, int node, int place);
     // Every job calls this before it finishes, whether it ran or not. Throws if combining does.
     void leave(const Job& job, Executor& executor, const Devices& devices);
 
@@ -24,11 +29,28 @@ class Reductions {
         nb::object target;
         nb::object array;
         nb::object reduction;
-        const Job* user;
-        int place;
     };
+    struct Member {
+        std::vector<Copy> copies;
+        bool is_done = false;
+        bool on_device = false;
+    };
+    struct Queue {
+        std::deque<Member> members;  // in program order, until they have been added
+        int64_t joined = 0;
+        bool is_combining = false;
+    };
+    struct Seat {
+        Group* group;
+        Member* member;
+    };
+    using Seats = std::unordered_map<Layout, Seat, LayoutHash>;
 
-    std::unordered_map<const Group*, std::vector<Copy>> copies_;
+    void combine(Queue& queue, bool is_last, const Devices& devices, nb::object& error);
+
+    const int workers_;
+    std::unordered_map<const Group*, Queue> queues_;
+    std::unordered_map<const Job*, Seats> seats_;
 };
 
 }  // namespace starloom

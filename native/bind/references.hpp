@@ -7,7 +7,6 @@
 // field.
 #pragma once
 
-#include "bind/containers.hpp"
 #include "bind/python.hpp"
 
 namespace starloom {
@@ -59,22 +58,6 @@ inline void disown_array([[maybe_unused]] nb::handle object) {
 #ifdef Py_GIL_DISABLED
     for (; object; object = as_array(object) ? PyArray_BASE(as_array(object)) : nullptr) {
         disown(object);
-    }
-#endif
-}
-
-// A value that reaches other threads without being a task's result: itself, and what it holds in
-// lists, tuples and dicts. A container that is not this thread's, or no longer, ends the walk.
-inline void disown_value([[maybe_unused]] nb::handle value, [[maybe_unused]] int depth = 0) {
-#ifdef Py_GIL_DISABLED
-    if (!_Py_IsOwnedByCurrentThread(value.ptr()) || _Py_IsImmortal(value.ptr())) return;
-    disown_array(value);
-    if (!is_container(value) || depth == kMaxNesting) return;
-    // Not `items_of`, which may run a subclass's code.
-    const nb::object items =
-        PyDict_Check(value.ptr()) ? checked(PyDict_Values(value.ptr())) : items_of(value);
-    for (nb::handle item : items) {
-        if (as_array(item) || is_container(item)) disown_value(item, depth + 1);
     }
 #endif
 }

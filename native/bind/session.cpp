@@ -1,8 +1,11 @@
 #include "bind/session.hpp"
 
+#include "bind/body_threads.hpp"
+#include "bind/claims.hpp"
 #include "bind/delivery.hpp"
+#include "bind/holders.hpp"
+#include "bind/opener.hpp"
 #include "bind/references.hpp"
-#include "bind/scanner.hpp"
 #include "bind/setup.hpp"
 #include "sched/policies.hpp"
 
@@ -11,6 +14,13 @@ namespace {
 
 // Oldest first. Each holds a reference to its own Python object while it is here.
 std::vector<Session*>& open_sessions = *new std::vector<Session*>;
+
+bool has_changed(const Description& description) {
+    return std::ranges::any_of(description.nodes, [](const Node& node) {
+        return node.has(kLate) && node.is_mutable() &&
+               !same_parts(node.parts, read_parts(node, node.object));
+    });
+}
 
 }  // namespace
 
@@ -21,6 +31,7 @@ Session::Session(nb::handle setup)
       devices_(setup),
       profiles_(setup.attr("describe")),
       buffers_(platform_.workers()),
+      reductions_(platform_.workers()),
       modules_seen_(platform_.node_workers() + 1),
       device_busy_until_(platform_.places.size()),
       simulator_(make_simulator(platform_, setup)) {
@@ -50,6 +61,7 @@ Session::Session(nb::handle setup)
         simulator_->attach(*executor_, *this);
         return;
     }
+    watch_thread_starts();
     limit_library_threads(modules_seen_.back());
     WithoutGil unlocked;
     executor_->start();
@@ -92,6 +104,17 @@ Session* Session::active() {
     return shared;
 }
 
+Session* Session::that_started_this_thread() {
+    PyObject* object = served_ ? nullptr : session_that_started_thread();
+    Session* session = object ? nb::inst_ptr<Session>(object) : nullptr;
+    return session && !session->closed_ && !session->inherited() ? session : nullptr;
+}
+
+nb::handle Session::of_running_body() {
+    const Session* session = served_ ? served_ : that_started_this_thread();
+    return session && in_task() ? session->self_ : nb::handle();
+}
+
 Executor& Session::usable_executor() {
     if (inherited()) raise(hook("inherited_runtime")());
     return *executor_;
@@ -132,6 +155,7 @@ void Session::close(bool cancel, bool at_exit) {
     }
     forgive();
     contexts_.clear();
+    pending_writes_.forget_strays(~uint64_t{0});
     profiles_.close();
     lifetimes_.reset();
     drop(decide_);
@@ -195,10 +219,13 @@ void Session::block(Wait& wait, std::optional<double> timeout_s) {
 }
 
 void Session::drain() {
+    const uint64_t next =
+        usable_executor().with_engine([](Engine& engine) { return engine.next_sequence(); });
     {
-        Wait all(usable_executor(), Wait::For::Drain);
+        Wait all(*executor_, Wait::For::Drain);
         block(all);
     }
+    pending_writes_.forget_strays(next);
     record([](Recorder& recorder, Engine&) { recorder.requested(Recorder::Request::Drain); });
     wait_for_callbacks();
 }
@@ -232,7 +259,13 @@ void Session::wait_for_writers(nb::handle value, std::optional<double> timeout_s
 nb::object Session::take_failure() {
     if (failures_.empty()) return nb::none();
     nb::object future = std::move(failures_.extract(failures_.begin()).mapped());
+    failures_by_cause_.erase(as_future(future)->cause);
     return nb::borrow(as_future(future)->value);
+}
+
+void Session::mark_seen(PyObject* cause) {
+    auto known = failures_by_cause_.extract(cause);
+    if (known) failures_.extract(known.mapped());
 }
 
 nb::list Session::failed_futures() const {
@@ -243,29 +276,47 @@ nb::list Session::failed_futures() const {
 
 Lease::Lease(Session& session, nb::handle data, const Parameter& parameter, bool checked,
              std::optional<double> timeout_s)
-    : session_(session), session_object_(nb::borrow(session.object())), references_(Job::make()) {
+    : session_(session), session_object_(nb::borrow(session.object())) {
     Executor& executor = session.usable_executor();
-    Scanner scanner(*references_, &session,
-                    checked ? Scanner::Purpose::Acquire : Scanner::Purpose::Order);
-    scanner.add_argument(data, parameter);
-    hold_ = &executor.request(scanner.accesses());
     try {
-        {
-            Wait grant(executor, Wait::For::Grant, hold_);
-            session.block(grant, timeout_s);
+        // Once the tasks that it waited for have ended, its holders may have other contents.
+        for (bool is_final = false; !is_final;) {
+            release();
+            references_ = Job::make();
+            Description& description = references_->description;
+            Opener opener(description, &session,
+                          checked ? Opener::Purpose::Acquire : Opener::Purpose::Order);
+            opener.add_argument(data, parameter);
+            opener.finish();
+            if (opener.met_stray() && !timeout_s) {
+                session.wait_for_strays();
+                continue;
+            }
+            const Claims claims(*references_, &session);
+            hold_ = &executor.request(claims.accesses());
+            {
+                Wait grant(executor, Wait::For::Grant, hold_);
+                session.block(grant, timeout_s);
+            }
+            if (PyObject* cause = hold_->fault ? cause_of(hold_->fault)
+                                  : checked    ? references_->obstacle()
+                                               : nullptr) {
+                if (checked) session.mark_seen(cause);
+                raise(hook("dependency_error")(parameter.label, nb::handle(cause)));
+            }
+            is_final = !has_changed(description);
+            if (is_final) opener.commit();
         }
-        if (hold_->fault) {
-            raise(hook("dependency_error")(parameter.label, nb::handle(cause_of(hold_->fault))));
-        }
-        scanner.commit();
         session.simulate_fetch(hold_);
         session.record([&](Recorder& recorder, Engine&) { recorder.held(*hold_); });
+        const Description& description = references_->description;
         if (checked) {
-            Delivery delivery(*references_, nullptr, &session.devices());
-            value = nb::borrow(delivery.deliver(references_->arguments[0].object, parameter));
+            Delivery delivery(description, nullptr, nullptr, &session.devices());
+            delivery.prepare();
+            value = nb::borrow(delivery.root(0));
         }
-        for (const Leaf& leaf : scanner.leaves()) {
-            arrays.append(leaf.resident ? nb::handle(leaf.resident) : leaf.object());
+        for (const Node& node : description.nodes) {
+            if (node.array()) arrays.append(nb::handle(node.object));
         }
         used_ = true;
     } catch (const std::exception&) {

@@ -10,6 +10,7 @@
 #include "bind/devices.hpp"
 #include "bind/gil_sharing.hpp"
 #include "bind/lifetimes.hpp"
+#include "bind/pending_writes.hpp"
 #include "bind/profiles.hpp"
 #include "bind/reductions.hpp"
 #include "exec/stopwatch.hpp"
@@ -17,8 +18,6 @@
 #include "sim/simulator.hpp"
 
 namespace starloom {
-
-class Scanner;
 
 // The program's own access to some data, until it is released or dropped.
 class Lease {
@@ -60,7 +59,11 @@ class Session final : public Host {
     bool inherited() const { return generation_ != fork_generation_; }
     bool closed() const { return closed_; }
     bool interrupted_twice() const { return interrupted_twice_; }
-    bool runs_this_thread() const { return served_ == this; }
+    bool runs_this_thread() const { return served_ == this || that_started_this_thread() == this; }
+    // The open session in one of whose bodies this thread was started; see body_threads.hpp.
+    static Session* that_started_this_thread();
+    // The Python object of the session whose body this thread is in, or null.
+    static nb::handle of_running_body();
     // For one that is not shared. It rests as no thread's, and then becomes this thread's.
     void set_resting(bool resting);
     bool opened_by_this_thread() const {
@@ -78,7 +81,8 @@ class Session final : public Host {
     nb::object take_failure();
     nb::list failed_futures() const;
     size_t failure_count() const { return failures_.size(); }
-    void mark_seen(uint64_t sequence) { failures_.extract(sequence); }
+    // The program has been given the failure with this cause, or an error that follows from it.
+    void mark_seen(PyObject* cause);
 
     // session_submit.cpp: the submitting side.
     // Returns the future, or null if the runtime has closed.
@@ -87,6 +91,13 @@ class Session final : public Host {
     void expose(Future& future);
     bool is_unsettled(nb::handle object);
     bool is_in_use(nb::handle object);
+
+    // session_strays.cpp
+    PendingWrites& pending_writes() { return pending_writes_; }
+    // Returns whether the waiting tasks had to be put in program order.
+    bool note_strays(const Job& job, nb::handle values, std::span<const void* const> holders,
+                     bool may_be_written);
+    void wait_for_strays();
 
     // session_run.cpp: the workers' side.
     std::unique_ptr<Interpreter> attach(int worker) override;
@@ -101,6 +112,8 @@ class Session final : public Host {
     // A token is what the device worker's `end` was given, and `error` an exception or None.
     // `seconds` is the first job's time if that was taken, and `typical` whether to learn from it.
     void land(nb::list tokens, nb::handle error, double seconds, bool typical);
+    // Brings to the host what the future's task wrote on a device.
+    void show_writes(Future& future);
     const Devices& devices() const { return devices_; }
 
     // session_observe.cpp: models, traces, and policies written in Python.
@@ -159,7 +172,8 @@ class Session final : public Host {
     uint32_t site_of(const Job& job);
     void forget(const Layout& memory);
     void simulate_until(const std::function<bool()>& done);
-    void prepare_simulated(Job& job, int owner);
+    void prepare_simulated(Job& job);
+    nb::list generators_of(const Job& job) const;
     void note_device_times(std::span<Work* const> jobs, double first_s);
     void launch(Job& job, int place, Outcome& outcome);
     void trim_heaps(int64_t result_bytes);
@@ -195,10 +209,12 @@ class Session final : public Host {
     Contexts contexts_;
     GilSharing gil_sharing_;
     Reductions reductions_;
+    PendingWrites pending_writes_;
     std::vector<Py_ssize_t> modules_seen_;  // per worker, then one for submitters
 
     std::map<uint64_t, nb::object> failures_;  // futures, unseen, by sequence number
-    std::deque<nb::object> callbacks_due_;     // futures
+    std::unordered_map<PyObject*, uint64_t> failures_by_cause_;
+    std::deque<nb::object> callbacks_due_;  // futures
     bool calling_back_ = false;
 
     std::unique_ptr<Recorder> recorder_;

@@ -1,6 +1,7 @@
 // Running a job on an accelerator. Launching it releases the tasks that follow its data, which the
 // device's events keep in order; its future, and the tasks that need that, wait until it lands.
 #include "bind/delivery.hpp"
+#include "bind/overlaps.hpp"
 #include "bind/session.hpp"
 #include "engine/launches.hpp"
 
@@ -54,8 +55,8 @@ class Staging {
         nb::list wanted;
         for (const Delivery::Placed& array : placed_) {
             nb::handle host = reinterpret_cast<PyObject*>(array.host);
-            wanted.append(
-                nb::make_tuple(view_key(array.host), host, reads(array.mode), writes(array.mode)));
+            wanted.append(nb::make_tuple(view_key(array.host), host, reads(array.mode),
+                                         writes(array.mode), array.is_fresh));
         }
         return wanted;
     }
@@ -90,15 +91,47 @@ class Staging {
     uint64_t generation_ = 0;
 };
 
+// Only where it is: a future must not keep arrays alive. The program can't see sl.empty data.
+void note_written(const Job& job) {
+    const Description& description = job.current();
+    std::vector<Layout>*& written = job.future().written_on_device;
+    for (const Node& node : description.nodes) {
+        if (node.kind != Kind::Array || !writes(node.mode) || !node.has(kArgument)) continue;
+        if (node.parent >= 0 && description.nodes[node.parent].kind == Kind::Data) continue;
+        if (!written) written = new std::vector<Layout>;
+        written->push_back(layout_of(node.array()));
+    }
+}
+
+// Has the layout's bytes as its elements, which must never be touched.
+nb::object footprint_of(const Layout& layout) {
+    npy_intp shape[Layout::kMaxAxes + 1] = {layout.run}, strides[Layout::kMaxAxes + 1] = {1};
+    for (int i = 0; i < layout.axis_count; ++i) {
+        shape[i + 1] = layout.axes[i].count;
+        strides[i + 1] = layout.axes[i].stride;
+    }
+    return checked(PyArray_New(&PyArray_Type, layout.axis_count + 1, shape, NPY_UINT8, strides,
+                               reinterpret_cast<void*>(layout.start), 0, 0, nullptr));
+}
+
 }  // namespace
+
+void Session::show_writes(Future& future) {
+    if (!closed_ && !inherited() && devices_.hold_anything()) {
+        nb::list arrays;
+        for (const Layout& layout : std::vector(*future.written_on_device))
+            arrays.append(footprint_of(layout));
+        devices_.offload().attr("show")(arrays);
+    }
+    delete std::exchange(future.written_on_device, nullptr);
+}
 
 void Session::launch(Job& job, int place, Outcome& outcome) {
     InsideTask inside(devices_.kind_of(place));
     nb::handle worker = devices_.worker(place);
-    Delivery delivery(job, &reductions_, &devices_);
-    std::span<const Leaf> leaves = delivery.collect();
-    if (job.binds_late) {
-        const Places places = devices_.narrow(job.places, leaves, job.body->name);
+    if (job.description.binds_late) {
+        job.reopen(this);
+        const Places places = devices_.narrow(job.places, job.current(), job.body->name);
         if (!(places & place_bit(place))) {
             outcome.retry_at = places;
             return;
@@ -106,10 +139,11 @@ void Session::launch(Job& job, int place, Outcome& outcome) {
     }
 
     bind_profile(job);
+    Delivery delivery(job.current(), &job, &reductions_, &devices_);
     Staging staging(worker, devices_.streak(place), job, delivery, place);
     try {
-        job.result =
-            job.call_body(job.function(devices_.kind_of(place)), delivery, outcome.result_bytes);
+        job.result = job.invoke(delivery, devices_.kind_of(place), this, outcome.result_bytes);
+        note_written(job);
     } catch (const std::exception&) {
         staging.end(0);
         throw;

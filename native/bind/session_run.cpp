@@ -3,6 +3,7 @@
 #include <malloc.h>
 #endif
 
+#include "bind/delivery.hpp"
 #include "bind/references.hpp"
 #include "bind/session.hpp"
 #include "bind/thread_limits.hpp"
@@ -85,10 +86,13 @@ Outcome Session::run(Work& work, int worker, Interpreter& interpreter) {
 }
 
 Outcome Session::run_locked(Job& job, int worker) {
-    if (!job.body) return {.fault = job.make_fault(job.obstacle())};
+    if (!job.body) {
+        pending_writes_.remove(job.description);
+        return {.fault = job.obstacle() ? job.make_fault(job.obstacle()) : Fault()};
+    }
     Future& future = job.future();
     prefetch(&future, sizeof future);
-    for (const Job::Argument& argument : job.arguments) prefetch(argument.object, 128);
+    for (const Node& node : job.description.nodes) prefetch(node.object, 128);
     const int place = executor_->place_of(worker);
     Outcome outcome{.result = &future};
     nb::object exception = exception_from([&] {
@@ -111,11 +115,15 @@ Outcome Session::run_locked(Job& job, int worker) {
         } else {
             if (worker != kNoWorker) limit_library_threads(modules_seen_[worker]);
             running_ = &job;
+            job.reopen(this);
             bind_profile(job);
             const bool may_fetch = recorder_ && worker != kNoWorker && devices_.hold_data_of(job);
             const Clock::time_point entered = may_fetch ? Clock::now() : Clock::time_point();
-            nb::object result = gil_sharing_.time_body(
-                [&] { return job.invoke(&reductions_, &devices_, outcome.result_bytes); });
+            nb::object result = gil_sharing_.time_body([&] {
+                InsideTask inside(kCpuKind);
+                Delivery delivery(job.current(), &job, &reductions_, &devices_);
+                return job.invoke(delivery, kCpuKind, this, outcome.result_bytes);
+            });
             if (!job.result) job.result = std::move(result);
             outcome.deferred = job.deferred;
             if (may_fetch)
@@ -128,6 +136,8 @@ Outcome Session::run_locked(Job& job, int worker) {
     // A body that forked has returned in the child, where there is nothing to go back to.
     if (inherited()) _exit(exception ? 1 : 0);
     if (outcome.retry_at) return outcome;
+    pending_writes_.remove(job.description);
+    if (job.reopened) pending_writes_.remove(*job.reopened);
     if (outcome.result_bytes >= MemoryAllowance::kSmallestCounted) trim_heaps(outcome.result_bytes);
 
     nb::object combining = exception_from([&] { reductions_.leave(job, *executor_, devices_); });
@@ -138,7 +148,7 @@ Outcome Session::run_locked(Job& job, int worker) {
 }
 
 void Session::bind_profile(Job& job) {
-    if (!job.binds_late || !job.profile) return;
+    if (!job.description.binds_late || !job.profile) return;
     Profile& actual = profiles_.of(job, true);
     if (&actual == job.chosen_from) return;
     executor_->with_engine([&](Engine& engine) {
@@ -171,7 +181,10 @@ void Session::fail(Job& job, nb::handle exception) {
     });
     job.failed = true;
     if (job.future().state != State::Pending) return;
-    if (!victim) failures_.emplace(job.sequence, job.future_object);
+    if (!victim) {
+        failures_.emplace(job.sequence, job.future_object);
+        if (!cause.is_none()) failures_by_cause_.emplace(cause.ptr(), job.sequence);
+    }
     job.future().set(victim ? State::Skipped : State::Failed, nb::borrow(exception), cause);
 }
 
@@ -179,6 +192,7 @@ void Session::retire(Work& work) {
     Job::Owner job(static_cast<Job*>(&work));
     announce(*job);
     buffers_.remove(*job);
+    pending_writes_.remove(job->description);
 }
 
 void Session::announce(Job& job) {

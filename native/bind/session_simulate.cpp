@@ -6,6 +6,23 @@ namespace {
 
 constexpr int kStepsBetweenPauses = 256;
 
+// The rank that would run the call under MPI, or -1 for all of them. A call that writes unowned
+// data runs everywhere. Otherwise the first owner among the written arguments decides, then among
+// the read ones, then among the reduced ones.
+int rank_of(const Description& description) {
+    int best = -1, best_claim = 0;
+    bool writes_plain = false;
+    description.for_each_argument_array([&](const Node& array) {
+        const Node* data = array.parent < 0 ? nullptr : &description.nodes[array.parent];
+        const nb::object owner =
+            data && data->kind == Kind::Data ? nb::getattr(data->object, "owner") : nb::none();
+        writes_plain |= owner.is_none() && writes(array.mode);
+        const int claim = array.mode == Mode::Reduce ? 1 : writes(array.mode) ? 3 : 2;
+        if (!owner.is_none() && claim > best_claim) best = nb::cast<int>(owner), best_claim = claim;
+    });
+    return writes_plain ? -1 : best;
+}
+
 }  // namespace
 
 void Session::simulate_until(const std::function<bool()>& done) {
@@ -40,12 +57,13 @@ Outcome Session::pretend(Work& work) {
     return run_locked(job, kNoWorker);
 }
 
-void Session::prepare_simulated(Job& job, int owner) {
+void Session::prepare_simulated(Job& job) {
     job.result = nb::none();
     job.needs_futures = !job.needs.empty() || decide_;
     job.replayed_on = replayed_on_;
     job.replayed_s = std::exchange(replayed_s_, kUnknown);
     if (platform_.nodes == 1) return;
+    const int owner = rank_of(job.description);
     if (owner >= platform_.nodes)
         raise(hook("no_such_node")(job.body->name, owner, platform_.nodes));
     job.on_every_node = owner < 0;

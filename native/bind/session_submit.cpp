@@ -1,7 +1,8 @@
 #include <cmath>
 
+#include "bind/captures.hpp"
+#include "bind/claims.hpp"
 #include "bind/marshal.hpp"
-#include "bind/scanner.hpp"
 #include "bind/session.hpp"
 
 namespace starloom {
@@ -26,40 +27,50 @@ nb::object Session::submit(const Call& call) {
 
     Job::Owner job = Job::make();
     nb::object future_object = new_future();
-    Scanner scanner(*job, this);
-    scanner.add_call(call);
+    job->begin(call);
+    Description& description = job->description;
+    Opener opener(description, this, Opener::Purpose::Call);
+    open_call(opener, *job, call, !pending_writes_.has_variables());
+    if (opener.met_stray()) {
+        wait_for_strays();
+        return submit(call);
+    }
+    Claims claims(*job, this);
+    if (call.callable.after) {
+        for (nb::handle future : call.callable.after) claims.add_after(*as_future(future));
+    }
     job->kind = &job->body->kind;
     job->counted = !job->body->internal;
     job->urgent = job->body->internal;
     job->priority = call.callable.priority;
-    job->binds_late = scanner.binds_late();
     const Kinds kinds = job->body->kinds & call.callable.allowed_kinds;
     const Places places = devices_.places_for(kinds) & call.callable.allowed_places;
     if (!places) raise(hook("no_device")(job->body->name, kinds));
-    job->places = devices_.narrow(places, scanner.leaves(), job->body->name);
-    job->interpreted =
-        !job->body->address || job->body->has_cpu_choice || job->binds_late ||
-        std::ranges::any_of(scanner.leaves(), [](const Leaf& leaf) { return leaf.resident; }) ||
-        std::ranges::any_of(scanner.accesses(),
-                            [](const Access& access) { return access.mode == Mode::Reduce; });
+    job->places = devices_.narrow(places, description, job->body->name);
+    job->interpreted = !job->body->address || job->body->has_cpu_choice || description.binds_late ||
+                       claims.has_resident || claims.reduces || claims.changes_holders;
     job->kinds = kinds;
     job->pinned_implementation = call.callable.pinned_implementation;
-    if (job->counted) job->profile = &profiles_.of(*job, !job->binds_late || simulator_);
+    if (job->counted) job->profile = &profiles_.of(*job, !description.binds_late || simulator_);
     if (recorder_) job->site_number = site_of(*job);
     if (lifetimes_) std::shared_ptr(lifetimes_)->watch(*job);
     if (simulator_) {
-        prepare_simulated(*job, platform_.nodes > 1 ? scanner.owner() : 0);
+        prepare_simulated(*job);
     } else if (!job->body->address || job->body->has_cpu_choice ||
                job->places != place_bit(kHost)) {
         job->context = contexts_.snapshot();
     }
     if (!job->interpreted && !simulator_ && (job->places & place_bit(kHost))) {
         SmallVector<PyObject*, 16> values;
-        for (const Job::Argument& argument : job->arguments) values.push_back(argument.object);
+        for (size_t i = 0; i < call.plan.parameters.size(); ++i)
+            values.push_back(description.resolved(i).ptr());
         marshal(call.plan, values.begin(), job->c_call);
     }
+    // A program that draws from a generator itself can't run ahead of the tasks that do.
+    const bool must_wait = claims.draws && !simulator_ && may_block_submitter() &&
+                           hook("program_draws_from")(generators_of(*job)).is(Py_True);
     if (closed_) return {};
-    scanner.commit();
+    opener.commit();
     if (closed_) return {};
 
     // No other thread gets in from here to the submission, so none can retire these jobs.
@@ -75,10 +86,13 @@ nb::object Session::submit(const Call& call) {
     self_.inc_ref();
     job->future_object = future_object;
     buffers_.add(*job);
+    if (!description.is_flat && !simulator_) pending_writes_.add(description);
     const bool needs_gil = job->interpreted && job->places == place_bit(kHost);
-    const uint64_t pending = executor.submit(*job, scanner.accesses(), {after.begin(), after.end()},
-                                             nullptr, scanner.producers());
+    const uint64_t pending = executor.submit(*job, claims.accesses(), {after.begin(), after.end()},
+                                             nullptr, claims.producers());
+    if (claims.reduces && !simulator_) reductions_.join(*job, executor);
     future.sequence = job.release()->sequence;
+    if (must_wait) future.wait();
 
     if (pending <= window_ / 2) window_stretch_ = 0;
     if (executor.unretired_count() >= kRetirementBatch) retire_finished();
@@ -91,6 +105,14 @@ nb::object Session::submit(const Call& call) {
         gil_sharing_.after_submission(executor);
     }
     return future_object;
+}
+
+nb::list Session::generators_of(const Job& job) const {
+    nb::list states;
+    for (const Node& node : job.description.nodes) {
+        if (node.kind == Kind::Generator) states.append(nb::handle(node.extra));
+    }
+    return states;
 }
 
 bool Session::may_block_submitter() { return !served_ && !executor_->this_thread_holds(); }
@@ -154,14 +176,18 @@ void Session::submit_bridge(Future& future, bool for_writers) {
     job->priority = std::numeric_limits<int64_t>::max();
     Parameter parameter;
     parameter.label = nb::str("a task's result");
-    parameter.declared = true;
     parameter.mode = for_writers ? Mode::InOut : Mode::In;
-    Scanner scanner(*job, this, Scanner::Purpose::Order);
-    scanner.add_argument(future.value, parameter);
-    if (for_writers) scanner.add_identity(future.object(), Mode::In);
+    Opener opener(job->description, this, Opener::Purpose::Order);
+    opener.add_argument(future.value, job->description.own(std::move(parameter)));
+    opener.finish();
+    Claims claims(*job, this);
+    if (for_writers) claims.add_identity(&future, Mode::In);
     if (closed_) return;
+    job->needs.clear();
+    job->interpreted = claims.changes_holders;
     buffers_.add(*job);
-    executor_->submit(*job.release(), scanner.accesses(), {}, for_writers ? nullptr : &future);
+    if (!simulator_) pending_writes_.add(job->description);
+    executor_->submit(*job.release(), claims.accesses(), {}, for_writers ? nullptr : &future);
 }
 
 bool Session::is_unsettled(nb::handle object) {

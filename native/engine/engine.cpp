@@ -1,5 +1,7 @@
 #include "engine/engine.hpp"
 
+#include <algorithm>
+
 namespace starloom {
 namespace {
 
@@ -75,6 +77,7 @@ void Engine::join_group(Task& task, Region& region, const Access& access) {
     ++group->contributing;
     task.groups.push_back(group);
     task.commutes |= access.mode == Mode::Commute;
+    region.last_task = task.sequence;
     backlog_.set_last_user(region, task.sequence);
 }
 
@@ -312,6 +315,20 @@ bool Engine::leave_reduction(Group& group) {
 }
 
 void Engine::forgive() { damage_.clear(); }
+
+void Engine::keep_program_order() {
+    std::vector<Task*> waiting;
+    unfinished_.for_each([&](Task& task) {
+        if (task.unmet && !task.urgent) waiting.push_back(&task);
+    });
+    std::ranges::sort(waiting, {}, &Task::sequence);
+    for (size_t i = 1; i < waiting.size(); ++i) {
+        if (waiting[i]->sequence < ordered_until_) continue;
+        waiting[i - 1]->successors.push_back(waiting[i]);
+        ++waiting[i]->unmet;
+    }
+    ordered_until_ = next_sequence_;
+}
 
 bool Engine::is_unsettled(const void* identity) {
     const Layout layout = Layout::identity(identity);

@@ -69,6 +69,11 @@ class Engine {
     // Whether an object has any unfinished access, or a failed writer.
     bool is_in_use(const void* identity);
 
+    const Region* find(const Layout& layout) { return regions_.find(layout); }
+    // Makes the tasks that are waiting now run one by one, for when their accesses turn out to be
+    // incomplete.
+    void keep_program_order();
+
     // Whether an unfinished task has an argument with exactly this layout.
     bool is_needed(const Layout& layout);
 
@@ -133,9 +138,10 @@ class Engine {
     std::deque<Task*> urgent_;
     std::vector<Task*> granted_;
     uint64_t next_sequence_ = 1;
-    size_t under_way_ = 0;      // on a worker, or in flight
-    size_t queued_ = 0;         // in the policy
-    size_t queued_native_ = 0;  // those that a CPU could run without the interpreter
+    uint64_t ordered_until_ = 0;  // by `keep_program_order`
+    size_t under_way_ = 0;        // on a worker, or in flight
+    size_t queued_ = 0;           // in the policy
+    size_t queued_native_ = 0;    // those that a CPU could run without the interpreter
 };
 
 }  // namespace starloom

@@ -44,6 +44,7 @@ struct Region {
     Task* commuter = nullptr;  // the one Commute task that may run now
     std::unique_ptr<ReadyQueue> waiting_commuters;
 
+    uint64_t last_task = 0;    // sequence number
     uint64_t last_user = 0;    // its turn; see Backlog
     int64_t result_bytes = 0;  // not zero while it is in the Backlog
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "bind/containers.hpp"
+#include "mpi/containers.hpp"
 #include "mpi/journal.hpp"
 
 namespace starloom::mpi {

@@ -27,8 +27,10 @@ from starloom.runtime import (
     empty,
     get_include,
     native,
+    opaque,
     reduction,
     region,
+    register_type,
     task,
 )
 
@@ -63,8 +65,10 @@ __all__ = [
     "get_include",
     "linalg",
     "native",
+    "opaque",
     "reduction",
     "region",
+    "register_type",
     "task",
 ]
 

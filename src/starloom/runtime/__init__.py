@@ -2,6 +2,8 @@
 
 from starloom.runtime import _core, hooks, numba_threads
 from starloom.runtime._core import Future, tile_kernels
+from starloom.runtime.arguments.registry import register_type
+from starloom.runtime.arguments.wrappers import opaque
 from starloom.runtime.data import Data, empty
 from starloom.runtime.errors import (
     AccessError,
@@ -52,8 +54,10 @@ __all__ = [
     "empty",
     "get_include",
     "native",
+    "opaque",
     "reduction",
     "region",
+    "register_type",
     "routine",
     "task",
     "tile_kernels",

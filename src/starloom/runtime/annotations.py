@@ -1,7 +1,10 @@
 """Finds the access mode in a parameter's annotation, whether or not that was left as text."""
 
 import builtins
+import functools
+import inspect
 import re
+import sys
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -35,6 +38,15 @@ class _Names(dict[str, Any]):
         if name == "Annotated":
             return typing.Annotated
         return vars(builtins).get(name, MODES.get(name, _Unknown()))
+
+
+def globals_of(function: object) -> dict[str, Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not callable(function):
+        return {}
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
 
 
 def mode_in(annotation: object, names: Mapping[str, Any], where: str) -> Mode | None:

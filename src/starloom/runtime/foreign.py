@@ -1,5 +1,6 @@
 """Arguments that are other libraries' arrays: CuPy, PyTorch and PyOpenCL."""
 
+import sys
 from typing import Any, Protocol, final
 
 import numpy as np
@@ -10,6 +11,7 @@ from starloom.devices.base import Adopted, Device, DeviceArray
 from starloom.runtime.offload.host_view import array_at
 
 _DLPACK_HOST = (1, 3, 11)  # plain memory, and that pinned by CUDA or ROCm
+_FOREIGN = {("pyopencl", "Array"), ("torch", "Tensor"), ("cupy", "ndarray")}
 
 
 class Traffic(Protocol):
@@ -58,9 +60,30 @@ class Resident:
             self._traffic.count_bytes(values.nbytes * (1 if self._lent_to is None else 2))
 
 
+def is_foreign(kind: type) -> bool:
+    return not _names_of(kind).isdisjoint(_FOREIGN)
+
+
+def _names_of(kind: type) -> set[tuple[str, str]]:
+    return {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
+
+
+def adopt_part(value: Any) -> NDArray[Any] | Resident | None:
+    """For one that the body gets as it is, such as a model's parameter. Only its place matters."""
+    if ("torch", "Tensor") not in _names_of(type(value)):
+        return adopt(value)
+    try:
+        return adopt(value.detach())
+    except (BufferError, RuntimeError, TypeError):  # NumPy has no such type or layout
+        if value.device.type != "cpu" or value.layout != sys.modules["torch"].strided:
+            return None
+        memory = value.untyped_storage()
+        return array_at(memory.data_ptr() or 1, (memory.nbytes(),), (1,), np.dtype("u1"), memory)
+
+
 def adopt(value: Any) -> NDArray[Any] | Resident | None:
     """What stands for an array of a library that we know, or None for any other object."""
-    types = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__}
+    types = _names_of(type(value))
     if ("pyopencl", "Array") in types:
         return Resident(value, discovery.back_end("opencl").adopt(value))
     if ("torch", "Tensor") in types and value.__dlpack_device__()[0] in _DLPACK_HOST:

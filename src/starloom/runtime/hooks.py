@@ -2,6 +2,7 @@
 
 import copy
 import reprlib
+import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from types import CodeType
@@ -13,6 +14,22 @@ from numpy.typing import NDArray
 from starloom.devices import discovery
 from starloom.devices.base import KINDS
 from starloom.runtime import _core
+from starloom.runtime.arguments.callers import program_draws_from as program_draws_from
+from starloom.runtime.arguments.code import study as study
+from starloom.runtime.arguments.members import attributes_of_function as attributes_of_function
+from starloom.runtime.arguments.members import members as members
+from starloom.runtime.arguments.misuse import cannot_replace as cannot_replace
+from starloom.runtime.arguments.misuse import changed_array as changed_array
+from starloom.runtime.arguments.misuse import changed_definition as changed_definition
+from starloom.runtime.arguments.misuse import check_change as check_change
+from starloom.runtime.arguments.misuse import check_reducible as check_reducible
+from starloom.runtime.arguments.misuse import is_about_read_only as is_about_read_only
+from starloom.runtime.arguments.misuse import not_reducible as not_reducible
+from starloom.runtime.arguments.misuse import wrote_read_only as wrote_read_only
+from starloom.runtime.arguments.names import name_of as name_of
+from starloom.runtime.arguments.objects import slots_of as slots_of
+from starloom.runtime.arguments.rules import rule_of_namespace as rule_of_namespace
+from starloom.runtime.arguments.rules import rule_of_type as rule_of_type
 from starloom.runtime.errors import (
     AccessError,
     DataLostError,
@@ -21,6 +38,7 @@ from starloom.runtime.errors import (
     TimedDeadlockError,
 )
 from starloom.runtime.foreign import adopt as adopt
+from starloom.runtime.foreign import adopt_part as adopt_part
 from starloom.runtime.setup import DeviceSetup
 
 
@@ -44,11 +62,6 @@ def source_line(code: CodeType, instruction: int) -> str:
 
 def failure(site: str, exception: BaseException) -> Cause:
     exception.add_note(f"Raised by {site}")
-    if isinstance(exception, ValueError) and "read-only" in str(exception):
-        exception.add_note(
-            "An array parameter with no mode is sl.In, and arrives read-only. "
-            "Declare one that the task writes as sl.Out or sl.InOut."
-        )
     return Cause(site, exception)
 
 
@@ -104,20 +117,8 @@ def never_written(label: str) -> AccessError:
     )
 
 
-def not_reducible(label: str, value: object) -> TypeError:
-    return TypeError(f"{label} is sl.Reduce, which needs arrays, not {type(value).__name__}")
-
-
 def too_deep(label: str, limit: int) -> ValueError:
     return ValueError(f"{label} contains itself, or is nested more than {limit} levels deep")
-
-
-def container_changed(label: str, container: object) -> AccessError:
-    return AccessError(
-        f"{label} is a {type(container).__name__} that the task changed, but the task got a copy, "
-        "so the change would be lost. Declare it as sl.InOut, and keep futures and sl.empty "
-        "data out of it."
-    )
 
 
 def wrong_c_type(label: str, value: object, passing: str, kind: str, size: int) -> TypeError:
@@ -140,6 +141,15 @@ def overlapping_copy(label: str, other: str) -> AccessError:
 
 def run_pending_work() -> None:
     """CPython attends to a thread's pending work when that enters any function."""
+
+
+def mark_thread(thread: object, session: _core.Session) -> None:
+    if isinstance(thread, threading.Thread):
+        vars(thread)["_starloom_session"] = session
+
+
+def mark_of_this_thread() -> object:
+    return vars(threading.current_thread()).get("_starloom_session")
 
 
 def timed_out(seconds: float) -> TimeoutError:
@@ -260,6 +270,20 @@ def partial_overlap(written: str, other: str) -> AccessError:
 
 def host_only_dtype(label: str, array: NDArray[Any]) -> TypeError:
     return TypeError(f"{label} has dtype {array.dtype}, which no accelerator can hold")
+
+
+def host_only_object(label: str, array: NDArray[Any]) -> TypeError:
+    return TypeError(
+        f"{label} can't be put on a device without losing what goes with it, such as a mask or a "
+        "sparse matrix's structure. Pass plain arrays, or add a CPU implementation."
+    )
+
+
+def refused_dtype(label: str, array: NDArray[Any], device: DeviceSetup) -> TypeError:
+    return TypeError(
+        f"{label} has dtype {array.dtype}, and {device.name} has no double precision. "
+        "Use single precision, or add a CPU implementation."
+    )
 
 
 def too_large(name: str, total: int, largest: int, device: DeviceSetup) -> MemoryError:

@@ -36,6 +36,7 @@ class Reduction(Mode):
         super().__init__("Reduce", 4)
         self._operator = operator
         self._identity = identity
+        self._is_sum = operator is np.add and type(identity) is int and identity == 0
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return (

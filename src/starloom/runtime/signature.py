@@ -10,9 +10,10 @@ import numpy as np
 
 from starloom.runtime import _core
 from starloom.runtime.annotations import mode_in
+from starloom.runtime.arguments.code import changes_parameter, is_own_function, is_scalar
 from starloom.runtime.c_types import CType
 from starloom.runtime.data import Data
-from starloom.runtime.modes import Mode, require_mode
+from starloom.runtime.modes import MODES, Mode, require_mode
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args, **kwargs: None)
 _TRACKED = (np.ndarray, Data, _core.Future, list, tuple, dict)
@@ -28,6 +29,7 @@ class Slot(NamedTuple):
     default: object
     c_type: CType | None
     scalar: str | None  # its name, if its value is part of the footprint
+    inferred: bool = False  # the mode follows from the body's code
 
 
 class Outline(NamedTuple):
@@ -67,7 +69,10 @@ class Planner:
         modes: Mapping[str | int, object],
         names: Mapping[str, Any],
         c_types: Mapping[str, CType] | None = None,
+        function: object = None,
     ) -> None:
+        """`function` is the body, if the defaults are its own to change."""
+        self._function = function
         self._name = name
         self._signature = signature
         self._c_types = c_types or {}
@@ -106,6 +111,12 @@ class Planner:
         """For functions of the arguments, which may not repeat the body's defaults."""
         self._passes_defaults = True
 
+    def named_scalars(self) -> tuple[str | int, ...]:
+        return tuple(self._scalars)
+
+    def declared_modes(self) -> dict[str | int, Mode]:
+        return {key: mode for key, mode in self._modes.items() if mode is not None}
+
     def modes_by_position(self) -> dict[int, Mode]:
         modes = [self._modes[key] for key in self._signature.parameters]
         return {position: mode for position, mode in enumerate(modes) if mode is not None}
@@ -139,8 +150,12 @@ class Planner:
                 yield keyword, self._slot(key, mode, bound[key])
             elif parameter.kind is Parameter.POSITIONAL_ONLY:
                 yield None, self._slot(key, mode, -1, parameter.default)
+            elif mode is None and changes_parameter(self._function, key, parameter.default):
+                slot = self._slot(key, MODES["InOut"], -1, parameter.default)
+                yield key, slot._replace(inferred=True)
             elif (
                 self._passes_defaults
+                or (is_own_function(self._function) and not is_scalar(parameter.default))
                 or key in self._scalars
                 or mode is not None
                 or isinstance(parameter.default, _TRACKED)

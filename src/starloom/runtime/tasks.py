@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from types import FrameType, MethodType
@@ -15,6 +15,11 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, overloa
 from starloom.devices.base import KINDS
 from starloom.runtime import _core
 from starloom.runtime._core import Future
+from starloom.runtime.annotations import globals_of
+from starloom.runtime.arguments.code import is_own_function
+from starloom.runtime.arguments.kinds import Kind, Rule
+from starloom.runtime.arguments.origins import note_program
+from starloom.runtime.arguments.registry import register
 from starloom.runtime.modes import Mode
 from starloom.runtime.native_body import NativeBody, is_native, native
 from starloom.runtime.signature import Planner, signature_of
@@ -37,14 +42,16 @@ class Implementation:
     stored: bool  # whether its models outlive the run
     native: NativeBody | None = None
 
-    @functools.cached_property
+    _code: str | None = None
+
+    @property
     def code(self) -> str:
         """What the store knows it by. The store keeps nothing under an empty hash."""
-        if not self.stored:
-            return ""
-        from starloom.models import code_hash  # `import starloom` need not wait for it
+        if self._code is None:  # not cached_property, whose lock a fork may leave held
+            from starloom.models import code_hash  # `import starloom` need not wait for it
 
-        return code_hash(self.source)
+            self._code = code_hash(self.source) if self.stored else ""
+        return self._code
 
 
 class Task(_core.Callable, Generic[R]):
@@ -90,15 +97,16 @@ class Task(_core.Callable, Generic[R]):
             _require_cpu(kinds)
             prototype = body.prototype
             self.name = name or prototype.name or "native"
-            names = ChainMap(dict(local_names), _globals_of(body.source))
+            names = ChainMap(dict(local_names), globals_of(body.source))
             planner = Planner(self.name, body.signature(), modes, names, prototype.parameters)
             super().__init__(self.name, planner, body.address, prototype.returns, body.error)
         else:
             function = _require_plain_function(body)
             functools.update_wrapper(self, function, updated=())
             self.name = name or getattr(function, "__name__", type(function).__name__)
-            names = ChainMap(dict(local_names), _globals_of(function))
-            planner = Planner(self.name, _checked_signature(self.name, function), modes, names)
+            names = ChainMap(dict(local_names), globals_of(function))
+            signature = _checked_signature(self.name, function)
+            planner = Planner(self.name, signature, modes, names, function=function)
             super().__init__(self.name, planner)
         self.flops = flops
         self._planner = planner
@@ -159,7 +167,7 @@ class Task(_core.Callable, Generic[R]):
             free = next(filter(lambda label: label not in taken, itertools.chain([name], labels)))
             added = Implementation(free, kind, source, cost, self._stores_models, compiled)
             self._implementations.append(added)
-            self._implement(KINDS.index(kind), body)
+            self._implement(KINDS.index(kind), _with_self_shown(body))
 
     def options(
         self,
@@ -198,11 +206,83 @@ class Task(_core.Callable, Generic[R]):
     def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        return str(getattr(self, "__qualname__", self.name))
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if another process can import it, and otherwise as its functions."""
+        name, module = getattr(self, "__qualname__", ""), getattr(self, "__module__", "")
+        found: object = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        is_global = isinstance(found, Task) and found._task is self._task
+        if is_global and not _is_pickled_by_value(module):
+            return name if found is self else (_identity, (found,))
+        first, *others = self._implementations
+        options = {
+            "name": self.name,
+            "on": first.kind,
+            "flops": self.flops,
+            "modes": self._planner.declared_modes(),
+            "local_names": {},
+            "footprint": self._planner.named_scalars(),
+            "terms": self._terms,
+            "cost": first.cost,
+            "tolerance": self._tolerance,
+            "repeatable": self._repeatable,
+        }
+        later = [(each.kind, each.native or each.source, each.cost) for each in others]
+        # As state, so that a body may refer to its own task.
+        state = first.native or first.source, options, later
+        return _blank, (), state, None, None, _restore
 
     def __repr__(self) -> str:
         return f"<starloom.Task {self.name}>"
+
+
+def _is_pickled_by_value(module: str) -> bool:
+    """Whether cloudpickle is at work, and sends a plain function of this module as its code."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("starloom.", "pickle")):
+        frame = frame.f_back
+    if not frame or "cloudpickle" not in frame.f_globals.get("__name__", ""):
+        return False
+    by_value = frame.f_globals.get("list_registry_pickle_by_value", set)()
+    return module == "__main__" or any(f"{module}.".startswith(f"{each}.") for each in by_value)
+
+
+def _identity(task: Task[Any]) -> Task[Any]:
+    return task
+
+
+def _blank() -> Task[Any]:
+    return Task.__new__(Task)
+
+
+def _restore(task: Task[Any], state: tuple[Any, dict[str, Any], list[Any]]) -> None:
+    body, options, later = state
+    Task.__init__(task, body, **options)
+    for kind, other, cost in later:
+        task.on(kind, cost=cost)(other)
+
+
+def _copy_with(task: Task[Any], functions: Sequence[object]) -> Task[Any]:
+    """For a body that calls it, and must find its variables as they were at its own call."""
+    copy: Task[Any] = Task.__new__(type(task))
+    _core.Callable.__init__(copy, task, tuple(functions))
+    copy.__dict__ = vars(task)
+    return copy
+
+
+def _functions_of(task: _core.Callable) -> tuple[object, ...]:
+    return task._functions
+
+
+register(_core.Callable, Rule(Kind.CUSTOM, parts=_functions_of, by_reference=True))
+register(Task, Rule(Kind.CUSTOM, parts=_functions_of, rebuild=_copy_with))
+
+
+def _with_self_shown(body: object) -> object:
+    """A callable object as its bound method, whose `self` may have a mode."""
+    call = inspect.getattr_static(type(body), "__call__", None)
+    return MethodType(call, body) if is_own_function(call) and callable(call) else body
 
 
 class _Decorator(Protocol):
@@ -283,6 +363,7 @@ def task(
     share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.
     """
     caller: FrameType = sys._getframe(1)
+    note_program(caller.f_globals.get("__name__"))
     local_names = dict(caller.f_locals) if caller.f_locals is not caller.f_globals else {}
 
     def decorate(function: object) -> Task[Any]:
@@ -368,12 +449,3 @@ def _require_plain_function(body: object) -> Callable[..., Any]:
             "a generator or async function can't be a task: its code would run after the task ended"
         )
     return body
-
-
-def _globals_of(function: object) -> dict[str, Any]:
-    while isinstance(function, functools.partial):
-        function = function.func
-    if not callable(function):
-        return {}
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    return getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})

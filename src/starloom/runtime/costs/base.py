@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from starloom.devices.base import KINDS
 from starloom.models import Estimate, Footprint, Key, Prediction, Summary
 from starloom.runtime import _core
-from starloom.runtime.costs.calls import Call
+from starloom.runtime.costs.calls import Call, Sizes
 from starloom.runtime.setup import NO_LIMIT
 from starloom.runtime.signature import Outline
 from starloom.runtime.tasks import Implementation, Task
@@ -68,13 +68,13 @@ class Costs(ABC):
         self,
         task: Task[Any],
         outline: Outline,
-        values: list[object],
+        sizes: Sizes,
         kinds: int,
         pinned: int,
         by_size_only: bool,
     ) -> int:
         """Called by the extension for a call unlike any before. Returns its profile's number."""
-        call = Call(task, outline, values)
+        call = Call(task, outline, sizes)
         footprint = call.footprint(by_size_only)
         crowded = self._profiles_by_name[task.name] >= self.most_profiles_of_a_name
         if crowded:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,38 +11,34 @@ import numpy as np
 from starloom.models import Footprint
 from starloom.runtime import _core
 from starloom.runtime.data import Data
-from starloom.runtime.foreign import Resident, adopt
+from starloom.runtime.foreign import Resident
 from starloom.runtime.signature import Outline, signature_of
 from starloom.runtime.tasks import Amount, Task
 
 _MOST_SHAPES = 64  # a call with more arrays is known by their total size
-_MAX_NESTING = 100
+
+
+# The arguments as the body gets them, by position and then by keyword; their arrays, of which only
+# the shapes and types may be used; and whether some future has no value yet.
+Sizes = tuple[list[object], list[Any], bool]
 
 
 class Call:
-    """`values` are the arguments as the body gets them: by position, and then by keyword."""
-
-    def __init__(self, task: Task[Any], outline: Outline, values: Sequence[object]) -> None:
+    def __init__(self, task: Task[Any], outline: Outline, sizes: Sizes) -> None:
         self.task = task
         self._outline = outline
-        self._given = values
+        values, self._arrays, self.awaits_a_result = sizes
         self._values = [_stand_in(value) for value in values]
 
     @classmethod
     def of(cls, task: Task[Any], args: Sequence[object], kwargs: dict[str, object]) -> "Call":
         if not isinstance(task, Task):
             raise TypeError(f"expected a task made with sl.task, not {task!r}")
-        plan = task._planner(len(args), tuple(kwargs))
-        given = [*args, *kwargs.values()]
-        values = [slot.default if slot.source < 0 else given[slot.source] for slot in plan.slots]
-        return cls(task, plan.outline, values)
-
-    def awaits_a_result(self) -> bool:
-        """Whether an argument is a future with no value, which may stand for any array."""
-        return any(_lacks_a_value(value, 0) for value in self._given)
+        outline = task._planner(len(args), tuple(kwargs)).outline
+        return cls(task, outline, _core.describe_call(task, tuple(args), kwargs).sizes())
 
     def footprint(self, by_size_only: bool = False) -> Footprint:
-        arrays = tuple(array for value in self._values for array in _arrays_in(value, 0))
+        arrays = tuple((array.shape, _type_name(array.dtype)) for array in self._arrays)
         if by_size_only or len(arrays) > _MOST_SHAPES:
             arrays = Footprint.of_size(Footprint(arrays).size_bytes).arrays
         if by_size_only:
@@ -106,27 +102,5 @@ def _stand_in(value: object) -> object:
     return value
 
 
-def _lacks_a_value(value: object, depth: int) -> bool:
-    if isinstance(value, list | tuple | dict) and depth < _MAX_NESTING:
-        items = list(value.values() if isinstance(value, dict) else value)
-        return any(_lacks_a_value(item, depth + 1) for item in items)
-    if not isinstance(value, _core.Future):
-        return False
-    return not value.done() or value.cancelled() or isinstance(value._outcome, BaseException)
-
-
-def _arrays_in(value: object, depth: int) -> Iterator[tuple[tuple[int, ...], str]]:
-    value = _stand_in(value)
-    if isinstance(value, list | tuple | dict):
-        for item in list(value.values() if isinstance(value, dict) else value):
-            if depth < _MAX_NESTING and not isinstance(item, int | float | str):
-                yield from _arrays_in(item, depth + 1)
-        return
-    if not isinstance(value, np.ndarray):
-        is_foreign = hasattr(type(value), "__dlpack__") or hasattr(type(value), "with_queue")
-        value = adopt(value) if is_foreign else None
-    if isinstance(value, Resident):
-        yield value.footprint.shape, value.footprint.dtype.str
-    elif isinstance(value, np.ndarray):
-        dtype = value.dtype
-        yield value.shape, dtype.str if dtype.kind in "biufcmMSU" else f"|V{dtype.itemsize}"
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.str if dtype.kind in "biufcmMSU" else f"|V{dtype.itemsize}"

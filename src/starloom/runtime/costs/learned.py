@@ -74,7 +74,7 @@ class LearnedCosts(Costs):
         return self._rates[hardware, name]
 
     def predict(self, call: Call, kind: str) -> Prediction | None:
-        if call.awaits_a_result():
+        if call.awaits_a_result:
             return None
         footprint = call.footprint()
         predictions = []

@@ -1,0 +1,116 @@
+#include "bind/captures.hpp"
+
+#include "bind/delivery.hpp"
+#include "bind/holders.hpp"
+
+namespace starloom {
+namespace {
+
+// The fields of `Body::captures`. Variables are flat tuples of a container, a name and a value.
+enum { kFunctions, kVariables, kDefinitions };
+
+nb::handle field(nb::handle captures, int which) { return PyTuple_GET_ITEM(captures.ptr(), which); }
+
+// Where the first that has another value now starts, or -1.
+Py_ssize_t first_changed(nb::handle variables) {
+    PyObject** items = PySequence_Fast_ITEMS(variables.ptr());
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(variables.ptr()); i += 3) {
+        PyObject* value = read_variable(items[i], items[i + 1]);
+        if ((value ? value : unset) != items[i + 2]) return i;
+    }
+    return -1;
+}
+
+void add_bodies(Opener& opener, const Callable& callable, Kinds kinds) {
+    const Body& body = *callable.body;
+    for (size_t i = 0; i < body.functions.size(); ++i) {
+        const bool is_python = !(body.address && i == 0) && kinds >> body.kind_of[i] & 1;
+        const nb::object function = !is_python           ? nb::none()
+                                    : callable.functions ? nb::object(callable.functions[i])
+                                                         : body.functions[i];
+        opener.add_body(function, body.itself);
+    }
+}
+
+bool is_constant(const Node& node) {
+    if (node.kind == Kind::Variable) {
+        const bool is_definition = !node.part_count() || PyCallable_Check(node.part_at(0).ptr()) ||
+                                   PyModule_Check(node.part_at(0).ptr());
+        return !node.is_written() && (is_definition || !node.has(kWatched));
+    }
+    return node.kind == Kind::Function || node.kind == Kind::Namespace ||
+           node.kind == Kind::Handle || node.kind == Kind::Opaque || node.kind == Kind::Local ||
+           (is_holder(node.kind) && !node.is_mutable());
+}
+
+// Null if the bodies reach anything that can change in place.
+nb::object copy_bodies(const Callable& callable) {
+    Description found;
+    Opener opener(found, nullptr, Opener::Purpose::Survey);
+    add_bodies(opener, callable, kAllKinds);
+    opener.finish();
+    if (!std::ranges::all_of(found.nodes, is_constant)) return {};
+    Delivery delivery(found, nullptr, nullptr, nullptr);
+    delivery.prepare();
+
+    nb::list functions, variables, definitions;
+    for (size_t i = 0; i < found.roots.size(); ++i) functions.append(nb::handle(delivery.root(i)));
+    for (const Node& node : found.nodes) {
+        if (node.kind != Kind::Variable) continue;
+        const nb::handle value = node.part_count() ? node.part_at(0) : nb::handle(unset);
+        const bool is_watched =
+            node.has(kWatched) && node.part_count() && !PyModule_Check(value.ptr());
+        for (nb::handle item : {nb::handle(node.object), nb::handle(node.extra), value}) {
+            variables.append(item);
+            if (is_watched) definitions.append(item);
+        }
+    }
+    return nb::make_tuple(nb::tuple(functions), nb::tuple(variables), nb::tuple(definitions));
+}
+
+void add_arguments(Opener& opener, const Call& call) {
+    if (call.stand_ins) opener.substitute(call.stand_ins);
+    for (const Parameter& parameter : call.plan.parameters) {
+        opener.add_argument(call.argument_for(parameter), parameter);
+    }
+}
+
+}  // namespace
+
+void open_whole_call(Opener& opener, const Call& call) {
+    add_arguments(opener, call);
+    add_bodies(opener, call.callable, call.callable.allowed_kinds);
+    opener.finish();
+}
+
+void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_settled) {
+    Body& body = *call.callable.body;
+    add_arguments(opener, call);
+    if (!body.has_state && variables_are_settled && !opener.has_code() &&
+        !call.callable.functions) {
+        job.captures = body.captures;
+        if (!job.captures || body.captured_in != rules_version ||
+            first_changed(field(job.captures, kVariables)) >= 0) {
+            const uint64_t id = body.id;
+            body.captured_in = rules_version;
+            job.captures = copy_bodies(call.callable);
+            body.has_state = !job.captures;
+            if (id == body.id) body.captures = job.captures;
+        }
+    }
+    if (!job.captures) add_bodies(opener, call.callable, call.callable.allowed_kinds);
+    opener.finish();
+}
+
+nb::handle copied_function(const Job& job, int implementation) {
+    return PyTuple_GET_ITEM(field(job.captures, kFunctions).ptr(), implementation);
+}
+
+void verify_definitions(const Job& job) {
+    if (!job.captures) return;
+    const nb::handle definitions = field(job.captures, kDefinitions);
+    if (const Py_ssize_t at = first_changed(definitions); at >= 0)
+        raise(hook("changed_definition")(job.body->name, definitions[at + 1]));
+}
+
+}  // namespace starloom

@@ -1,0 +1,76 @@
+#include "bind/pending_writes.hpp"
+
+namespace starloom {
+
+void PendingWrites::add(Description& description, const Description* counted) {
+    for (Node& node : description.nodes) {
+        if (!node.is_mutable() || !node.parts) continue;
+        const bool is_written = node.is_written();
+        if (!(is_written || node.has(kLate)) || (counted && counted->find(node.key()) >= 0))
+            continue;
+        Holder& holder = holders_[node.key()];
+        if (!holder.parts) holder.parts = nb::borrow(node.parts);
+        ++holder.users;
+        holder.writers += is_written;
+        variables_ += node.kind == Kind::Variable;
+        node.flags |= kCounted;
+    }
+}
+
+void PendingWrites::remove(Description& description) {
+    if (description.is_flat) return;
+    std::vector<nb::object> dropped;  // last, since that may run any code
+    for (Node& node : description.nodes) {
+        if (!node.has(kCounted)) continue;
+        node.flags &= ~kCounted;
+        auto entry = holders_.find(node.key());
+        Holder& holder = entry->second;
+        variables_ -= node.kind == Kind::Variable;
+        if (!(holder.writers -= node.is_written())) dropped.push_back(std::move(holder.parts));
+        if (!--holder.users) holders_.erase(entry);
+    }
+}
+
+void PendingWrites::update(const Node& holder, nb::object parts) {
+    if (auto entry = holders_.find(holder.key()); entry != holders_.end())
+        std::swap(entry->second.parts, parts);
+}
+
+std::pair<bool, bool> PendingWrites::other_users(const Node& holder) const {
+    auto entry = holders_.find(holder.key());
+    if (entry == holders_.end()) return {false, false};
+    return {entry->second.users > 1, entry->second.writers > 1};
+}
+
+template <class Test>
+void PendingWrites::drop_strays(Test&& test) {
+    std::vector<nb::object> dropped;
+    std::erase_if(strays_, [&](auto& entry) {
+        if (!test(entry.second)) return false;
+        dropped.push_back(std::move(const_cast<Stray&>(entry.second).object));
+        return true;
+    });
+}
+
+// A stray is kept alive so that nothing else gets its address, but only while others keep it too.
+void PendingWrites::add_stray(const Node& node, Stray stray) {
+    for (PyObject* object : {owner_of(node), node.object}) {
+        const uint64_t lent_until = object == node.object ? stray.lent_until : 0;
+        if (object != owner_of(node) && !lent_until) continue;
+        Stray& known = strays_[object];
+        known.object = nb::borrow(object);
+        known.may_be_written |= stray.may_be_written;
+        known.lent_until = std::max(known.lent_until, lent_until);
+        known.known_from = stray.known_from;
+    }
+    weight_ += 1 + (node.kind == Kind::Array ? PyArray_NBYTES(node.array()) >> 10 : 0);
+    if (weight_ < strays_.size() / 2) return;
+    weight_ = 0;
+    drop_strays([](const Stray& old) { return Py_REFCNT(old.object.ptr()) == 1; });
+}
+
+void PendingWrites::forget_strays(uint64_t sequence) {
+    if (has_strays()) drop_strays([&](const Stray& old) { return old.known_from <= sequence; });
+}
+
+}  // namespace starloom

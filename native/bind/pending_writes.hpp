@@ -1,0 +1,70 @@
+// What unfinished tasks may do to the lists, objects and variables that they write.
+//
+// A call on such a holder is ordered by what that held last, and opened again when it starts. So if
+// a body puts something new into it, the calls that are waiting will touch that unannounced. It is
+// then a *stray*, and a later call that reaches it in another way first waits for all of them.
+#pragma once
+
+#include <unordered_map>
+
+#include "bind/description.hpp"
+
+namespace starloom {
+
+class PendingWrites {
+  public:
+    struct Stray {
+        nb::object object;
+        bool may_be_written;
+        uint64_t lent_until;  // tasks before this one may only read it
+        uint64_t known_from;  // the first task that was opened with it in place
+    };
+
+    // Null unless an unfinished task writes it.
+    nb::object last_parts(const void* key) const {
+        auto entry = holders_.empty() ? holders_.end() : holders_.find(key);
+        return entry != holders_.end() && entry->second.writers ? entry->second.parts
+                                                                : nb::object();
+    }
+    bool has_variables() const { return variables_; }
+
+    // Counts the holders that a task writes or will read late, except those of `counted`.
+    void add(Description& description, const Description* counted = nullptr);
+    void remove(Description& description);
+    void update(const Node& holder, nb::object parts);
+    // For a holder of a running task: whether other unfinished tasks use it, and write it.
+    std::pair<bool, bool> other_users(const Node& holder) const;
+
+    bool has_strays() const { return !strays_.empty(); }
+    void add_stray(const Node& node, Stray stray);
+    bool is_stray(const Node& node) const {
+        auto stray = strays_.find(owner_of(node));
+        return stray != strays_.end() && (stray->second.may_be_written || node.is_written());
+    }
+    bool is_lent(const Node& node, uint64_t sequence) const {
+        auto stray = strays_.empty() ? strays_.end() : strays_.find(node.object);
+        return stray != strays_.end() && sequence < stray->second.lent_until;
+    }
+    // Once all tasks before this one have finished.
+    void forget_strays(uint64_t sequence);
+
+  private:
+    struct Holder {
+        nb::object parts;
+        int writers = 0;
+        int users = 0;
+    };
+
+    static PyObject* owner_of(const Node& node) {
+        return node.kind == Kind::Array ? owner_of_memory(node.array()).ptr() : node.object;
+    }
+    template <class Test>
+    void drop_strays(Test&& test);
+
+    std::unordered_map<const void*, Holder> holders_;
+    int variables_ = 0;
+    std::unordered_map<PyObject*, Stray> strays_;
+    size_t weight_ = 0;  // of the strays that were added since the last sweep
+};
+
+}  // namespace starloom

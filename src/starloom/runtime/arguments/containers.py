@@ -1,0 +1,87 @@
+"""Sets, deques, views of dicts, and subclasses of the built-in containers."""
+
+import gc
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Sequence
+from types import MappingProxyType
+from typing import Any
+
+from starloom.runtime.arguments.kinds import Kind, Rule
+from starloom.runtime.arguments.objects import attributes, flat, paired, set_attributes
+from starloom.runtime.arguments.registry import register
+
+_VIEWS = {"keys": type({}.keys()), "values": type({}.values()), "items": type({}.items())}
+
+
+def _parts(base: Any, value: Any) -> tuple[Any, ...]:
+    """The items, then each attribute's name and value, then how many attributes there are."""
+    items = list(base.items(value) if issubclass(base, dict) else base.__iter__(value))
+    if issubclass(base, dict):
+        items = [part for pair in items for part in pair]
+    named = attributes(value)
+    return (*items, *flat(named), len(named))
+
+
+def _split(parts: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    end = len(parts) - 1 - 2 * parts[-1]
+    return parts[:end], paired(parts[end:-1])
+
+
+def _immutable(base: Any) -> Rule:
+    def rebuild(original: Any, parts: Sequence[Any]) -> Any:
+        items, named = _split(parts)
+        made = base.__new__(type(original), items)
+        set_attributes(made, named)
+        return made
+
+    return Rule(Kind.CUSTOM, lambda value: _parts(base, value), rebuild, is_container=True)
+
+
+def _mutable(base: Any) -> Rule:
+    """It calls the base's methods alone, so nothing that a subclass adds to them happens twice."""
+
+    def blank(original: Any) -> Any:
+        made = base.__new__(type(original))
+        if base is deque:
+            deque.__init__(made, (), original.maxlen)
+        elif base is defaultdict:
+            made.default_factory = original.default_factory
+        return made
+
+    def assign(target: Any, parts: Sequence[Any]) -> None:
+        items, named = _split(parts)
+        set_attributes(target, named)
+        base.clear(target)
+        if issubclass(base, dict):
+            for key, value in zip(items[::2], items[1::2], strict=True):
+                base.__setitem__(target, key, value)
+        else:
+            (set.update if base is set else base.extend)(target, items)
+
+    return Rule(
+        Kind.CUSTOM,
+        lambda value: _parts(base, value),
+        blank=blank,
+        assign=assign,
+        is_mutable=True,
+        is_container=True,
+    )
+
+
+def _mapping_behind(view: object) -> list[object]:
+    return [each for each in gc.get_referents(view) if not isinstance(each, type)][:1]
+
+
+def _view_of(original: Any, parts: Sequence[Any]) -> Any:
+    if isinstance(original, MappingProxyType):
+        return MappingProxyType(parts[0])
+    name = next(name for name, kind in _VIEWS.items() if isinstance(original, kind))
+    return getattr(parts[0], name)()
+
+
+for _base in (tuple, frozenset):
+    register(_base, _immutable(_base))
+for _holder in (list, dict, set, deque, OrderedDict, defaultdict):
+    register(_holder, _mutable(_holder))
+for _view in (*_VIEWS.values(), MappingProxyType):
+    register(_view, Rule(Kind.CUSTOM, _mapping_behind, _view_of, is_container=True))

@@ -1,0 +1,56 @@
+"""The methods and class attributes that some code may use."""
+
+from types import FunctionType
+from typing import Any
+
+from starloom.runtime import _core
+from starloom.runtime.arguments.code import Study, Use
+from starloom.runtime.arguments.origins import is_own_class
+
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_SELDOM_CALLED = frozenset(
+    [
+        "__annotate_func__",
+        "__del__",
+        "__delattr__",
+        "__eq__",
+        "__getstate__",
+        "__hash__",
+        "__init_subclass__",
+        "__reduce__",
+        "__reduce_ex__",
+        "__replace__",
+        "__repr__",
+        "__setattr__",
+        "__setstate__",
+        "__str__",
+    ]
+)
+
+
+def members(kind: type, code: Study | None, is_class: bool) -> tuple[tuple[str, bool], ...]:
+    """Each name, and whether the code changes its value. With no code: those that operators call.
+
+    `is_class` says that the class itself was reached, and so may be called.
+    """
+    found: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        found |= vars(base) if is_own_class(base) else {}
+    if code is None:
+        names = [n for n, v in found.items() if n[:2] == "__" and isinstance(v, FunctionType)]
+        skipped = _SELDOM_CALLED.union(() if is_class else _CONSTRUCTORS)
+        return tuple((name, False) for name in names if name not in skipped)
+    uses = [*code.uses, *code.parameters.values()]
+    return tuple(
+        (name, any(_changes(use.attributes.get(name), found[name]) for use in uses))
+        for name in sorted(code.mentions & found.keys())
+    )
+
+
+def _changes(use: Use | None, value: object) -> bool:
+    return use is not None and not hasattr(value, "__get__") and use.changes(value)
+
+
+def attributes_of_function(value: object) -> dict[str, Any] | None:
+    is_function = isinstance(value, FunctionType | _core.Callable)
+    return getattr(value, "__dict__", None) if is_function else None
