@@ -159,6 +159,7 @@ void bind_session(nb::module_& module) {
             return session ? nb::borrow(session->object()) : nb::none();
         },
         locked);
+    module.def("session_for_new_thread", Session::for_new_thread, locked);
     module.def("in_task", in_task, locked);
     module.def("disown", [](nb::handle value) { disown_value(value); }, "value"_a.none(), locked);
     module.def("call_as", [](int kind, nb::callable function) {

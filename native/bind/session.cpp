@@ -1,6 +1,5 @@
 #include "bind/session.hpp"
 
-#include "bind/body_threads.hpp"
 #include "bind/claims.hpp"
 #include "bind/delivery.hpp"
 #include "bind/holders.hpp"
@@ -14,6 +13,8 @@ namespace {
 
 // Oldest first. Each holds a reference to its own Python object while it is here.
 std::vector<Session*>& open_sessions = *new std::vector<Session*>;
+
+bool has_marked_threads = false;
 
 bool has_changed(const Description& description) {
     return std::ranges::any_of(description.nodes, [](const Node& node) {
@@ -61,7 +62,7 @@ Session::Session(nb::handle setup)
         simulator_->attach(*executor_, *this);
         return;
     }
-    watch_thread_starts();
+    hook("watch_thread_starts")();
     limit_library_threads(modules_seen_.back());
     WithoutGil unlocked;
     executor_->start();
@@ -105,14 +106,18 @@ Session* Session::active() {
 }
 
 Session* Session::that_started_this_thread() {
-    PyObject* object = served_ ? nullptr : session_that_started_thread();
-    Session* session = object ? nb::inst_ptr<Session>(object) : nullptr;
+    thread_local PyObject* mark = nullptr;  // the thread's own object keeps it alive
+    if (served_ || !has_marked_threads) return nullptr;
+    if (!mark) mark = hook("mark_of_this_thread")().ptr();
+    Session* session = mark == Py_None ? nullptr : nb::inst_ptr<Session>(mark);
     return session && !session->closed_ && !session->inherited() ? session : nullptr;
 }
 
-nb::handle Session::of_running_body() {
+nb::object Session::for_new_thread() {
     const Session* session = served_ ? served_ : that_started_this_thread();
-    return session && in_task() ? session->self_ : nb::handle();
+    if (!session || !in_task()) return nb::none();
+    has_marked_threads = true;
+    return nb::borrow(session->self_);
 }
 
 Executor& Session::usable_executor() {

@@ -60,10 +60,11 @@ class Session final : public Host {
     bool closed() const { return closed_; }
     bool interrupted_twice() const { return interrupted_twice_; }
     bool runs_this_thread() const { return served_ == this || that_started_this_thread() == this; }
-    // The open session in one of whose bodies this thread was started; see body_threads.hpp.
+    // The open session in one of whose bodies this thread was started; see
+    // starloom.runtime.body_threads.
     static Session* that_started_this_thread();
-    // The Python object of the session whose body this thread is in, or null.
-    static nb::handle of_running_body();
+    // The Python object of the session whose body this thread is in, or None.
+    static nb::object for_new_thread();
     // For one that is not shared. It rests as no thread's, and then becomes this thread's.
     void set_resting(bool resting);
     bool opened_by_this_thread() const {

@@ -2,7 +2,6 @@
 
 import copy
 import reprlib
-import threading
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from types import CodeType
@@ -30,6 +29,8 @@ from starloom.runtime.arguments.names import name_of as name_of
 from starloom.runtime.arguments.objects import slots_of as slots_of
 from starloom.runtime.arguments.rules import rule_of_namespace as rule_of_namespace
 from starloom.runtime.arguments.rules import rule_of_type as rule_of_type
+from starloom.runtime.body_threads import mark_of_this_thread as mark_of_this_thread
+from starloom.runtime.body_threads import watch_thread_starts as watch_thread_starts
 from starloom.runtime.errors import (
     AccessError,
     DataLostError,
@@ -141,15 +142,6 @@ def overlapping_copy(label: str, other: str) -> AccessError:
 
 def run_pending_work() -> None:
     """CPython attends to a thread's pending work when that enters any function."""
-
-
-def mark_thread(thread: object, session: _core.Session) -> None:
-    if isinstance(thread, threading.Thread):
-        vars(thread)["_starloom_session"] = session
-
-
-def mark_of_this_thread() -> object:
-    return vars(threading.current_thread()).get("_starloom_session")
 
 
 def timed_out(seconds: float) -> TimeoutError:

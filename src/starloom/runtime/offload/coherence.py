@@ -95,7 +95,7 @@ class Coherence:
         self._forget_spent()
         data = [self._datum(want[0], want[1]) for want in wanted]
         read = {datum for datum, want in zip(data, wanted, strict=True) if want[2]}
-        fresh = {datum for datum, want in zip(data, wanted, strict=True) if any(want[4:])}
+        fresh = {datum for datum, want in zip(data, wanted, strict=True) if want[4]}
         placed: dict[Datum, Replica] = {}
         for datum in data:
             datum.users += 1
@@ -190,7 +190,7 @@ class Coherence:
     # The host side.
 
     @shielded
-    def fetch(self, array: NDArray[Any], reads: bool, writes: bool, fresh: bool = False) -> None:
+    def fetch(self, array: NDArray[Any], reads: bool, writes: bool, fresh: bool) -> None:
         """Let a CPU task or `acquire` use the array. The flags are those of `Wanted`."""
         if writes:
             key = None if reads else _core.view_key(array)
