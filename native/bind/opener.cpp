@@ -95,7 +95,7 @@ int Opener::reach(PyObject* object, int parent, int part) {
 
     if (PyCFunction_Check(object)) {
         PyObject* self = PyCFunction_GET_SELF(object);
-        if (!self || PyModule_Check(self)) return -1;
+        if (!self || PyModule_Check(self) || as_future(self)) return -1;
     }
     const bool is_namespace = PyType_Check(object) || PyModule_Check(object);
     if (is_namespace && !opens_code()) return -1;

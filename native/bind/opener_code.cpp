@@ -107,7 +107,9 @@ void Opener::link_value(int variable) {
 }
 
 void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t flags) {
-    const int variable = add_variable(from, container, use.name, flags, use.rebinds);
+    // Modules and classes are made to be shared, so of their attributes only arrays are ordered.
+    const bool is_shared = into_.nodes[from].kind == Kind::Namespace;
+    const int variable = add_variable(from, container, use.name, flags, use.rebinds && !is_shared);
     const size_t edge = into_.edges.size() - 1;
     if (!into_.nodes[variable].part_count()) return;
     const nb::handle value = into_.nodes[variable].part_at(0);
@@ -117,7 +119,7 @@ void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t fla
     link_value(variable);
     if (into_.nodes[variable].last_edge < 0) return;
     if (verdict(use, rule_of_type(Py_TYPE(value.ptr())), "changes", value).is(Py_True))
-        into_.edges[edge].flags |= kChanges;
+        into_.edges[edge].flags |= is_shared && !as_array(value) ? kPinned : kChanges;
     // A function or task that keeps data in attributes of its own.
     if (use.attributes.empty() || !PyCallable_Check(value.ptr())) return;
     const nb::object attributes = hook("attributes_of_function")(value);
@@ -143,7 +145,9 @@ void Opener::add_attributes(int from, int variable, nb::handle space, const Use&
         PyObject* value = read_variable(container, attribute.name.ptr());
         escapes |= attribute.rebinds || !value ||
                    (is_class && Py_TYPE(value)->tp_descr_get && !PyFunction_Check(value));
+        const size_t edge = into_.edges.size();
         add_use(node, container, attribute, 0);
+        escapes |= into_.edges[edge].flags & kPinned;
     }
     if (escapes) add_capture(from, space.ptr(), kPinned);
     // It may have passed its routes on already.
@@ -179,7 +183,10 @@ void Opener::add_members() {
                     cache[code] = members;
                 }
                 for (nb::handle member : members) {
-                    const uint32_t flags = kPinned | (member[1].is(Py_True) ? +kChanges : 0);
+                    PyObject* value = read_variable(known.type.ptr(), member[0].ptr());
+                    const bool is_array = value && as_array(value);
+                    const uint32_t flags =
+                        kPinned | (member[1].is(Py_True) && is_array ? +kChanges : 0);
                     const int variable =
                         add_variable(known.node, known.type.ptr(), member[0], flags, false);
                     const Route route = route_from(into_.nodes[known.node], into_.edges.back());

@@ -41,6 +41,12 @@ nb::object rewrite(const Description& description, Replace&& replace) {
     return root.node >= 0 && changed[root.node] ? changed[root.node] : nb::borrow(root.object);
 }
 
+// An argument that is only a way to pass several arrays.
+bool is_container_of_data(const Node& node) {
+    return node.has(kDirect) && !node.is_written() && node.last_edge >= 0 &&
+           (!node.rule() || node.rule()->is_container);
+}
+
 void disown_all(const Description& description) {
     if (!kMakersFreeObjects) return;
     for (const Node& node : description.nodes) disown_array(node.object);
@@ -92,16 +98,17 @@ nb::object Results::bring_home(nb::handle object) {
 }
 
 nb::object Results::detach(nb::handle result, bool keeps_copies) {
-    if (PyArray_CheckExact(result.ptr()) && !PyDataType_REFCHK(PyArray_DESCR(as_array(result))))
-        return detach_array(as_array(result));
     const Description& call = delivery_.description;
+    if (call.is_flat && PyArray_CheckExact(result.ptr()) &&
+        !PyDataType_REFCHK(PyArray_DESCR(as_array(result))))
+        return detach_array(as_array(result));
     Description found;
     Originals originals;
     open(found, result, originals, [&](const Node& node, int index) {
         const bool is_copy = delivery_.given(index) != node.object;
-        return node.array() || node.kind == Kind::Text ||
-               (node.rule() && node.rule()->wraps_array) ||
-               (keeps_copies && is_copy && is_holder(node.kind));
+        if (node.array()) return node.has(kArgument) || node.kind == Kind::Resident || keeps_copies;
+        return node.kind == Kind::Text || (node.rule() && node.rule()->wraps_array) ||
+               (is_copy && is_holder(node.kind) && (keeps_copies || is_container_of_data(node)));
     });
     bytes += found.plain_bytes;
     disown_all(found);
@@ -116,7 +123,8 @@ nb::object Results::detach(nb::handle result, bool keeps_copies) {
         if (node.kind != Kind::Known) return {};
         const Node& original = call.nodes[originals.find(node.object)];
         if (original.kind == Kind::Opaque) return {};
-        has_aliases |= is_holder(original.kind) || original.kind == Kind::Generator;
+        has_aliases |=
+            original.array() || is_holder(original.kind) || original.kind == Kind::Generator;
         return nb::borrow(original.object);
     });
 }

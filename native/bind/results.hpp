@@ -28,7 +28,7 @@ class Results {
     explicit Results(const Delivery& delivery) : delivery_(delivery) {}
 
     // Makes a result new data: it copies any array that shares memory with the call's, or is on a
-    // device. A holder of the call comes back as itself, unless it was a copy and `keeps_copies`.
+    // device. A holder or captured array of the call comes back as itself, unless `keeps_copies`.
     nb::object detach(nb::handle result, bool keeps_copies);
     // Puts a change into the program's holder. Returns its parts, and adds the new ones to `added`.
     nb::object write_back(const Delivery::Change& change, nb::list added);

@@ -96,16 +96,16 @@ def test_a_failure_after_launch_reaches_the_task_and_stops_dependants(kind, faul
     x, y = counting(4), counting(4)
     with runtime_with(kind) as rt:
         device = faulty(rt)
-        update.options(on=kind)(y, x, 1, 0).result()
+        update.options(on=kind)(y, x, 1, 0).exception()
         device.released.clear()
         failed = bump.options(on=kind)(x)
         stopped = [bump.options(on=kind)(x), total(x[1:]), call.options(after=failed)(int)]
         assert stays_pending(failed)
         device.broken = True
         device.released.set()
-        assert all(isinstance(future.exception(), sl.DependencyError) for future in stopped)
         with pytest.raises(sl.DeviceError, match=r"(?s)fell off the bus.*task bump.*no valid copy"):
             rt.wait()
+        assert all(isinstance(future.exception(), sl.DependencyError) for future in stopped)
         device.broken = False
         overwrite.options(on=kind)(y[:1], x, 0, 7)
     assert list(x) == [7] * 4
@@ -126,7 +126,7 @@ def test_data_whose_only_copy_is_lost_is_reported(kind, faulty, read):
     x = counting(8)
     with runtime_with(kind) as rt:
         device = faulty(rt)
-        bump.options(on=kind)(x).result()
+        bump.options(on=kind)(x).exception()
         device.broken = True
         with pytest.raises((sl.DataLostError, sl.DeviceError), match="fell off the bus"):
             read(rt, x)

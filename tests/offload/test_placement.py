@@ -6,6 +6,7 @@ from device_tasks import EVERYWHERE, bump, counting, identity, overwrite, runtim
 from support import PATIENCE_S, Gate, call, stays_pending
 
 import starloom as sl
+from starloom.devices import discovery
 
 
 @sl.task(on=EVERYWHERE)
@@ -51,7 +52,8 @@ def test_cpu_and_device_work_at_the_same_time(kind):
 
 def test_priorities_hold_across_cpu_only_and_shared_tasks(kind):
     order, release = [], threading.Event()
-    record = sl.task(lambda k: order.append(k), on=EVERYWHERE)
+    append = sl.opaque(order.append)
+    record = sl.task(lambda k: append(k), on=EVERYWHERE)
     with runtime_with(kind):
         sl.task(lambda: release.wait(PATIENCE_S), on=kind)()
         with Gate():
@@ -133,3 +135,15 @@ def test_a_cpu_task_may_wait_for_a_device_task(kind):
             waiter = call(bump.options(on=kind)(x).result)
             assert stays_pending(waiter)
         assert waiter.result() is None
+
+
+def test_a_device_gets_no_array_of_a_type_that_it_lacks(kind, monkeypatch):
+    monkeypatch.setattr(discovery.find(kind)[0], "refused_dtypes", "dD")
+    a = np.ones((64, 64))
+    with runtime_with(kind) as rt:
+        assert {library(a.copy()).result() for _ in range(12)} == {"numpy"}
+        with pytest.raises(TypeError, match="float64"):
+            library.options(on=kind)(a)
+        assert np.array_equal(sl.linalg.matmul(a, a), a @ a)
+        assert rt.stats().bytes_moved == 0
+        assert library.options(on=kind)(a.astype(np.float32)).result() != "numpy"

@@ -222,11 +222,10 @@ def test_a_change_to_a_copied_container_is_not_lost_silently(anywhere, array):
         call(list.append, [array], 1).result()
 
 
-def test_a_container_that_contains_itself_is_refused(anywhere):
+def test_a_container_may_contain_itself(anywhere):
     loop = []
     loop += [loop, loop]
-    with pytest.raises(ValueError, match="contains itself"):
-        call(len, loop)
+    assert call(lambda box: box[1] is box and len(box), loop).result() == 2
     assert call(lambda: loop).result() is loop
 
 
@@ -242,12 +241,13 @@ def test_a_returned_view_of_an_argument_is_copied(anywhere):
     assert head.result().flags.writeable
 
 
-def test_an_element_of_a_structured_array_is_read_at_the_call(rt):
+def test_an_element_of_a_structured_array_is_ordered_as_the_view_that_it_is(rt):
     records = np.zeros(2, "i4,i4")
-    with Gate(x := np.zeros(1)):
-        first = call(lambda record, _: record["f0"], records[0], x)
-        fill(records["f0"], 7).result()
-    assert first.result() == 0
+    with Gate(records):
+        fill(records["f0"], 7)
+        first = call(lambda record: int(record["f0"]), records[0])
+        fill(records["f0"], 8)
+    assert first.result() == 7
 
 
 def test_a_task_sees_the_context_of_its_call(rt):

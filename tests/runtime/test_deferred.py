@@ -42,9 +42,9 @@ def test_a_ticket_can_fail_its_task(rt, within_body):
     reader = total(x)
     if not within_body:
         tickets.get()[0].finish(OSError("lost"))
-    assert isinstance(reader.exception(), sl.DependencyError)
     with pytest.raises(OSError, match="lost"):
         rt.wait()
+    assert isinstance(reader.exception(), sl.DependencyError)
 
 
 def test_an_idle_worker_polls_while_a_task_is_deferred(rt):

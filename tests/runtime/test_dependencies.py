@@ -107,18 +107,18 @@ def test_commuting_updates_run_in_any_order_one_at_a_time(rt):
 
 def test_reductions_run_together_on_private_copies(rt):
     barrier, x = threading.Barrier(2), np.full(3, 10.0)
+    target = sl.opaque(x)
 
     @sl.task
     def contribute(accumulator: sl.Reduce, value):
-        assert not np.shares_memory(accumulator, x)
+        assert not np.shares_memory(accumulator, target)
         accumulator += value
         barrier.wait(PATIENCE_S)
-        return accumulator.ctypes.data
 
     with Gate(x):
-        copies = [contribute(x, value) for value in range(100)]
+        for value in range(100):
+            contribute(x, value)
     assert total(x[:1]).result() == 10 + sum(range(100))
-    assert len({copy.result() for copy in copies}) == 2
 
 
 def test_reductions_with_different_operators_keep_their_order(anywhere):
@@ -154,7 +154,7 @@ def test_reduce_into_a_future_and_into_lists(rt):
     assert total(x).result() == total(made).result() == 100
 
 
-def test_objects_are_tracked_by_identity_only_with_a_mode(rt):
+def test_any_object_is_tracked_by_identity_unless_it_is_opaque(rt):
     @sl.task
     def read(thing: sl.In):
         return thing
@@ -162,7 +162,8 @@ def test_objects_are_tracked_by_identity_only_with_a_mode(rt):
     thing = object()
     with Gate(thing):
         assert stays_pending(read(thing))
-        assert call(id, thing).result(PATIENCE_S) == id(thing)
+        assert stays_pending(call(id, thing))
+        assert call(id, sl.opaque(thing)).result(PATIENCE_S) == id(thing)
 
 
 @pytest.mark.parametrize("scheduler", [name for name in SCHEDULERS if name != "dmda"])
@@ -170,7 +171,7 @@ def test_higher_priority_goes_first(scheduler):
     order = []
     with sl.Runtime(1, scheduler=scheduler), Gate():
         for index, priority in enumerate([0, 5, -1, 5, 2]):
-            call.options(priority=priority)(order.append, index)
+            call.options(priority=priority)(sl.opaque(order.append), index)
     assert order == [1, 3, 4, 0, 2]
 
 

@@ -67,10 +67,16 @@ def test_failures_are_raised_in_submission_order_unless_seen(rt):
     rt.wait()
 
 
-def test_seeing_a_dependency_error_is_not_seeing_the_failure(rt):
-    assert skipped(total(fail()))
-    with pytest.raises(ValueError, match="planted"):
+def test_a_failure_is_seen_as_the_cause_of_a_dependency_error(rt):
+    x = np.zeros(1)
+    assert skipped(total(total(fail())))
+    fail(x)
+    with pytest.raises(sl.DependencyError), rt.acquire(x):
+        pass
+    fail(error=KeyError("unseen"))
+    with pytest.raises(KeyError, match="unseen"):
         rt.drain()
+    rt.wait()
 
 
 def test_wait_hands_data_back_and_drain_does_not(rt):
@@ -106,9 +112,10 @@ def test_a_failed_update_spoils_its_group(rt, mode):
     with Gate(x):
         for divisor in (1, 0, 1, 1):
             update(x, divisor)
-    assert skipped(total(x))
+    reader = total(x)
     with pytest.raises(ZeroDivisionError):
         rt.wait()
+    assert skipped(reader)
     fill(x, 0)
     update(x, 1)
     assert total(x).result() == 1
@@ -117,9 +124,10 @@ def test_a_failed_update_spoils_its_group(rt, mode):
 def test_a_failing_reduction_operator_fails_a_task(rt):
     update = sl.task(lambda x: None, modes={"x": sl.reduction(lambda a, b: 1 / 0, 0)})
     update(x := np.zeros(1))
-    assert skipped(total(x))
+    reader = total(x)
     with pytest.raises(ZeroDivisionError):
         rt.wait()
+    assert skipped(reader)
 
 
 def test_a_failed_update_of_a_result_is_not_returned(rt):

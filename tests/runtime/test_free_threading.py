@@ -72,7 +72,8 @@ def test_bodies_a_callback_and_the_submitter_all_run_at_once():
     with sl.Runtime(2, 0, 0):
         with Gate() as gate:
             gate.future.add_done_callback(meeting.attend)
-        futures = [call(meeting.attend), call(lambda: call(meeting.attend).result())]
+        attend = sl.opaque(meeting.attend)
+        futures = [call(attend), call(lambda: call(sl.opaque(attend)).result())]
         assert eventually(lambda: len(meeting._arrived) == 3)
         assert not any(future.done() for future in futures)
         meeting.attend()
@@ -81,9 +82,9 @@ def test_bodies_a_callback_and_the_submitter_all_run_at_once():
 
 def test_inline_bodies_run_at_once():
     meeting = Meeting(2)
-    other = threading.Thread(target=call, args=(meeting.attend,))
+    other = threading.Thread(target=call, args=(sl.opaque(meeting.attend),))
     other.start()
-    assert call(meeting.attend).result()
+    assert call(sl.opaque(meeting.attend)).result()
     other.join()
 
 
@@ -92,7 +93,7 @@ def test_an_operator_of_a_reduction_holds_no_other_task_up(rt):
     mode = sl.reduction(lambda a, b: meeting.attend() and a + b, 0)
     sl.task(lambda x: x.fill(5), modes={0: mode})(x)
     assert eventually(lambda: meeting._arrived)
-    assert call(meeting.attend).result()
+    assert call(sl.opaque(meeting.attend)).result()
     rt.wait()
     assert x == 5
 
@@ -133,7 +134,7 @@ def test_what_a_task_drops_is_freed_while_its_maker_waits_for_tasks(rt):
         del holder.held
         return freed.wait(PATIENCE_S)
 
-    assert call(drop).result()
+    assert call(sl.opaque(drop)).result()
 
 
 @pytest.mark.parametrize(

@@ -162,16 +162,16 @@ def test_closing_gives_back_the_memory_that_workers_have_freed():
         def resident():
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-        def work():
+        def work(shared):
             together.wait()
-            kept.append(np.full(2**15, 7))
+            shared.append(np.full(2**15, 7))
             for _ in range(2):  # glibc keeps a block once it has seen one of that size freed
                 np.ones(3 << 20)
 
         together, kept, before = threading.Barrier(4), [], resident()
         with sl.Runtime(4, 0, 0):
             for _ in range(4):
-                call(work)
+                call(work, sl.opaque(kept))
         assert len(kept) == 4 and all((array == 7).all() for array in kept)
         print(resident() - before)
     """)

@@ -91,12 +91,12 @@ def test_a_task_cannot_wait_for_its_own_runtime(rt, method):
 def test_a_task_waiting_for_one_that_cannot_start_raises(cpus, shares_data):
     @sl.task
     def waiter(x: sl.InOut, later):
-        return later()[0].result()
+        return later[0].result()
 
     x, box = np.zeros(1), []
     with sl.Runtime(cpus):
         with Gate(x):
-            stuck = waiter(x, lambda: box)
+            stuck = waiter(x, sl.opaque(box))
             box.append(total(x) if shares_data else call.options(priority=-1)(int))
         assert isinstance(stuck.exception(), sl.DeadlockError)
 

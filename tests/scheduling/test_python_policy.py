@@ -36,7 +36,7 @@ def test_a_policy_orders_a_workers_queue():
     order, latest_first = [], Choosing(lambda task, workers: (workers[0], task.id))
     with sl.Runtime(1, 0, 0, latest_first), Gate():
         for index in range(4):
-            call(order.append, index)
+            call(sl.opaque(order.append), index)
     assert order == [3, 2, 1, 0]
 
 
@@ -87,10 +87,11 @@ def test_a_policys_mistake_fails_that_task_alone(choose, error, message):
     x = np.zeros(3)
     with sl.Runtime(2, 0, 0, Choosing(place)) as rt:
         add(x, 1)
-        assert isinstance(total(x).exception(), sl.DependencyError)
+        reader = total(x)
         assert call(int).result() == 0
         with pytest.raises(error, match=message):
             rt.wait()
+        assert isinstance(reader.exception(), sl.DependencyError)
 
 
 @pytest.mark.parametrize("scheduler", [object(), Choosing, "heft"])
@@ -102,7 +103,8 @@ def test_what_is_no_scheduler_is_refused(scheduler):
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_no_task_is_kept_for_a_worker_that_waits_for_it(scheduler):
     later, submitted = [], threading.Event()
-    waits = sl.task(lambda: submitted.wait() and [future.result() for future in later], cost=1e-3)
+    shared = sl.opaque(later)
+    waits = sl.task(lambda: submitted.wait() and [future.result() for future in shared], cost=1e-3)
     quick = sl.task(lambda index: index, cost=1e-3)
     with sl.Runtime(2, 0, 0, scheduler):
         waiter = waits()

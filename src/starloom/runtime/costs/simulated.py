@@ -6,7 +6,7 @@ from typing import Any, cast
 from starloom.devices.base import KINDS
 from starloom.models import Estimate, Footprint, Key, Prediction, Store, cpu_hardware
 from starloom.runtime.costs.base import ALL_KINDS, Costs, Hardware, Way, from_cost_function
-from starloom.runtime.costs.calls import Call
+from starloom.runtime.costs.calls import Call, Sizes
 from starloom.runtime.costs.flop_rates import FlopRates
 from starloom.runtime.signature import Outline
 from starloom.runtime.tasks import Implementation, Task
@@ -50,14 +50,14 @@ class SimulatedCosts(Costs):
         self,
         task: Task[Any],
         outline: Outline,
-        values: list[object],
+        sizes: Sizes,
         kinds: int,
         pinned: int,
         by_size_only: bool,
     ) -> int:
         if not isinstance(task, StandIn):
-            return super().describe(task, outline, values, kinds, pinned, by_size_only)
-        known = task.calls[cast(int, values[0])]
+            return super().describe(task, outline, sizes, kinds, pinned, by_size_only)
+        known = task.calls[cast(int, sizes[0][0])]
         if known not in self._profiles:
             self.knows_joules &= all(way.joules is not None for way in known.ways)
             self._profiles[known] = self._add_profile(

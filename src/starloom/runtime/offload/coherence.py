@@ -26,7 +26,7 @@ from starloom.runtime.offload.transfers import Transfers
 # A view's key, the view, whether it is read, whether it is written, and whether it is fresh.
 # A view that is not read still needs its values, since the body may leave some of them as they
 # are; but their loss is no error. A fresh view has never been written, so it has none.
-Wanted = tuple[object, NDArray[Any], bool, bool] | tuple[object, NDArray[Any], bool, bool, bool]
+Wanted = tuple[object, NDArray[Any], bool, bool, bool]
 
 
 class Coherence:
