@@ -21,6 +21,7 @@ def kind(request):
 
 def on_both(kind, ran, cpu_s, device_s):
     """A device's events also cover the time that a body takes to enqueue its work."""
+    ran, cpu_s, device_s = map(sl.opaque, (ran, cpu_s, device_s))
 
     @sl.task
     def work(x: sl.InOut):

@@ -12,7 +12,7 @@ from starloom.runtime.arguments import generators
 from starloom.runtime.arguments.kinds import CONSTANT, HANDLE, Kind, Rule
 from starloom.runtime.arguments.objects import attributes, flat, has_hidden_state
 from starloom.runtime.arguments.origins import is_own, is_own_class, package_of
-from starloom.runtime.arguments.registry import registered
+from starloom.runtime.arguments.registry import register, registered
 from starloom.runtime.foreign import is_foreign
 
 _PLAIN = (numbers.Number, np.number, np.bool_, np.datetime64, str, bytes, slice, range, enum.Enum)
@@ -76,6 +76,8 @@ _KEEP_TO_THEMSELVES = frozenset(
 )
 _HASHES = frozenset({"_hashlib", "_blake2", "_sha3"})
 _HAS_GC = 1 << 14
+
+register("starloom.energy.Meter", HANDLE)
 
 
 def rule_of_type(kind: type, is_buffer: bool) -> Rule:
