@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -152,8 +153,62 @@ def producers_first(consume: Callable[[Callable[[], Futures]], tuple[Futures, in
     return n
 
 
+@dataclass
+class Link:
+    cell: Array
+    next: "Link | None"
+
+
+@sl.task
+def add_one(rows: sl.In) -> list[Array]:
+    return [row + 1 for row in rows]
+
+
+@sl.task
+def count_in(rows: sl.Reduce) -> None:
+    for row in rows:
+        row += 1
+
+
+@sl.task
+def mark_all(link: sl.InOut) -> None:
+    while link is not None:
+        link.cell[...] = 1
+        link = link.next
+
+
+@sl.task
+def renew(link: sl.InOut) -> None:
+    link.cell = link.cell + 1
+
+
+def many_arrays(reduces: bool, n: int) -> int:
+    rows = np.zeros((n, 4))
+    if reduces:
+        count_in(list(rows)).result()
+    require(np.all((rows if reduces else np.array(add_one(list(rows)).result())) == 1), "the rows")
+    return n
+
+
+def linked_objects(n: int) -> int:
+    cells, link = np.zeros((n, 2)), None
+    for cell in cells:
+        link = Link(cell, link)
+    mark_all(link).result()
+    require(cells.all(), "the marks")
+    return n
+
+
+def renewed_attribute(n: int) -> int:
+    link = Link(np.zeros(1 << 12), None)
+    [*_, last] = [renew(link) for _ in range(n)]
+    last.result()
+    require(np.all(link.cell == n), "the count")
+    return n
+
+
 class Program(NamedTuple):
-    run: Callable[[int], int]  # takes a size, and returns its number of tasks or blocks
+    run: Callable[[int], int]  # takes a size, and returns its number of tasks, blocks or objects
     size: int
     has_flat_memory: bool = False
 
@@ -167,6 +222,10 @@ PROGRAMS = {
     "separate failures": Program(separate_failures, 10_000),
     "cancelled tasks": Program(cancelled, 10_000),
     "a skipped chain of futures": Program(skipped_chain, 10_000),
+    "a call on arrays, with a result each": Program(partial(many_arrays, False), 20_000),
+    "a call that reduces into arrays": Program(partial(many_arrays, True), 20_000),
+    "a call on linked objects": Program(linked_objects, 20_000),
+    "tasks that replace an attribute": Program(renewed_attribute, 10_000),
     "producers, then consumers": Program(partial(producers_first, pairs), 100, True),
     "the same in four stages": Program(partial(producers_first, stages), 100, True),
     "two producers for each consumer": Program(partial(producers_first, two_producers), 100, True),

@@ -435,7 +435,9 @@ void Opener::check(int index) {
 
 void Opener::commit() {
     for (int index : first_writes_) {
-        nb::handle(into_.nodes[index].object).attr("_array") = into_.nodes[index].part_at(0);
+        const nb::handle data = into_.nodes[index].object;
+        data.attr("_array") = into_.nodes[index].part_at(0);
+        data.attr("_reserved") = nb::none();
     }
 }
 

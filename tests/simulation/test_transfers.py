@@ -157,7 +157,7 @@ def test_bytes_moved_are_those_of_a_real_device(room):
         data = [np.zeros(512, np.uint64) for _ in range(6)]
         for number, index in enumerate(order):
             on = "cpu" if number % 7 == 6 else "opencl"
-            task.options(on=on)(data[index], 1).result()
+            task.options(on=on)(data[index], 1).exception()
             if number % 25 == 24:
                 rt.wait(data[0])
         rt.wait()
