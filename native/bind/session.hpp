@@ -171,6 +171,14 @@ class Session final : public Host {
     Outcome run_locked(Job& job, int worker);
     void bind_profile(Job& job);
     uint32_t site_of(const Job& job);
+    // A write that follows from a body's code or from a generator, and not from a mode.
+    struct UndeclaredWrite {
+        Layout layout;
+        nb::object naming;  // null if the trace has its name already
+    };
+    std::vector<UndeclaredWrite> undeclared_writes(const Description& description);
+    // It runs no Python code.
+    void record(const std::vector<UndeclaredWrite>& writes, uint64_t task, bool is_awaited);
     void forget(const Layout& memory);
     void simulate_until(const std::function<bool()>& done);
     void prepare_simulated(Job& job);
@@ -223,6 +231,7 @@ class Session final : public Host {
     std::map<std::pair<PyObject*, int>, uint32_t> sites_;
     std::vector<nb::object> site_code_;
     nb::list new_sites_;
+    nb::list new_regions_;
     std::vector<int64_t> device_busy_until_;  // by place
     std::shared_ptr<Lifetimes> lifetimes_;
     std::shared_ptr<Probe> probe_;

@@ -18,6 +18,38 @@ uint32_t Session::site_of(const Job& job) {
     return number;
 }
 
+std::vector<Session::UndeclaredWrite> Session::undeclared_writes(const Description& description) {
+    std::vector<UndeclaredWrite> found;
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        const bool is_generator = node.kind == Kind::Generator;
+        const bool is_inferred = node.is_written() && !node.has(kDeclared);
+        if (!is_generator && !(is_inferred && (node.array() || node.is_mutable()))) continue;
+        UndeclaredWrite write{
+            node.array() ? layout_of(node.array()) : Layout::identity(node.identity()), {}};
+        if (node.array() && write.layout.empty()) continue;
+        if (!executor_->with_engine([&](Engine&) { return recorder_->is_named(write.layout); })) {
+            const nb::handle state = is_generator ? node.extra : Py_None;
+            nb::list naming;
+            naming.append(description.name_of(i));
+            naming.append(state.type());
+            write.naming = naming;
+        }
+        found.push_back(std::move(write));
+    }
+    return found;
+}
+
+void Session::record(const std::vector<UndeclaredWrite>& writes, uint64_t task, bool is_awaited) {
+    for (const UndeclaredWrite& write : writes) {
+        const uint32_t region = executor_->with_engine(
+            [&](Engine&) { return recorder_->undeclared(task, write.layout, is_awaited); });
+        if (!region || !write.naming) continue;
+        nb::borrow<nb::list>(write.naming).append(region);
+        new_regions_.append(write.naming);
+    }
+}
+
 nb::object Session::running_worker() {
     if (worker_ == kNoWorker) return nb::none();
     return nb::make_tuple(served_->object(), worker_);
@@ -30,7 +62,8 @@ nb::tuple Session::take_records() {
     for (const std::vector<char>& buffer : buffers)
         records.append(nb::bytes(buffer.data(), buffer.size()));
     spare_buffers_ = std::move(buffers);
-    return nb::make_tuple(records, std::exchange(new_sites_, nb::list()));
+    return nb::make_tuple(records, std::exchange(new_sites_, nb::list()),
+                          std::exchange(new_regions_, nb::list()));
 }
 
 nb::list Session::take_news(bool last) {

@@ -69,6 +69,8 @@ nb::object Session::submit(const Call& call) {
     // A program that draws from a generator itself can't run ahead of the tasks that do.
     const bool must_wait = claims.draws && !simulator_ && may_block_submitter() &&
                            hook("program_draws_from")(generators_of(*job)).is(Py_True);
+    std::vector<UndeclaredWrite> undeclared;
+    if (recorder_ && !description.is_flat) undeclared = undeclared_writes(description);
     if (closed_) return {};
     opener.commit();
     if (closed_) return {};
@@ -92,6 +94,7 @@ nb::object Session::submit(const Call& call) {
                                              nullptr, claims.producers());
     if (claims.reduces && !simulator_) reductions_.join(*job, executor);
     future.sequence = job.release()->sequence;
+    if (!undeclared.empty()) record(undeclared, future.sequence, must_wait);
     if (must_wait) future.wait();
 
     if (pending <= window_ / 2) window_stretch_ = 0;

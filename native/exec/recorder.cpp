@@ -32,6 +32,7 @@ void Recorder::declare(Region& region, bool writing) {
     if (remembered_ > kMostRegionsAndOverlaps) {
         regions_ = std::make_unique<RegionTable>();
         remembered_ = 0;
+        named_.clear();
         first_remembered_ = next_region_;
     }
     const Region* before = regions_->find(*region.layout);
@@ -68,6 +69,19 @@ void Recorder::submitted(const Work& work, std::span<const uint64_t> after) {
         const uint64_t distance = work.sequence - earlier;
         if (distance >> 32 == 0) add(Accesses, work.sequence << 3 | kAfter, uint32_t(distance));
     }
+}
+
+uint32_t Recorder::undeclared(uint64_t task, const Layout& written, bool awaited) {
+    const Region* region = everything_ ? regions_->find(written) : nullptr;
+    if (!region) return 0;
+    add(Undeclared, task, region->traced_as, uint32_t{awaited});
+    named_.insert(region->traced_as);
+    return region->traced_as;
+}
+
+bool Recorder::is_named(const Layout& written) {
+    const Region* region = regions_->find(written);
+    return !everything_ || (region && named_.contains(region->traced_as));
 }
 
 void Recorder::concluded(const Work& work) {
@@ -114,6 +128,7 @@ void Recorder::forget(const Layout& memory) {
     regions_->forget(memory, [&](Region& region) {
         requested(Request::Free, region.traced_as);
         remembered_ -= 1 + region.links.size();
+        named_.erase(region.traced_as);
         region.users = 0;
     });
 }

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "engine/region_table.hpp"
@@ -22,6 +23,7 @@ class Recorder {
         Transfers,
         Evictions,
         Requests,
+        Undeclared,
         Uses,
         kKinds
     };
@@ -36,6 +38,11 @@ class Recorder {
 
     // `after` has the sequence numbers of the tasks whose futures it takes.
     void submitted(const Work& work, std::span<const uint64_t> after);
+    // After `submitted`: no parameter's mode asks for the task's write to this. `awaited` says that
+    // the call does not return until the task has ended. Gives the region's number, or 0.
+    uint32_t undeclared(uint64_t task, const Layout& written, bool awaited);
+    // Whether it has been given to `undeclared` before.
+    bool is_named(const Layout& written);
     void concluded(const Work& work);
     void paused(uint32_t thread, Pause why, int64_t start, int64_t end);
     void transferred(uint32_t from, uint32_t to, int64_t bytes, int64_t start, int64_t end,
@@ -66,6 +73,7 @@ class Recorder {
     Buffers buffers_;
     // The engine forgets a region once it is idle, but a later task still depends on its writer.
     std::unique_ptr<RegionTable> regions_ = std::make_unique<RegionTable>();
+    std::unordered_set<uint32_t> named_;
     size_t remembered_ = 0;
     uint32_t next_region_ = 1;
     uint32_t first_remembered_ = 1;

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from starloom.devices.base import Device
 from starloom.runtime import _core
+from starloom.runtime.arguments.names import Name
+from starloom.runtime.arguments.origins import package_of
 from starloom.runtime.costs.base import Costs
 from starloom.runtime.hooks import source_line
 from starloom.runtime.periodic import Periodic
@@ -17,7 +19,11 @@ if TYPE_CHECKING:
     from starloom.trace.recording.writer import Writer
 
 _PERIOD_S = 0.1
-_KINDS = ("regions", "overlaps", "accesses", "tasks", "waits", "transfers", "evictions", "requests")
+_KINDS = (
+    *("regions", "overlaps", "accesses", "tasks", "waits", "transfers", "evictions", "requests"),
+    "undeclared",
+)
+_RANDOM_PACKAGES = ("numpy", "random", "torch")
 
 
 class Observed(NamedTuple):
@@ -56,13 +62,15 @@ class Pump:
         self._pass_on()
 
     def _pass_on(self) -> None:
-        (*buffers, uses), sites = self._run.session.take_records()
+        (*buffers, uses), sites, regions = self._run.session.take_records()
         records = dict(zip(_KINDS, buffers, strict=True))
         trace = self._run.trace
         if trace is not None:
             self._declare_entries(trace)
             for number, code, instruction in sites:
                 trace.site(number, source_line(code, instruction))
+            for name, state, number in regions:
+                trace.name_region(number, _region_name(name, state))
             for kind, data in records.items():
                 trace.write_records(kind, data)
             for memory, time, nbytes in np.frombuffer(uses, "<i8").reshape(-1, 3).tolist():
@@ -83,3 +91,12 @@ class Pump:
             trace.entry(number, key.task, key.implementation, text, footprint.size_bytes, flops)
             trace.way(number, **self._run.costs.ways[number])
             self._declared.add(number)
+
+
+def _region_name(name: Name, state: type) -> str:
+    """`state` is the type of what keeps a generator's state."""
+    is_random = any(package_of(base.__module__) in _RANDOM_PACKAGES for base in state.__mro__)
+    if is_random and "iter" not in state.__name__:
+        own = f"`{name.path}`" if name.role != "callable" else f"of the process, in `{name.path}`"
+        return f"random generator {own}"
+    return f"{name.role} `{name.path}`" if name.role != "body" else str(name)

@@ -59,7 +59,8 @@ SCHEMAS: dict[str, pa.Schema] = {
         sleeps=_WHOLE,  # voluntary context switches in the body
     ),
     # An end that has no row in `tasks` is bookkeeping that takes no time, such as a receive.
-    # kind: data, after, message. `message` is the row in `messages`, for that kind.
+    # kind: data, after, message, undeclared (a random generator, or a variable that a body changes
+    # with no mode, held the later task up). `message` is the row in `messages`, for that kind.
     "dependencies": _schema(
         from_rank=_SMALL,
         from_task=_WHOLE,

@@ -133,7 +133,7 @@ def test_moving_data_on_a_real_device(explained, sweeps, room, kind):
 
 
 def test_a_straggling_worker(explained):
-    first = {}
+    first = sl.opaque({})
 
     @sl.task
     def work():

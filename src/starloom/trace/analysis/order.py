@@ -21,10 +21,15 @@ class Order:
     arrived: Ints  # when it was on the task's rank
 
 
-def find_order(run: Run, work: Ints) -> Order | str:
-    """`work` is each task's weight on a path. Gives the reason if the order is not known."""
+def find_order(run: Run, work: Ints, without: str | None = None) -> Order | str:
+    """`work` is each task's weight on a path. Gives the reason if the order is not known.
+
+    `without` is a kind of dependency to leave out.
+    """
     edges = known(run.trace.dependencies, "from_task", "to_task")
     codes, kinds = texts(edges, "kind")
+    if without in kinds:
+        edges = edges.filter(codes != kinds.index(without))
     local = any(kinds[code] != "message" for code in np.flatnonzero(np.bincount(codes)))
     if not (local or run.streams or run.trace.metadata.format in _LIST_EVERY_EDGE):
         return "The trace holds no dependencies, so the critical path is unknown."

@@ -67,6 +67,7 @@ DECLARATIONS: dict[str, dict[str, Test]] = {
     "memory": {"id": _SMALL, "name": text, "capacity": optional(whole())},
     "entry": {"id": _ID, "bytes": optional(whole()), "flops": optional(number)},
     "track": {"id": _ID, "memory": optional(_SMALL)},
+    "region": {"id": _ID, "name": text},
     "note": {"key": text},
     **{what: {"id": _ID} for what in ("way", "site", "metric", "mark")},
 }

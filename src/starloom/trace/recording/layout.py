@@ -34,6 +34,7 @@ RECORDS: dict[str, tuple[bytes, np.dtype[np.void]]] = {
     "regions": (b"REGN", _record("region:u4 zero:u4 bytes:i8")),
     "overlaps": (b"OVLP", _record("first:u4 second:u4")),
     "accesses": (b"ACCS", _record("task_and_mode:u8 value:u4")),
+    "undeclared": (b"UNDC", _record("task:u8 region:u4 awaited:u4")),
     "requests": (b"RQST", _record("time:i8 next_and_what:u8 value:u4")),
     "syncs": (b"SYNC", _record("index:i8 time:i8 reference:i8")),
     "tasks": (

@@ -206,26 +206,60 @@ def _dependencies(file: Recording) -> Columns:
     last_id = max(int(ids.max(initial=0)) for ids in (task, file.records("tasks")["id"], *named))
     if last_id >> 61:  # joins take the ids that follow
         raise TraceError(f"{file.path} is damaged: a task has the id {last_id}.")
-    earlier, later = _native.derive(
-        task[data],
-        value[data],
-        mode[data],
-        np.ascontiguousarray(overlaps["first"]),
-        np.ascontiguousarray(overlaps["second"]),
-        last_id + 1,
-    )
-    kinds = np.repeat(np.array([0, 1], np.int32), [len(later), int(after.sum())])
+    first, second = (np.ascontiguousarray(overlaps[end]) for end in ("first", "second"))
+
+    def derive(rows: NDArray[np.bool_], last: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        return _native.derive(task[rows], value[rows], mode[rows], first, second, last + 1)
+
+    # Undeclared writes get edges of their own, so that the graph can be studied without them.
+    marks = file.records("undeclared")
+    marked = _is_marked(task, value, marks) if len(marks) else np.zeros(len(task), bool)
+    earlier, later = derive(data & ~marked, last_id)
+    edges = [(earlier, later, np.zeros(len(later), np.int32))]
+    edges.append((task[after] - value[after], task[after], np.ones(after.sum(), np.int32)))
+    if len(marks):
+        regions = marks["region"]
+        near = [regions, first[np.isin(second, regions)], second[np.isin(first, regions)]]
+        rows = data & np.isin(value, np.concatenate(near))
+        earlier, later = derive(rows, max(last_id, int(later.max(initial=0))))
+        edges.append((earlier, later, np.where(_held_up(file, earlier, later), 2, 0)))
+    from_task, to_task, kinds = map(np.concatenate, zip(*edges, strict=True))
     return {
-        "from_task": np.concatenate([earlier, task[after] - value[after]]),
-        "to_task": np.concatenate([later, task[after]]),
-        "kind": text_column(kinds, ("data", "after")),
+        "from_task": from_task,
+        "to_task": to_task,
+        "kind": text_column(kinds.astype(np.int32), ("data", "after", "undeclared")),
     }
 
 
+def _is_marked(task: NDArray[Any], region: NDArray[Any], marks: NDArray[np.void]) -> Any:
+    tasks = np.unique(np.concatenate([task, marks["task"].astype(np.int64)]), return_inverse=True)
+    keys = tasks[1] << 32 | np.concatenate([region, marks["region"]])
+    return np.isin(keys[: len(task)], keys[len(task) :])
+
+
+def _held_up(file: Recording, earlier: NDArray[Any], later: NDArray[Any]) -> Any:
+    """False where the program itself made the later call only after the earlier task had ended."""
+    tasks, marks = file.records("tasks"), file.records("undeclared")
+    if not len(tasks):
+        return np.ones(len(later), bool)
+    order = tasks["id"].argsort(kind="stable")
+    ids = tasks["id"][order].astype(np.int64)
+    a, b = (np.minimum(ids.searchsorted(each), len(ids) - 1) for each in (earlier, later))
+    are_tasks = (ids[a] == earlier) & (ids[b] == later)
+    came_late = are_tasks & (tasks["submitted"][order[b]] >= tasks["end"][order[a]])
+    return ~came_late | np.isin(earlier, marks["task"][marks["awaited"] != 0].astype(np.int64))
+
+
 def _data(file: Recording) -> Columns:
-    regions = file.records("regions")
+    regions, declared = file.records("regions"), file.declared("region")
     ids, first = np.unique(regions["region"], return_index=True)
-    return {"region": ids.astype(np.int64), "bytes": regions["bytes"][first]}
+    named = np.isin(ids, list(declared))
+    codes = np.where(named, named.cumsum() - 1, -1).astype(np.int32)
+    return {
+        "region": ids.astype(np.int64),
+        "bytes": regions["bytes"][first],
+        "name": text_column(codes, [_text(declared[id]["name"]) for id in ids[named].tolist()]),
+    }
 
 
 def _workers(file: Recording) -> Columns:

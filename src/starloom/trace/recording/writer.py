@@ -138,6 +138,9 @@ class Writer:
     def site(self, id: int, where: str) -> None:
         self._declare("site", id=id, where=where)
 
+    def name_region(self, id: int, name: str) -> None:
+        self._declare("region", id=id, name=name)
+
     def metric(self, id: int, name: str, unit: str = "") -> None:
         self._declare("metric", id=id, name=name, unit=unit)
 

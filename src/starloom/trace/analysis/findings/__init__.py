@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from starloom.trace.analysis.findings import data, pace, speed, structure
+from starloom.trace.analysis.findings import data, pace, sharing, speed, structure
 from starloom.trace.analysis.findings.base import Finding
 from starloom.trace.analysis.study import Study
 
@@ -18,6 +18,7 @@ def diagnose(study: Study) -> list[Finding]:
     slow_ranks = speed.straggling_rank(study)
     slow_workers = speed.straggling_worker(study, slow_ranks)
     misplaced = speed.slow_device(study)
+    shared = sharing.shared_state(study)
 
     def taken(*causes: list[Finding]) -> float:
         return sum(finding.cost_s for found in causes for finding in found) * 1e9
@@ -28,11 +29,12 @@ def diagnose(study: Study) -> list[Finding]:
         *slow_ranks,
         *slow_workers,
         *misplaced,
+        *shared,
         *pace.gil(study, taken(small)),
-        *pace.submitter(study, taken(small)),
+        *pace.submitter(study, taken(small), taken(shared)),
         *pace.overhead(study, taken(small, thrash)),
         *data.transfer_bound(study, taken(thrash)),
-        *structure.serial(study, taken(slow_ranks, slow_workers, misplaced)),
+        *structure.serial(study, taken(slow_ranks, slow_workers, misplaced, shared)),
         *structure.idle_workers(study, taken(small, slow_workers)),
         *speed.wrong_model(study),
     ]

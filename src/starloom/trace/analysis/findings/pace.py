@@ -96,10 +96,11 @@ def gil(study: Study, explained: float) -> list[Finding]:
     ]
 
 
-def submitter(study: Study, explained: float) -> list[Finding]:
+def submitter(study: Study, explained: float, explained_waits: float) -> list[Finding]:
     run = study.run
     held, waits = study.cost("held_back"), study.cost("program_waits")
     slow = study.cost("submitter") - held - waits + study.cost("gil_of_program")
+    waits -= explained_waits
     findings = []
     if (cost := slow - explained) >= NOTABLE * run.makespan:
         findings.append(_slow_submitter(study, cost))
