@@ -46,8 +46,8 @@ int for_each_reference(PyObject* self, Visit&& visit) {
         for (nb::object& function : body->functions) {
             if (int stop = visit(function)) return stop;
         }
-        for (nb::object* reference :
-             {&body->planner, &body->error_for, &body->on_skip, &body->captures}) {
+        for (nb::object* reference : {&body->planner, &body->error_for, &body->on_skip,
+                                      &body->interceptor, &body->captures}) {
             if (int stop = visit(*reference)) return stop;
         }
     }
@@ -203,6 +203,7 @@ void bind_callable(nb::module_& module) {
                 if (!on_skip.is_none()) self.body->on_skip = on_skip;
             },
             "on_skip"_a = nb::none())
+        .def("_intercept", [](Callable& self, nb::callable with) { self.body->interceptor = with; })
         .def_prop_ro("_task",
                      [](nb::pointer_and_handle<Callable> self) {
                          return self.p->body_owner ? self.p->body_owner : nb::borrow(self.h);

@@ -62,6 +62,9 @@ struct Body {
     CType returns;
     nb::object error_for;  // makes an exception of a native body's non-zero result
     nb::object on_skip;    // for an internal body: called in its place if it can't run
+    // If set, it is called in place of an implementation, with that one's number, all that the
+    // roots were delivered as, and the call's `survey`.
+    nb::object interceptor;
     TaskKind kind;
     bool internal = false;  // the runtime's own: first in line, and left out of counts and models
 

@@ -23,6 +23,7 @@ Py_ssize_t first_changed(nb::handle variables) {
 
 void add_bodies(Opener& opener, const Callable& callable, Kinds kinds) {
     const Body& body = *callable.body;
+    if (body.interceptor) kinds = kAllKinds;  // it may run any of them
     for (size_t i = 0; i < body.functions.size(); ++i) {
         const bool is_python = !(body.address && i == 0) && kinds >> body.kind_of[i] & 1;
         const nb::object function = !is_python           ? nb::none()
@@ -87,7 +88,7 @@ void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_se
     Body& body = *call.callable.body;
     add_arguments(opener, call);
     if (!body.has_state && variables_are_settled && !opener.has_code() &&
-        !call.callable.functions) {
+        !call.callable.functions && !body.interceptor) {
         job.captures = body.captures;
         if (!job.captures || body.captured_in != rules_version ||
             first_changed(field(job.captures, kVariables)) >= 0) {

@@ -166,6 +166,18 @@ void Delivery::prepare() {
     description.walk([](int) {}, [&](int node) { fill(node); });
 }
 
+void Delivery::prepare_with(nb::handle replace) {
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        const bool is_data =
+            node.kind == Kind::Array || (is_alias(node.kind) && node.kind != Kind::Local);
+        if (is_data && !node.has(kPinned)) set(i, replace(nb::handle(node.object)));
+        given_parts_.push_back(nullptr);
+        is_made_.push_back(is_data || node.kind < Kind::Data);
+    }
+    description.walk([](int) {}, [&](int node) { fill(node); });
+}
+
 // A written holder normally goes to the body itself. If its future, say, has to give way to a
 // value, the body gets a copy, and its changes are put into the original afterwards.
 bool Delivery::replaces_part_of_written() const {

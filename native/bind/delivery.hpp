@@ -38,6 +38,9 @@ class Delivery {
     // Holds a reference for as long as the delivery lives.
     PyObject* keep(nb::object object);
     void prepare();
+    // Instead, for any other value: `replace` says what each array, future, sl.Data or opaque mark
+    // gives way to.
+    void prepare_with(nb::handle replace);
 
     // All that these return lives as long as the delivery.
     PyObject* root(size_t i) const {

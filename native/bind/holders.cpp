@@ -44,6 +44,8 @@ void assign_variable(nb::handle container, nb::handle name, PyObject* value) {
     int status = 0;
     if (PyCell_Check(container.ptr())) {
         status = PyCell_Set(container.ptr(), value);
+    } else if (PyType_Check(container.ptr())) {
+        status = PyType_Type.tp_setattro(container.ptr(), name.ptr(), value);
     } else if (value) {
         status = PyDict_SetItem(container.ptr(), name.ptr(), value);
     } else if (read_variable(container.ptr(), name.ptr())) {

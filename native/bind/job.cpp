@@ -6,6 +6,7 @@
 #include "bind/references.hpp"
 #include "bind/results.hpp"
 #include "bind/session.hpp"
+#include "bind/survey.hpp"
 #include "engine/pool.hpp"
 #include "exec/stopwatch.hpp"
 
@@ -177,7 +178,7 @@ nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& 
 }
 
 nb::handle Job::function(const Delivery& delivery, int kind) const {
-    const int index = option ? option->implementation : body->first_of_kind[kind];
+    const int index = implementation_for(kind);
     if (body->address && index == 0) return {};
     return captures ? copied_function(*this, index)
                     : delivery.root(plan->parameters.size() + index);
@@ -197,12 +198,23 @@ nb::object Job::call_body(const Delivery& delivery, int kind) {
         return native_result();
     }
 
+    nb::object intercepted;
+    if (body->interceptor) {
+        nb::list roots;
+        for (size_t i = 0; i < delivery.description.roots.size(); ++i)
+            roots.append(nb::handle(delivery.root(i)));
+        intercepted = nb::make_tuple(implementation_for(kind), roots,
+                                     survey(delivery.description, &delivery));
+    }
+
     nb::object own_context = context ? checked(PyContext_Copy(context.ptr())) : nb::object();
     if (context && PyContext_Enter(own_context.ptr()) < 0) throw nb::python_error();
     PyObject* returned = [&] {
         Unlocked parallel;
         Stopwatch stopwatch(kind == kCpuKind ? this : nullptr);
-        return call_planned(implementation, *plan, values.begin());
+        if (!intercepted) return call_planned(implementation, *plan, values.begin());
+        return stop_here_at_shutdown(
+            [&] { return PyObject_CallObject(body->interceptor.ptr(), intercepted.ptr()); });
     }();
     if (context) PyContext_Exit(own_context.ptr());
     return checked(returned);

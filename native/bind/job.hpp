@@ -74,7 +74,11 @@ struct Job : Work {
     void publish_result();
 
   private:
-    // The implementation that was chosen, or else the first for that kind; null for a native body.
+    // The one that was chosen, or else the first for that kind.
+    int implementation_for(int kind) const {
+        return option ? option->implementation : body->first_of_kind[kind];
+    }
+    // Null for a native body.
     nb::handle function(const Delivery& delivery, int kind) const;
     nb::object call_body(const Delivery& delivery, int kind);
     void keep_changes(const Delivery& delivery, Results& results, Session* session);

@@ -10,6 +10,7 @@
 #include "bind/inspection.hpp"
 #include "bind/results.hpp"
 #include "bind/session.hpp"
+#include "bind/survey.hpp"
 #include "bind/thread_limits.hpp"
 #include "engine/launches.hpp"
 #include "kernels/tiles.hpp"
@@ -263,6 +264,7 @@ NB_MODULE(_core, module) {
     module.attr("UNSET") = nb::handle(unset);
     bind_rules(module);
     bind_inspection(module);
+    bind_survey(module);
     bind_future(module);
     bind_callable(module);
     bind_offload(module);

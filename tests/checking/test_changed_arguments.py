@@ -99,28 +99,51 @@ def test_dropped_arrays_are_freed_before_the_wait(monkeypatch):
         assert references[0]() is None
 
 
-def test_objects_that_pass_by_reference(rt):
-    @sl.task
-    def read(options):
-        return options["step"] if isinstance(options, dict) else options.step
+def test_plain_values_may_change_after_the_call(rt):
+    read = sl.task(lambda options, box: options["step"] + box.step + extra)
+    options, box, futures = {}, types.SimpleNamespace(), []
+    for extra in range(3):
+        options["step"] = box.step = extra
+        futures.append(read(options, box))
+    rt.wait()
+    assert [future.result() for future in futures] == [0, 3, 6]
 
-    options = {"step": 0}
-    future = read(options)
-    options["step"] = 1
-    future.result()
-    with changed("options` by reference"):
+
+def test_what_a_task_writes_may_change_only_after_some_wait(rt):
+    log, count = [], 0
+
+    @sl.task
+    def note(items: sl.InOut):
+        nonlocal count
+        items.append(count := count + 1)
+
+    note(log).result()
+    log.append("waited")
+    count = 10
+    note(log)
+    log.clear()
+    with pytest.raises(sl.CheckError, match="writes argument `items`, and the caller changed it"):
+        rt.wait()
+    note(log)
+    count = 0
+    with pytest.raises(sl.CheckError, match="writes closure variable `count`"):
         rt.wait()
 
-    options = types.SimpleNamespace(step=0, unused=0)
-    read(options)
-    options.unused = 1
-    read(options).result()
-    options.step = 1
-    read(options)
-    rt.wait()
-    read(options)
-    options.step = 2
-    with changed("options.step"):
+
+def test_an_array_in_an_object_or_closure_is_handed_back_by_any_wait(rt):
+    box, table = types.SimpleNamespace(x=np.zeros(2)), np.zeros(2)
+    read = sl.task(lambda box: box.x[0] + table[0])
+    for array, name in ((box.x, "argument `box.x`"), (table, "closure variable `table`")):
+        read(box).result()
+        array += 1
+        rt.wait()
+        read(box)
+        array += 1
+        with pytest.raises(sl.CheckError, match=f"was given {name}"):
+            rt.wait()
+    read(box), total(table).result()
+    table += 1
+    with pytest.raises(sl.CheckError, match="then changed"):
         rt.wait()
 
 

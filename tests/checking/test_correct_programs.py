@@ -1,5 +1,6 @@
 """Correct programs get no finding, and the results that they get without checking."""
 
+import functools
 import io
 import logging
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -127,17 +129,78 @@ def test_effects_outside_happen_once(rt, tmp_path):
 
 @pytest.mark.parametrize(("repeatable", "runs"), [(True, [5, 2, 2]), (False, [1, 1, 1])])
 def test_how_often_a_body_runs(rt, repeatable, runs):
-    seen = np.ctypeslib.ctypes.c_int()  # the checker does not look inside it
+    memo = functools.lru_cache(0)(abs)  # it counts its calls where no description looks
 
     @sl.task(repeatable=repeatable)
     def counted(out: sl.Out):
-        seen.value += 1
-        out[...] = 0
+        out[...] = memo(0)
 
     for expected in runs:
-        seen.value = 0
+        memo.cache_clear()
         counted(np.zeros(2)).result()
-        assert seen.value == expected
+        assert memo.cache_info().misses == expected
+
+
+@dataclass
+class Fields:
+    u: np.ndarray
+    steps: list
+
+
+def test_closures_objects_futures_and_marks_mean_what_they_do_unchecked():
+    def program(check):
+        log, shared, sums, state = [], [], np.zeros(2), Fields(np.ones(3), [])
+        with sl.Runtime(2, 0, 0, check=check) as rt:
+            three, mark = call(abs, -3), sl.opaque(shared)
+
+            @sl.task
+            def step(state: sl.InOut, out: sl.Out, more):
+                state.u *= three + more["k"].u + turn
+                state.steps.append(turn)
+                log.append(len(log))
+                sums[turn % 2] += 1
+                out[...] = state.u
+
+            @sl.task
+            def spy(out: sl.Out):
+                mark.append(1)
+                out[...] = 1
+
+            outs = np.zeros((4, 3))
+            for turn in range(3):
+                step(state, outs[turn], {"k": Fields(call(abs, turn), [])})
+            spy(outs[3])
+            rt.wait()
+        return outs.tolist(), state.steps, log, shared, sums.tolist()
+
+    assert program(True) == program(False)
+    assert program(True)[1:] == ([0, 1, 2], [0, 1, 2], [1], [2, 1])
+
+
+def test_a_change_with_no_mode_is_the_error_that_it_is_unchecked(rt):
+    @sl.task
+    def sloppy(state, out: sl.Out, how):
+        out[...] = 1
+        state.steps.append(1) if how == "list" else state.u.fill(2)
+
+    state = Fields(np.ones(2), [])
+    for how in ("list", "array"):
+        assert isinstance(sloppy(state, np.zeros(1), how).exception(), sl.AccessError)
+    assert (state.steps, list(state.u)) == ([], [1, 1])
+
+
+def test_a_written_buffer_may_grow(rt):
+    data = bytearray(8)
+
+    @sl.task
+    def grow(out: sl.Out):
+        data.extend(bytes(1 << 20))
+        out[...] = len(data)
+
+    x = np.zeros(1)
+    grow(x), grow(x)
+    rt.wait()
+    assert x[0] == len(data) == 8 + (2 << 20)
 
 
 def test_random_numbers_are_those_of_an_unchecked_run():

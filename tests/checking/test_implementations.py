@@ -1,5 +1,8 @@
 """Implementations of one task that disagree."""
 
+import ctypes
+import types
+
 import numpy as np
 import pytest
 from checking.found import finding, verdict
@@ -99,7 +102,10 @@ def test_the_one_that_is_not_chosen_may_raise_or_write_astray(rt):
 
     error = finding(with_slow(lambda: 1 / 0))
     assert "only the second raises ZeroDivisionError" in str(error)
-    assert verdict(with_slow(lambda: hidden.fill(1))) == ("undeclared write", "hidden")
+    with_slow(lambda: hidden.fill(1))().result()
+    assert hidden[0] == 0
+    astray = with_slow(lambda: ctypes.memset(hidden.ctypes.data, 1, 1) and None)
+    assert verdict(astray) == ("undeclared write", "hidden")
 
 
 @pytest.mark.parametrize("chosen", ["cpu", "device"])
@@ -121,3 +127,26 @@ def test_a_cpu_and_a_device(kind, chosen):
         shift.options(on="cpu")(x[1], 1).result()  # the device is ruled out
         assert verdict(shift.options(on=kind), x[3], 1) == ("disagreement", "x")
     assert rt.stats().tasks_by_device[kind] == (1 if chosen == "cpu" else 3)
+
+
+@pytest.mark.parametrize("chosen", ["cpu", "device"])
+def test_arrays_in_an_object_go_to_the_other_device(kind, chosen):
+    error = 0
+
+    @sl.task(cost=0 if chosen == "cpu" else 100)
+    def shift(box: sl.InOut):
+        bump(box.parts["x"], 1)
+
+    @shift.on(kind, cost=100 if chosen == "cpu" else 0)
+    def _(box):
+        bump(box.parts["x"], 1 + error)
+
+    x = counting(4)
+    box = types.SimpleNamespace(parts={"x": x})
+    with runtime_with(kind, check=True) as rt:
+        shift(box)
+        rt.wait()
+        assert box.parts["x"] is x
+        assert list(x) == list(counting(4) + 1)
+        error = 1
+        assert verdict(shift, box) == ("disagreement", "box.parts['x']")

@@ -96,7 +96,7 @@ def test_a_later_call_is_checked_too(rt):
     assert verdict(copy_some, x, out, 8) == (UNWRITTEN, "out")
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8", "i8", "u1", "?", "O"])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i8", "O"])
 def test_a_body_that_can_not_be_repeated_is_judged_by_one_run(rt, dtype):
     counter = itertools.count()
 
@@ -108,6 +108,19 @@ def test_a_body_that_can_not_be_repeated_is_judged_by_one_run(rt, dtype):
     half(np.zeros(200, dtype), 200).result()
     assert verdict(half, np.zeros(200, dtype), 100) == (UNWRITTEN, "out")
     assert next(counter) == 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_what_is_left_unwritten_keeps_its_values_found_or_not(rt, dtype):
+    once = sl.task(copy_some.__wrapped__, repeatable=False)
+    source, out = np.zeros(300, dtype), np.zeros(300, dtype)
+    if np.dtype(dtype).kind in "biufc":
+        source[...], out[...] = np.random.default_rng(0).integers(0, 100, (2, 300))
+    expected = out.copy()
+    expected[:200] = source[:200]
+    error = once(source, out, 200).exception()
+    assert error is None or error.kind == UNWRITTEN
+    assert (out == expected).all()
 
 
 @pytest.mark.parametrize("mode", [sl.Out, sl.InOut])

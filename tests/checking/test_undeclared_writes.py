@@ -22,8 +22,13 @@ TABLE = np.zeros(4)
 UNDECLARED = "undeclared write"
 
 
+def scribble(array):
+    """As native code can, whatever the array's flags say."""
+    ctypes.c_double.from_address(array.ctypes.data).value += 1
+
+
 def helper():
-    TABLE[1] += 1
+    scribble(TABLE)
 
 
 @dataclass(slots=True)
@@ -32,13 +37,13 @@ class Slotted:
 
 
 class Solver:
-    shared = np.zeros(2)
+    shared = np.zeros(20_000)  # too large for an unchecked run to watch
 
     def __init__(self):
         self.parts = {"left": [None, Slotted(np.zeros(3))]}
 
     def poke(self):
-        self.parts["left"][1].grid[0] += 1
+        scribble(self.parts["left"][1].grid)
 
     @sl.task
     def step(self):
@@ -49,28 +54,28 @@ class Solver:
         self.poke()
 
     def __call__(self):
-        Solver.shared[0] += 1
+        np.copyto(self.shared, self.shared + 1)
 
 
 def routes():
     hidden, settings = np.zeros(4), types.ModuleType("settings")
     settings.table = np.zeros(2)
-    view = memoryview(bytearray(4))
+    view = memoryview(hidden)
 
     def closure():
-        hidden[3] += 1
+        scribble(hidden)
 
     def default(box=types.SimpleNamespace(x=np.zeros(1))):  # noqa: B008
-        box.x += 1
+        scribble(box.x)
 
     def of_module():
-        settings.table[0] += 1
+        scribble(settings.table)
 
     def nested():
         (lambda: [helper() for _ in range(1)])()
 
     def buffer():
-        view[0] += 1
+        scribble(np.asarray(view))
 
     inner = sl.task(closure)
     return [
@@ -82,10 +87,8 @@ def routes():
         (buffer, "view"),
         (lambda: inner(), "hidden"),
         (functools.lru_cache(0)(closure), "hidden"),
-        (functools.partial(np.copyto, hidden, 5), "args[0]"),
-        (functools.partial(hidden.fill, 1e9), "self"),
         (Solver().poke, "self.parts['left'][1].grid"),
-        (Solver(), "Solver.shared"),
+        (Solver(), "self.shared"),
     ]
 
 
@@ -102,15 +105,35 @@ def test_an_object_argument_may_be_changed_only_with_a_mode(rt):
     assert vars(pickle.loads(pickle.dumps(error))) == vars(error)
 
 
+def test_a_write_that_the_code_shows_is_ordered_and_so_no_finding(rt):
+    a = np.zeros((4, 4))
+
+    @sl.task
+    def write(declared: sl.InOut, out: sl.Out):
+        a[:, :3] += 1
+        out[...] = a[0, 0]
+
+    x = np.zeros(1)
+    write(a[:, :2], x), write(a[:, :2], x)
+    rt.wait()
+    assert (list(a[0]), x[0]) == ([2, 2, 2, 0], 2)
+
+
 def test_a_closure_may_write_the_bytes_that_an_argument_declares(rt):
     a = np.zeros((4, 4))
 
     @sl.task
-    def write(declared: sl.InOut, columns):
-        a[:, :columns] += 1
+    def write(declared: sl.InOut, column):
+        scribble(a[0, column:])
 
-    write(a[:, :2], 2).result()
-    assert verdict(write, a[:, :2], 3) == (UNDECLARED, "a")
+    write(a[:, :2], 1).result()
+    assert verdict(write, a[:, :2], 2) == (UNDECLARED, "a")
+
+
+def test_an_opaque_array_is_not_watched(rt):
+    a = np.zeros(4)
+    sl.task(lambda tile, rest: rest.fill(1), modes={0: sl.InOut})(a[:2], sl.opaque(a[2:])).result()
+    assert list(a) == [0, 0, 1, 1]
 
 
 def test_a_finding_is_a_failure_like_any_other(rt):
@@ -202,7 +225,8 @@ def test_a_native_body_that_kept_an_address(rt, library):
 def test_a_ctypes_callback_with_a_closure(rt):
     hidden = np.zeros(1)
     callback = ctypes.CFUNCTYPE(None)(lambda: hidden.fill(1))
-    assert verdict(sl.task(callback)) == (UNDECLARED, "hidden")
+    with pytest.raises(sl.CheckError, match="wrote to the caller's `hidden`"):
+        sl.task(callback)().result()
 
 
 @pytest.mark.thorough

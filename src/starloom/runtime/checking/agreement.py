@@ -30,7 +30,9 @@ class Tolerance:
         terms = [part for array in self._inputs() for part in parts_of(array)]
         terms = [part for part in terms if part.dtype.kind == "f" and part.size]
         precision = max([precision, *(_epsilon(part.dtype) for part in terms)])
-        largest = max((_scale(part) * math.sqrt(part.size) for part in terms), default=0.0)
+        largest = max(
+            (largest_magnitude(part) * math.sqrt(part.size) for part in terms), default=0.0
+        )
         return math.sqrt(precision) * scale + 4 * precision * largest
 
 
@@ -104,7 +106,7 @@ def _numbers_that_differ(a: Array, b: Array, tolerance: Tolerance) -> tuple[Arra
         if tolerance is EXACT or not differs.any():
             return differs, 0.0
         precision = max(_epsilon(a.dtype), _epsilon(b.dtype))
-        allowed = tolerance.allowance(max(_scale(a), _scale(b)), precision)
+        allowed = tolerance.allowance(max(largest_magnitude(a), largest_magnitude(b)), precision)
         if allowed:
             wide = np.result_type(a, b, np.float64)
             differs &= ~(np.abs(a.astype(wide) - b.astype(wide)) <= allowed)
@@ -115,6 +117,6 @@ def _epsilon(dtype: np.dtype[Any]) -> float:
     return float(np.finfo(dtype).eps) if dtype.kind in "fc" else 0.0
 
 
-def _scale(array: Array) -> float:
+def largest_magnitude(array: Array) -> float:
     magnitudes = np.abs(array.astype(np.result_type(array, np.float64), copy=False))
     return float(np.max(magnitudes, initial=0, where=np.isfinite(magnitudes)))

@@ -1,93 +1,119 @@
 """An implementation of a task, together with arguments that it can take."""
 
-from functools import partial
+import copy
 from typing import Any
 
 import numpy as np
 
 from starloom.devices.base import Device
+from starloom.runtime import _core
+from starloom.runtime.arguments.kinds import Kind
 from starloom.runtime.checking import fills, findings
 from starloom.runtime.checking.byte_sets import Array
 from starloom.runtime.checking.calls import Call
 from starloom.runtime.checking.findings import Name
 from starloom.runtime.checking.guard_zones import call_guarded
-from starloom.runtime.checking.ports import Port, leaves, overlaps
-from starloom.runtime.checking.reach import Via
+from starloom.runtime.checking.nodes import Node, Reach
+from starloom.runtime.checking.ports import Port, overlaps, port_of
 from starloom.runtime.checking.rebinding import rebinds
-from starloom.runtime.checking.twins import call_body
 from starloom.runtime.checking.watch import Watch
-from starloom.runtime.modes import MODES
-
-# Other subclasses, such as masked arrays, have state besides their elements.
-_PLAIN_ARRAYS = (np.ndarray, np.memmap, np.recarray, np.matrix)
+from starloom.runtime.tasks import Implementation
 
 
 class Binding:
     """One implementation, with arguments in the memory that it works in."""
 
-    def __init__(self, call: Call, number: int, values: list[Any], device: Device | None) -> None:
-        self.call, self.number, self.values, self.device = call, number, values, device
-        self.implementation = call.task._implementations[number]
-        self.ports = [
-            Port(name, mode, leaf, device)
-            for outer, mode, value in zip(call.names, call.modes, values, strict=True)
-            for name, leaf in leaves(outer, value)
-            if (device.is_array(leaf) if device else isinstance(leaf, np.ndarray))
-        ]
-        self.shared = overlaps(self.ports) if len(self.ports) > 1 else {}
-        self.is_plain = device is not None or all(
-            type(p.array) in _PLAIN_ARRAYS for p in self.ports
-        )
-        # One that shares memory with another argument may hold an input.
+    def __init__(
+        self, call: Call, number: int, roots: list[Any], nodes: list[Node], device: Device | None
+    ) -> None:
+        """`roots` are the arguments and then the task's functions."""
+        self.call, self.number, self.device = call, number, device
+        self.nodes, self._roots = nodes, roots
+        self.ports = {
+            node: port_of(node, device)
+            for node in nodes
+            if node.kind in (Kind.ARRAY, Kind.RESIDENT) and (node.is_written or not node.may_move)
+        }
+        self.arguments = [node for node in self.ports if node.has(Reach.ARGUMENT)]
+        self.written = [node for node in self.ports if node.is_written]
+        self.reduced = [node for node in self.written if node.reduction and node.given.size]
+        self.shared = overlaps(list(self.ports.values())) if self.written else {}
+        # One that shares memory with something else in the call may hold an input.
         self.outs = [
-            port
-            for port in self.ports
-            if port.is_out and port.array.size and not self.shared.get(port)
-            if device is not None or type(port.array) in _PLAIN_ARRAYS
+            node
+            for node in self.written
+            if node.is_out and node.has(Reach.DIRECT) and node.is_plain and not node.may_move
+            if node.given.size and not self.shared[self.ports[node]]
         ]
-        inside = [found for found in call.reach.arrays if found.via is Via.WRITTEN]
-        self.inner = [Port(n, MODES["InOut"], a, None) for n, a, _ in inside if a.flags.writeable]
-        self.written = [port for port in self.ports if port.is_written] + self.inner
+
+    @property
+    def implementation(self) -> Implementation:
+        return self.call.task._implementations[self.number]
 
     def __str__(self) -> str:
         return f"{self.implementation.label} on {self.implementation.kind}"
 
-    def run(self) -> object:
-        call, native = self.call, self.implementation.native
-        body = partial(call_body, call.task, self.number, call.plan)
-        if native is None:
-            return body(self.values)
-        return call_guarded(body, native, self.values, self.ports, call.site)
+    def for_implementation(self, number: int, device: Device | None) -> "Binding":
+        """With copies of the arguments, if that is another device."""
+        other = copy.copy(self)
+        other.number, other.device = number, device
+        if device is self.device:
+            return other
+        other.ports = dict(self.ports)
+        copies: dict[object, Any] = {}
+        for node in self.arguments:
+            port = self.ports[node]
+            if (key := key_of(port.array)) not in copies:
+                copies[key] = _copied_to(device, port)
+            other.ports[node] = port.moved_to(copies[key], device)
+        given = self._roots[: len(self.call.plan.slots)]
+        function = self._roots[len(given) + number]
+        *given, function = _core.replace_arrays(
+            (*given, function), lambda array: copies.get(key_of(array), array)
+        )
+        other._roots = [*given, *[function] * len(self.call.task._implementations)]
+        return other
 
-    def fill(self, port: Port, fill: fills.Fill) -> Array:
+    def run(self) -> object:
+        values, native = self._roots[: len(self.call.plan.slots)], self.implementation.native
+        if native is None:
+            return self._call(values)
+        return call_guarded(self._call, native, values, [*self.ports.values()], self.call.site)
+
+    def _call(self, values: list[Any]) -> object:
+        if self.number == 0 and self.implementation.native:
+            return self.call.task(*values).result()  # inside a task, so it runs at once
+        keywords = self.call.plan.keywords
+        function, count = self._roots[len(values) + self.number], len(values) - len(keywords)
+        return function(*values[:count], **dict(zip(keywords, values[count:], strict=True)))
+
+    def fill(self, node: Node, fill: fills.Fill, original: Array) -> Array:
         # The seed varies, lest a task copy an earlier call's poison out of recycled memory.
-        seed = self.call.serial << 20 | self.outs.index(port) % 2**20
-        return fills.filled(tuple(port.array.shape), port.array.dtype, fill, seed)
+        return fills.filled(original, fill, self.call.serial << 32 | self.outs.index(node))
 
     def watch(self, everything: bool) -> Watch:
+        declared = [p for n, p in self.ports.items() if n.is_written or n.has(Reach.ARGUMENT)]
         if not everything:
-            return Watch(self.ports + self.inner, beside=False)
-        reach = self.call.reach
+            return Watch(declared, beside=False)
+        has_resident = any(node.kind == Kind.RESIDENT for node in self.arguments)
         reachable = [
-            Port(name, None, array, None)
-            for name, array, via in reach.arrays
-            if via is not Via.WRITTEN and array.flags.writeable
+            port
+            for node, port in self.ports.items()
+            if not (node.is_written or node.has(Reach.ARGUMENT))
+            # A resident might be the same memory as another.
+            if (node.object.flags.writeable if node.kind == Kind.ARRAY else not has_resident)
         ]
-        if reach.residents and not self.call.has_resident():  # which might be the same memory
-            reachable += [
-                Port(n, None, r._array, r.home)
-                for n, r, v in reach.residents
-                if v is not Via.WRITTEN
-            ]
-        return Watch(self.ports + self.inner, reachable, self.call.in_scope)
+        if any(node.kind == Kind.OPAQUE for node in self.nodes):  # it may stand for any memory
+            return Watch(declared, reachable, beside=False)
+        return Watch(declared, reachable, self.call.in_scope)
 
-    def require_written(self, poisons: dict[Port, Array], after: dict[Port, Array]) -> None:
+    def require_written(self, poisons: dict[Node, Array]) -> None:
         """What a single run shows."""
-        for port, poison in poisons.items():
-            masks = fills.surely_unwritten(after[port], poison)
+        for node, poison in poisons.items():
+            masks = fills.surely_unwritten(self.ports[node].read(), poison)
             if where := fills.describe(masks, poison.shape):
-                self.require_no_rebinding(port.name, all(mask.all() for mask in masks))
-                raise findings.unwritten(self.call.site, port.name, where, or_read=True)
+                self.require_no_rebinding(node.name, all(mask.all() for mask in masks))
+                raise findings.unwritten(self.call.site, node.name, where, or_read=True)
 
     def require_no_rebinding(self, name: Name, is_untouched: bool) -> None:
         if is_untouched and self.rebinds(name):
@@ -95,3 +121,18 @@ class Binding:
 
     def rebinds(self, name: Name) -> bool:
         return rebinds(self.implementation.source, name.path)
+
+
+def key_of(array: object) -> object:
+    """On a device, arrays are the same object or else apart."""
+    return _core.view_key(array) if isinstance(array, np.ndarray) else id(array)
+
+
+def _copied_to(device: Device | None, port: Port) -> Any:
+    values = np.array(port.read(), order="C")
+    if device is None:
+        return values
+    buffer = device.allocate(values.nbytes) if values.size else None
+    made = port.moved_to(device.array(buffer, values.shape, values.dtype), device)
+    made.write(values)
+    return made.array

@@ -9,6 +9,7 @@ from starloom.runtime.checking import fills, findings
 from starloom.runtime.checking.bindings import Binding
 from starloom.runtime.checking.byte_sets import Array
 from starloom.runtime.checking.findings import Name
+from starloom.runtime.checking.nodes import Reach
 from starloom.runtime.checking.ports import Port
 from starloom.runtime.checking.reruns import Reruns
 from starloom.runtime.errors import CheckError
@@ -23,15 +24,18 @@ def run_checked(
     """`is_alone` says whether nothing else has run since the body was about to start."""
     call = binding.call
     watch = binding.watch(everything=is_alone())
-    reruns = Reruns.if_possible(binding, devices, is_alone)
-    rebound = [
-        p for p in binding.ports if p.is_written and not p.is_out and binding.rebinds(p.name)
-    ]
-    checksums = [port.checksum() for port in rebound]
-    originals = {port: port.read() for port in binding.outs}
-    poisons = {port: binding.fill(port, "poison") for port in binding.outs}
-    for port, poison in poisons.items():
-        port.write(poison)
+    ports, reruns = binding.ports, Reruns.if_possible(binding, devices, is_alone)
+    checksums = {
+        node: ports[node].checksum()
+        for node in binding.written
+        if node.has(Reach.DIRECT)
+        and not (node.is_out or node.may_move)
+        and binding.rebinds(node.name)
+    }
+    originals = {node: ports[node].read() for node in binding.outs}
+    poisons = {node: binding.fill(node, "poison", old) for node, old in originals.items()}
+    for node, poison in poisons.items():
+        ports[node].write(poison)
 
     def check(result: object, error: Exception | None) -> None:
         finding = watch.finding(call.site)  # first, since `is_alone` covers the time until it
@@ -44,9 +48,9 @@ def run_checked(
         if reruns and is_alone() and call.pin_caller():
             reruns.check(result, error, watch)
         if error is None:
-            binding.require_written(poisons, {port: port.read() for port in poisons})
-            for port, checksum in zip(rebound, checksums, strict=True):
-                binding.require_no_rebinding(port.name, port.checksum() == checksum)
+            binding.require_written(poisons)
+            for node, checksum in checksums.items():
+                binding.require_no_rebinding(node.name, ports[node].checksum() == checksum)
 
     try:
         try:
@@ -58,8 +62,8 @@ def run_checked(
             raise
         check(result, None)
     except BaseException:
-        for port, poison in poisons.items():
-            _take_out(poison, port, originals[port])
+        for node, poison in poisons.items():
+            _take_out(poison, ports[node], originals[node])
         raise
     return result
 

@@ -7,7 +7,6 @@ could then never end, so the caller goes on after a while, and the checks make d
 
 import itertools
 import sys
-import threading
 import time
 import warnings
 from collections import deque
@@ -18,20 +17,22 @@ from typing import Any
 
 from starloom.devices.base import Device
 from starloom.runtime import _core
+from starloom.runtime.arguments.kinds import Kind
 from starloom.runtime.checking import twins
 from starloom.runtime.checking.bindings import Binding
 from starloom.runtime.checking.body_run import run_checked
 from starloom.runtime.checking.byte_sets import Array
-from starloom.runtime.checking.calls import Call, Given, host_arrays, is_library
+from starloom.runtime.checking.calls import Call, is_library
 from starloom.runtime.checking.company import Activity, OtherThreads
 from starloom.runtime.checking.findings import Name
 from starloom.runtime.checking.ledger import Ledger
+from starloom.runtime.checking.nodes import Node, Reach, lasting_arrays, nodes_from
 from starloom.runtime.checking.objects import Objects
-from starloom.runtime.checking.ports import writes
 from starloom.runtime.errors import CheckError, DataLostError, DeadlockError
-from starloom.runtime.modes import Mode, Reduction
+from starloom.runtime.modes import MODES, Mode
 from starloom.runtime.offload.facade import Offload
 from starloom.runtime.tasks import Task
+from starloom.signals import RLock
 
 IDLE_PATIENCE_S = 1.0
 BUSY_PATIENCE_S = 60.0  # it may be spinning until the program sets a flag
@@ -51,7 +52,7 @@ class Checker:
         self._run_id = object()
         self._ledger, self._objects = Ledger(), Objects()
 
-        self._lock = threading.RLock()  # for all that follows
+        self._lock = RLock()  # for all that follows
         self._found: deque[CheckError] = deque()  # those that no task failed with
         self._warnings: dict[str, bool] = {}  # and whether each has been given
         self._callers = self._bodies_running = self._bodies_started = 0
@@ -78,7 +79,7 @@ class Checker:
                 return relay(self._submit, callable, args, kwargs)
             twin = twins.Twin.of(task, self._run_id)
             call = Call(callable, twin, args, kwargs or {}, frame, next(_serials))
-            self._note(self._objects.release(call.reach))
+            self._note(self._objects.release(call.nodes))
             box: list[twins.Runner] = [partial(self._run, call)]
             token = twins.runner.set(box)
             try:
@@ -94,13 +95,15 @@ class Checker:
         finally:
             with self._lock:
                 self._callers -= 1
+        nodes = call.describe()
         with self._lock:
             self._catch_up()
-            may_come_back = self._has_ranks and call.takes_futures()  # changed on another rank
+            # A result may come back changed from another rank.
+            may_come_back = self._has_ranks and any(node.kind == Kind.FUTURE for node in nodes)
             if not (call.is_from_library or may_come_back or self._bodies_running or self._late):
-                self._note(self._objects.hold(call))
+                self._note(self._objects.hold(call.site, nodes))
         if not self._session.closed:
-            given = call.arrays(not self._has_ranks)
+            given = lasting_arrays(nodes)
             if call.activity is None:  # it has yet to run, or runs on another rank
                 self._note(self._take_over(call, given))
             self._hold(call, given)
@@ -159,7 +162,7 @@ class Checker:
         self._release_objects()
         self._note(self._ledger.verify(arrays))
         loan = object()
-        self._ledger.lend(loan, arrays if writes(mode) else [])
+        self._ledger.lend(loan, [] if mode is MODES["In"] else arrays)
         try:
             yield
         finally:
@@ -205,29 +208,27 @@ class Checker:
         while self._unsettled:
             self._ledger.end_loan(self._unsettled.popitem()[0])
 
-    def _run(self, call: Call, number: int, values: list[Any]) -> object:
+    def _run(self, call: Call, number: int, roots: list[Any], survey: list[Any]) -> object:
         """On a worker, in place of the body."""
         place = _core.running_worker()
         is_on_device = call.task._implementations[number].kind != "cpu"
         call.activity = Activity(is_on_device)
         device = self._devices[place[1] - self._cpus] if is_on_device and place else None
-        given = call.arrays(not self._has_ranks)
-        written = [g for g in given if writes(g.mode)]
-        at_once = [g for g in written if device is None and not isinstance(g.mode, Reduction)]
-        binding = Binding(call, number, values, device)
-        on_host = [port.array for port in binding.written if port.device is None]
+        binding = Binding(call, number, roots, nodes_from(survey), device)
+        given = lasting_arrays(binding.nodes)
+        on_host = [p.array for p in binding.ports.values() if p.is_written and p.device is None]
         found = self._take_over(call, given, on_host)
-        found += self._objects.release(call.reach)
+        found += self._objects.release(binding.nodes)
         if found:
             self._note(found[1:])
             raise found[0]
-        if written:
-            self._note(self._objects.release_arrays())
+        written = [node for node in given if node.is_written]
+        at_once = [node for node in written if node.given is node.object]
 
         with self._lock:
-            for each in written:
-                if device is not None or isinstance(each.mode, Reduction):
-                    self._lend_until_settled(each)
+            for node in written:
+                if node.given is not node.object:
+                    self._lend_until_settled(node)
             self._bodies_running += 1
             self._bodies_started += 1
             was_alone, started = self._bodies_running == 1, self._bodies_started
@@ -251,7 +252,7 @@ class Checker:
         self._ledger.lend(call, on_host)
         try:
             if call.is_from_library:
-                return twins.call_body(call.task, number, call.plan, values)
+                return binding.run()
             return run_checked(binding, self._devices, is_alone, unsure)
         except CheckError:
             self._ledger.verify()  # what the body changed is not to be blamed on the caller
@@ -263,30 +264,36 @@ class Checker:
                 self._bodies_running -= 1
 
     def _take_over(
-        self, call: Call, given: list[Given], more: Sequence[Array] = ()
+        self, call: Call, given: list[Node], more: Sequence[Array] = ()
     ) -> list[CheckError]:
-        found = self._ledger.verify([*(each.array for each in given if writes(each.mode)), *more])
-        found += self._ledger.verify_inputs(each.array for each in given if not writes(each.mode))
-        for each in given:
-            self._ledger.pass_on(each.array, call.site, each.name)
+        found = self._ledger.verify([*(node.object for node in given if node.is_written), *more])
+        found += self._ledger.verify_inputs(node.object for node in given if not node.is_written)
+        for node in filter(self._is_watched, given):
+            self._ledger.pass_on(node.object, call.site, node.name)
         return found
 
-    def _lend_until_settled(self, given: Given) -> None:
-        if given.is_visible:
-            key = _core.view_key(given.array)
-            self._unsettled[key] = given.array
-            self._ledger.lend(key, [given.array])
-        else:
-            self._ledger.release([given.array])
+    def _is_watched(self, node: Node) -> bool:
+        """Whether the program can touch this array without `acquire`."""
+        if node.is_inside(Kind.DATA) or (self._has_ranks and node.is_inside(Kind.FUTURE)):
+            return False
+        return node.has(Reach.ARGUMENT) or node.object.flags.writeable
 
-    def _hold(self, call: Call, given: list[Given]) -> None:
-        for name, _, array, is_visible in given:
-            if is_visible and not call.is_from_library:
-                self._note(self._ledger.hold(array, call.site, name))
+    def _lend_until_settled(self, node: Node) -> None:
+        if self._is_watched(node):
+            key = _core.view_key(node.object)
+            self._unsettled[key] = node.object
+            self._ledger.lend(key, [node.object])
+        else:
+            self._ledger.release([node.object])
+
+    def _hold(self, call: Call, given: list[Node]) -> None:
+        for node in filter(self._is_watched, given) if not call.is_from_library else ():
+            is_brief = not node.has(Reach.DIRECT)
+            self._note(self._ledger.hold(node.object, call.site, node.name, is_brief))
 
     def _release_objects(self) -> None:
         if not self._session.inherited:
-            self._note(self._objects.release())
+            self._note(self._objects.release() + self._ledger.release_brief())
 
     def _note(self, found: list[CheckError]) -> None:
         if found:
@@ -320,4 +327,5 @@ def _ends_within(future: _core.Future[Any], seconds: float) -> bool:
 
 
 def _arrays_in(data: object) -> list[Array]:
-    return [array for _, array, _, _ in host_arrays(Name("", ""), data)]
+    description = _core.describe_values([("data", data, None)])
+    return [node.object for node in lasting_arrays(nodes_from(_core.survey(description)))]

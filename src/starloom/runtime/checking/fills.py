@@ -1,5 +1,6 @@
 """What an `Out` array is filled with before its body runs, and finding it again afterwards."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -9,11 +10,11 @@ from numpy.typing import NDArray
 
 from starloom.runtime.checking.byte_sets import Array
 
-# "poison" is NaN with random bits, or else just random. "opposite" differs from it everywhere.
+# "poison" is NaN with random bits, or else just random. In a narrow type a body might write that by
+# chance, and what it left could not be told apart and put back. So there it is the array's own
+# values. "opposite" differs from it everywhere.
 Fill = Literal["poison", "opposite", "zero", "high", "low"]
 Mask = NDArray[np.bool_]
-
-_CONVINCING_BITS = 64  # no correct body writes so many bits of the poison by chance
 
 
 class Undefined:
@@ -24,12 +25,19 @@ class Undefined:
 _UNDEFINED = Undefined()
 
 
-def filled(shape: tuple[int, ...], dtype: np.dtype[Any], fill: Fill, seed: int) -> Array:
-    values = np.zeros(shape, dtype)
-    if fill != "zero":
-        noise = np.random.SFC64(seed)
-        for part in parts_of(values):
-            part[...] = _values(part.shape, part.dtype, fill, noise)
+def filled(original: Array, fill: Fill, seed: int) -> Array:
+    values = np.zeros(original.shape, original.dtype)
+    if fill == "zero":
+        return values
+    for number, (part, old) in enumerate(zip(parts_of(values), parts_of(original), strict=True)):
+        noise = functools.partial(np.random.SFC64, [seed, number])
+        if fill == "poison" and not _is_wide(part.dtype):
+            part[...] = old
+            continue
+        part[...] = _values(part.shape, part.dtype, fill, noise())
+        if fill == "opposite" and not _is_wide(part.dtype):
+            other = _values(part.shape, part.dtype, "poison", noise())
+            np.copyto(part, other, "unsafe", where=_bits(part) == _bits(old))
     return values
 
 
@@ -51,16 +59,9 @@ def still_filled(array: Array, fill: Array) -> list[Mask]:
 
 
 def surely_unwritten(array: Array, poison: Array) -> list[Mask]:
-    """Those matches that can't be chance. For a narrow type, that takes several in a row."""
-    masks = still_filled(array, poison)
-    for index, part in enumerate(parts_of(array)):
-        needed = math.ceil(_CONVINCING_BITS / _random_bits(part.dtype))
-        matches = np.flatnonzero(masks[index]) if needed > 1 else None
-        if matches is not None:
-            stretches = matches[needed - 1 :] - matches[: max(len(matches) - needed + 1, 0)]
-            if not (stretches == needed - 1).any():
-                masks[index] = np.zeros(part.shape, bool)
-    return masks
+    """Those matches that can't be chance."""
+    masks = zip(still_filled(array, poison), parts_of(array), strict=True)
+    return [mask & _is_wide(part.dtype) for mask, part in masks]
 
 
 def describe(masks: list[Mask], shape: tuple[int, ...]) -> str | None:
@@ -78,11 +79,9 @@ def index_text(position: int, shape: tuple[int, ...]) -> str:
     return str([int(index) for index in np.unravel_index(position, shape)])
 
 
-def _random_bits(dtype: np.dtype[Any]) -> int:
-    if dtype.kind in "OT" or (dtype.kind == "f" and dtype.itemsize >= 4):
-        return _CONVINCING_BITS
-    letters = {"S": dtype.itemsize, "U": dtype.itemsize // 4}
-    return 1 if dtype.kind == "b" else 4 * letters.get(dtype.kind, 2 * dtype.itemsize)
+def _is_wide(dtype: np.dtype[Any]) -> bool:
+    """Whether its poison has 64 random bits, or is a NaN that no arithmetic gives."""
+    return dtype.itemsize >= {"O": 0, "T": 0, "f": 4, "S": 16, "U": 64}.get(dtype.kind, 8)
 
 
 def _bits(part: Array) -> Any:

@@ -26,9 +26,6 @@ class Name(NamedTuple):
     def __str__(self) -> str:
         return f"{self.role} `{self.path}`" if self.path else self.role
 
-    def then(self, step: str) -> "Name":
-        return Name(self.role, self.path + step)
-
 
 RESULT = Name("the result", "")
 
@@ -82,8 +79,7 @@ def changed_object(site: Site, name: Name) -> CheckError:
     return site.finding(
         "changed argument",
         name.path,
-        f"was given {name} by reference, and the caller changed it without waiting for the task. "
-        "Pass a copy, or wait first.",
+        f"writes {name}, and the caller changed it without waiting for the task. Wait first.",
     )
 
 
@@ -92,8 +88,8 @@ def unwritten(site: Site, name: Name, where: str, or_read: bool) -> CheckError:
     return site.finding(
         "unwritten output",
         name.path,
-        f"{fault} {where} of {name}, which is sl.Out. An sl.Out array starts undefined, must not "
-        "be read, and must be fully written. Declare it as sl.InOut, or pass a smaller view.",
+        f"{fault} {where} of {name}, which is sl.Out. An sl.Out array is to be fully written, and "
+        "not read. Declare it as sl.InOut, or pass a smaller view.",
     )
 
 
@@ -101,8 +97,18 @@ def read_output(site: Site, name: Name, effect: str) -> CheckError:
     return site.finding(
         "read output",
         name.path,
-        f"read {name} before writing it, although it is sl.Out and so starts undefined: {effect}. "
+        f"read {name} before writing it, although it is sl.Out: {effect}. "
         "Declare it as sl.InOut, or set it first.",
+    )
+
+
+def misused_reduction(site: Site, name: Name, effect: str) -> CheckError:
+    return site.finding(
+        "misused reduction",
+        name.path,
+        f"does more with {name} than accumulate into it: {effect}. As sl.Reduce it is a private "
+        "copy that starts from the identity, and is combined afterwards by the mode's operator. "
+        "Update it only with that operator, or declare it as sl.InOut.",
     )
 
 

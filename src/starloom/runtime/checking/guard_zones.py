@@ -46,7 +46,7 @@ def call_guarded(
         return call(values)
 
     moved = _moved(ports, passing)
-    copies = {port: Port(port.name, port.mode, array, None) for port, array in moved.items()}
+    copies = {port: port.moved_to(array, None) for port, array in moved.items()}
     by_id = {id(port.array): array for port, array in moved.items()}
     watch = Watch(list(copies.values()))
     before = {port: copy.bytes.checksum() for port, copy in copies.items() if port.is_written}

@@ -1,6 +1,5 @@
 """Remembers the arrays that tasks were given, to notice a change before they are handed back."""
 
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from starloom.runtime.checking import findings
 from starloom.runtime.checking.byte_sets import Array, ByteSet, bytes_of, owner_of, union
 from starloom.runtime.checking.findings import Name, Site
 from starloom.runtime.errors import CheckError
+from starloom.signals import RLock
 
 _PIECE_BYTES = 1 << 20  # so that a task on a tile does not pay for all of a large view
 _FIRST_SWEEP_BYTES = 32 << 20
@@ -32,10 +32,11 @@ class Ledger:
     """No entry covers a byte that is on loan to a writer, so any can be verified at any time."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._directory = _core.Directory()
         self._by_number: dict[int, _Entry] = {}
         self._by_key: dict[object, _Entry] = {}
+        self._brief: dict[_Entry, None] = {}  # those that any wait hands back
         self._loans: dict[object, ByteSet] = {}
         self._owners: set[int] = set()
         self._kept_bytes, self._sweep_at = 0, _FIRST_SWEEP_BYTES
@@ -44,7 +45,7 @@ class Ledger:
     def is_empty(self) -> bool:
         return not self._by_number
 
-    def hold(self, array: Array, site: Site, name: Name) -> list[CheckError]:
+    def hold(self, array: Array, site: Site, name: Name, is_brief: bool) -> list[CheckError]:
         """Like the other methods, it returns what it found on the way. Each is found once."""
         found: list[CheckError] = []
         with self._lock:
@@ -52,10 +53,12 @@ class Ledger:
                 key = _core.view_key(piece)
                 if earlier := self._by_key.get(key):
                     if earlier.is_whole:
+                        if not is_brief:
+                            self._brief.pop(earlier, None)
                         continue
                     found += self._changes([earlier])
                     self._remove(earlier)
-                self._add(key, piece, site, name)
+                self._add(key, piece, site, name, is_brief)
             if self._kept_bytes > self._sweep_at:
                 found += self._sweep()
         return found
@@ -94,6 +97,14 @@ class Ledger:
                 for entry in entries:
                     self._shrink(entry, released)
 
+    def release_brief(self) -> list[CheckError]:
+        with self._lock:
+            entries = list(self._brief)
+            found = self._changes(entries)
+            for entry in entries:
+                self._remove(entry)
+            return found
+
     def lend(self, key: object, arrays: list[Array]) -> None:
         """They may change, and can't be held, until `end_loan`."""
         with self._lock:
@@ -104,7 +115,7 @@ class Ledger:
         with self._lock:
             self._loans.pop(key, None)
 
-    def _add(self, key: object, piece: Array, site: Site, name: Name) -> None:
+    def _add(self, key: object, piece: Array, site: Site, name: Name, is_brief: bool) -> None:
         whole = free = bytes_of(piece)
         for lent in self._loans.values():
             free = free.minus(lent)
@@ -113,6 +124,8 @@ class Ledger:
         owner, number = owner_of(piece), self._directory.add(piece)
         entry = _Entry(key, number, owner, site, name, free, free.checksum(), free is whole)
         self._by_key[key] = self._by_number[number] = entry
+        if is_brief:
+            self._brief[entry] = None
         self._count(owner)
 
     def _count(self, owner: Array) -> None:
@@ -128,6 +141,7 @@ class Ledger:
 
     def _remove(self, entry: _Entry) -> None:
         del self._by_key[entry.key], self._by_number[entry.number]
+        self._brief.pop(entry, None)
         self._directory.remove(entry.number)
 
     def _overlapping(self, arrays: Iterable[Array] | None) -> list[_Entry]:

@@ -10,8 +10,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import FrameType
 from typing import Any
 
-from starloom.runtime.checking.reach import COMPILERS
-
+# Calling their functions again repeats no effect that matters. They compile and cache.
+COMPILERS = frozenset({"numba", "pyopencl", "cupy", "pytools", "triton", "jax", "jaxlib"})
 _OUTWARD = (
     *("os.chmod", "os.exec", "os.fork", "os.kill", "os.link", "os.mkdir", "os.posix_spawn"),
     *("os.putenv", "os.remove", "os.rename", "os.rmdir", "os.symlink", "os.system", "os.truncate"),
@@ -22,6 +22,7 @@ _MAY_WRITE_CACHES = COMPILERS | {"importlib", "_frozen_importlib", "_frozen_impo
 
 _muffled: set[int] = set()  # threads
 _streams = threading.Lock()  # they belong to the process, and so to all its runtimes
+os.register_at_fork(after_in_child=_streams._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class OutwardEffect(BaseException):

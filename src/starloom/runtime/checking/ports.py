@@ -1,31 +1,37 @@
 """A call's arrays as its body gets them, in whichever memory they are."""
 
-import functools
 import zlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from starloom.devices.base import Device
 from starloom.runtime import _core
+from starloom.runtime.arguments.kinds import Kind
 from starloom.runtime.checking.byte_sets import Array, ByteSet, bytes_of
 from starloom.runtime.checking.findings import Name
-from starloom.runtime.hooks import rebuild_container
-from starloom.runtime.modes import MODES, Mode
-
-MOST_NESTING = 100  # beyond it, the runtime refuses the call
+from starloom.runtime.checking.nodes import Node, Reach
 
 
 class Port:
-    def __init__(self, name: Name, mode: Mode | None, array: Any, device: Device | None) -> None:
-        self.name, self.mode, self.array, self.device = name, mode, array, device
-        self.is_written = writes(mode)
-        self.is_out = mode is MODES["Out"]
+    def __init__(
+        self, origin: Node | Name, array: Any, device: Device | None, is_written: bool = False
+    ) -> None:
+        self._origin, self.array, self.device, self.is_written = origin, array, device, is_written
+        self._bytes: ByteSet | None = None
 
-    @functools.cached_property
+    @property
+    def name(self) -> Name:
+        return self._origin if isinstance(self._origin, Name) else self._origin.name
+
+    @property
     def bytes(self) -> ByteSet:
-        return bytes_of(self.array)
+        if self._bytes is None:
+            self._bytes = bytes_of(self.array)
+        return self._bytes
+
+    def moved_to(self, array: Any, device: Device | None) -> "Port":
+        return Port(self._origin, array, device, self.is_written)
 
     def read(self) -> Array:
         """A copy of its elements, on the host."""
@@ -42,8 +48,12 @@ class Port:
         return zlib.crc32(self.read().tobytes())
 
 
-def writes(mode: Mode | None) -> bool:
-    return mode is not None and mode is not MODES["In"]
+def port_of(node: Node, device: Device | None) -> Port:
+    """For an array or a resident, given to a body that runs on this device."""
+    if node.kind == Kind.RESIDENT and not node.has(Reach.DIRECT):
+        return Port(node, node.object._array, node.object.home, node.is_written)
+    is_on_host = isinstance(node.given, np.ndarray) and not (device and node.has(Reach.ARGUMENT))
+    return Port(node, node.given, None if is_on_host else device, node.is_written)
 
 
 def read_from(device: Device, array: Any) -> Array:
@@ -51,29 +61,6 @@ def read_from(device: Device, array: Any) -> Array:
         return np.empty(array.shape, array.dtype)
     device.mark()  # starts any launches that are being held back
     return device.read(array)
-
-
-def leaves(name: Name, value: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[Name, Any]]:
-    """What is not a list, tuple or dict, at any depth."""
-    if not isinstance(value, list | tuple | dict):
-        yield name, value
-    elif id(value) not in outer and len(outer) < MOST_NESTING:
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            if not isinstance(item, int | float | str):
-                yield from leaves(name.then(f"[{key!r}]"), item, (*outer, id(value)))
-
-
-def mapped(value: Any, change: Callable[[Any], Any], outer: tuple[int, ...] = ()) -> Any:
-    """A copy with its leaves changed. A container in which nothing changes stays itself."""
-    if not isinstance(value, list | tuple | dict):
-        return change(value)
-    if id(value) in outer or len(outer) >= MOST_NESTING:
-        return value
-    items = list(value.values() if isinstance(value, dict) else value)
-    changed = [mapped(item, change, (*outer, id(value))) for item in items]
-    if all(new is old for new, old in zip(changed, items, strict=True)):
-        return value
-    return rebuild_container(value, changed)
 
 
 def overlaps(ports: list[Port]) -> dict[Port, list[Port]]:

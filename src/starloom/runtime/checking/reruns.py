@@ -1,4 +1,5 @@
-"""Runs a call again: with other contents in its `Out` arrays, and with its other implementations.
+"""Runs a call again: with other contents in its `Out` and `Reduce` arrays, and with its other
+implementations.
 
 Each extra run starts from the state that the real one started from, and the real one's outcome is
 put back at the end. A difference counts only once it has repeated, since a body may vary by itself.
@@ -15,15 +16,16 @@ import numpy as np
 
 from starloom.devices.base import KINDS, Device
 from starloom.runtime import _core
-from starloom.runtime.checking import fills, findings, places
+from starloom.runtime.arguments.kinds import Kind
+from starloom.runtime.checking import effects, fills, findings, reductions
 from starloom.runtime.checking.agreement import EXACT, Tolerance, difference
-from starloom.runtime.checking.bindings import Binding
+from starloom.runtime.checking.bindings import Binding, key_of
 from starloom.runtime.checking.byte_sets import Array
 from starloom.runtime.checking.fills import Fill
 from starloom.runtime.checking.findings import RESULT, Name
 from starloom.runtime.checking.muffling import OutwardEffect, muffled
-from starloom.runtime.checking.ports import Port, mapped, read_from
-from starloom.runtime.checking.reach import Via
+from starloom.runtime.checking.nodes import Node, Reach
+from starloom.runtime.checking.ports import read_from
 from starloom.runtime.checking.watch import Watch
 from starloom.runtime.errors import CheckError
 
@@ -33,8 +35,7 @@ _FEWEST_REPEATS, _MOST_REPEATS, _REPEATS_S = 8, 24, 2.0
 
 
 class Outcome(NamedTuple):
-    arrays: list[Array]  # one for each written port
-    named: list[tuple[Name, object]]  # those arrays, the written objects and the result
+    values: dict[Node | None, Any]  # of the written arrays and holders, and under None the result
     error: Exception | None
 
 
@@ -45,53 +46,65 @@ class _Abandoned(Exception):
 class Reruns:
     def __init__(self, own: Binding, devices: Sequence[Device], is_alone: Callable[[], bool]):
         self._own, self._call, self._devices, self._is_alone = own, own.call, devices, is_alone
-        self._places = [place for _, place, _ in own.call.reach.places] + places.shared_generators()
-        self._state_before = [place.read() for place in self._places]
-        self._before = [port.read() for port in own.written]
+        self._generators = effects.random_states(own.nodes)
+        state: list[_core.Holder | effects.RandomState] = [n.holder for n in own.nodes if n.holder]
+        self._state_before = {each: each.read() for each in [*state, *self._generators]}
+        self._before = {node: own.ports[node].read() for node in own.written}
+        key = own.number, own.call.site.line
+        self._is_first = key not in own.call.twin.explored
+        own.call.twin.explored.add(key)
 
     @classmethod
     def if_possible(
         cls, own: Binding, devices: Sequence[Device], is_alone: Callable[[], bool]
     ) -> Self | None:
         """Call it before the real run."""
-        call = own.call
-        is_useful = own.outs or len(call.task._implementations) > 1
-        is_safe = call.task._repeatable and call.reach.is_repeatable and own.is_plain
-        if call.reach.residents and call.has_resident():
-            is_safe = False
-        if is_useful and is_safe and own.number not in call.twin.unrepeatable and is_alone():
-            return cls(own, devices, is_alone)
-        return None
+        task = own.call.task
+        if not (own.outs or own.reduced or len(task._implementations) > 1):
+            return None
+        residents = {n.has(Reach.DIRECT) for n in own.nodes if n.kind == Kind.RESIDENT}
+        is_safe = (
+            task._repeatable
+            and own.number not in own.call.twin.unrepeatable
+            and len(residents) < 2  # or else one that is lent might be the same memory as another
+            and effects.can_be_undone(own.nodes)
+            and not any(
+                effects.calls_back_into_python(each.native)
+                for each in task._implementations
+                if each.native
+            )
+        )
+        return cls(own, devices, is_alone) if is_safe and is_alone() else None
 
     def check(self, result: object, error: Exception | None, watch: Watch) -> None:
         self._watch = watch
         real = self._outcome(self._own, result, error)
-        state_after = [place.read() for place in self._places]
-        changes = zip(self._places, self._state_before, state_after, strict=True)
-        changed = {place.key: place for place, a, b in changes if not places.same_contents(a, b)}
+        state_after = {each: each.read() for each in self._state_before}
+        changed = {each for each, before in self._state_before.items() if not each.holds(before)}
         try:
             self._check_outs(real)
-            if error is None and not any(place.is_random for place in changed.values()):
+            if error is None:
+                self._check_reductions(real)
+            if error is None and changed.isdisjoint(self._generators):
                 self._check_implementations(real)
         except _Abandoned:
             pass
         finally:
-            for port, values in zip(self._own.written, real.arrays, strict=True):
-                port.write(values)
+            for node in self._own.written:
+                self._own.ports[node].write(real.values[node])
             is_alone = self._is_alone()  # or else a change may be another thread's
-            for place, contents in zip(self._places, state_after, strict=True):
-                if is_alone or place.key in changed:
-                    place.restore(contents)
+            for each, after in state_after.items():
+                if is_alone or each in changed:
+                    each.restore(after)
+
+    def _filled(self, fill: Fill, nodes: Sequence[Node]) -> dict[Node, Array]:
+        return {node: self._own.fill(node, fill, self._before[node]) for node in nodes}
 
     def _check_outs(self, real: Outcome) -> None:
-        own, explored = self._own, self._call.twin.explored
-        if not own.outs:
-            return
-        key = own.number, self._call.site.line
-        tried = ("zero",) if real.error else _OTHER_FILLS[: 1 if key in explored else None]
-        explored.add(key)
-        for fill in tried:
-            run = partial(self._attempt, own, dict.fromkeys(own.outs, fill))
+        own = self._own
+        tried = ("zero",) if real.error else _OTHER_FILLS[: None if self._is_first else 1]
+        for fill in tried if own.outs else ():
+            run = partial(self._attempt, own, self._filled(fill, own.outs))
             other = run()
             if _differs(real, other, EXACT):
                 self._confirm(EXACT, (own, partial(self._attempt, own), real), (own, run, other))
@@ -101,28 +114,80 @@ class Reruns:
         own, site = self._own, self._call.site
         outcomes: dict[Fill, Outcome] = {"poison": real}
         for fill in _OTHER_FILLS:
-            outcomes[fill] = self._attempt(own, dict.fromkeys(own.outs, fill))
-        for port in own.outs if not any(o.error for o in outcomes.values()) else ():
-            at = own.written.index(port)
+            outcomes[fill] = self._attempt(own, self._filled(fill, own.outs))
+        for node in own.outs if not any(o.error for o in outcomes.values()) else ():
             each = [
-                fills.still_filled(o.arrays[at], own.fill(port, f)) for f, o in outcomes.items()
+                fills.still_filled(outcome.values[node], self._filled(fill, [node])[node])
+                for fill, outcome in outcomes.items()
             ]
             masks = [np.all(same_part, axis=0) for same_part in zip(*each, strict=True)]
-            if where := fills.describe(masks, tuple(port.array.shape)):
-                own.require_no_rebinding(port.name, all(mask.all() for mask in masks))
-                return findings.unwritten(site, port.name, where, or_read=False)
-        for port in own.outs:
-            if found := _differs(real, self._attempt(own, {port: telling}), EXACT):
+            if where := fills.describe(masks, self._before[node].shape):
+                own.require_no_rebinding(node.name, all(mask.all() for mask in masks))
+                return findings.unwritten(site, node.name, where, or_read=False)
+        for node in own.outs:
+            if found := _differs(real, self._attempt(own, self._filled(telling, [node])), EXACT):
                 break
         else:
-            port, found = own.outs[0], _differs(real, outcomes[telling], EXACT)
+            node, found = own.outs[0], _differs(real, outcomes[telling], EXACT)
         if found is None:
             raise _Abandoned
         if real.error or outcomes[telling].error:
             effect = "whether the body raises depends on what was there"
         else:
             effect = f"{found[0]} ends up depending on what was there"
-        return findings.read_output(site, port.name, effect)
+        return findings.read_output(site, node.name, effect)
+
+    def _check_reductions(self, real: Outcome) -> None:
+        """Each call starts from what its target holds, and a line's first from made-up values."""
+        own = self._own
+        if not own.reduced:
+            return
+        trials = [{node: np.array(node.object) for node in own.reduced}]
+        for factor in reductions.FACTORS if self._is_first else ():
+            trials.append(
+                {
+                    node: reductions.made_up_start(node.reduction, real.values[node], factor)
+                    for node in own.reduced
+                    if node.reduction
+                }
+            )
+        for starts in trials:
+            if not self._misuse_of_reduced(real, starts):
+                continue
+            for alone in [*({node: start} for node, start in starts.items()), starts]:
+                if found := self._misuse_of_reduced(real, alone):
+                    effect, outcome = found
+                    again, run = partial(self._attempt, own), partial(self._attempt, own, alone)
+                    rounding = Tolerance(None, self._inputs)
+                    self._confirm(rounding, (own, again, real), (own, run, outcome))
+                    finding = findings.misused_reduction(
+                        self._call.site, next(iter(alone)).name, effect
+                    )
+                    raise finding from outcome.error
+
+    def _misuse_of_reduced(
+        self, real: Outcome, starts: dict[Node, Array]
+    ) -> tuple[str, Outcome] | None:
+        expected = {}
+        for node, start in starts.items():
+            assert node.reduction
+            try:
+                expected[node] = reductions.combined(node.reduction, start, real.values[node])
+            except Exception:  # the operator is not defined for these
+                return None
+        outcome = self._attempt(self._own, starts)
+        if outcome.error:
+            return "whether the body raises depends on what it holds", outcome
+        rest = {node: value for node, value in real.values.items() if node not in starts}
+        if found := _differs(Outcome(rest, None), outcome, Tolerance(None, self._inputs)):
+            return f"{found[0]} ends up depending on what it holds", outcome
+        for node, wanted in expected.items():
+            assert node.reduction
+            if difference(outcome.values[node], wanted, EXACT):
+                tolerance = reductions.Regrouping(node.reduction, real.values[node], self._inputs())
+                if how := difference(outcome.values[node], wanted, tolerance):
+                    return f"between updating it in place and through a copy, {how}", outcome
+        return None
 
     def _check_implementations(self, real: Outcome) -> None:
         own, call = self._own, self._call
@@ -131,7 +196,7 @@ class Reruns:
         tolerance = Tolerance(call.task._tolerance, self._inputs)
         for other in self._alternatives():
             try:
-                run = partial(self._attempt, other)
+                run = partial(self._declared_outcome_of, other)
                 outcome = run()
                 found = _differs(real, outcome, tolerance)
                 if found is None or (outcome.error and not self._is_allowed(other.number)):
@@ -159,17 +224,29 @@ class Reruns:
             if turn + 1 >= _FEWEST_REPEATS and time.monotonic() > deadline:
                 return
 
-    def _attempt(self, binding: Binding, chosen: dict[Port, Fill] | None = None) -> Outcome:
+    def _declared_outcome_of(self, other: Binding) -> Outcome:
+        """Implementations need not change the same variables. Another device gets copies."""
+        values, error = self._attempt(other)
+        is_here = other.device is self._own.device
+        compared = {
+            node: value
+            for node, value in values.items()
+            if node is None or (node.has(Reach.DECLARED) and (is_here or not node.holder))
+        }
+        return Outcome(compared, error)
+
+    def _attempt(self, binding: Binding, contents: dict[Node, Array] | None = None) -> Outcome:
+        """An array that is not in `contents` starts as it did in the real run."""
         if not self._is_alone():
             raise _Abandoned
-        for place, contents in zip(self._places, self._state_before, strict=True):
-            place.restore(contents)
-        for port, values in zip(binding.written, self._before, strict=True):
-            port.write(values)
-        for port in binding.outs:
-            port.write(binding.fill(port, (chosen or {}).get(port, "poison")))
+        for each, before in self._state_before.items():
+            each.restore(before)
+        contents = contents or {}
+        poisons = self._filled("poison", [node for node in binding.outs if node not in contents])
+        for node, values in (self._before | poisons | contents).items():
+            binding.ports[node].write(values)
         elsewhere = binding.device is not self._own.device
-        watches = [Watch(binding.ports, beside=False)] if elsewhere else []
+        watches = [binding.watch(everything=False)] if elsewhere else []
 
         result, error = None, None
         try:
@@ -194,17 +271,16 @@ class Reruns:
                 return read_from(binding.device, value)
             return value.copy() if isinstance(value, np.ndarray) else value
 
-        arrays = [port.read() for port in binding.written]
-        named: list[tuple[Name, object]] = []
-        named += zip((port.name for port in binding.written), arrays, strict=True)
-        for name, place, via in self._call.reach.places:
-            if via is Via.WRITTEN and not place.is_random:
-                named.append((name, place.read()))
-        return Outcome(arrays, [*named, (RESULT, mapped(result, copy))], error)
+        values: dict[Node | None, Any] = {n: binding.ports[n].read() for n in binding.written}
+        values |= {n: n.holder.read() for n in binding.nodes if n.holder and n.is_written}
+        return Outcome({**values, None: _core.replace_arrays(result, copy)}, error)
 
     def _inputs(self) -> list[Array]:
-        before = dict(zip(self._own.written, self._before, strict=True))
-        return [before[p] if p in before else p.read() for p in self._own.ports if not p.is_out]
+        return [
+            self._before[node] if node.is_written else self._own.ports[node].read()
+            for node in self._own.arguments
+            if not (node.is_out or node.reduction)
+        ]
 
     def _is_allowed(self, number: int) -> bool:
         kind = self._call.task._implementations[number].kind
@@ -217,14 +293,14 @@ class Reruns:
             if number == own.number or number in call.twin.unrepeatable:
                 continue
             if implementation.kind == own.implementation.kind:
-                yield Binding(call, number, own.values, own.device)
+                yield own.for_implementation(number, own.device)
             elif implementation.kind == "cpu":
-                yield Binding(call, number, _copied_to(None, own), None)
+                yield own.for_implementation(number, None)
             elif self._is_allowed(number):
                 device = next((d for d in self._devices if d.kind == implementation.kind), None)
                 if device is not None and _fits(own, device):
                     try:
-                        yield Binding(call, number, _copied_to(device, own), device)
+                        yield own.for_implementation(number, device)
                     except MemoryError:
                         continue
 
@@ -234,9 +310,9 @@ def _differs(first: Outcome, second: Outcome, tolerance: Tolerance) -> tuple[Nam
         return None
     if error := first.error or second.error:
         return RESULT, f"only the {'first' if first.error else 'second'} raises {error!r}"
-    for (name, one), (_, other) in zip(first.named, second.named, strict=True):
-        if how := difference(one, other, tolerance):
-            return name, how
+    for node, one in first.values.items():
+        if node in second.values and (how := difference(one, second.values[node], tolerance)):
+            return node.name if node else RESULT, how
     return None
 
 
@@ -260,28 +336,13 @@ def _in_own_thread(binding: Binding) -> object:
 
 def _fits(own: Binding, device: Device) -> bool:
     """As the runtime would decide, if it could choose that device."""
-    for port in own.ports:
-        dtype = port.array.dtype
-        if dtype.hasobject or not dtype.isnative or port.array.nbytes > device.largest_buffer:
+    for node in own.arguments:
+        port = own.ports[node]
+        array, others = port.array, own.shared.get(port, ())
+        if node.has(Reach.HOST_ONLY | Reach.PINNED) or array.nbytes > device.largest_buffer:
             return False
-        if port.is_written and any(_key(o) != _key(port) for o in own.shared.get(port, ())):
+        if array.dtype.hasobject or not array.dtype.isnative:
+            return False
+        if port.is_written and any(key_of(other.array) != key_of(array) for other in others):
             return False
     return True
-
-
-def _key(port: Port) -> object:
-    return id(port.array) if port.device else _core.view_key(port.array)
-
-
-def _copied_to(device: Device | None, own: Binding) -> list[Any]:
-    by_view: dict[object, Any] = {}
-    for port in own.ports:
-        if _key(port) not in by_view:
-            copy: Any = np.array(port.read(), order="C")
-            if device is not None:
-                values, buffer = copy, device.allocate(copy.nbytes) if copy.size else None
-                copy = device.array(buffer, values.shape, values.dtype)
-                Port(port.name, port.mode, copy, device).write(values)
-            by_view[_key(port)] = copy
-    copies = {id(port.array): by_view[_key(port)] for port in own.ports}
-    return [mapped(value, lambda leaf: copies.get(id(leaf), leaf)) for value in own.values]

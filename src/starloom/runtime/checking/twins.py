@@ -8,11 +8,11 @@ from typing import Any
 
 from starloom.devices.base import KINDS
 from starloom.runtime import _core
-from starloom.runtime.signature import Plan
 from starloom.runtime.tasks import Implementation, Task
 
-# Takes the number of the implementation that the scheduler chose, and the body's arguments.
-Runner = Callable[[int, list[Any]], object]
+# Takes the number of the implementation that the scheduler chose, and the arguments followed by all
+# the functions as the runtime delivers them, and the survey of the call's description.
+Runner = Callable[[int, list[Any], list[Any]], object]
 
 # A task runs in a copy of its caller's context, which is how a body finds its call. It is in a
 # list so that it can be taken out: the runtime may keep a context for long.
@@ -20,7 +20,7 @@ runner: ContextVar[list[Runner]] = ContextVar("runner")
 
 
 class Twin(Task[Any]):
-    """Has the task's parameters and kinds of device, but times that are not worth storing."""
+    """Has the task's parameters and functions, but times that are not worth storing."""
 
     def __init__(self, task: Task[Any], run: object) -> None:
         _core.Callable.__init__(self, task.name, task._planner)
@@ -33,8 +33,9 @@ class Twin(Task[Any]):
             Implementation(own.label, own.kind, own.source, own.cost, stored=False)
             for own in task._implementations
         ]
-        for number, implementation in enumerate(self._implementations):
-            self._implement(KINDS.index(implementation.kind), functools.partial(_body, number))
+        for implementation, function in zip(self._implementations, task._functions, strict=True):
+            self._implement(KINDS.index(implementation.kind), function)
+        self._intercept(_body)
 
     @classmethod
     def of(cls, task: Task[Any], run: object) -> "Twin":
@@ -52,17 +53,8 @@ class Twin(Task[Any]):
         return self._with_options(given._priority, given._after, given._allowed_kinds)
 
 
-def _body(number: int, /, *args: object, **kwargs: object) -> object:
-    return runner.get().pop()(number, [*args, *kwargs.values()])
-
-
-def call_body(task: Task[Any], number: int, plan: Plan, values: list[Any]) -> object:
-    """Inside a task."""
-    count = len(values) - len(plan.keywords)
-    if number == 0 and task._implementations[0].native:
-        return task(*values).result()
-    function: Any = _core.implementation_of(task, number)
-    return function(*values[:count], **dict(zip(plan.keywords, values[count:], strict=True)))
+def _body(number: int, roots: list[Any], survey: list[Any]) -> object:
+    return runner.get().pop()(number, roots, survey)
 
 
 def relay_for(frame: FrameType | None) -> Callable[..., _core.Future[Any]]:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from starloom.devices import cpu
 from starloom.devices.base import Device
 from starloom.runtime import _core
+from starloom.runtime.arguments.wrappers import Opaque
 from starloom.runtime.data import Data
 from starloom.runtime.foreign import adopt
-from starloom.runtime.hooks import rebuild_container
 from starloom.runtime.metering.host import Variant
 from starloom.runtime.modes import MODES
 from starloom.runtime.native_body import NativeBody
@@ -54,7 +54,7 @@ class Batch:
         self._modes = [slot.mode for slot in plan.slots]
         self._written_bytes, self.restores = 0, any(map(_updates, self._modes))
         self._values = [
-            _map(
+            _core.replace_arrays(
                 given[slot.source] if slot.source >= 0 else slot.default,
                 partial(self._snapshot, mode=slot.mode),
             )
@@ -72,7 +72,7 @@ class Batch:
             with self._acquire(value, MODES["In"]) as current:
                 value = np.array(current) if isinstance(current, np.ndarray) else current
                 if not isinstance(value, np.ndarray):
-                    return _map(value, partial(self._snapshot, mode=mode))
+                    return _core.replace_arrays(value, partial(self._snapshot, mode=mode))
         elif adopt(value) is not None:
             raise TypeError(f"to calibrate {self._name}(), give it NumPy arrays, not {type(value)}")
         if _writes(mode):
@@ -148,11 +148,12 @@ class _Lane:
                 self._objects.append(index)
                 self.values.append(None)
             else:
-                self.values.append(_map(value, partial(self._place, mode=mode)))
+                own = copy.deepcopy(value) if _writes(mode) else value
+                self.values.append(_core.replace_arrays(own, partial(self._place, mode=mode)))
 
     def _place(self, value: Any, mode: object) -> Any:
         if not isinstance(value, np.ndarray):
-            return copy.deepcopy(value) if _writes(mode) else value
+            return _unmarked(value)
         resets = _updates(mode)
         if (device := self._device) is None:
             if not _writes(mode):
@@ -177,7 +178,9 @@ class _Lane:
         for reset in self._resets:
             reset()
         for index in self._objects:
-            self.values[index] = copy.deepcopy(self._originals[index])
+            self.values[index] = _core.replace_arrays(
+                copy.deepcopy(self._originals[index]), _unmarked
+            )
         return self.values
 
 
@@ -189,17 +192,13 @@ def _upload(device: Device, values: NDArray[Any]) -> tuple[Any, Any]:
     return buffer, array
 
 
+def _unmarked(value: object) -> object:
+    return value.value if isinstance(value, Opaque) else value
+
+
 def _writes(mode: object) -> bool:
     return mode is not None and mode is not MODES["In"]
 
 
 def _updates(mode: object) -> bool:
     return _writes(mode) and mode is not MODES["Out"]
-
-
-def _map(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply it inside the containers that a task looks into."""
-    if not isinstance(value, list | tuple | dict):
-        return function(value)
-    items = value.values() if isinstance(value, dict) else value
-    return rebuild_container(value, [_map(item, function) for item in items])
