@@ -338,7 +338,12 @@ void Delivery::verify() const {
             verify_holder(i);
     }
     for (const auto& [node, before] : checksums_) {
-        if (checksum(description.nodes[node].array()) != before)
+        PyArrayObject* array = description.nodes[node].array();
+        auto writes_it = [&](const Node& other) {
+            return other.array() && writes(other.mode) &&
+                   overlap(layout_of(other.array()), layout_of(array));
+        };
+        if (checksum(array) != before && std::ranges::none_of(description.nodes, writes_it))
             raise(hook("changed_array")(description.name_of(node)));
     }
 }

@@ -56,7 +56,8 @@ void Opener::add_root(nb::handle object, const Route& route) {
     if (node < 0) object.inc_ref();
     into_.roots.push_back({object.ptr(), node, route.parameter});
     if (node < 0) return;
-    arrive(node, route);
+    const uint32_t pinned = into_.nodes[node].kind == Kind::Namespace ? +kPinned : 0;
+    arrive(node, {route.mode, route.flags | pinned, route.parameter});
     if (!queue_.empty()) run();
 }
 

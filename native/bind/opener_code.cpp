@@ -75,6 +75,12 @@ void Opener::open_function(int node) {
             add_use(node, PyImport_GetModuleDict(), use, flags | kPinned);
         }
     }
+    if (PyObject* attributes = reinterpret_cast<PyFunctionObject*>(function)->func_dict;
+        attributes && !code.is_own) {
+        static Name of_single_dispatch("registry");
+        if (PyObject* registry = PyDict_GetItem(attributes, of_single_dispatch.get()))
+            add_capture(node, registry, kPinned);
+    }
     for (nb::handle generator : code.draws) add_capture(node, generator.ptr(), kPinned);
 }
 

@@ -129,6 +129,17 @@ nb::object Results::detach(nb::handle result, bool keeps_copies) {
     });
 }
 
+// A view that a body took of an array that it reads is read-only for no reason of the program's.
+void Results::unlock_view(PyArrayObject* view) {
+    if (PyArray_ISWRITEABLE(view) || !overlaps_call(view)) return;
+    const bool is_locked_by_us = arrays_.any(layout_of(view), [&](int index) {
+        const Node& node = delivery_.description.nodes[index];
+        return PyArray_ISWRITEABLE(node.array()) && delivery_.given(index) != node.object;
+    });
+    if (is_locked_by_us && !overlaps_itself(view_of(view)))
+        PyArray_ENABLEFLAGS(view, NPY_ARRAY_WRITEABLE);
+}
+
 nb::object Results::write_back(const Delivery::Change& change, nb::list added) {
     const Description& call = delivery_.description;
     const Node& holder = call.nodes[change.node];
@@ -166,6 +177,7 @@ nb::object Results::write_back(const Delivery::Change& change, nb::list added) {
         disown_all(found);
         rewrite(found, [&](const Node& node) -> nb::object {
             if (node.kind == Kind::Foreign) return bring_home(node.object);
+            if (node.kind == Kind::Array) unlock_view(node.array());
             if (node.kind != Kind::Known) return {};
             const Node& original = call.nodes[for_changes_->find(node.object)];
             if (original.kind == Kind::Resident)

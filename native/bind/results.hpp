@@ -37,6 +37,7 @@ class Results {
     bool has_aliases = false;  // the result holds something that the program has too
 
   private:
+    void unlock_view(PyArrayObject* view);
     bool overlaps_call(PyArrayObject* array);
     nb::object detach_array(PyArrayObject* array);
     nb::object bring_home(nb::handle object);
