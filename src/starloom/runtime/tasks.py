@@ -1,5 +1,6 @@
 """`@sl.task`."""
 
+import copyreg
 import functools
 import inspect
 import itertools
@@ -275,6 +276,15 @@ def _functions_of(task: _core.Callable) -> tuple[object, ...]:
     return task._functions
 
 
+def _with_options(task: Task[Any], *options: Any) -> _core.Callable:
+    return task._with_options(*options)
+
+
+def _reduce_options(call: _core.Callable) -> tuple[Any, ...]:
+    return _with_options, (call._task, call._priority, call._after, call._allowed_kinds)
+
+
+copyreg.pickle(_core.Callable, _reduce_options)
 register(_core.Callable, Rule(Kind.CUSTOM, parts=_functions_of, by_reference=True))
 register(Task, Rule(Kind.CUSTOM, parts=_functions_of, rebuild=_copy_with))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.runtime.arguments.kinds import Kind, Rule
+from starloom.runtime.arguments.kinds import CONSTANT, Kind, Rule
 from starloom.runtime.arguments.objects import (
     attributes,
     changes_between,
@@ -87,14 +87,15 @@ def _buffer_parts(buffer: Any) -> tuple[object, ...]:
         return ()
     address = elements.__array_interface__["data"][0]
     place = array_at(address or 1, elements.shape, elements.strides, elements.dtype, None)
-    place.flags.writeable = elements.flags.writeable
+    if not elements.flags.writeable:
+        place.flags.writeable = False
     return (place, *flat(attributes(buffer)))
 
 
 def _rebuild_view(original: memoryview, parts: Sequence[Any]) -> memoryview:
     if _is_same_memory(_elements_of(original), parts[0]):
         return original.toreadonly()
-    copy = memoryview(np.ascontiguousarray(parts[0]).reshape(-1).view(np.uint8))
+    copy = np.ascontiguousarray(parts[0]).reshape(-1).view(np.uint8).data
     return copy.cast(original.format, original.shape or ()) if copy.nbytes else copy  # type: ignore[call-overload]
 
 
@@ -126,4 +127,9 @@ register(np.void, Rule(Kind.CUSTOM, _record_parts, lambda _, parts: parts[0][()]
 register(np.flatiter, Rule(Kind.CUSTOM, lambda it: (it.base,), by_reference=True, host_only=True))
 register(
     memoryview, Rule(Kind.CUSTOM, _buffer_parts, _rebuild_view, wraps_array=True, host_only=True)
+)
+register("numpy.ma.MaskedConstant", CONSTANT)
+register(
+    "multiprocessing.SharedMemory",
+    Rule(Kind.CUSTOM, lambda block: (block.buf,), by_reference=True),
 )

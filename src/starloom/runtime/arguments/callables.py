@@ -1,6 +1,7 @@
 """Partials and bound methods. What they hold takes the mode of the parameter that it is for."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
@@ -8,7 +9,8 @@ from weakref import WeakKeyDictionary
 
 from starloom.runtime import _core
 from starloom.runtime.annotations import globals_of, mode_in
-from starloom.runtime.arguments.code import Use, changes_parameter
+from starloom.runtime.arguments.code import Use, changes_parameter, is_own_function
+from starloom.runtime.arguments.generators import used_by_libraries
 from starloom.runtime.arguments.kinds import Kind, Rule
 from starloom.runtime.arguments.objects import attributes, flat, paired
 from starloom.runtime.arguments.registry import register
@@ -42,6 +44,14 @@ def _declared_by(function: Any) -> dict[str | int, tuple[str, Mode | None]]:
 def _mode_for(function: Any, key: str | int, value: object) -> object:
     if isinstance(function, MethodType):
         return _mode_for(function.__func__, key + 1 if isinstance(key, int) else key, value)
+    if is_own_function(call := inspect.getattr_static(type(function), "__call__", None)):
+        return _mode_for(MethodType(call, function), key, value)
+    if key == "out" and not is_own_function(function) and not isinstance(function, _core.Callable):
+        return (
+            f"{getattr(function, '__name__', 'a function')}() argument 'out'",
+            MODES["InOut"],
+            True,
+        )
     declared = _declared_by(function)
     name, mode = declared.get(key) or declared.get(_REST * (1 + isinstance(key, str)), ("", None))
     if mode is None and not changes_parameter(function, key, value):
@@ -55,7 +65,9 @@ def _partial_parts(call: Any) -> tuple[object, ...]:
 
 
 def _partial_modes(call: Any) -> list[object]:
-    modes = [None, None, *(_mode_for(call.func, *each) for each in enumerate(call.args))]
+    method = inspect.getattr_static(type(call.func), "__call__", None)
+    of_object = _mode_for(method, 0, call.func) if is_own_function(method) else None
+    modes = [of_object, None, *(_mode_for(call.func, *each) for each in enumerate(call.args))]
     for key, value in call.keywords.items():
         modes += [None, _mode_for(call.func, key, value)]
     return modes
@@ -66,6 +78,12 @@ def _rebuild_partial(original: Any, parts: Sequence[Any]) -> object:
     made: Any = functools.partial.__new__(type(original), function)
     made.__setstate__((function, tuple(rest[:count]), paired(rest[count:]), attributes(original)))
     return made
+
+
+def _method_parts(method: MethodType) -> tuple[object, ...]:
+    is_library = not is_own_function(method.__func__)
+    draws = used_by_libraries([getattr(method, "__name__", "")], ()) if is_library else ()
+    return method.__func__, method.__self__, draws or None
 
 
 def _built_in_modes(method: Any) -> list[object]:
@@ -87,9 +105,9 @@ register(
     MethodType,
     Rule(
         Kind.CUSTOM,
-        lambda method: (method.__func__, method.__self__),
-        lambda _, parts: MethodType(*parts),
-        modes=lambda method: (None, _mode_for(method.__func__, 0, method.__self__)),
+        _method_parts,
+        lambda _, parts: MethodType(*parts[:2]),
+        modes=lambda method: (None, _mode_for(method.__func__, 0, method.__self__), None),
     ),
 )
 for _kind in (BuiltinMethodType, MethodWrapperType):

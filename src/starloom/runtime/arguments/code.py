@@ -62,6 +62,7 @@ _LOOK_AT_GLOBALS = frozenset({"globals", "eval", "exec"})
 _EVALUATE_TEXT = frozenset({"eval", "evaluate", "query"})  # as in pandas and NumExpr
 _OF_FUTURES = frozenset({"result", "exception", "done", "cancel", "cancelled", "add_done_callback"})
 _LEAVE_NOTHING = ("STORE_", "POP_", "DELETE_", "JUMP", "RETURN", "RAISE", "RERAISE", "END_")
+_CALLS = ("PRECALL",) if "PRECALL" in dis.opmap else ("CALL", "CALL_KW")
 _MOST_CALLS_DEEP = 8
 
 
@@ -79,6 +80,8 @@ class Use:
         self.stores = False  # into the value
         self.attributes: dict[str, Use] = {}
         self.item: Use | None = None
+        self.is_called = False
+        self.passed_to: list[tuple[Use, str | int]] = []  # each callee, and the parameter
 
     def attribute(self, name: str) -> "Use":
         return self.attributes.setdefault(name, Use(name))
@@ -150,7 +153,7 @@ class Study:
         self.uses = (*cells.values(), *self._globals.values(), *self._imports.values())
         self.keeps_futures = not _OF_FUTURES.isdisjoint(self.mentions)
         self.changes_defaults = any(use._changes_anything() for use in self.parameters.values())
-        self.draws = generators.used_by_libraries(self.mentions, self._texts)
+        self.draws = generators.used_by_libraries({*self.mentions, *self._globals}, self._texts)
 
     def _read(self, code: CodeType, scope: dict[str, Use]) -> None:
         """Plays the value stack, on which each entry is a use or None."""
@@ -191,7 +194,11 @@ class Study:
         if name == "SWAP" and argument <= len(stack):
             stack[-1], stack[-argument] = stack[-argument], top
             return None
-        self._note_changes(code, before, now, stack, scope)
+        self._note_changes(before, now, stack, scope)
+        if name in _CALLS:
+            is_named = before.opname == "KW_NAMES"
+            keywords = code.co_consts[before.arg or 0] if is_named else ()
+            _note_call(stack, argument, before.argval if name == "CALL_KW" else keywords, name)
 
         loaded: Use | None = None
         taken = (0 if name.startswith(_LEAVE_NOTHING) else 1) - effect
@@ -226,7 +233,6 @@ class Study:
 
     def _note_changes(
         self,
-        code: CodeType,
         before: dis.Instruction,
         now: dis.Instruction,
         stack: list[Use | None],
@@ -252,14 +258,22 @@ class Study:
             changed = stack[-2]
         elif name == "STORE_SLICE":
             changed = stack[-3]
-        elif name in ("KW_NAMES", "CALL_KW"):
-            is_call = name == "CALL_KW"
-            keywords = before.argval if is_call else code.co_consts[now.arg or 0]
-            if isinstance(keywords, tuple) and "out" in keywords:
-                from_top = len(keywords) - keywords.index("out") + is_call
-                changed = stack[-from_top] if from_top <= len(stack) else None
         if changed:
             changed.stores = True
+
+
+def _note_call(stack: list[Use | None], count: int, keywords: tuple[str, ...], name: str) -> None:
+    """Two entries for the callee lie below the arguments."""
+    end = len(stack) - (name == "CALL_KW")
+    if end < count + 2:
+        return
+    callee = stack[end - count - 2] or stack[end - count - 1] or Use("")
+    callee.is_called = True
+    keys: list[str | int] = [*range(count - len(keywords)), *keywords]
+    for key, use in zip(keys, stack[end - count : end], strict=True):
+        if use:
+            use.passed_to.append((callee, key))
+            use.stores |= key == "out" or (callee.name, key) == ("at", 0)  # as in np.add.at
 
 
 def _is_in_place(instruction: dis.Instruction) -> bool:

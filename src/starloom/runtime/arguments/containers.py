@@ -1,13 +1,21 @@
 """Sets, deques, views of dicts, and subclasses of the built-in containers."""
 
 import gc
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
 from starloom.runtime.arguments.kinds import Kind, Rule
-from starloom.runtime.arguments.objects import attributes, flat, paired, set_attributes
+from starloom.runtime.arguments.objects import (
+    attributes,
+    changes_between,
+    flat,
+    paired,
+    set_attributes,
+)
+from starloom.runtime.arguments.origins import is_own_class
 from starloom.runtime.arguments.registry import register
 
 _VIEWS = {"keys": type({}.keys()), "values": type({}.values()), "items": type({}.items())}
@@ -65,7 +73,20 @@ def _mutable(base: Any) -> Rule:
         assign=assign,
         is_mutable=True,
         is_container=True,
+        is_unchanged=_set_is_unchanged if base is set else None,
     )
+
+
+def _set_is_unchanged(copy: set[Any], parts: Sequence[Any]) -> bool:
+    """A copy may list its members in another order."""
+    items, named = _split(parts)
+    return set.__eq__(copy, set(items)) and not changes_between(type(copy), named, attributes(copy))
+
+
+def _referent(reference: weakref.ref[Any]) -> list[object]:
+    """A library's weak references lead to its bookkeeping."""
+    value = reference() if type(reference) is weakref.ref else None
+    return [value] if is_own_class(type(value)) else []
 
 
 def _mapping_behind(view: object) -> list[object]:
@@ -83,5 +104,7 @@ for _base in (tuple, frozenset):
     register(_base, _immutable(_base))
 for _holder in (list, dict, set, deque, OrderedDict, defaultdict):
     register(_holder, _mutable(_holder))
+_view: Any
 for _view in (*_VIEWS.values(), MappingProxyType):
     register(_view, Rule(Kind.CUSTOM, _mapping_behind, _view_of, is_container=True))
+register(weakref.ref, Rule(Kind.CUSTOM, _referent, lambda _, parts: weakref.ref(parts[0])))

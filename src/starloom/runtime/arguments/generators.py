@@ -1,17 +1,22 @@
 """Sources of random numbers. Drawing from one changes it."""
 
+import gc
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from starloom.runtime.arguments.kinds import HANDLE, Kind, Rule
 from starloom.runtime.arguments.registry import register, registered
+from starloom.runtime.modes import MODES
 
 _OF_NUMPY = frozenset({"seed", "get_state", "set_state", "set_bit_generator", "sample", "ranf"})
 _OF_TORCH = frozenset(
     [
         "bernoulli",
+        "dropout",
         "manual_seed",
         "multinomial",
         "normal",
@@ -25,14 +30,53 @@ _OF_TORCH = frozenset(
         "randperm",
     ]
 )
+_TENSOR_METHODS = frozenset({"bernoulli_", "exponential_", "normal_", "random_", "uniform_"})
+_OF_SCIPY = frozenset(
+    [
+        "basinhopping",
+        "bootstrap",
+        "differential_evolution",
+        "dual_annealing",
+        "kmeans",
+        "kmeans2",
+        "permutation_test",
+        "random_array",
+        "rvs",
+    ]
+)
+SEED_KEYWORDS = frozenset({"random_state", "rng", "seed"})
 
 
 def _itself(generator: object) -> object:
     return generator
 
 
-STATEFUL = Rule(Kind.GENERATOR, _itself)
+class _Position:
+    """How far an iterator has come."""
 
+    def __init__(self, iterator: object) -> None:
+        self.iterator = iterator
+
+
+def _iterator_parts(iterator: object) -> list[object]:
+    """Its position, and the arrays, generators and iterators that it takes its items from."""
+    kept = gc.get_referents(iterator)
+    kept += [item for each in kept if type(each) is tuple and len(each) < 16 for item in each]
+    sources = [e for e in kept if isinstance(e, np.ndarray | Iterator) or state_of(e) is not None]
+    return [_Position(iterator), *sources]
+
+
+class _AllWritten:
+    def __getitem__(self, part: int) -> object:
+        return "an iterator's source", MODES["InOut"], True
+
+
+STATEFUL = Rule(Kind.GENERATOR, _itself)
+ITERATOR = Rule(
+    Kind.CUSTOM, _iterator_parts, by_reference=True, host_only=True, modes=lambda _: _AllWritten()
+)
+
+register(_Position, Rule(Kind.GENERATOR, lambda position: position.iterator))
 register("numpy.random.Generator", Rule(Kind.GENERATOR, lambda source: source.bit_generator))
 register("numpy.random.RandomState", Rule(Kind.GENERATOR, lambda source: source._bit_generator))
 for _name in ("numpy.random.BitGenerator", "numpy.random.SeedSequence", "random.Random"):
@@ -74,11 +118,21 @@ def behind(value: object) -> tuple[object, ...]:
     module = str(getattr(value, "__module__", ""))
     if module.startswith("numpy.random") and name in _OF_NUMPY:
         return (global_of("numpy.random"),)
-    return (global_of("torch"),) if module.startswith("torch") and name in _OF_TORCH else ()
+    is_layer = module.startswith("torch.nn.modules.") and name != "Module"  # with random weights
+    draws = is_layer or module == "torch.nn.init" or name in _OF_TORCH
+    return (global_of("torch"),) if module.startswith("torch") and draws else ()
 
 
 def used_by_libraries(mentions: Collection[str], texts: Collection[str]) -> tuple[object, ...]:
     """SciPy's and pandas' methods draw from NumPy's global generator unless they are given one."""
-    draws = "rvs" in mentions or ("sample" in mentions and "pandas" in sys.modules)
-    is_given_one = "random_state" in texts
-    return (global_of("numpy.random"),) if draws and not is_given_one else ()
+    names = set(mentions)
+    draws = (
+        not names.isdisjoint(_OF_SCIPY)
+        or names >= {"gaussian_kde", "resample"}
+        or ("sparse" in names and not names.isdisjoint({"rand", "random"}))
+        or ("sample" in names and "pandas" in sys.modules)
+    )
+    found = [global_of("numpy.random")] if draws and SEED_KEYWORDS.isdisjoint(texts) else []
+    if "torch" in sys.modules and not names.isdisjoint(_TENSOR_METHODS):
+        found += [] if "generator" in texts else [global_of("torch")]
+    return tuple(found)

@@ -52,7 +52,7 @@ class Rule(NamedTuple):
     has_dict: bool = False
     has_members: bool = False  # its class is the program's, so its methods may matter
     # For each part: None, or a label, a mode, and whether that was inferred.
-    modes: Callable[[Any], Sequence[object]] | None = None
+    modes: Callable[[Any], Any] | None = None
     # Whether a rebuilt copy is still as it was made from these parts.
     is_unchanged: Callable[[Any, Sequence[Any]], bool] | None = None
 

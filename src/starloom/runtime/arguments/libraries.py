@@ -1,13 +1,20 @@
-"""SciPy's sparse matrices and pandas' tables, known by name so that neither is imported."""
+"""Objects of SciPy, pandas, Numba and PyTorch, known by name so that none is imported."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from starloom.runtime.arguments.generators import global_of
+from starloom.runtime.arguments.generators import STATEFUL, global_of
 from starloom.runtime.arguments.kinds import CONSTANT, Kind, Rule
-from starloom.runtime.arguments.objects import attributes, changes_between, flat, paired
+from starloom.runtime.arguments.objects import (
+    attributes,
+    changes_between,
+    flat,
+    paired,
+    set_attributes,
+    visible_parts,
+)
 from starloom.runtime.arguments.registry import register, register_type
 
 _ARRAYS_OF_SPARSE = ("data", "indices", "indptr", "coords")
@@ -61,10 +68,10 @@ def _have_same_bytes(a: Any, b: Any) -> bool:
 
 
 class _Layout:
-    """Where a table's blocks go. Its axes are immutable."""
+    """Where a table's blocks go. Of an axis, only the name can change."""
 
     def __init__(self, manager: Any) -> None:
-        self.manager_type, self.axes = type(manager), list(manager.axes)
+        self.manager_type, self.axes = type(manager), [axis.view() for axis in manager.axes]
         self.blocks = [(type(block), block.mgr_locs, block.ndim) for block in manager.blocks]
 
     def __eq__(self, other: object) -> bool:
@@ -126,6 +133,10 @@ def _own_generator(distribution: Any) -> list[object]:
     return [] if generator is global_of("numpy.random") else [generator]
 
 
+def _dropout_parts(layer: Any) -> list[object]:
+    return [*flat(attributes(layer)), global_of("torch") if layer.training else None]
+
+
 for _name, _rebuild in (("_spbase", _rebuild_sparse), ("_cs_matrix", _rebuild_compressed)):
     register_type(
         f"scipy.sparse.{_name}",
@@ -136,6 +147,13 @@ for _name, _rebuild in (("_spbase", _rebuild_sparse), ("_cs_matrix", _rebuild_co
     )
 # It is a dict as well.
 register_type("scipy.sparse._dok_base", _sparse_parts)
+# Their compiled code only reads their arrays, but refuses read-only ones or rounds differently.
+for _name in (
+    *("sparse._lil_base", "stats.gaussian_kde", "interpolate.RegularGridInterpolator"),
+    *("spatial.Rotation", "spatial.RigidTransform"),
+):
+    register_type(f"scipy.{_name}", visible_parts)
+register("scipy.stats.QMCEngine", STATEFUL)
 for _name in ("pandas.DataFrame", "pandas.Series"):
     register_type(
         _name, _table_parts, _rebuild_table, host_only=True, is_unchanged=_table_is_unchanged
@@ -146,6 +164,20 @@ register_type(
     lambda original, parts: original._from_backing_data(parts[0]),
     host_only=True,
 )
-register("pandas.Index", CONSTANT)
+for _name in ("pandas.Index", "pandas.ExtensionDtype", "pyarrow.Array", "pyarrow.ChunkedArray"):
+    register(_name, CONSTANT)
 for _name in ("scipy.stats.rv_generic", "scipy.stats.multi_rv_generic"):
     register(_name, Rule(Kind.CUSTOM, _own_generator, by_reference=True))
+register_type("numba.typed.List", list)
+register_type("numba.typed.Dict", flat)
+register(
+    "torch.nn._DropoutNd",
+    Rule(
+        Kind.CUSTOM,
+        _dropout_parts,
+        blank=lambda layer: object.__new__(type(layer)),
+        assign=lambda layer, parts: set_attributes(layer, paired(parts[:-1])),
+        is_mutable=True,
+        host_only=True,
+    ),
+)

@@ -2,6 +2,7 @@
 
 import dis
 import re
+import traceback
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
@@ -11,10 +12,16 @@ import numpy as np
 from starloom.runtime.arguments.code import is_scalar
 from starloom.runtime.arguments.kinds import Entry, Kind
 from starloom.runtime.arguments.names import Name
-from starloom.runtime.arguments.objects import attributes, attributes_in, changes_between
+from starloom.runtime.arguments.objects import (
+    attributes,
+    attributes_in,
+    changes_between,
+    paired,
+    visible_parts,
+)
 from starloom.runtime.arguments.origins import is_own_file
 from starloom.runtime.errors import AccessError
-from starloom.runtime.modes import Reduction
+from starloom.runtime.modes import MODES, Reduction
 
 _READ_ONLY = re.compile(r"read-?only|not writ(e)?able|must be writ(e)?able", re.IGNORECASE)
 _MOST_NAMED = 3
@@ -27,12 +34,26 @@ def _remedy(name: Name) -> str:
 
 
 def is_about_read_only(error: BaseException) -> bool:
-    # Numba refuses to compile such a write, with an error of its own.
-    is_candidate = isinstance(error, ValueError | TypeError | BufferError) or (
-        type(error).__name__ == "TypingError"
-    )
-    is_explained = isinstance(error, AccessError)
-    return is_candidate and not is_explained and _READ_ONLY.search(str(error)) is not None
+    return _complaint(error) is not None
+
+
+def _complaint(error: BaseException) -> str | None:
+    """What was said about a read-only array, even if a library then raised something else."""
+    for each in (error, None if _is_raised_by_program(error) else error.__context__):
+        # Numba refuses to compile such a write, with an error of its own.
+        is_candidate = isinstance(each, ValueError | TypeError | BufferError) or (
+            type(each).__name__ == "TypingError"
+        )
+        if isinstance(each, AccessError):
+            break
+        if is_candidate and _READ_ONLY.search(str(each)):
+            return str(each).strip().splitlines()[0]
+    return None
+
+
+def _is_raised_by_program(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
+    return all(is_own_file(f.f_code.co_filename, f.f_globals.get("__name__")) for f in frames)
 
 
 def wrote_read_only(error: BaseException, suspects: list[tuple[Name, Any]]) -> AccessError:
@@ -49,9 +70,13 @@ def wrote_read_only(error: BaseException, suspects: list[tuple[Name, Any]]) -> A
     names = names or [name for name, _ in suspects if is_named(name)]
     names = names or [name for name, _ in suspects]
     listed = " or ".join(names[:_MOST_NAMED]) + (" or another" if names[_MOST_NAMED:] else "")
+    complaint = _complaint(error)
+    # Cython asks for that whenever its author left out `const`.
+    only_asks = "buffer source array" in str(complaint)
+    deed = "called compiled code that asks to write" if only_asks else "tried to write"
     explained = AccessError(
-        f"the task tried to write {listed}, which has no writing mode and so arrives read-only "
-        f"({str(error).strip().splitlines()[0]}). {_remedy(names[0])}"
+        f"the task {deed} {listed}, which has no writing mode and so arrives read-only "
+        f"({complaint}). {_remedy(names[0])}"
     )
     explained.__cause__ = error
     return explained
@@ -94,8 +119,22 @@ def check_change(
                 entry, {key: new[key] for key in new if new[key] is not old.get(key)}
             )
         what = f"attribute {changed[0]!r} of {name}"
+    elif isinstance(entry.object, np.ndarray):
+        has_same_place = before[0].__array_interface__ == after[0].__array_interface__
+        if has_same_place and not changes_between(kind, paired(before[2:]), paired(after[2:])):
+            return
+    elif entry.kind == Kind.CUSTOM and entry.detail.parts is visible_parts:
+        old, new = paired(before[:-2]), paired(after[:-2])
+        if not (changed := changes_between(kind, old, new)):
+            return
+        what = f"attribute {changed[0]!r} of {name}"
     if not is_copy:
         raise changed_meanwhile(what, name)
+    if entry.mode == MODES["Reduce"]._code:
+        raise AccessError(
+            f"the task changed {what}, but sl.Reduce combines only what is added to its arrays. "
+            "Declare it as sl.Commute."
+        )
     if entry.mode and entry.kind == Kind.CUSTOM:
         raise AccessError(
             f"the task changed what {what} holds, but it got a rebuilt copy, so the change would "
@@ -173,7 +212,7 @@ def check_reducible(fields: tuple[Any, ...], name: Name, reduction: Reduction) -
 
 
 def _check_identity(name: Name, array: Any, reduction: Reduction) -> None:
-    identity = reduction._identity
+    identity: Any = reduction._identity
     try:
         with np.errstate(invalid="raise", over="ignore"):
             start = np.empty(np.shape(identity), array.dtype)

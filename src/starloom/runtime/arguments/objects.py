@@ -1,10 +1,13 @@
 """The attributes of ordinary objects."""
 
 import functools
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from starloom.runtime import _core
 from starloom.runtime.arguments.origins import is_own_class
@@ -62,6 +65,21 @@ def set_attributes(value: object, new: dict[str, Any]) -> None:
 def flat(pairs: Any) -> Iterator[Any]:
     for pair in list(pairs.items()):
         yield from pair
+
+
+def visible_parts(value: object) -> list[object]:
+    """For an object that can't be copied: its attributes, and arrays that compiled code keeps."""
+    named = attributes(value)
+    shown = set(map(id, named.values()))
+    kept = [each for each in gc.get_referents(value) if id(each) not in shown]
+    kept += [item for each in kept if type(each) is tuple for item in each]
+    return [*flat(named), "_", tuple(each for each in kept if isinstance(each, np.ndarray)) or None]
+
+
+def copy_of(value: object) -> object:
+    made = object.__new__(type(value))
+    set_attributes(made, attributes(value))
+    return made
 
 
 def paired(parts: Sequence[Any]) -> dict[Any, Any]:

@@ -1,7 +1,6 @@
 """Decides how objects of a type are opened."""
 
 import enum
-import gc
 import numbers
 from importlib import import_module
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -10,7 +9,7 @@ import numpy as np
 
 from starloom.runtime.arguments import generators
 from starloom.runtime.arguments.kinds import CONSTANT, HANDLE, Kind, Rule
-from starloom.runtime.arguments.objects import attributes, flat, has_hidden_state
+from starloom.runtime.arguments.objects import copy_of, has_hidden_state, visible_parts
 from starloom.runtime.arguments.origins import is_own, is_own_class, package_of
 from starloom.runtime.arguments.registry import register, registered
 from starloom.runtime.foreign import is_foreign
@@ -82,7 +81,8 @@ register("starloom.energy.Meter", HANDLE)
 
 def rule_of_type(kind: type, is_buffer: bool) -> Rule:
     package = package_of(kind.__module__)
-    if (rule := registered(kind)) is None and (package == "starloom" or issubclass(kind, _PLAIN)):
+    is_plain = issubclass(kind, _PLAIN) and not (is_own_class(kind) and kind.__dictoffset__)
+    if (rule := registered(kind)) is None and (package == "starloom" or is_plain):
         return CONSTANT
     if kind is np.ufunc or kind is type(np.sum):
         return CONSTANT
@@ -110,7 +110,9 @@ def _rule_by_traits(kind: type, is_buffer: bool) -> Rule:
     if is_library and package in _KEEP_TO_THEMSELVES and not hasattr(kind, "contents"):
         return HANDLE
     is_hidden = has_hidden_state(kind)
-    if is_hidden and (hasattr(kind, "__next__") or package in _HASHES):
+    if is_hidden and hasattr(kind, "__next__"):
+        return generators.ITERATOR
+    if package in _HASHES:
         return generators.STATEFUL
     # A library that hashes its objects by value says that they never change.
     hashes_value = kind.__hash__ is not None and kind.__hash__ is not object.__hash__
@@ -119,12 +121,14 @@ def _rule_by_traits(kind: type, is_buffer: bool) -> Rule:
     if is_hidden:
         if not kind.__dictoffset__ and not kind.__flags__ & _HAS_GC:
             return HANDLE
-        return Rule(Kind.CUSTOM, _visible_parts, by_reference=True, is_mutable=True)
+        return Rule(Kind.CUSTOM, visible_parts, by_reference=True, is_mutable=True)
     # A copy would close what the original still uses, or be a second one of a singleton.
     is_unique = hasattr(kind, "__del__") or (is_library and isinstance(kind.__new__, FunctionType))
+    # In a cycle, a copy may become a key before it has its own parts.
+    blank = copy_of if hashes_value else None
     return Rule(
         Kind.INSTANCE,
-        blank=_blank_namespace if issubclass(kind, SimpleNamespace) else None,
+        blank=_blank_namespace if issubclass(kind, SimpleNamespace) else blank,
         by_reference=is_unique,
         is_mutable=True,
         has_dict=kind.__dictoffset__ != 0,
@@ -138,13 +142,6 @@ def _has_call(kind: type) -> bool:
 
 def _blank_namespace(original: SimpleNamespace) -> object:
     return SimpleNamespace.__new__(type(original))
-
-
-def _visible_parts(value: object) -> list[object]:
-    named = attributes(value)
-    shown = set(map(id, named.values()))
-    arrays = [each for each in gc.get_referents(value) if isinstance(each, np.ndarray)]
-    return [*flat(named), *(array for array in arrays if id(array) not in shown)]
 
 
 def rule_of_namespace(space: object) -> Rule:
