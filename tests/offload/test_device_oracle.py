@@ -4,8 +4,11 @@ import random
 
 import numpy as np
 import pytest
-from device_tasks import blend, blend_task, counting, identity, require, runtime_with
-from support import random_view
+from arguments import hiding
+from arguments.hiding import Box, find, hide
+from arguments.sequential import Plain, Threads
+from device_tasks import EVERYWHERE, blend, blend_task, counting, identity, require, runtime_with
+from support import STRESS, random_view
 
 import starloom as sl
 from starloom.runtime import SCHEDULERS
@@ -89,3 +92,64 @@ def test_random_programs_equal_their_sequential_run(kind, cap, direct, monkeypat
             assert run_program(seed, rt, kind) == run_program(seed, None, kind), f"seed {seed}"
         on_devices += rt.stats().tasks_by_device[kind]
     assert on_devices > 250
+
+
+def run_hiding_program(seed, run):
+    """Its arrays are hidden, its plain values are refilled, and its objects change shape."""
+    rng, noise = random.Random(seed), np.random.default_rng(seed)
+    arrays = [counting(6, 6), counting(6, 6) * 7]
+    tiles = [x[i : i + 3, j : j + 3] for x in arrays for i in (0, 3) for j in (0, 3)]
+    boxes, options, results = [Box(tile) for tile in tiles[:3]], {}, []
+
+    def operand():
+        choice = rng.random()
+        if choice < 0.4:
+            return hide(rng, rng.choice(boxes + results[-2:]), hiding.ON_DEVICES)
+        view = rng.choice(tiles) if choice < 0.8 else random_view(rng, rng.choice(arrays))
+        if rng.random() < 0.1:  # it must find the CPU by itself
+            return hide(rng, hiding.disguise(rng, view), hiding.ON_CPUS)
+        return hide(rng, view, hiding.ON_DEVICES)
+
+    def update(source, target, keep, options, noise=None):
+        k = options["k"] + step + (int(noise.integers(1000)) if noise else 0)
+        blend(find(source).copy(), find(target), keep, k)
+
+    def anywhere(function, **modes):
+        return run.task(function, on=rng.choice(["cpu", EVERYWHERE, EVERYWHERE]), modes=modes)
+
+    def change(mode, keep, *noise):
+        anywhere(update, target=mode)(operand(), operand(), keep, options, *noise)
+
+    def add_to_a_tile():
+        target = hide(rng, rng.choice(tiles), hiding.FOR_REDUCTIONS)
+        anywhere(update, target=sl.Reduce)(operand(), target, 1, options)
+
+    actions = {
+        lambda: change(sl.InOut, 3): 8,
+        lambda: change(sl.InOut, 3, noise): 2,
+        lambda: change(sl.Out, 0): 1,
+        lambda: change(sl.Commute, 1): 2,
+        add_to_a_tile: 2,
+        lambda: results.append(anywhere(lambda x: Box(find(x).copy()))(rng.choice(tiles))): 1,
+        lambda: anywhere(hiding.swap)(*rng.sample(boxes + results[-1:], 2)): 2,
+        lambda: anywhere(rng.choice([hiding.renew, hiding.wrap]))(rng.choice(boxes)): 1,
+        lambda: anywhere(hiding.store)(rng.choice(boxes), rng.choice(tiles)): 1,
+        run.wait: 0.3,
+    }
+    for step in range(100):
+        options["k"] = step % 7
+        rng.choices(list(actions), list(actions.values()))[0]()
+    run.wait()
+    return [find(x).tobytes() for x in [*arrays, *boxes, *map(run.value, results)]]
+
+
+class PrefersDevices:
+    def place(self, task, workers):
+        return workers[-1 - task.id % 2 if len(workers) > 2 else -1]
+
+
+@pytest.mark.parametrize("seed", range(5 * STRESS))
+def test_random_programs_with_hidden_arrays_equal_their_sequential_run(kind, seed):
+    with runtime_with(kind, min(require(kind), 2), scheduler=PrefersDevices()) as rt:
+        assert run_hiding_program(seed, Threads(rt)) == run_hiding_program(seed, Plain())
+    assert rt.stats().tasks_by_device[kind] > 5

@@ -5,7 +5,10 @@ import time
 
 import numpy as np
 import pytest
-from support import random_view
+from arguments import hiding
+from arguments.hiding import Box, find, hide
+from arguments.sequential import Plain, Threads, backwards
+from support import STRESS, random_view
 
 import starloom as sl
 from starloom.runtime import SCHEDULERS
@@ -96,6 +99,79 @@ def test_random_programs_equal_their_sequential_run(cpus, scheduler):
     for seed in range(first, first + (20 if scheduler == "auto" else 3)):
         with sl.Runtime(cpus, scheduler=scheduler, window=[1, 16, 8192][seed % 3]) as runtime:
             assert run_program(seed, runtime) == run_program(seed, None), f"seed {seed}"
+
+
+def run_hiding_program(seed, run, steps=150):
+    """Its arrays are hidden, its plain values are refilled, and its objects change shape."""
+    global CURRENT
+    rng, noise = random.Random(seed), np.random.default_rng(seed)
+    arrays = [np.arange(36, dtype=np.uint64).reshape(6, 6) + k for k in (0, 50)]
+    boxes = [Box(random_view(rng, rng.choice(arrays))) for _ in range(4)]
+    options, results, observed = {"steps": []}, [], []
+    places = hiding.ON_DEVICES + hiding.ON_CPUS
+
+    def operand(places):
+        choice = rng.random()
+        if choice < 0.35:
+            return hide(rng, rng.choice(boxes), places)
+        if choice < 0.5 and results:
+            return hide(rng, rng.choice(results[-3:]), places)
+        view = random_view(rng, rng.choice(arrays))
+        return hide(rng, hiding.disguise(rng, view) if choice < 0.65 else view, places)
+
+    def source():
+        return operand(places + hiding.FOR_READERS)
+
+    @run.task
+    def mix_hidden(source, target: sl.InOut, options):
+        mix(find(source), find(target), sum(options["steps"]))
+
+    @run.task
+    def mix_variables(target: sl.InOut):
+        mix(find(CURRENT), find(target), step)
+
+    @run.task
+    def mix_noise(target: sl.InOut, noise):
+        mix(find(target), find(target), find(noise).integers(1000))
+
+    def add_hidden(source, target):
+        accumulate(find(source), find(target), 0)
+
+    commute = run.task(add_hidden, modes={"target": sl.Commute})
+    reduce = run.task(add_hidden, modes={"target": sl.Reduce})
+    make_box = run.task(lambda source: Box(produce([find(source)])))
+    look = run.task(lambda box: (box.count, digest(find(box))))
+    swap, renew, store, wrap = map(run.task, (hiding.swap, hiding.renew, hiding.store, hiding.wrap))
+
+    actions = {
+        lambda: mix_hidden(source(), operand(places), options): 12,
+        lambda: mix_variables(operand(places)): 3,
+        lambda: mix_noise(operand(places), hide(rng, noise, places + hiding.FOR_READERS)): 2,
+        lambda: commute(source(), operand(places)): 2,
+        lambda: reduce(source(), hide(rng, rng.choice(arrays), hiding.FOR_REDUCTIONS)): 2,
+        lambda: results.append(make_box(source())): 2,
+        lambda: observed.append(look(rng.choice(boxes + results[-2:]))): 3,
+        lambda: swap(*rng.sample(boxes + results[-2:], 2)): 3,
+        lambda: rng.choice([renew, wrap])(rng.choice(boxes + results[-2:])): 2,
+        lambda: store(rng.choice(boxes), random_view(rng, rng.choice(arrays))): 1,
+        run.wait: 0.3,
+    }
+    for step in range(steps):
+        options["steps"][step % 3 :], CURRENT = [step], source()
+        rng.choices(list(actions), list(actions.values()))[0]()
+    run.wait()
+    ends = [find(x).tobytes() for x in [*arrays, *boxes, *map(run.value, results)]]
+    return ends, [run.value(each) for each in observed]
+
+
+@pytest.mark.parametrize("seed", range(10 * STRESS))
+def test_random_programs_with_hidden_arrays_equal_their_sequential_run(seed):
+    expected = run_hiding_program(seed, Plain())
+    with backwards(may_block=True) as run:
+        assert run_hiding_program(seed, run) == expected, f"seed {seed}, backwards"
+    scheduler = SCHEDULERS[seed % len(SCHEDULERS)]
+    with sl.Runtime(4, 0, 0, scheduler, window=[4, 8192][seed % 2]) as runtime:
+        assert run_hiding_program(seed, Threads(runtime)) == expected, f"seed {seed}"
 
 
 def test_jacobi_on_shifted_views_equals_numpy(rt):
