@@ -61,6 +61,34 @@ def on_each_rank(n: int, tile: int, workers: int) -> None:
         print(n**3 / 3 / seconds / 1e9)
 
 
+def comparing_on_each_rank(n: int, tile: int) -> None:
+    """The most that there is to compare: every rank has the whole matrix, and scatters it."""
+    from mpi4py.MPI import COMM_WORLD
+
+    a = entries(n, slice(0, n), slice(0, n))
+    sl.linalg.cholesky(np.eye(1))  # loads BLAS
+    with sl.Runtime(1, 0, 0, comm=COMM_WORLD) as rt:
+
+        def scatter_s(matrix: object) -> float:
+            rt.wait()  # which also forgets all hashes
+            began = time.perf_counter()
+            sl.mpi.scatter(matrix, tile)
+            return time.perf_counter() - began
+
+        rounds = [(scatter_s(a), scatter_s(sl.mpi.local(a))) for _ in range(5)]
+        compared_s, local_s = np.median(rounds, axis=0)
+        began = time.perf_counter()
+        sl.linalg.cholesky(sl.mpi.scatter(a, tile), overwrite=True)
+        seconds = time.perf_counter() - began
+    if rt.rank == 0:
+        print(100 * (compared_s - local_s) / seconds)
+
+
+def comparing_percent(n: int, tile: int) -> float:
+    launcher = [*mpi_jobs.mpiexec(), "-n", 2]
+    return float(mpi_jobs.run([*launcher, sys.executable, __file__, "--compare", n, tile]))
+
+
 def starloom(n: int, tile: int, ranks: int) -> float:
     launcher = [*mpi_jobs.mpiexec(), "-n", ranks] if ranks > 1 else []
     return float(
@@ -122,11 +150,14 @@ def main() -> None:
     targets = Targets(enforced=not chosen.smoke)
     targets.at_least("2 ranks against the faster 1 rank", against("1 rank"), 0.85)
     targets.at_least("2 ranks against the faster StarPU-MPI", against("StarPU"), 0.95)
+    targets.at_most("comparing the ranks' matrices (% of the run)", comparing_percent(n, tile), 3)
     targets.report()
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--rank"]:
         on_each_rank(*map(int, sys.argv[2:]))
+    elif sys.argv[1:2] == ["--compare"]:
+        comparing_on_each_rank(*map(int, sys.argv[2:]))
     else:
         main()

@@ -89,14 +89,14 @@ const Plan& Call::collect(PyObject* args, PyObject* kwargs) {
 }
 
 nb::object dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Session* chosen,
-                    nb::handle stand_ins) {
+                    const Routing& routing) {
     Callable& callable = initialised(self);
     if (Session* session = chosen ? nullptr : Session::active(); session && session->router) {
         nb::object router = session->router;
         return router(nb::handle(self), nb::handle(args), nb::handle(kwargs ? kwargs : Py_None));
     }
     Call request(self, args, kwargs);
-    request.stand_ins = stand_ins;
+    request.routing = routing;
     if (chosen) {
         if (nb::object future = chosen->closed() ? nb::object() : chosen->submit(request))
             return future;

@@ -95,6 +95,13 @@ struct Callable {
     nb::object functions;  // a tuple to use in place of the body's, or null
 };
 
+// What a layer over several processes adds to a call.
+struct Routing {
+    nb::handle stand_ins;  // see Opener::substitute
+    nb::handle on_result;  // see Job
+    bool on_one_rank = false;
+};
+
 // A call as the user made it.
 struct Call {
     // Raises if the arguments don't fit. They must outlive it.
@@ -112,13 +119,13 @@ struct Call {
     const nb::handle object;  // of the callable
     Callable& callable;
     const Plan& plan;
-    nb::handle stand_ins;  // see Opener::substitute
+    Routing routing;
 };
 
 class Session;
 // Submits a call to `chosen`, or else to the active runtime or its router, or runs it at once.
 nb::object dispatch(PyObject* callable, PyObject* args, PyObject* kwargs, Session* chosen,
-                    nb::handle stand_ins = {});
+                    const Routing& routing = {});
 
 void bind_callable(nb::module_& module);
 

@@ -69,8 +69,24 @@ nb::object copy_bodies(const Callable& callable) {
     return nb::make_tuple(nb::tuple(functions), nb::tuple(variables), nb::tuple(definitions));
 }
 
+// Null unless one copy of the bodies serves. The opener has had the arguments.
+nb::object constant_captures(const Opener& opener, const Callable& callable) {
+    Body& body = *callable.body;
+    if (body.has_state || opener.has_code() || callable.functions || body.interceptor) return {};
+    nb::object captures = body.captures;
+    if (!captures || body.captured_in != rules_version ||
+        first_changed(field(captures, kVariables)) >= 0) {
+        const uint64_t id = body.id;
+        body.captured_in = rules_version;
+        captures = copy_bodies(callable);
+        body.has_state = !captures;
+        if (id == body.id) body.captures = captures;
+    }
+    return captures;
+}
+
 void add_arguments(Opener& opener, const Call& call) {
-    if (call.stand_ins) opener.substitute(call.stand_ins);
+    opener.substitute(call.routing.stand_ins);
     for (const Parameter& parameter : call.plan.parameters) {
         opener.add_argument(call.argument_for(parameter), parameter);
     }
@@ -85,22 +101,21 @@ void open_whole_call(Opener& opener, const Call& call) {
 }
 
 void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_settled) {
-    Body& body = *call.callable.body;
     add_arguments(opener, call);
-    if (!body.has_state && variables_are_settled && !opener.has_code() &&
-        !call.callable.functions && !body.interceptor) {
-        job.captures = body.captures;
-        if (!job.captures || body.captured_in != rules_version ||
-            first_changed(field(job.captures, kVariables)) >= 0) {
-            const uint64_t id = body.id;
-            body.captured_in = rules_version;
-            job.captures = copy_bodies(call.callable);
-            body.has_state = !job.captures;
-            if (id == body.id) body.captures = job.captures;
-        }
-    }
+    if (variables_are_settled) job.captures = constant_captures(opener, call.callable);
     if (!job.captures) add_bodies(opener, call.callable, call.callable.allowed_kinds);
     opener.finish();
+}
+
+nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle known,
+                                  bool variables_are_settled) {
+    add_arguments(opener, call);
+    nb::object captures;
+    if (variables_are_settled) captures = constant_captures(opener, call.callable);
+    if (!captures || !captures.is(known))
+        add_bodies(opener, call.callable, call.callable.allowed_kinds);
+    opener.finish();
+    return captures;
 }
 
 nb::handle copied_function(const Job& job, int implementation) {

@@ -9,6 +9,9 @@ namespace starloom {
 // Most bodies refer only to modules, functions and constants. For those, one copy serves for as
 // long as no variable changes, and the job gets that instead of a description of it.
 void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_settled);
+// Returns that copy, or null. It describes the bodies unless the copy is the `known` one.
+nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle known,
+                                  bool variables_are_settled);
 // Always describes all of it.
 void open_whole_call(Opener& opener, const Call& call);
 

@@ -34,6 +34,7 @@ enum Reach : uint32_t {
     kCounted = 1 << 16,  // by PendingWrites
     kIsBody = 1 << 17,
     kVaries = 1 << 18,  // a function that has to be copied for its variables to stay as they are
+    kFixed = 1 << 30,   // a holder whose parts are written, but which must itself stay as it is
 };
 
 // Its references are strong.
@@ -65,7 +66,9 @@ struct Node {
         return is_holder(kind) && kind != Kind::Tuple && (!rule() || rule()->is_mutable);
     }
     // Under Reduce, only arrays are.
-    bool is_written() const { return writes(mode) && (mode != Mode::Reduce || !is_holder(kind)); }
+    bool is_written() const {
+        return writes(mode) && (mode != Mode::Reduce || !is_holder(kind)) && !has(kFixed);
+    }
     nb::handle part_at(Py_ssize_t i) const { return PyTuple_GET_ITEM(parts, i); }
     Py_ssize_t part_count() const { return parts ? PyTuple_GET_SIZE(parts) : 0; }
 

@@ -53,6 +53,10 @@ void wait_for_program(Future& future, std::optional<double> timeout_s) {
 
 // Waits, and returns the exception or None.
 nb::object outcome(Future& future, std::optional<double> timeout_s) {
+    if (future.session && future.session->before_outcome && !future.session->runs_this_thread()) {
+        nb::object(future.session->before_outcome)(
+            future.object(), timeout_s ? nb::object(nb::float_(*timeout_s)) : nb::none());
+    }
     wait_for_program(future, timeout_s);
     if (future.state == State::Cancelled) raise(hook("cancelled")(nb::handle(future.cause)));
     if (future.state == State::Succeeded) return nb::none();
@@ -99,7 +103,7 @@ PyObject* cancelled(PyObject* self, PyObject*) {
 PyObject* cancel(PyObject* self, PyObject*) {
     return from_python([&] {
         Future& future = self_of(self);
-        if (!future.done()) future.session->cancel(future);
+        if (!future.done() && !future.must_run) future.session->cancel(future);
         return nb::bool_(future.state == State::Cancelled);
     });
 }

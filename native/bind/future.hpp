@@ -34,6 +34,7 @@ struct Future {
     bool used_by_identity;
     bool exposed;
     bool given_for_writing;
+    bool must_run;  // other processes run the same call, so it can't be cancelled
 
     nb::handle object() { return &ob_base; }
     bool done();

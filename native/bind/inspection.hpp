@@ -13,6 +13,17 @@ struct Inspection {
     nb::object callable;  // it keeps the parameters alive
     size_t parameter_count = 0;
     Description description;
+    nb::object captures;  // from a survey; see `open_call_unless_known`
+};
+
+// For other extensions, as the capsule `_core.surveyor`. Each returns something new, or null with
+// a Python error. Futures and sl.empty data stay unopened. Given a session and not None, a survey
+// first waits for the tasks that change its holders, so it does not depend on when it is made.
+struct Surveyor {
+    Inspection* (*call)(PyObject* session, PyObject* task, PyObject* args, PyObject* kwargs,
+                        PyObject* known_captures);
+    Inspection* (*values)(PyObject* session, PyObject* values);
+    PyObject* (*name_of)(const Description& description, int node);
 };
 
 void bind_inspection(nb::module_& module);

@@ -3,6 +3,7 @@
 #include "bind/captures.hpp"
 #include "bind/claims.hpp"
 #include "bind/marshal.hpp"
+#include "bind/placement.hpp"
 #include "bind/references.hpp"
 #include "bind/results.hpp"
 #include "bind/session.hpp"
@@ -32,6 +33,19 @@ PyObject* call_planned(nb::handle function, const Plan& plan, PyObject* const* v
     size_t positional_count = plan.parameters.size() - (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     return stop_here_at_shutdown(
         [&] { return PyObject_Vectorcall(function.ptr(), values, positional_count, keywords); });
+}
+
+// The router could not see one that is in a future's value, and other ranks have a copy of it.
+void refuse_shared_generators(const Description& description) {
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        if (node.kind != Kind::Generator || node.has(kDeclared | kLocal)) continue;
+        for (int at = node.parent; at >= 0; at = description.nodes[at].parent) {
+            const Future* future = as_future(description.nodes[at].object);
+            if (future && home_of(future->origin) == kEverywhere)
+                raise(hook("generator_on_other_ranks")(description.name_of(i)));
+        }
+    }
 }
 
 nb::object done_future(nb::object result) {
@@ -72,6 +86,8 @@ void Job::begin(const Call& call) {
     callable = nb::borrow(call.object);
     body = call.callable.body;
     plan = &call.plan;
+    on_result = nb::borrow(call.routing.on_result);
+    on_one_rank = call.routing.on_one_rank;
     if (PyFrameObject* frame = PyEval_GetFrame()) {
         code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
         instruction = PyFrame_GetLasti(frame);
@@ -157,6 +173,7 @@ void bury_faults() {
 
 nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& result_bytes) {
     verify_definitions(*this);
+    if (on_one_rank) refuse_shared_generators(delivery.description);
     delivery.prepare();
     Results results(delivery);
     nb::object value;

@@ -35,10 +35,12 @@ struct Job : Work {
     nb::object context;  // the submitter's context variables, NumPy's error state among them
     nb::object code;     // with `instruction`, where it was submitted
     int instruction = 0;
-    nb::object refusal;  // what a policy written in Python raised for it
+    nb::object refusal;    // what a policy written in Python raised for it
+    nb::object on_result;  // if set, it turns a CPU body's result into the task's, and may defer
     Kinds kinds = 0;
     int pinned_implementation = -1;
-    bool deferred = false;  // its body has taken a ticket that has not been used
+    bool on_one_rank = false;  // of several
+    bool deferred = false;     // its body has taken a ticket that has not been used
 
     Description description;                // at the call
     std::unique_ptr<Description> reopened;  // at the start, if some of it was not known before

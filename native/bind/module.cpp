@@ -124,16 +124,30 @@ void bind_session(nb::module_& module) {
                 self.on_inquiry = function.is_none() ? nb::object() : function;
             },
             nb::for_setter("function"_a.none()))
+        .def("watch_futures",
+             [](Session& self, nb::object before_outcome, nb::object on_seen) {
+                 self.before_outcome = before_outcome;
+                 self.on_seen = on_seen;
+             })
+        .def("mark_seen",
+             [](Session& self, nb::handle future) {
+                 if (Future* failed = as_future(future)) self.forget_failure(failed->cause);
+             })
+        .def("failed_with",
+             [](Session& self, nb::handle cause) { return self.failed_with(cause.ptr()); })
         .def("set_poll", &Session::set_poll, "poll"_a.none())
         .def(
             "submit_here",
             [](Session& self, nb::pointer_and_handle<Callable> task, nb::tuple args,
-               nb::handle kwargs, nb::handle stand_ins) {
+               nb::handle kwargs, nb::handle stand_ins, nb::handle on_result, bool on_one_rank) {
                 if (!kwargs.is_none() && !PyDict_Check(kwargs.ptr())) throw nb::type_error();
                 return dispatch(task.h.ptr(), args.ptr(), kwargs.is_none() ? nullptr : kwargs.ptr(),
-                                &self, PyDict_Check(stand_ins.ptr()) ? stand_ins : nb::handle());
+                                &self,
+                                {PyDict_Check(stand_ins.ptr()) ? stand_ins : nb::handle(),
+                                 on_result.is_none() ? nb::handle() : on_result, on_one_rank});
             },
-            "task"_a, "args"_a, "kwargs"_a = nb::none(), "stand_ins"_a = nb::none())
+            "task"_a, "args"_a, "kwargs"_a = nb::none(), "stand_ins"_a = nb::none(),
+            "on_result"_a = nb::none(), "on_one_rank"_a = false)
         .def("drain", &Session::drain)
         .def("wait_for_callbacks", &Session::wait_for_callbacks)
         .def("forgive", &Session::forgive)
@@ -144,10 +158,13 @@ void bind_session(nb::module_& module) {
         .def("failure_count", &Session::failure_count)
         .def(
             "lease",
-            [](Session& self, nb::handle data, nb::handle mode, nb::str label, bool checked) {
-                return new Lease(self, data, make_parameter(label, mode), checked);
+            [](Session& self, nb::handle data, nb::handle mode, nb::str label, bool checked,
+               nb::handle stand_ins) {
+                return new Lease(self, data, make_parameter(label, mode), checked, {},
+                                 PyDict_Check(stand_ins.ptr()) ? stand_ins : nb::handle());
             },
-            "data"_a.none(), "mode"_a, "label"_a, "checked"_a, nb::rv_policy::take_ownership)
+            "data"_a.none(), "mode"_a, "label"_a, "checked"_a, "stand_ins"_a = nb::none(),
+            nb::rv_policy::take_ownership)
         .def("counts", [](Session& self) {
             Executor::Counts counts = self.usable_executor().counts();
             return nb::make_tuple(counts.submitted, counts.finished, counts.ran, counts.makespan_s);

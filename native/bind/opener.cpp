@@ -228,6 +228,11 @@ const Node* Opener::in_earlier(int node) const {
     return index < 0 ? nullptr : &earlier_->nodes[index];
 }
 
+nb::handle Opener::stand_in_for(const Node& node) const {
+    if (!stand_ins_) return {};
+    return PyDict_GetItem(stand_ins_.ptr(), checked(PyLong_FromVoidPtr(node.object)).ptr());
+}
+
 nb::object Opener::parts_of(int index) {
     Node& node = into_.nodes[index];
     const bool is_live = node.rule() && node.rule()->is_live;
@@ -245,7 +250,8 @@ nb::object Opener::parts_of(int index) {
             node.flags |= kLate;
             return parts;
         }
-        if (is_live || node.mode == Mode::Commute) node.flags |= kLate;
+        if ((is_live || node.mode == Mode::Commute) && purpose_ != Purpose::Survey)
+            node.flags |= kLate;
     }
     return read_parts(node, node.object);
 }
@@ -257,6 +263,8 @@ void Opener::open_holder(int index) {
     const bool is_empty = PyTuple_GET_SIZE(parts.ptr()) == 0;
     node.parts = parts.release().ptr();
     const Rule* rule = node.rule();
+    const Node* earlier = in_earlier(index);
+    if (earlier ? earlier->has(kFixed) : bool(stand_in_for(node))) node.flags |= kFixed;
     // An object with nothing in it is there for its identity.
     if (rule && (rule->by_reference || (is_empty && node.kind == Kind::Instance)))
         node.flags |= kPinned | kWatched;
@@ -297,15 +305,12 @@ void Opener::open_future(int index) {
     Node& node = into_.nodes[index];
     Future& future = *as_future(node.object);
     const bool is_handle = !node.has(kArgument) && node.has(kKeepsFutures | kPinned);
-    if (is_handle || purpose_ == Purpose::Result) return;
-    if (purpose_ == Purpose::Survey) return void(node.flags |= kPending | kOpened);
+    if (purpose_ == Purpose::Result) return;
     const Node* earlier = in_earlier(index);
     if (earlier && earlier->parts) return stand_for(index, earlier->part_at(0));
-    if (stand_ins_) {
-        const nb::object id = checked(PyLong_FromVoidPtr(node.object));
-        if (PyObject* other = PyDict_GetItem(stand_ins_.ptr(), id.ptr()))
-            return stand_for(index, other);
-    }
+    if (const nb::handle other = stand_in_for(node)) return stand_for(index, other);
+    if (is_handle) return;
+    if (purpose_ == Purpose::Survey) return void(node.flags |= kPending | kOpened);
 
     const bool ours = session_ && future.session == session_;
     bool is_pending = false;
@@ -342,11 +347,7 @@ void Opener::open_data(int index) {
             earlier_->nodes[earlier_->find(earlier->part_at(0).ptr())].has(kFresh);
         return stand_for(index, earlier->part_at(0), is_fresh ? +kFresh : 0);
     }
-    if (stand_ins_) {
-        const nb::object id = checked(PyLong_FromVoidPtr(node.object));
-        if (PyObject* other = PyDict_GetItem(stand_ins_.ptr(), id.ptr()))
-            return stand_for(index, other);
-    }
+    if (const nb::handle other = stand_in_for(node)) return stand_for(index, other);
     nb::object array = checked(PyObject_GetAttr(node.object, written.get()));
     if (!array.is_none()) return stand_for(index, array);
     if (!checks() || reads(node.mode)) return;

@@ -32,7 +32,8 @@ class Opener {
     }
     // For Result: these end the walk.
     void stop_at(const Originals& originals) { originals_ = &originals; }
-    // A dict from the ids of futures and sl.empty data to what takes their place.
+    // A dict from the ids of futures and sl.empty data to what takes their place. A holder whose id
+    // is in it is kFixed.
     void substitute(nb::handle stand_ins) { stand_ins_ = stand_ins; }
 
     void add_argument(nb::handle object, const Parameter& parameter);
@@ -71,6 +72,7 @@ class Opener {
     void stand_for(int node, nb::handle value, uint32_t flags = 0);
     Route route_from(const Node& node, const Edge& edge) const;
     const Node* in_earlier(int node) const;
+    nb::handle stand_in_for(const Node& node) const;
     void check(int node);
     void update_some_in_place();
     bool opens_code() const {

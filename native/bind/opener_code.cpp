@@ -124,8 +124,10 @@ void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t fla
 
     link_value(variable);
     if (into_.nodes[variable].last_edge < 0) return;
-    if (verdict(use, rule_of_type(Py_TYPE(value.ptr())), "changes", value).is(Py_True))
-        into_.edges[edge].flags |= is_shared && !as_array(value) ? kPinned : kChanges;
+    const Kind kind = into_.nodes[into_.edges[into_.nodes[variable].last_edge].node].kind;
+    const nb::object used = kind == Kind::Local ? value.attr("value") : nb::borrow(value);
+    if (verdict(use, rule_of_type(Py_TYPE(used.ptr())), "changes", used).is(Py_True))
+        into_.edges[edge].flags |= is_shared && !as_array(used) ? kPinned : kChanges;
     // A function or task that keeps data in attributes of its own.
     if (use.attributes.empty() || !PyCallable_Check(value.ptr())) return;
     const nb::object attributes = hook("attributes_of_function")(value);

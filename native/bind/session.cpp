@@ -165,6 +165,8 @@ void Session::close(bool cancel, bool at_exit) {
     lifetimes_.reset();
     drop(decide_);
     drop(router);
+    drop(before_outcome);
+    drop(on_seen);
     drop(on_inquiry);
     drop(poll_);
 }
@@ -268,7 +270,17 @@ nb::object Session::take_failure() {
     return nb::borrow(as_future(future)->value);
 }
 
+nb::object Session::failed_with(PyObject* cause) const {
+    auto known = failures_by_cause_.find(cause);
+    return known == failures_by_cause_.end() ? nb::none() : failures_.at(known->second);
+}
+
 void Session::mark_seen(PyObject* cause) {
+    if (const nb::object tell = on_seen) tell(nb::handle(cause));
+    forget_failure(cause);
+}
+
+void Session::forget_failure(PyObject* cause) {
     auto known = failures_by_cause_.extract(cause);
     if (known) failures_.extract(known.mapped());
 }
@@ -280,7 +292,7 @@ nb::list Session::failed_futures() const {
 }
 
 Lease::Lease(Session& session, nb::handle data, const Parameter& parameter, bool checked,
-             std::optional<double> timeout_s)
+             std::optional<double> timeout_s, nb::handle stand_ins)
     : session_(session), session_object_(nb::borrow(session.object())) {
     Executor& executor = session.usable_executor();
     try {
@@ -291,6 +303,7 @@ Lease::Lease(Session& session, nb::handle data, const Parameter& parameter, bool
             Description& description = references_->description;
             Opener opener(description, &session,
                           checked ? Opener::Purpose::Acquire : Opener::Purpose::Order);
+            opener.substitute(stand_ins);
             opener.add_argument(data, parameter);
             opener.finish();
             if (opener.met_stray() && !timeout_s) {

@@ -25,7 +25,7 @@ class Lease {
     // A checked lease refuses misuse and has a value. An unchecked Out hands the data back as it
     // is.
     Lease(Session& session, nb::handle data, const Parameter& parameter, bool checked,
-          std::optional<double> timeout_s = {});
+          std::optional<double> timeout_s = {}, nb::handle stand_ins = {});
     ~Lease() {
         Locked lock;
         release();
@@ -84,6 +84,9 @@ class Session final : public Host {
     size_t failure_count() const { return failures_.size(); }
     // The program has been given the failure with this cause, or an error that follows from it.
     void mark_seen(PyObject* cause);
+    void forget_failure(PyObject* cause);
+    // The future of the unseen failure with this cause, or None.
+    nb::object failed_with(PyObject* cause) const;
 
     // session_submit.cpp: the submitting side.
     // Returns the future, or null if the runtime has closed.
@@ -99,6 +102,9 @@ class Session final : public Host {
     bool note_strays(const Job& job, nb::handle values, std::span<const void* const> holders,
                      bool may_be_written);
     void wait_for_strays();
+    // Waits for the tasks that may change what its holders hold, and returns whether there were
+    // any to wait for. Arrays of objects count only `with_arrays`, since it can't tell for those.
+    bool wait_for_holders(const Description& description, bool with_arrays);
 
     // session_run.cpp: the workers' side.
     std::unique_ptr<Interpreter> attach(int worker) override;
@@ -154,7 +160,9 @@ class Session final : public Host {
     size_t run_internal();
     void set_poll(nb::object poll);
     void poll() override;
-    nb::object router;      // gets every call, if set
+    nb::object router;          // gets every call, if set
+    nb::object before_outcome;  // if set, gets a future that the program asks for, and the timeout
+    nb::object on_seen;     // if set, gets the cause of a failure that the program has been given
     nb::object on_inquiry;  // if set, called before the program learns how a task stands
 
   private:

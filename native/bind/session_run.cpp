@@ -124,6 +124,7 @@ Outcome Session::run_locked(Job& job, int worker) {
                 Delivery delivery(job.current(), &job, &reductions_, &devices_);
                 return job.invoke(delivery, kCpuKind, this, outcome.result_bytes);
             });
+            if (job.on_result) result = job.on_result(result);
             if (!job.result) job.result = std::move(result);
             outcome.deferred = job.deferred;
             if (may_fetch)

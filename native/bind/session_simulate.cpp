@@ -1,4 +1,5 @@
 // A session on a virtual clock. The thread that waits is the one that makes time pass.
+#include "bind/placement.hpp"
 #include "bind/session.hpp"
 
 namespace starloom {
@@ -6,21 +7,10 @@ namespace {
 
 constexpr int kStepsBetweenPauses = 256;
 
-// The rank that would run the call under MPI, or -1 for all of them. A call that writes unowned
-// data runs everywhere. Otherwise the first owner among the written arguments decides, then among
-// the read ones, then among the reduced ones.
-int rank_of(const Description& description) {
-    int best = -1, best_claim = 0;
-    bool writes_plain = false;
-    description.for_each_argument_array([&](const Node& array) {
-        const Node* data = array.parent < 0 ? nullptr : &description.nodes[array.parent];
-        const nb::object owner =
-            data && data->kind == Kind::Data ? nb::getattr(data->object, "owner") : nb::none();
-        writes_plain |= owner.is_none() && writes(array.mode);
-        const int claim = array.mode == Mode::Reduce ? 1 : writes(array.mode) ? 3 : 2;
-        if (!owner.is_none() && claim > best_claim) best = nb::cast<int>(owner), best_claim = claim;
-    });
-    return writes_plain ? -1 : best;
+int owner_of(const Node& node) {
+    if (node.kind == Kind::Future) return home_of(as_future(node.object)->origin);
+    const nb::object owner = nb::getattr(node.object, "owner");
+    return owner.is_none() ? kEverywhere : nb::cast<int>(owner);
 }
 
 }  // namespace
@@ -63,7 +53,7 @@ void Session::prepare_simulated(Job& job) {
     job.replayed_on = replayed_on_;
     job.replayed_s = std::exchange(replayed_s_, kUnknown);
     if (platform_.nodes == 1) return;
-    const int owner = rank_of(job.description);
+    const int owner = place_call(job.description, owner_of).rank;
     if (owner >= platform_.nodes)
         raise(hook("no_such_node")(job.body->name, owner, platform_.nodes));
     job.on_every_node = owner < 0;

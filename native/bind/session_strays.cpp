@@ -93,6 +93,27 @@ bool Session::note_strays(const Job& job, nb::handle values, std::span<const voi
     return is_reordered;
 }
 
+bool Session::wait_for_holders(const Description& description, bool with_arrays) {
+    if (description.edges.empty() && !description.binds_late) return false;
+    std::vector<Access> accesses;
+    for (const Node& node : description.nodes) {
+        if (node.has(kLate) && node.is_mutable())
+            accesses.push_back({claimed_by(node), Mode::In, nullptr});
+        if (with_arrays && node.kind == Kind::Array && PyArray_SIZE(node.array()) &&
+            PyDataType_REFCHK(PyArray_DESCR(node.array())))
+            accesses.push_back({claimed_by(node), Mode::In, nullptr});
+    }
+    if (accesses.empty()) return false;
+    struct Release {
+        Executor& executor;
+        Hold& hold;
+        ~Release() { executor.release(hold, false); }
+    } held{usable_executor(), executor_->request(accesses)};
+    Wait grant(*executor_, Wait::For::Grant, &held.hold);
+    block(grant);
+    return true;
+}
+
 void Session::wait_for_strays() {
     const uint64_t next =
         executor_->with_engine([](Engine& engine) { return engine.next_sequence(); });

@@ -3,6 +3,7 @@
 #include "bind/captures.hpp"
 #include "bind/claims.hpp"
 #include "bind/marshal.hpp"
+#include "bind/placement.hpp"
 #include "bind/session.hpp"
 
 namespace starloom {
@@ -48,7 +49,8 @@ nb::object Session::submit(const Call& call) {
     if (!places) raise(hook("no_device")(job->body->name, kinds));
     job->places = devices_.narrow(places, description, job->body->name);
     job->interpreted = !job->body->address || job->body->has_cpu_choice || description.binds_late ||
-                       claims.has_resident || claims.reduces || claims.changes_holders;
+                       claims.has_resident || claims.reduces || claims.changes_holders ||
+                       job->on_result;
     job->kinds = kinds;
     job->pinned_implementation = call.callable.pinned_implementation;
     if (job->counted) job->profile = &profiles_.of(*job, !description.binds_late || simulator_);
@@ -83,6 +85,7 @@ nb::object Session::submit(const Call& call) {
     }
     Future& future = *as_future(future_object);
     future.job = job.get();
+    if (platform_.nodes > 1 && !job->on_every_node) future.origin = origin_of(0, job->node);
     job->companion = &future;
     future.session = this;
     self_.inc_ref();

@@ -48,10 +48,6 @@ struct Datum {
     std::vector<int> contributors;
     nb::object reduction;
     nb::object partial;
-
-    // Where it is among the uses of the latest scan that met it.
-    uint64_t scan = 0;
-    size_t use = 0;
 };
 
 class Directory {

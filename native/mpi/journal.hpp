@@ -1,84 +1,126 @@
-// The calls that a rank's program has made, in a form that ranks can compare.
+// The calls that a rank's program has made, in a form that ranks can compare: an entry for each
+// call, and then one for each piece of plain data that it uses.
 #pragma once
 
-#include <string>
+#include <deque>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
-#include "bind/python.hpp"
+#include "mpi/digest.hpp"
 
 namespace starloom::mpi {
 
-// SplitMix64's finaliser.
-constexpr uint64_t mix(uint64_t hash, uint64_t value) {
-    uint64_t x = (hash ^ value) + 0x9e3779b97f4a7c15;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-}
-
-// Unlike Python's own, this is the same in every process.
-inline uint64_t hash_of_text(nb::handle text) {
-    nb::object encoded = checked(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "replace"));
-    uint64_t hash = 0;
-    for (const char* at = PyBytes_AS_STRING(encoded.ptr()); *at; ++at) hash = mix(hash, *at & 255);
-    return hash;
-}
+// The hash of one argument or variable.
+struct Fact {
+    uint64_t hash;
+    uint32_t site;
+    bool has_contents;        // such as an array's, so that some ranks may know it only later
+    bool is_unknown = false;  // a failed task was to write it
+};
 
 class Journal {
   public:
-    uint64_t count() const { return count_; }
-    // A hash of every call so far.
-    uint64_t stamp() const { return stamp_; }
+    // Gives the facts of a call, or false if some are not known yet.
+    using Finish = std::function<bool(std::vector<Fact>&)>;
 
-    // A call to a task, from the running line of Python.
-    void add_call(uint64_t fingerprint, nb::handle name, uint64_t name_hash) {
+    uint64_t count() const { return count_; }
+    // A hash of every call so far, with all the facts that have no contents.
+    uint64_t stamp() const { return stamp_; }
+    uint64_t last_with_facts = 0, last_with_contents = 0;  // numbers of calls
+
+    // The number of a text that entries refer to.
+    template <class Describe>
+    uint32_t site(uint64_t key, Describe&& describe) {
+        if (auto known = sites_.find(key); known != sites_.end()) return known->second;
+        nb::object description = describe();
+        new_sites_.push_back(std::move(description));
+        return sites_.emplace(key, sites_.size()).first->second;
+    }
+
+    // For a call to a task, from the running line of Python.
+    uint32_t site_of_call(nb::handle name, uint64_t name_hash) {
         PyFrameObject* frame = PyEval_GetFrame();
         nb::object code =
             frame ? nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))) : nb::none();
         const int instruction = frame ? PyFrame_GetLasti(frame) : 0;
-        const uint64_t key = mix(name_hash + instruction, reinterpret_cast<uintptr_t>(code.ptr()));
-        add(fingerprint, key, [&] {
+        return site(mix(name_hash + instruction, reinterpret_cast<uintptr_t>(code.ptr())), [&] {
             codes_.push_back(code);
             return hook("describe_site")(name, code, instruction);
         });
     }
 
-    void add_step(uint64_t fingerprint, nb::handle site) {
-        add(fingerprint, hash_of_text(site), [&] { return nb::borrow(site); });
+    // It runs no Python, so the courier never sees half a call.
+    void add(uint64_t fingerprint, uint32_t site, std::span<const Fact> facts = {},
+             Finish finish = {}) {
+        ++count_;
+        stamp_ = mix(stamp_, fingerprint);
+        if (finish) unfinished_.push_back({taken_ + entries_.size(), std::move(finish)});
+        entries_.push_back({static_cast<uint32_t>(stamp_) | 1, site});
+        for (const Fact& fact : facts) {
+            entries_.push_back(entry_of(fact));
+            last_with_facts = count_;
+            if (fact.has_contents) {
+                last_with_contents = count_;
+            } else {
+                stamp_ = mix(stamp_, fact.hash);
+            }
+        }
     }
 
-    // The entries and the sites that are new since the last time. Sites are numbered in order.
+    // Fills in the hashes that tasks have found since.
+    void catch_up() {
+        if (unfinished_.empty() || is_catching_up_) return;
+        struct Leave {
+            bool& flag;
+            ~Leave() { flag = false; }
+        } leave{is_catching_up_ = true};
+        std::vector<Fact> facts;
+        while (!unfinished_.empty() && unfinished_.front().finish(facts)) {
+            const Unfinished call = std::move(unfinished_.front());
+            for (size_t i = 0; i < facts.size(); ++i)
+                entries_[call.position - taken_ + 1 + i] = entry_of(facts[i]);
+            unfinished_.pop_front();
+        }
+    }
+
+    // The finished entries and the sites that are new since the last time.
     nb::tuple take() {
-        const std::vector<Entry> entries = std::exchange(entries_, {});
+        catch_up();
+        const size_t count =
+            unfinished_.empty() ? entries_.size() : unfinished_.front().position - taken_;
+        const std::vector<Entry> entries(entries_.begin(), entries_.begin() + count);
+        entries_.erase(entries_.begin(), entries_.begin() + count);
+        taken_ += count;
         const std::vector<nb::object> sites = std::exchange(new_sites_, {});
         nb::list described;
         for (const nb::object& site : sites) described.append(site);
         return nb::make_tuple(nb::bytes(entries.data(), entries.size() * sizeof(Entry)), described);
     }
 
+    void drop_unfinished() { std::ignore = std::exchange(unfinished_, {}); }
+
   private:
+    // As starloom.mpi.divergence reads it.
     struct Entry {
-        uint32_t stamp;
-        uint32_t site;
+        uint32_t hash;  // zero matches any other
+        uint32_t site;  // with the top bit for a fact
+    };
+    struct Unfinished {
+        uint64_t position;
+        Finish finish;
     };
 
-    template <class Describe>
-    void add(uint64_t fingerprint, uint64_t key, Describe&& describe) {
-        auto site = sites_.find(key);
-        if (site == sites_.end()) {
-            nb::object description = describe();
-            new_sites_.push_back(std::move(description));
-            site = sites_.emplace(key, sites_.size()).first;
-        }
-        ++count_;
-        stamp_ = mix(stamp_, fingerprint);
-        entries_.push_back({static_cast<uint32_t>(stamp_), site->second});
+    static Entry entry_of(const Fact& fact) {
+        return {fact.is_unknown ? 0 : static_cast<uint32_t>(fact.hash) | 1, fact.site | 1u << 31};
     }
 
     uint64_t count_ = 0;
     uint64_t stamp_ = 0;
+    uint64_t taken_ = 0;
     std::vector<Entry> entries_;
+    std::deque<Unfinished> unfinished_;
+    bool is_catching_up_ = false;
     std::unordered_map<uint64_t, uint32_t> sites_;
     std::vector<nb::object> new_sites_;
     std::vector<nb::object> codes_;  // kept alive, since their addresses are in the keys

@@ -14,14 +14,17 @@ NB_MODULE(_ranks, module) {
 
     module.def(
         "install",
-        [](nb::object python_side, nb::type_object data, nb::type_object future, nb::handle lock) {
+        [](nb::object python_side, nb::type_object data, nb::type_object future, nb::handle lock,
+           nb::capsule core) {
+            surveyor = static_cast<const Surveyor*>(core.data());
             use_state_lock(lock);
             hooks = python_side.release().ptr();
             data_type = reinterpret_cast<PyTypeObject*>(data.release().ptr());
             future_type = reinterpret_cast<PyTypeObject*>(future.release().ptr());
             learn_data_layout();
         },
-        "hooks"_a, "data"_a, "future"_a, "lock"_a.none());
+        "hooks"_a, "data"_a, "future"_a, "lock"_a.none(), "surveyor"_a);
+    module.def("digest", digest, "value"_a.none(), locked);
     module.attr("EVERYWHERE") = kEverywhere;
     module.attr("NOWHERE") = kNowhere;
     module.def("home_of", home_of);
@@ -46,14 +49,30 @@ NB_MODULE(_ranks, module) {
         .def_rw("troubled", &Mailbox::troubled);
 
     nb::class_<Datum>(module, "Datum");
+    LockedClass<Digest>(module, "Digest")
+        .def(
+            "fill",
+            [](Digest& self, nb::handle value) {
+                self = {Digest::State::Known, hash_of_value(value)};
+            },
+            "value"_a.none())
+        .def("give_up", [](Digest& self) { self.state = Digest::State::Unknown; });
+    LockedClass<HeldUp>(module, "HeldUp")
+        .def_ro("thread", &HeldUp::thread)
+        .def_prop_ro("blocks_calls", &HeldUp::blocks_calls)
+        .def("blocks_future", &HeldUp::blocks_future);
     LockedClass<Router>(module, "Router")
         .def(nb::init<int, const std::vector<int64_t>&, nb::object>())
         .def("__call__", &Router::route, "task"_a, "args"_a, "kwargs"_a.none())
-        .def("perform", &Router::perform, "name"_a, "site"_a, "rank"_a, "values"_a, "modes"_a,
+        .def("perform", &Router::perform, "name"_a, "site"_a, "rank"_a, "value"_a.none(), "mode"_a,
              "action"_a.none())
         .def_prop_ro("ranks", &Router::ranks)
-        .def("post", &Router::post)
-        .def_rw("sends", &Router::sends, nb::for_setter("sends"_a.none()))
+        .def("prepare_access", &Router::prepare_access, "name"_a, "value"_a.none(), "mode"_a)
+        .def("forget_hashes", &Router::forget_hashes, "is_settled"_a)
+        .def_ro("holds", &Router::holds)
+        .def_prop_ro("last_with_facts", [](Router& self) { return self.journal.last_with_facts; })
+        .def_prop_ro("last_with_contents",
+                     [](Router& self) { return self.journal.last_with_contents; })
         .def("drop_copies", &Router::drop_copies)
         .def("stop", &Router::stop)
         .def("close", &Router::close)

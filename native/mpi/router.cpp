@@ -12,22 +12,26 @@ uint64_t routers = 0;
 // Smaller copies are allocated afresh. The window bounds how many of those wait for their readers.
 constexpr int64_t kSmallestReused = 8192;
 
-// The fields of starloom.mpi.hooks.Form.
-enum { kName, kNameHash, kLabels, kModes, kCodes, kSources, kDefaults };
+constexpr size_t kMostKnownBodies = 1024;
 
-nb::handle item(nb::handle tuple, Py_ssize_t i) { return PyTuple_GET_ITEM(tuple.ptr(), i); }
-
-// How a task's arguments are used when it is called in this way.
-nb::object form_of(nb::handle task, nb::handle args, nb::handle kwargs) {
-    static Name attribute("_forms");
-    nb::object key = nb::int_(PyTuple_GET_SIZE(args.ptr()));
-    if (kwargs) key = nb::make_tuple(key, checked(PySequence_Tuple(kwargs.ptr())));
-    if (nb::object forms = nb::steal(PyObject_GetAttr(task.ptr(), attribute.get()))) {
-        if (PyObject* form = PyDict_GetItem(forms.ptr(), key.ptr())) return nb::borrow(form);
-    }
-    PyErr_Clear();
-    return hook("learn_form")(task, key);
+// Ranks that chose among a task's implementations, each by its own timings, would round
+// differently.
+nb::object on_first_cpu_body(nb::handle object, const Description& description) {
+    const Callable& callable = *nb::inst_ptr<Callable>(object);
+    const Body& body = *callable.body;
+    if (body.functions.size() < 2 || !((body.kinds & callable.allowed_kinds) >> kCpuKind & 1) ||
+        std::ranges::any_of(description.nodes,
+                            [](const Node& node) { return node.kind == Kind::Foreign; }))
+        return nb::borrow(object);
+    nb::object copy = object.attr("_task").attr("_pinned")(body.first_of_kind[kCpuKind], kHost);
+    Callable& pinned = *nb::inst_ptr<Callable>(copy);
+    pinned.priority = callable.priority;
+    pinned.after = callable.after;
+    pinned.functions = callable.functions;
+    return copy;
 }
+
+nb::object id_of(nb::handle object) { return checked(PyLong_FromVoidPtr(object.ptr())); }
 
 }  // namespace
 
@@ -42,6 +46,7 @@ class Router::Turn {
     ~Turn() {
         router_.uses_.clear();
         router_.stand_ins_.reset();
+        router_.plain_.finish = {};
         router_.busy_ = router_.lending_ = false;
     }
 
@@ -54,7 +59,9 @@ Router::Router(int rank, const std::vector<int64_t>& budgets, nb::object mover)
       ranks_(budgets.size()),
       uses_(++routers, rank, ranks_),
       directory_(budgets),
+      plain_(journal, mover.attr("hash_later")),
       mover_(mover),
+      session_(mover.attr("session")),
       submit_(mover.attr("submit")),
       send_(mover.attr("send")),
       receive_(mover.attr("receive")),
@@ -63,70 +70,139 @@ Router::Router(int rank, const std::vector<int64_t>& budgets, nb::object mover)
       not_here_(hook("not_here")),
       elsewhere_(hook("ELSEWHERE")) {}
 
-nb::object Router::route(nb::handle object, nb::handle args, nb::handle given_kwargs) {
+nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) {
     if (local_thread && local_thread == PyThread_get_thread_ident()) {
-        return submit_(object, args, given_kwargs);
+        return submit_(object, args, kwargs);
     }
-    const Callable& callable = *nb::inst_ptr<Callable>(object);
-    const nb::handle task = callable.body_owner ? nb::handle(callable.body_owner) : object;
-    const bool has_keywords = !given_kwargs.is_none() && PyDict_GET_SIZE(given_kwargs.ptr());
-    const nb::handle kwargs = has_keywords ? given_kwargs : nb::handle();
-    const nb::object form = form_of(task, args, kwargs);
-    if (const nb::handle defaults = item(form, kDefaults); !defaults.is_none()) {
-        return route(object, args, kwargs ? defaults | kwargs : nb::borrow(defaults));
-    }
-
     Turn turn(*this);
-    const uint64_t name_hash = PyLong_AsUnsignedLongLongMask(item(form, kNameHash).ptr());
-    uses_.start(name_hash);
-    const char* codes = PyBytes_AS_STRING(item(form, kCodes).ptr());
-    const nb::object given =
-        kwargs ? args + checked(PyList_AsTuple(checked(PyDict_Values(kwargs.ptr())).ptr()))
-               : nb::borrow(args);
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(given.ptr()); ++i) {
-        uses_.add(item(given, PyLong_AsSsize_t(item(item(form, kSources), i).ptr())),
-                  {item(item(form, kLabels), i), item(item(form, kModes), i),
-                   static_cast<Mode>(codes[i])});
-    }
+    journal.catch_up();
+    const Callable& callable = *nb::inst_ptr<Callable>(object);
+    const Survey call = checked_survey(surveyor->call(session_.ptr(), object.ptr(), args.ptr(),
+                                                      kwargs.is_none() ? nullptr : kwargs.ptr(),
+                                                      plain_.known_captures(callable)));
+    const Description& description = call->description;
+    const Placement placement = uses_.add_call(description);
+    const int runner = placement.rank;
     if (callable.after) {
         for (nb::handle future : callable.after) uses_.add_after(future);
     }
-    const int runner = uses_.placement();
-    journal.add_call(mix(uses_.commit(), runner), item(form, kName), name_hash);
+    const uint64_t name_hash = hash_of_text(callable.body->name);
+    const uint32_t site = journal.site_of_call(callable.body->name, name_hash);
+    plain_.look_at(call, callable, name_hash);
+    const bool is_shared = runner == kEverywhere && ranks_ > 1;
+    const bool shares_result = is_shared && !plain_.has_local && may_return(object);
+    journal.add(mix(uses_.commit() + name_hash, runner), site, plain_.facts,
+                std::move(plain_.finish));
+    // A body may keep what it is given in a holder that it writes.
+    lending_ = (runner == kEverywhere || plain_.has_local) &&
+               std::ranges::any_of(description.nodes, [](const Node& node) {
+                   return node.is_mutable() && node.is_written();
+               });
 
     nb::object future = carry_out(runner, [&] {
-        const bool replaces = stand_ins_ || std::ranges::any_of(uses_.data, [](const Use& use) {
-                                  return use.local.is_valid();
-                              });
-        if (!replaces) return submit_(object, args, given_kwargs);
-        nb::object ordered = callable.after && stand_ins_
-                                 ? mover_.attr("values").attr("after_stand_ins")(object, stand_ins_)
-                                 : nb::borrow(object);
-        return submit_(ordered, uses_.localised(args, stand_ins_),
-                       uses_.localised(given_kwargs, stand_ins_));
+        plain_.note_writes(description);
+        nb::object chosen = nb::borrow(object);
+        if (shares_result || (is_shared && placement.writes_plain))
+            chosen = on_first_cpu_body(object, description);
+        if (callable.after && stand_ins_) chosen = with_stand_ins_after(chosen);
+        for (size_t i = 0; ranks_ > 1 && !is_shared && i < placement.fixed.size(); ++i)
+            add_stand_in(description.nodes[placement.fixed[i]].object, nb::none());
+        if (!shares_result)
+            return submit_(chosen, args, kwargs, stand_ins(), nb::none(), ranks_ > 1 && !is_shared);
+        return mover_.attr("results").attr("submit")(chosen, args, kwargs, stand_ins(),
+                                                     journal.stamp());
     });
     if (!future) future = future_elsewhere();
     as_future(future)->origin = origin_of(journal.count(), runner);
+    as_future(future)->must_run = is_shared;
+    if (PyList_GET_SIZE(holds.ptr())) note_if_held_up(call, callable, future);
     return future;
 }
 
-nb::object Router::perform(nb::str name, nb::str site, int rank, nb::tuple values, nb::tuple modes,
+bool Router::may_return(nb::handle object) {
+    const Body& body = *nb::inst_ptr<Callable>(object)->body;
+    if (auto known = may_return_.find(body.id); known != may_return_.end()) return known->second;
+    const bool answer = body.address ? body.returns.passing && !body.error_for
+                                     : nb::cast<bool>(hook("may_return")(object));
+    if (may_return_.size() >= kMostKnownBodies) may_return_.clear();
+    return may_return_[body.id] = answer;
+}
+
+nb::object Router::with_stand_ins_after(nb::handle object) const {
+    const Callable& callable = *nb::inst_ptr<Callable>(object);
+    nb::list after;
+    for (nb::handle future : callable.after)
+        after.append(stand_ins_.attr("get")(id_of(future), future));
+    nb::object copy = object.attr("_task").attr("_with_options")(
+        callable.priority, nb::tuple(after), callable.allowed_kinds);
+    Callable& changed = *nb::inst_ptr<Callable>(copy);
+    changed.functions = callable.functions;
+    changed.pinned_implementation = callable.pinned_implementation;
+    changed.allowed_places = callable.allowed_places;
+    return copy;
+}
+
+void Router::add_stand_in(nb::handle object, nb::handle stand_in) {
+    if (!stand_ins_) stand_ins_ = nb::dict();
+    stand_ins_[id_of(object)] = stand_in;
+}
+
+nb::object Router::stand_ins() {
+    for (const DataUse& use : uses_.data) {
+        if (use.local) add_stand_in(use.data, use.local);
+    }
+    return stand_ins_ ? stand_ins_ : nb::none();
+}
+
+void Router::note_if_held_up(const Survey& call, const Callable& callable, nb::handle future) {
+    for (nb::handle each : nb::tuple(holds)) {
+        HeldUp& hold = *nb::inst_ptr<HeldUp>(each);
+        bool is_blocked = hold.blocks(call->description);
+        if (callable.after) {
+            for (nb::handle earlier : callable.after) is_blocked |= hold.blocks_future(earlier);
+        }
+        if (is_blocked) hold.add_call(call, future);
+    }
+}
+
+void Router::refuse_if_held_up(const Description& description, bool takes_all) const {
+    for (nb::handle each : holds) {
+        const HeldUp& hold = *nb::inst_ptr<HeldUp>(each);
+        if (hold.thread == PyThread_get_thread_ident() && hold.blocks(description, takes_all))
+            raise(hook("deadlock")(false, false));
+    }
+}
+
+nb::tuple Router::prepare_access(nb::str name, nb::handle value, nb::handle mode) {
+    const Survey survey = survey_value(session_, name, value, mode);
+    const Description& description = survey->description;
+    refuse_if_held_up(description, false);
+    plain_.note_writes(description);
+    const bool has_owner = std::ranges::any_of(description.nodes, [](const Node& node) {
+        return node.has(kArgument) && owner_of(node) != kEverywhere;
+    });
+    return nb::make_tuple(has_owner, nb::cast(new HeldUp(survey), nb::rv_policy::take_ownership));
+}
+
+nb::object Router::perform(nb::str name, nb::str site, int rank, nb::handle value, nb::handle mode,
                            nb::handle action) {
     Turn turn(*this);
-    uses_.start(hash_of_text(name));
-    for (size_t i = 0; i < values.size(); ++i) {
-        const nb::handle mode = item(modes, i);
-        const auto code = static_cast<Mode>(nb::cast<int>(mode.attr("_code")));
-        uses_.add(item(values, i), {name, mode, code}, rank != kNowhere);
-    }
-    journal.add_step(mix(uses_.commit(), rank), site);
+    const Survey survey = survey_value(session_, name, value, mode);
+    const Description& description = survey->description;
+    refuse_if_held_up(description, rank == kNowhere);
+    uses_.add_values(description, rank != kNowhere);
+    const uint32_t site_number = journal.site(hash_of_text(site), [&] { return site; });
+    journal.add(mix(uses_.commit() + hash_of_text(name), rank), site_number);
     lending_ = rank == kEverywhere;
-    if (rank == kNowhere && !values.size()) {
-        for (const auto& [id, data] : reducing_) uses_.add(data, {name, nb::none(), Mode::In});
+    std::vector<nb::object> reduced;
+    if (rank == kNowhere) {
+        plain_.note_writes(description, true);
+        for (const auto& [id, data] : reducing_) {
+            if (value.is_none()) uses_.add_reduced(reduced.emplace_back(data));
+        }
     }
-    nb::object result = carry_out(rank, [&] {
-        return action.is_none() ? nb::object() : action(*uses_.localised(values, stand_ins_));
-    });
+    nb::object result =
+        carry_out(rank, [&] { return action.is_none() ? nb::object() : action(stand_ins()); });
     return result ? result : nb::none();
 }
 
@@ -149,15 +225,15 @@ nb::object Router::carry_out(int runner, Submit&& submit) {
 }
 
 void Router::prepare(int runner) {
-    for (Use& use : uses_.data) {
+    for (DataUse& use : uses_.data) {
         Datum& datum = *use.datum;
         if (runner == kEverywhere) use.reduction = {};
         if (!datum.contributors.empty() && !use.reduction.is(datum.reduction)) {
-            combine(use.data, datum, use.reads);
+            combine(use.data, datum);
         }
     }
     if (runner == kNowhere) {
-        for (Use& use : uses_.data) {
+        for (DataUse& use : uses_.data) {
             for (CopyList::iterator copy : use.datum->copies) {
                 if (copy->rank == rank_) use.local = copy->local;
             }
@@ -169,8 +245,8 @@ void Router::prepare(int runner) {
     const int last = runner == kEverywhere ? ranks_ - 1 : runner;
     for (int rank = first; rank <= last && !uses_.data.empty(); ++rank) {
         // What the call already has there must not be evicted for what it lacks.
-        for (Use& use : uses_.data) directory_.touch(*use.datum, rank, journal.count());
-        for (Use& use : uses_.data) {
+        for (DataUse& use : uses_.data) directory_.touch(*use.datum, rank, journal.count());
+        for (DataUse& use : uses_.data) {
             if (use.datum->owner == rank) continue;
             use.reduction ? contribute(use, rank) : provide(use, rank);
         }
@@ -180,15 +256,16 @@ void Router::prepare(int runner) {
     }
 }
 
-void Router::provide(Use& use, int runner) {
+// Also for an Out, since the part that its body leaves alone keeps its values.
+void Router::provide(DataUse& use, int runner) {
     Datum& datum = *use.datum;
     Copy* copy = directory_.touch(datum, runner, journal.count());
     if (!copy) {
         copy = &directory_.admit(datum, runner, journal.count());
         if (runner == rank_) {
             copy->local = allocate(use);
-            if (use.reads) receive(copy->local, key(datum, Leg::Fetch, runner));
-        } else if (datum.owner == rank_ && use.reads) {
+            if (datum.written) receive(copy->local, key(datum, Leg::Fetch, runner));
+        } else if (datum.owner == rank_ && datum.written) {
             send(use.data, runner, key(datum, Leg::Fetch, runner));
         }
     }
@@ -196,23 +273,21 @@ void Router::provide(Use& use, int runner) {
     if (runner == rank_) use.local = copy->local;
 }
 
-void Router::contribute(Use& use, int runner) {
+void Router::contribute(DataUse& use, int runner) {
     Datum& datum = *use.datum;
     if (std::ranges::find(datum.contributors, runner) == datum.contributors.end()) {
         datum.contributors.push_back(runner);
         datum.reduction = nb::borrow(use.reduction);
-        reducing_.try_emplace(datum.id, use.data);
+        reducing_.try_emplace(datum.id, nb::borrow(use.data));
         if (runner == rank_) datum.partial = mover_.attr("start_partial")(use.data, use.reduction);
     }
     if (runner == rank_) use.local = datum.partial;
 }
 
-// Unless they are `wanted`, the contributions are about to be overwritten.
-void Router::combine(nb::handle data, Datum& datum, bool wanted) {
+void Router::combine(nb::handle data, Datum& datum) {
     const nb::object partial = std::move(datum.partial), reduction = std::move(datum.reduction);
     const std::vector<int> contributors = std::exchange(datum.contributors, {});
     reducing_.erase(datum.id);
-    if (!wanted) return;
     if (partial) send(partial, datum.owner, key(datum, Leg::Combine, rank_));
     if (datum.owner != rank_) return;
     nb::list keys;
@@ -221,8 +296,8 @@ void Router::combine(nb::handle data, Datum& datum, bool wanted) {
 }
 
 void Router::conclude(int runner) {
-    for (Use& use : uses_.data) {
-        if (!use.writes) continue;
+    for (DataUse& use : uses_.data) {
+        if (!writes(use.mode)) continue;
         Datum& datum = *use.datum;
         datum.written = true;
         const bool goes_back = runner != kEverywhere && runner != datum.owner && !use.reduction;
@@ -250,21 +325,18 @@ nb::object Router::future_uses_for(int runner) const {
     return described;
 }
 
-void Router::post(nb::handle sending, nb::handle arguments) {
-    nb::object future = submit_(sending, arguments);
-    if (!sends.is_none()) sends.attr("append")(future);
-}
-
 void Router::send(nb::handle source, int peer, uint64_t key) {
-    post(send_, nb::make_tuple(source, peer, key));
+    submit_(send_, nb::make_tuple(source, peer, key));
 }
 
 void Router::receive(nb::handle target, uint64_t key) {
     submit_(receive_, nb::make_tuple(target, key));
 }
 
-nb::object Router::allocate(const Use& use) {
-    if (use.datum->bytes < kSmallestReused) return empty_array_(use.datum->shape, use.datum->dtype);
+nb::object Router::allocate(const DataUse& use) {
+    // The readers of an old copy may be waiting for an acquire to end.
+    if (use.datum->bytes < kSmallestReused || holds.size())
+        return empty_array_(use.datum->shape, use.datum->dtype);
     hand_over_released();
     return spares_.attr("take")(use.data, use.datum->id);
 }
@@ -313,7 +385,9 @@ void Router::close() {
         nb::inst_ptr<Datum>(nb::getattr(data, "_state"))->partial.reset();
     }
     std::ignore = std::exchange(directory_.released, {});
-    for (nb::object* held : {&mover_, &send_, &receive_, &spares_}) drop(*held);
+    plain_.close();
+    journal.drop_unfinished();
+    for (nb::object* held : {&mover_, &session_, &send_, &receive_, &spares_}) drop(*held);
     stop(hook("closed"));
 }
 

@@ -6,7 +6,8 @@
 
 #include <map>
 
-#include "mpi/journal.hpp"
+#include "mpi/holds.hpp"
+#include "mpi/plain_data.hpp"
 #include "mpi/uses.hpp"
 
 namespace starloom::mpi {
@@ -16,21 +17,23 @@ class Router {
     Router(int rank, const std::vector<int64_t>& budgets, nb::object mover);
 
     nb::object route(nb::handle callable, nb::handle args, nb::handle kwargs);
-    // A step of the program that is no task. It uses `values` as a task on `rank` would, and on
-    // that rank returns `action(*values)`. With kNowhere it fetches nothing, and every rank acts
-    // on what it has. That completes their reductions, or all if there are no values.
-    nb::object perform(nb::str name, nb::str site, int rank, nb::tuple values, nb::tuple modes,
+    // A step of the program that is no task. It uses `value` as a task on `rank` would, and on that
+    // rank returns `action(stand_ins)`. With kNowhere it fetches nothing, and every rank acts on
+    // what it has. That completes its reductions, or all if the value is None.
+    nb::object perform(nb::str name, nb::str site, int rank, nb::handle value, nb::handle mode,
                        nb::handle action);
+    // For the program's own access, which one rank may make alone. Returns whether something in the
+    // value has an owner, and what to put into `holds` while the access lasts.
+    nb::tuple prepare_access(nb::str name, nb::handle value, nb::handle mode);
     int ranks() const { return ranks_; }
-    // Submits a task that sends.
-    void post(nb::handle sending, nb::handle arguments);
+    void forget_hashes(bool is_settled) { plain_.forget(is_settled); }
     void drop_copies();
     // From now on each call raises `make_error()`.
     void stop(nb::object make_error) { refusal_ = std::move(make_error); }
     void close();
 
     Journal journal;
-    nb::object sends = nb::none();   // if it is a list, it gets the future of each
+    nb::list holds;                  // a HeldUp for each open acquire
     unsigned long local_thread = 0;  // its calls are submitted as they are
 
   private:
@@ -39,14 +42,20 @@ class Router {
 
     template <class Submit>
     nb::object carry_out(int runner, Submit&& submit);
+    bool may_return(nb::handle callable);
+    nb::object with_stand_ins_after(nb::handle callable) const;
+    void add_stand_in(nb::handle object, nb::handle stand_in);
+    nb::object stand_ins();
+    void note_if_held_up(const Survey& call, const Callable& callable, nb::handle future);
+    void refuse_if_held_up(const Description& description, bool takes_all) const;
     void prepare(int runner);
-    void provide(Use& use, int runner);
-    void contribute(Use& use, int runner);
+    void provide(DataUse& use, int runner);
+    void contribute(DataUse& use, int runner);
     void conclude(int runner);
-    void combine(nb::handle data, Datum& datum, bool wanted);
+    void combine(nb::handle data, Datum& datum);
     void send(nb::handle source, int peer, uint64_t key);
     void receive(nb::handle target, uint64_t key);
-    nb::object allocate(const Use& use);
+    nb::object allocate(const DataUse& use);
     void hand_over_released();
     nb::object future_elsewhere() const;
     nb::object future_uses_for(int runner) const;
@@ -58,10 +67,12 @@ class Router {
     Uses uses_;
     Directory directory_;
     std::map<uint64_t, nb::object> reducing_;  // data with contributors, by id
-    nb::object mover_, submit_, send_, receive_, spares_;
+    PlainData plain_;
+    std::unordered_map<uint64_t, bool> may_return_;  // by the body's id
+    nb::object mover_, session_, submit_, send_, receive_, spares_;
     nb::object empty_array_, not_here_, elsewhere_;
     nb::object refusal_;
-    nb::object stand_ins_;  // for this call's futures
+    nb::object stand_ins_;  // for this call; see Opener::substitute
     bool busy_ = false;
     bool lending_ = false;
 };

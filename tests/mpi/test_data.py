@@ -6,7 +6,18 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from mpi.programs import add, fill, filled, messages, my_rank, nap, read, runtime, total
+from mpi.programs import (
+    add,
+    fill,
+    filled,
+    messages,
+    my_rank,
+    nap,
+    read,
+    runtime,
+    still_works,
+    total,
+)
 from mpi.ranks import on_ranks
 
 import starloom as sl
@@ -40,11 +51,14 @@ def test_a_task_runs_on_the_owner_of_its_first_written_argument(comm):
 
 @on_ranks(3)
 def test_a_task_that_writes_a_plain_array_runs_on_every_rank(comm):
+    def append(items, item):
+        items.append(item)
+
     plain, log = np.zeros(4), []
     with runtime(comm) as rt:
         add(filled(5, 1), plain)
         sign(unowned := sl.empty(1))
-        sl.task(list.append, modes={0: sl.InOut})(log, "ran")
+        sl.task(append, modes={0: sl.InOut})(log, "ran")
         assert read(rt, unowned)[0] == comm.rank
     assert (list(plain), log) == ([5] * 4, ["ran"])
     assert messages(comm, rt) == 2
@@ -122,6 +136,7 @@ def test_copies_of_many_shapes_arrive_only_as_earlier_ones_are_used(comm, tmp_pa
 
 @on_ranks(3)
 def test_a_rank_holds_no_memory_for_tiles_that_it_never_touches(comm):
+    still_works(comm)  # so that imports don't count
     tracemalloc.start()
     with runtime(comm) as rt:
         tiles = [filled(1, step % 2, MB // 8) for step in range(10)]

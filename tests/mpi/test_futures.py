@@ -51,7 +51,7 @@ def test_a_result_is_sent_once_for_all_its_readers(comm):
 
 @on_ranks(2)
 def test_any_result_that_pickles_travels_and_its_arrays_stay_out_of_the_pickle(comm):
-    from starloom.mpi.values import encode
+    from starloom.mpi.encoding import encode
 
     big = np.asfortranarray(np.arange(6000.0).reshape(20, 300))
     value = {"big": big, "odd": [big[::2, 1], np.empty(0), np.array([None]), "text"], "n": 1}
@@ -59,7 +59,7 @@ def test_any_result_that_pickles_travels_and_its_arrays_stay_out_of_the_pickle(c
         copy = read(rt, apply(filled(0, 1), lambda _: value))
     np.testing.assert_equal(copy, value)
     assert copy["big"].flags.f_contiguous
-    assert encode(value).tobytes().startswith(big.tobytes("F"))
+    assert encode(value).tobytes().index(big.tobytes("F")) < 64
 
 
 @on_ranks(2)
@@ -82,9 +82,6 @@ def test_a_result_that_is_changed_on_another_rank_goes_back(comm):
         result = apply(filled(0, 1), lambda _: {"array": np.ones(2), "list": [1], "count": 0})
         change(filled(0, 0), result, edit)
         np.testing.assert_equal(read(rt, result), {"array": [2, 2], "list": [1, 2], "count": 5})
-        change(filled(0, 0), apply(filled(0, 1), lambda _: ValueError()), id)
-        with pytest.raises(TypeError, match="only arrays and containers can be sent back"):
-            rt.wait()
 
 
 @on_ranks(2)

@@ -1,7 +1,9 @@
 """Programs give the result of their sequential run on any number of ranks."""
 
+import functools
 import random
 import time
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -67,6 +69,85 @@ def start(target: sl.Out, value):
     target[...] = value
 
 
+@dataclass
+class Box:
+    item: object
+
+
+@dataclass(frozen=True)
+class Labelled:
+    item: object
+    step: int = 0
+
+
+class Slotted:
+    __slots__ = ("item",)
+
+    def __init__(self, item):
+        self.item = item
+
+
+@dataclass
+class Counted:
+    """Its plain part changes, so its tasks run on every rank."""
+
+    item: object
+    spare: object
+    count: int = 0
+
+    def absorb(self: sl.InOut, source, step):
+        mix(source, self.item, step + self.count)
+        self.item, self.spare, self.count = self.spare, self.item, self.count + 1
+
+    def emit(self, target: sl.InOut, step):
+        mix(self.item, target, step + self.count)
+
+
+HIDDEN = None
+
+
+def mix_held(source, target: sl.InOut, step):
+    mix(source.item, target.item, step)
+
+
+def mix_given(give, target: sl.InOut, step):
+    mix(give(), target, step)
+
+
+def mix_global(target: sl.InOut, step):
+    mix(HIDDEN["item"], target, step)
+
+
+def mix_and_log(source, target: sl.InOut, step, log: sl.InOut):
+    log.append(Labelled(digest(source), len(log)))
+    mix(np.array([each.item for each in log[-2:]]), target, step)
+
+
+def run(function, step):
+    function(step)
+
+
+def hidden_call(rng, source, target, step, counted, log):
+    """A function with its task, and arguments that hide the operands."""
+    global HIDDEN
+    way = rng.randrange(8)
+    if way < 2:
+        holders = [rng.choice([Box, Labelled, Slotted])(each) for each in (source, target)]
+        return MIX_HELD, *holders, step
+    if way == 2:
+        return MIX_GIVEN, lambda: source, target, step
+    if way == 3:
+        HIDDEN = {"item": source}
+        return MIX_GLOBAL, target, step
+    if way == 4:
+        return RUN, functools.partial(mix, source, target), step
+    if way == 5:
+        return RUN, functools.partial(counted.absorb, source), step
+    if way == 6:
+        return pair(counted.emit), target, step
+    return MIX_AND_LOG, source, target, step, log
+
+
 def pair(function, **modes):
     return function, sl.task(function, modes=modes)
 
@@ -83,6 +164,8 @@ UPDATES = [
     pair(mix_and_accumulate, first=sl.InOut, second=sl.Reduce),
 ]
 MIX_ALL, PRODUCE, START = pair(mix_all), pair(produce), pair(start)
+MIX_HELD, MIX_GIVEN, MIX_GLOBAL = pair(mix_held), pair(mix_given), pair(mix_global)
+MIX_AND_LOG, RUN = pair(mix_and_log), pair(run)
 
 
 def run_program(seed, rt, ranks, steps):
@@ -108,9 +191,10 @@ def run_program(seed, rt, ranks, steps):
         return rng.sample(pool + results[-2:] + views, count)
 
     def observe(operand, mode):
+        boxed = rng.random() < 0.5
         if rt:
-            with rt.acquire(operand, mode) as array:
-                return look(array, mode)
+            with rt.acquire(Box(operand) if boxed else operand, mode) as held:
+                return look(held.item if boxed else held, mode)
         return look(operand, mode)
 
     def look(array, mode):
@@ -126,6 +210,7 @@ def run_program(seed, rt, ranks, steps):
         observed.append(None if value is None else value.tobytes())
 
     pool = [new_data() for _ in range(10)]
+    counted, log = Counted(new_data(), new_data()), []
     for step in range(steps):
         action = rng.random()
         if action < 0.06:
@@ -145,9 +230,14 @@ def run_program(seed, rt, ranks, steps):
                 rt.wait(*waited)
         elif action < 0.18:
             call(UPDATES[0], *operands(1) * 2, step)
+        elif action < 0.5:
+            call(*hidden_call(rng, *operands(2), step, counted, log))
         else:
             call(rng.choice(UPDATES), *operands(2), step)
-    for operand in [*pool, *results[-5:], plain]:
+    if rt:
+        rt.wait(counted, log)
+    observed.append((counted.count, log))
+    for operand in [*pool, *results[-5:], plain, counted.item, counted.spare]:
         observe(operand, sl.In)
     return observed
 

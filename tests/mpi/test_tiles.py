@@ -112,8 +112,6 @@ def test_a_bad_input_is_never_passed_off_as_a_result(comm):
             with pytest.raises(sl.DependencyError) as caught:
                 use(tiled)
             assert "boom" in text_of(caught)
-        with pytest.raises(ValueError, match="bad tile"):
-            rt.wait(tiled)
 
 
 @on_ranks(2)

@@ -6,5 +6,14 @@ These names also work in a single process, and without mpi4py.
 from starloom.mpi.errors import DivergenceError, RankError, RemoteResultError
 from starloom.mpi.launch import world
 from starloom.mpi.tiles import TiledMatrix, scatter
+from starloom.runtime.arguments.wrappers import local
 
-__all__ = ["DivergenceError", "RankError", "RemoteResultError", "TiledMatrix", "scatter", "world"]
+__all__ = [
+    "DivergenceError",
+    "RankError",
+    "RemoteResultError",
+    "TiledMatrix",
+    "local",
+    "scatter",
+    "world",
+]

@@ -19,16 +19,16 @@ from starloom.mpi.courier import Courier
 from starloom.mpi.divergence import LEFT_WITH
 from starloom.mpi.errors import Ending, RankError, Report, summary
 from starloom.mpi.internal import internal_task, program_line
-from starloom.mpi.mover import Mover
+from starloom.mpi.mover import Mover, call_behind
 from starloom.runtime import Data, DeadlockError, DependencyError, Future, In, Runtime
-from starloom.runtime.cluster import Session, state_lock
+from starloom.runtime.cluster import Session, StandIns, state_lock, surveyor
+from starloom.runtime.hooks import Cause
 from starloom.runtime.modes import MODES, Reduction, require_mode
 
-_ranks.install(hooks, Data, Future, state_lock)
+_ranks.install(hooks, Data, Future, state_lock, surveyor)
 
 # How long a rank that leaves with an exception waits to see whether all do.
 PATIENCE_S = 5.0
-_MOST_NESTING = 100  # beyond it, the router raises
 
 
 def _snapshot(value: In) -> Any:
@@ -59,6 +59,9 @@ class Cluster:
         self.rank, self.size, self.run_id = comm.rank, comm.size, ""
         self._comm, self._budget = comm, comm_memory
         self._courier: Courier | None = None
+        # The calls whose failures the program has been given: here, and as far as all ranks know.
+        self._newly_handled: list[int] = []
+        self._handled: set[int] = set()
 
     @property
     def messages_sent(self) -> int:
@@ -101,26 +104,40 @@ class Cluster:
         self._courier = self.courier = Courier(self._comm, session, self._trace)
         budget = self._budgets[self.rank]
         self._mover = Mover(
-            session, self.courier.mailbox, self.rank, self.size, budget, self._post, self._break_off
+            session,
+            self.courier.mailbox,
+            self.rank,
+            self.size,
+            budget,
+            self.courier.end,
+            self._break_off,
         )
         self.router = session.router = Router(self.rank, self._budgets, self._mover)
         self.courier.start(self.router)
+        session.watch_futures(self._before_outcome, self._note_handled)
 
     def refuse(self, error: BaseException) -> None:
         shutdown.unopened.discard(self.run_id)
         self._start_together(None, error)
 
     def wait(self, arrays: tuple[object, ...]) -> None:
-        local = self.step("wait()", NOWHERE, arrays, action=lambda *local: local)
+        if not arrays:
+            self._refuse_if_calls_are_held_up()
+        stand_ins = self.step("wait()", NOWHERE, arrays or None, action=lambda found: found)
 
         def hand_back() -> None:
-            self._runtime._settle_here(*local)
+            self._runtime._settle_here(*arrays, stand_ins=stand_ins)
 
-        self.settle(hand_back, failures_from=0, forgives=True, all_done=not arrays)
+        try:
+            self.settle(hand_back, failures_from=0, forgives=True, all_done=not arrays)
+        finally:
+            if not arrays:
+                self.router.forget_hashes(is_settled=True)
         self._mover.spares.free_idle()
 
     def drain(self) -> None:
-        self.step("drain()", NOWHERE, ())
+        self._refuse_if_calls_are_held_up()
+        self.step("drain()", NOWHERE)
         self.settle(self._session.drain, failures_from=0)
 
     @contextmanager
@@ -128,36 +145,38 @@ class Cluster:
         access = require_mode(mode, "the mode of acquire()")
         if access is MODES["Commute"] or isinstance(access, Reduction):
             access = MODES["InOut"]
+        has_owner, held_up = self.router.prepare_access("acquire()", data, access)
         with ExitStack() as stack:
 
-            def hold(local: object) -> tuple[Any, DependencyError | None]:
+            def hold(stand_ins: StandIns) -> tuple[Any, DependencyError | None]:
                 try:
-                    return stack.enter_context(self._runtime._acquire_here(local, access)), None
+                    holding = self._runtime._acquire_here(data, access, stand_ins)
+                    return stack.enter_context(holding), None
                 except DependencyError as error:  # on every rank alike
                     return None, error
 
-            if not _has_owner(data):
-                value, error = hold(data)
+            if has_owner:
+                value, error = self.step("acquire()", EVERYWHERE, data, access, hold)
             else:
-                value, error = self.step("acquire()", EVERYWHERE, (data,), (access,), hold)
+                value, error = hold(None)
             if error:
                 raise error
-            if self.router.sends is None:
-                self.router.sends = []
-                stack.callback(setattr, self.router, "sends", None)
+            self._verify(self.router.last_with_facts, alone=not has_owner)
+            stack.callback(self._end_hold, held_up)
+            self.router.holds.append(held_up)
             yield value
 
     def gather(self, data: object, root: int) -> Any:
         root = self.require_rank("root", root)
         if (assemble := getattr(data, "_gather_across", None)) is not None:
             return assemble(self, root)
-        future = self.step("gather()", root, (data,), action=self.submitter(_SNAPSHOT))
+        future = self.step("gather()", root, data, action=self.submitter(_SNAPSHOT, data))
         self.settle(future.result if future is not None else None)
         return None if future is None else future.result()
 
     def hand_back(self, written: list[Data], first_call: int) -> None:
         """For a library routine: wait for its result, and raise only if that is not good."""
-        self.step("a library routine", NOWHERE, (written,))
+        self.step("a library routine", NOWHERE, written)
         owned = [data for data in written if data.owner == self.rank]
 
         def check() -> None:
@@ -165,13 +184,19 @@ class Cluster:
 
         self.settle(check, failures_from=first_call, only_if_blocked=True)
 
+    def return_inputs(self, name: str, inputs: object) -> None:
+        """For a library routine whose tasks have read plain data, which its caller may change."""
+        self.step(name, NOWHERE, inputs)
+        self.settle(None)
+
     def on_every_rank(self, operand: object, written: bool) -> object:
         """For a library routine that takes plain arrays: a copy of an operand that has an owner."""
-        if not _has_owner(operand):
+        mode = MODES["InOut" if written else "In"]
+        if not self.router.prepare_access("an operand", operand, mode)[0]:
             return operand
         if written:
             raise TypeError("data that has an owner can't be overwritten; use a TiledMatrix")
-        with self.acquire(operand, MODES["In"]) as value:
+        with self.acquire(operand, mode) as value:
             return copy.deepcopy(value)
 
     def require_rank(self, name: str, rank: int) -> int:
@@ -179,25 +204,19 @@ class Cluster:
             raise ValueError(f"{name}={rank} is not a rank of this run, which has {self.size}")
         return operator.index(rank)
 
-    def submitter(self, task: Any) -> Callable[..., Future[Any]]:
-        return lambda *arguments: self._session.submit_here(task, arguments)
+    def submitter(self, task: Any, *arguments: object) -> Callable[[StandIns], Future[Any]]:
+        return lambda stand_ins: self._session.submit_here(task, arguments, None, stand_ins)
 
     def step(
         self,
         name: str,
         rank: int,
-        values: tuple[object, ...],
-        modes: tuple[object, ...] = (),
-        action: Callable[..., Any] | None = None,
+        value: object = None,
+        mode: object = MODES["In"],
+        action: Callable[[StandIns], Any] | None = None,
     ) -> Any:
         """Something other than a task that all ranks do; see the router's `perform`."""
-        with self._as_one():
-            # Other ranks would wait for ever for a send that this rank's acquire holds up. Waiting
-            # for it here raises instead.
-            while self.router.sends:
-                self.router.sends.pop().exception()
-        modes = modes or (MODES["In"],) * len(values)
-        return self.router.perform(name, f"{name} at {program_line()}", rank, values, modes, action)
+        return self.router.perform(name, f"{name} at {program_line()}", rank, value, mode, action)
 
     def settle(
         self,
@@ -221,9 +240,20 @@ class Cluster:
                 raise
             except Exception as error:
                 blocked = error
+            if not self._holds_up_calls():
+                self._mover.wait_for_hashes()
             mailbox = self.courier.mailbox
-            troubled = blocked or mailbox.troubled or self._session.failure_count()
-            if not self.courier.agree(True if troubled else None):
+            troubled = bool(blocked or mailbox.troubled or self._session.failure_count())
+            handled = [self._newly_handled.pop() for _ in range(len(self._newly_handled))]
+            news = self.courier.agree((troubled, handled) if troubled or handled else None)
+            for _, calls in news.values():
+                self._handled.update(calls)
+            for future in self._session.failed_futures() if self._handled else ():
+                if _ranks.call_of(future._origin) in self._handled:
+                    self._session.mark_seen(future)
+            if all_done:
+                self._handled.clear()
+            if not any(is_troubled for is_troubled, _ in news.values()):
                 return
             # Only now is it certain that the failure behind any rank's trouble has happened.
             if all_done:
@@ -262,6 +292,7 @@ class Cluster:
             yield
         finally:
             self.router.local_thread = outer
+            self.router.forget_hashes(is_settled=False)
 
     def finish(self, error: BaseException | None, at_exit: bool) -> None:
         if self._session.runs_this_thread:
@@ -304,11 +335,12 @@ class Cluster:
         """Leaving is a call like any other. If all ranks leave alike, their tasks still finish."""
         with self._as_one():
             if leaving is None:
-                self.step("the end of the block", NOWHERE, ())
+                self.step("the end of the block", NOWHERE)
             elif isinstance(leaving, KeyboardInterrupt):
                 return self._break_off(leaving)
             else:
-                self.router.perform("leaving", LEFT_WITH + summary(leaving), NOWHERE, (), (), None)
+                site = LEFT_WITH + summary(leaving)
+                self.router.perform("leaving", site, NOWHERE, None, MODES["In"], None)
                 try:
                     self.courier.agree(timeout_s=PATIENCE_S)
                 except TimeoutError:
@@ -334,8 +366,37 @@ class Cluster:
             self._break_off(error)
             raise
 
-    def _post(self, sending: object, arguments: tuple[object, ...]) -> None:
-        self.router.post(sending, arguments)
+    def _end_hold(self, held_up: _ranks.HeldUp) -> None:
+        if held_up in self.router.holds:  # Ctrl-C may have come first
+            self.router.holds.remove(held_up)
+
+    def _own_holds(self) -> Iterator[_ranks.HeldUp]:
+        return (hold for hold in list(self.router.holds) if hold.thread == threading.get_ident())
+
+    def _holds_up_calls(self) -> bool:
+        return any(hold.blocks_calls for hold in self._own_holds())
+
+    def _refuse_if_calls_are_held_up(self) -> None:
+        if self._holds_up_calls():
+            raise hooks.deadlock(False, False)
+
+    def _verify(self, call: int, alone: bool, timeout_s: float | None = None) -> None:
+        """Before the program reads a result. A hash that its own acquire holds up comes later."""
+        if call > self.courier.verified and not self._holds_up_calls():
+            self.courier.verify(call, alone, timeout_s)
+
+    def _before_outcome(self, future: Future[Any], timeout_s: float | None) -> None:
+        if any(hold.blocks_future(future) for hold in self._own_holds()):
+            raise hooks.deadlock(False, timeout_s is not None)
+        # Other facts are in the keys of messages, so nothing has come from a rank that differs.
+        call = min(_ranks.call_of(future._origin), self.router.last_with_contents)
+        if call > self.courier.verified:
+            future._wait(timeout_s)
+            self._verify(call, True, timeout_s)
+
+    def _note_handled(self, cause: Cause) -> None:
+        if call := call_behind(cause, self._session):
+            self._newly_handled.append(call)
 
     def _break_off(self, error: BaseException) -> None:
         self.courier.end(Ending(self.rank, f"rank {self.rank} {LEFT_WITH}{summary(error)}"))
@@ -353,17 +414,6 @@ class Cluster:
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)
         return error
-
-
-def _has_owner(value: object, depth: int = 0) -> bool:
-    if isinstance(value, Data):
-        return value.owner is not None
-    if isinstance(value, Future):
-        return _ranks.home_of(value._origin) != EVERYWHERE
-    if not isinstance(value, list | tuple | dict):
-        return False
-    items = list(value.values() if isinstance(value, dict) else value)
-    return depth == _MOST_NESTING or any(_has_owner(item, depth + 1) for item in items)
 
 
 def _outcome(

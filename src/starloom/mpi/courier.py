@@ -50,8 +50,13 @@ class Courier:
         self._verdicts: SimpleQueue[dict[int, Any] | None] = SimpleQueue()
         self._notes: deque[bytes] = deque()
         self.mailbox = Mailbox(comm, CHUNK_BYTES, trace, self._on_note)
-        self._comparison = Comparison(comm.rank)
         self._children = range(comm.size)[comm.rank * _FAN_OUT + 1 :][:_FAN_OUT]
+        self._parent = (comm.rank - 1) // _FAN_OUT
+        self._comparison = Comparison(comm.rank, self._children)
+        self.verified = 0  # the calls up to this one are known to be the same on all ranks
+        self._wanted = 0  # some rank is waiting for that to be true of this one
+        self._asked = 0  # and the whole tree has been told of that
+        self._verifiers: list[tuple[int, threading.Lock]] = []
         self._rounds: dict[Round, list[dict[int, Any]]] = {}
         self._agreements = 0
         self._hurry = self._worker_polled = False
@@ -80,6 +85,19 @@ class Courier:
             assert self.ending
             raise self.ending.exception()
         return verdict
+
+    def verify(self, call: int, alone: bool, timeout_s: float | None = None) -> None:
+        """Wait until all ranks have made the calls up to this one, and with equal data.
+
+        The others need not take part. If this rank may be `alone`, it asks them to hurry.
+        """
+        if call > self.verified and not self.ending:
+            (done := threading.Lock()).acquire()
+            self._order(lambda: self._await_verdict(call, alone, done))
+            if not self.ending and not done.acquire(timeout=-1 if timeout_s is None else timeout_s):
+                raise TimeoutError(f"the other ranks did not make this call within {timeout_s} s")
+        if call > self.verified and self.ending:
+            raise self.ending.exception()
 
     def end(self, ending: Ending) -> None:
         """Stop the run on every rank. Any thread may call it, and the first reason holds."""
@@ -123,7 +141,7 @@ class Courier:
         while self._notes:
             self._read(*pickle.loads(self._notes.popleft()))
         now = time.monotonic()
-        if now >= self._journal_due:
+        if now >= self._journal_due or self._wanted > self._comparison.agreed_calls:
             self._pass_journal()
         if active:
             self._last_event = now
@@ -138,7 +156,7 @@ class Courier:
 
     def _nap_s(self, now: float) -> float:
         quiet_s = now - self._last_event
-        if self._hurry:
+        if self._hurry or self._wanted > self.verified:
             return min(max(quiet_s / 16, _HURRIED_NAP_S), _USUAL_NAP_S)
         if self.mailbox.moving:
             return min(max(quiet_s / 8, _MOVING_NAP_S), _USUAL_NAP_S)
@@ -174,8 +192,12 @@ class Courier:
 
     def _read(self, topic: str, content: Any) -> None:
         if topic == "journal":
-            self._comparison.previous.extend(*content)
+            self._comparison.children[content[0]].extend(*content[1:])
             self._pass_journal()
+        elif topic == "wanted":
+            self._want(content)
+        elif topic == "verified":
+            self._note_verified(content)
         elif topic == "arrival":
             self._arrive(*content)
         elif topic == "verdict":
@@ -186,14 +208,44 @@ class Courier:
     def _pass_journal(self) -> None:
         self._journal_due = time.monotonic() + _JOURNAL_INTERVAL_S
         entries, sites = self._router.take_journal()
+        if self.ending:
+            return
+        comparison = self._comparison
+        comparison.own.extend(entries, sites)
         if entries:
             self._last_event = time.monotonic()
-            if self._rank + 1 < self._size:
-                self._note(self._rank + 1, "journal", (entries, sites))
-        if self._rank and self.ending is None:
-            self._comparison.own.extend(entries, sites)
-            if ending := self._comparison.advance():
-                self.end(ending)
+        if ending := comparison.advance():
+            return self.end(ending)
+        entries, sites = comparison.take_agreed()
+        if entries and self._rank:
+            self._note(self._parent, "journal", (self._rank, entries, sites))
+        elif entries:
+            self._note_verified(comparison.agreed_calls)
+
+    def _await_verdict(self, call: int, alone: bool, done: threading.Lock) -> None:
+        self._verifiers.append((call, done))
+        if alone:
+            self._want(call)
+        self._wanted = max(self._wanted, call)
+        self._pass_journal()
+        self._release_verifiers()
+
+    def _want(self, call: int) -> None:
+        if call > self._asked:
+            self._asked, self._wanted = call, max(self._wanted, call)
+            for peer in [*self._children, *[self._parent][: self._rank]]:
+                self._note(peer, "wanted", call)
+
+    def _note_verified(self, call: int) -> None:
+        self.verified = call
+        for child in self._children:
+            self._note(child, "verified", call)
+        self._release_verifiers()
+
+    def _release_verifiers(self) -> None:
+        for verifier in [v for v in self._verifiers if self.ending or v[0] <= self.verified]:
+            self._verifiers.remove(verifier)
+            verifier[1].release()
 
     def _join(self, meeting: Round, values: dict[int, Any]) -> None:
         self._hurry = True
@@ -204,9 +256,13 @@ class Courier:
         arrived.append(values)
         if len(arrived) <= len(self._children):
             return
+        # Notes arrive in order, so the root has compared the journals before it announces.
+        self._pass_journal()
+        if self.ending:
+            return
         merged = {rank: value for part in self._rounds.pop(meeting) for rank, value in part.items()}
         if self._rank:
-            self._note((self._rank - 1) // _FAN_OUT, "arrival", (meeting, merged))
+            self._note(self._parent, "arrival", (meeting, merged))
         else:
             self._announce(merged)
 
@@ -218,6 +274,7 @@ class Courier:
 
     def _leave(self) -> None:
         self._hurry = True
+        self._release_verifiers()
         if self.ending:
             self._session.cancel_unstarted()
         error = self.ending.exception() if self.ending else None

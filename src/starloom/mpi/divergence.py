@@ -1,15 +1,19 @@
-"""Finds the first call at which two ranks' programs differ.
+"""Finds the first call at which two ranks' programs, or the plain data of their calls, differ.
 
-Each rank passes its journal, 8 bytes a call, to the next. So a difference anywhere shows between
-some two neighbours, as soon as both have made that call, and nobody waits for the check.
+The ranks form a tree. Each compares its journal with its children's, and passes on to its parent
+the part on which they all agree. So the root knows how far all ranks agree, and nobody has to wait
+for the check until the program reads a result.
 """
+
+from collections.abc import Iterable
 
 import numpy as np
 
 from starloom.mpi.errors import Ending
 
 LEFT_WITH = "left the block with "  # the start of a site that is an exception
-_ENTRY = np.dtype([("stamp", "=u4"), ("site", "=u4")])
+_ENTRY = np.dtype([("hash", "=u4"), ("site", "=u4")])  # see native/mpi/journal.hpp
+_IS_FACT = 1 << 31
 
 
 class Journal:
@@ -17,45 +21,78 @@ class Journal:
         self.rank = rank
         self.unchecked = bytearray()
         self.sites: list[str] = []
+        self.ahead = 0  # how much of its parent's own `unchecked` it has been compared with
 
     def extend(self, entries: bytes, sites: list[str]) -> None:
         self.unchecked += entries
         self.sites += sites
 
+    def site_of(self, entry: np.void) -> str:
+        return self.sites[int(entry["site"]) % _IS_FACT]
+
 
 class Comparison:
-    def __init__(self, rank: int) -> None:
-        self.previous, self.own = Journal(rank - 1), Journal(rank)
-        self._checked = 0
+    def __init__(self, rank: int, children: Iterable[int]) -> None:
+        self.own = Journal(rank)
+        self.children = {child: Journal(child) for child in children}
+        self.agreed_calls = 0
+        self._sites_passed = 0
 
     def advance(self) -> Ending | None:
-        journals = (self.previous, self.own)
-        size = min(len(journal.unchecked) for journal in journals)
-        if not size:
-            return None
-        first, second = (np.frombuffer(j.unchecked[:size], _ENTRY) for j in journals)
-        differing = np.flatnonzero(first["stamp"] != second["stamp"])
-        if differing.size:
-            at = int(differing[0])
-            sites = [self.previous.sites[first["site"][at]], self.own.sites[second["site"][at]]]
-            return self._explain(self._checked + at + 1, sites)
-        self._checked += len(first)
-        for journal in journals:
-            del journal.unchecked[:size]
+        for child in self.children.values():
+            size = min(len(child.unchecked), len(self.own.unchecked) - child.ahead)
+            own = np.frombuffer(self.own.unchecked[child.ahead : child.ahead + size], _ENTRY)
+            other = np.frombuffer(child.unchecked[:size], _ENTRY)
+            differs = (own["hash"] != other["hash"]) & (own["hash"] != 0) & (other["hash"] != 0)
+            differs |= (own["site"] ^ other["site"]) >= _IS_FACT
+            if differs.any():
+                at = int(differs.argmax())
+                return self._explain(child.ahead // _ENTRY.itemsize + at, child, other[at])
+            child.ahead += size
+            del child.unchecked[:size]
         return None
 
-    def _explain(self, call: int, sites: list[str]) -> Ending:
-        ranks = (self.previous.rank, self.own.rank)
+    def take_agreed(self) -> tuple[bytes, list[str]]:
+        size = min((c.ahead for c in self.children.values()), default=len(self.own.unchecked))
+        if not size:
+            return b"", []
+        entries, sites = bytes(self.own.unchecked[:size]), self.own.sites[self._sites_passed :]
+        del self.own.unchecked[:size]
+        for child in self.children.values():
+            child.ahead -= size
+        self._sites_passed += len(sites)
+        self.agreed_calls += int(
+            np.count_nonzero(np.frombuffer(entries, _ENTRY)["site"] < _IS_FACT)
+        )
+        return entries, sites
+
+    def _explain(self, at: int, child: Journal, other: np.void) -> Ending:
+        own = np.frombuffer(bytes(self.own.unchecked), _ENTRY)[: at + 1]
+        ranks = (self.own.rank, child.rank)
+        sites = (self.own.site_of(own[at]), child.site_of(other))
+        if facts := [
+            s for s, e in zip(sites, (own[at], other), strict=True) if e["site"] >= _IS_FACT
+        ]:
+            calls = own[:at][own["site"][:at] < _IS_FACT]
+            return Ending(
+                None,
+                f"the ranks' programs diverged at call {self.agreed_calls + len(calls)} of this "
+                f"runtime: {facts[0]} differs between rank {ranks[0]} and rank {ranks[1]}, in "
+                f"{self.own.site_of(calls[-1])}. Plain data must be equal on every rank: seed "
+                "random numbers alike, and fill what np.empty makes. If it is meant to differ, "
+                "mark it with sl.mpi.local().",
+            )
         for rank, site in zip(ranks, sites, strict=True):
             if site.startswith(LEFT_WITH):
                 return Ending(rank, f"rank {rank} {site}")
         if sites[0] == sites[1]:
             what = (
                 f"on rank {ranks[0]} and rank {ranks[1]} it is {sites[0]}, but with different "
-                "data, owners, shapes, modes or integer arguments"
+                "data, owners, shapes or modes"
             )
         else:
             what = f"on rank {ranks[0]} it is {sites[0]}; on rank {ranks[1]} it is {sites[1]}"
+        call = self.agreed_calls + np.count_nonzero(own["site"] < _IS_FACT)
         return Ending(
             None,
             f"the ranks' programs diverged at call {call} of this runtime: {what}. "

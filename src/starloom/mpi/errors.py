@@ -14,7 +14,7 @@ class RankError(RuntimeError):
 
 
 class DivergenceError(RankError):
-    """The ranks did not make the same calls."""
+    """The ranks did not make the same calls, or the plain data of a call differs between them."""
 
 
 class RemoteResultError(RuntimeError):

@@ -21,26 +21,31 @@ def internal_task(
     return made
 
 
+def message_key(stamp: int, position: int, receiver: int) -> int:
+    return (stamp + (position << 24) + receiver) % 2**63
+
+
 class ForeignCause(Cause):
     """A cause that came from another rank, and is passed on as it came."""
 
-    site_and_report: tuple[str, Report | None]
+    call: int  # the number of the one that failed, or 0
+    report: Report | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _foreign_cause, self.site_and_report
+        return _foreign_cause, (self.site, self.report, self.call)
 
 
-def _foreign_cause(site: str, report: Report | None) -> ForeignCause:
+def _foreign_cause(site: str, report: Report | None, call: int) -> ForeignCause:
     cause = ForeignCause(site, report.exception() if report else None)
-    cause.site_and_report = (site, report)
+    cause.report, cause.call = report, call
     return cause
 
 
-def for_other_ranks(cause: Cause, rank: int) -> ForeignCause:
+def for_other_ranks(cause: Cause, rank: int, call: int) -> ForeignCause:
     if isinstance(cause, ForeignCause):
         return cause
     report = None if cause.exception is None else Report.of(cause.exception, rank)
-    return _foreign_cause(f"{cause.site}, on rank {rank}", report)
+    return _foreign_cause(f"{cause.site}, on rank {rank}", report, call)
 
 
 def program_line() -> str:

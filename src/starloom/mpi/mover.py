@@ -5,17 +5,21 @@ devices, and passes failures on, as it does for any task.
 """
 
 import pickle
+from collections import deque
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.mpi._ranks import Mailbox
-from starloom.mpi.internal import for_other_ranks, internal_task
+from starloom.mpi._ranks import Digest, Mailbox, call_of
+from starloom.mpi.errors import Ending
+from starloom.mpi.internal import ForeignCause, for_other_ranks, internal_task
+from starloom.mpi.results import Results
 from starloom.mpi.spares import MOST_SPARE_BYTES, Spares
 from starloom.mpi.values import Values
-from starloom.runtime import Data, In, InOut, Out
+from starloom.runtime import Data, Future, In, InOut, Out
 from starloom.runtime.cluster import Session
 from starloom.runtime.hooks import Cause
 from starloom.runtime.modes import Reduction
@@ -33,9 +37,22 @@ def _order(earlier: Out, later: Out) -> None:
     pass
 
 
+def _hash(holder: In, digest: Digest) -> None:
+    digest.fill(holder.value)
+
+
+_HASH = internal_task("compare", _hash, lambda cause, holder, digest: digest.give_up())
 _START_PARTIAL = internal_task("start reduction", _start_partial)
 _COMBINE = internal_task("combine", _combine)
 _ORDER = internal_task("free copies", _order)
+
+
+def call_behind(cause: Cause, session: Session) -> int:
+    """The number of the call that failed; 0 if there is none, or this rank has seen its failure."""
+    if isinstance(cause, ForeignCause):
+        return cause.call
+    future = session.failed_with(cause)
+    return 0 if future is None else call_of(future._origin)
 
 
 class Mover:
@@ -46,19 +63,33 @@ class Mover:
         rank: int,
         ranks: int,
         budget: int,
-        post: Callable[..., None],
+        end: Callable[[Ending], None],
         on_broken: Callable[[BaseException], None],
     ) -> None:
         def report(cause: Cause, source: object, peer: int, key: int) -> None:
-            mailbox.send_failure(pickle.dumps(for_other_ranks(cause, rank)), peer, key)
+            foreign = for_other_ranks(cause, rank, call_behind(cause, session))
+            mailbox.send_failure(pickle.dumps(foreign), peer, key)
 
         # The router uses all the public names.
         self.submit = submit = session.submit_here
-        self.on_broken = on_broken
+        self.session, self.on_broken = session, on_broken
         self.send = internal_task("send", mailbox.send, report, first=In)
         self.receive = internal_task("receive", mailbox.receive, first=Out)
         self.spares = Spares(min(budget, MOST_SPARE_BYTES), lambda *data: submit(_ORDER, data))
-        self.values = Values(submit, post, mailbox, rank, ranks, report)
+        self.values = Values(submit, mailbox, rank, ranks, report)
+        self.results = Results(submit, mailbox, rank, ranks, end)
+        self._hashing: deque[Future[None]] = deque()
+
+    def hash_later(self, value: object, digest: Digest) -> None:
+        while self._hashing and self._hashing[0].done():
+            self._hashing.popleft()
+        # In a holder, it is ordered as an argument is, but none of an argument's refusals apply.
+        self._hashing.append(self.submit(_HASH, (SimpleNamespace(value=value), digest)))
+
+    def wait_for_hashes(self) -> None:
+        for future in list(self._hashing):
+            future._wait()
+        self._hashing.clear()
 
     def start_partial(self, data: Data, reduction: Reduction) -> NDArray[Any]:
         partial = np.empty(data.shape, data.dtype)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from starloom.mpi.chores import Chore, assign, simulating
 from starloom.mpi.internal import internal_task
 from starloom.runtime import Data, Runtime, routine
+from starloom.runtime.arguments.wrappers import Local
 from starloom.runtime.library import active_runtime
 from starloom.runtime.modes import MODES
 
@@ -109,16 +110,9 @@ class TiledMatrix:
         whole = np.empty(self.shape, self.dtype) if cluster.rank == root else None
         copies = []
         for i, j in self.indices():
-            copies.append(
-                cluster.step(
-                    "gather()",
-                    root,
-                    (self[i, j],),
-                    action=lambda tile, i=i, j=j: cluster.submitter(_COPY)(
-                        tile, cast(NDArray[Any], whole)[self.slices(i, j)]
-                    ),
-                )
-            )
+            part = None if whole is None else whole[self.slices(i, j)]
+            action = cluster.submitter(_COPY, self[i, j], part)
+            copies.append(cluster.step("gather()", root, self[i, j], action=action))
         cluster.settle(lambda: [copy.result() for copy in copies if copy is not None])
         return whole
 
@@ -131,8 +125,8 @@ def scatter(
 ) -> TiledMatrix:
     """Copy a matrix into tiles. The array is the caller's again on return.
 
-    By default every rank has the array, and each copies its own tiles. With `root`, only that rank
-    has it and sends the tiles; the others pass None.
+    By default every rank has the same array, and each copies its own tiles. With `root`, only that
+    rank has it and sends the tiles; the others pass None.
     """
     cluster = active_cluster()
     if cluster and root is not None:
@@ -143,9 +137,12 @@ def scatter(
         whole = _matrix(array)
         tiled = TiledMatrix(whole.shape, tile, whole.dtype, grid)
         for i, j in tiled.indices():
-            _SCATTER(whole[tiled.slices(i, j)], tiled[i, j])
+            part = whole[tiled.slices(i, j)]
+            _SCATTER(Local(part) if isinstance(array, Local) else part, tiled[i, j])
         call.finish(whole.view())
-        return tiled
+    if cluster:  # this raises if the ranks' matrices differ
+        cluster.return_inputs("scatter()", whole)
+    return tiled
 
 
 def _scatter_from(
@@ -157,24 +154,16 @@ def _scatter_from(
         nonlocal whole
         whole = _matrix(array)
 
-    cluster.step("scatter()", root, ())
+    cluster.step("scatter()", root)
     cluster.settle(look if cluster.rank == root else None)
     layout = (whole.shape, whole.dtype) if cluster.rank == root else None
     shape, dtype = cluster.exchange(layout)[root]
     tiled = TiledMatrix(shape, tile, dtype, grid)
     copies = []
     for i, j in tiled.indices():
-        copies.append(
-            cluster.step(
-                "scatter()",
-                root,
-                (tiled[i, j],),
-                (MODES["Out"],),
-                lambda target, i=i, j=j: cluster.submitter(_COPY)(
-                    whole[tiled.slices(i, j)], target
-                ),
-            )
-        )
+        part = None if whole is None else whole[tiled.slices(i, j)]
+        action = cluster.submitter(_COPY, part, tiled[i, j])
+        copies.append(cluster.step("scatter()", root, tiled[i, j], MODES["Out"], action))
     cluster.settle(lambda: [copy.result() for copy in copies if copy is not None])
     return tiled
 
@@ -185,6 +174,7 @@ def active_cluster() -> "Cluster | None":
 
 
 def _matrix(array: object) -> NDArray[Any]:
+    array = array.value if isinstance(array, Local) else array
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("a masked array can't be used here; fill it first")
     matrix = np.asarray(array)

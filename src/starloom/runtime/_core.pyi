@@ -10,6 +10,7 @@ MAX_C_FLOATS: int
 LONG_LOAD: int
 MAX_LOAD: int
 UNSET: object  # the part that stands for an empty slot
+surveyor: object
 state_lock: object  # for other extensions that share this one's objects
 
 @final
@@ -90,6 +91,8 @@ class Session:
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None = None,
         stand_ins: dict[int, object] | None = None,
+        on_result: Function[[Any], object] | None = None,
+        on_one_rank: bool = False,
     ) -> Future[Any]: ...
     def drain(self) -> None: ...
     def wait_for_callbacks(self) -> None: ...
@@ -99,7 +102,22 @@ class Session:
     def run_internal(self) -> int: ...
     def cancel_unstarted(self) -> None: ...
     def failure_count(self) -> int: ...
-    def lease(self, data: object, mode: object, label: str, checked: bool) -> Lease: ...
+    def lease(
+        self,
+        data: object,
+        mode: object,
+        label: str,
+        checked: bool,
+        stand_ins: dict[int, Any] | None = None,
+    ) -> Lease: ...
+    def watch_futures(
+        self,
+        before_outcome: Function[[Future[Any], float | None], object],
+        on_seen: Function[[Any], object],
+        /,
+    ) -> None: ...
+    def mark_seen(self, future: Future[Any], /) -> None: ...
+    def failed_with(self, cause: object, /) -> Future[Any] | None: ...
     def counts(self) -> tuple[int, int, list[int], float]: ...
     def land(
         self, tokens: list[int], error: BaseException | None, seconds: float, typical: bool

@@ -6,6 +6,11 @@ What the extension offers it:
   `session.submit_here` takes the same arguments and submits past the router, from any thread.
   `callable._task` is the task behind `.options(...)`, and `_after`, `_priority` and
   `_allowed_kinds` are the options.
+- `submit_here` and `lease` take `stand_ins`, a dict from the ids of futures and `sl.empty` data to
+  what takes their place. `submit_here(on_result=f)` makes `f(result)` the result of a body that
+  runs on a CPU; `f` may defer. `on_one_rank` says that the other ranks don't run the call.
+- `session.watch_futures(before_outcome, on_seen)`: the first is called with a future and a timeout
+  before the program waits for that, and the second with the cause of a failure that it is given.
 - `ticket = defer()` in a Python body on a CPU: the worker moves on when the body returns, but the
   task keeps its data until `ticket.finish(error, result)`, from any thread. Every ticket must be
   used, or the runtime never drains; one whose body raised is void. With `cause=`, the task ends as
@@ -28,12 +33,16 @@ from starloom.runtime._core import Callable as Callable
 from starloom.runtime._core import Session as Session
 from starloom.runtime._core import Ticket as Ticket
 from starloom.runtime._core import defer as defer
+from starloom.runtime._core import describe_values as describe_values
 from starloom.runtime._core import running_id as running_id
 from starloom.runtime._core import settled_future as settled_future
 from starloom.runtime._core import state_lock as state_lock
+from starloom.runtime._core import surveyor as surveyor
 
 if TYPE_CHECKING:
     from starloom.runtime.runtime import Runtime
+
+StandIns = dict[int, Any] | None
 
 
 class Cluster(Protocol):

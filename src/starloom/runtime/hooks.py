@@ -1,6 +1,5 @@
 """What the extension calls for anything off the per-task path, error messages above all."""
 
-import copy
 import reprlib
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -118,8 +117,11 @@ def never_written(label: str) -> AccessError:
     )
 
 
-def too_deep(label: str, limit: int) -> ValueError:
-    return ValueError(f"{label} contains itself, or is nested more than {limit} levels deep")
+def generator_on_other_ranks(label: str) -> AccessError:
+    return AccessError(
+        f"{label} is a generator in another task's result, and this task runs on one rank, so the "
+        "other ranks would miss what it draws. Declare that argument as sl.InOut."
+    )
 
 
 def wrong_c_type(label: str, value: object, passing: str, kind: str, size: int) -> TypeError:
@@ -177,19 +179,6 @@ def ambiguous_runtime() -> RuntimeError:
         "several threads have a runtime open, and this thread has none, so it is unclear where "
         "its tasks should go. Open one runtime for all threads, or one in each."
     )
-
-
-def rebuild_container(original: Any, items: list[Any]) -> Any:
-    """A container of the same type as `original`, with these items or values."""
-    if isinstance(original, tuple):
-        return getattr(original, "_make", type(original))(items)
-    rebuilt = copy.copy(original)
-    if isinstance(original, dict):
-        for key, item in zip(original, items, strict=True):
-            rebuilt[key] = item
-    else:
-        rebuilt[:] = items
-    return rebuilt
 
 
 def await_future(future: _core.Future[Any]) -> Generator[Any, None, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from starloom.devices import cpu, discovery
 from starloom.devices.base import Device
 from starloom.runtime import _core, cluster
+from starloom.runtime.cluster import StandIns
 from starloom.runtime.errors import DataLostError, DeadlockError
 from starloom.runtime.failures import first_of, raise_unseen_failure, report_unseen_failures
 from starloom.runtime.foreign import Resident, adopt
@@ -194,11 +195,11 @@ class Runtime(Measurements):
         self._settle_here(*arrays)
         raise_unseen_failure(self._session_for("wait"))
 
-    def _settle_here(self, *arrays: object) -> None:
+    def _settle_here(self, *arrays: object, stand_ins: StandIns = None) -> None:
         session = self._session_for("wait")
         try:
             if arrays:
-                self._hand_back(arrays, MODES["Out"])
+                self._hand_back(arrays, MODES["Out"], stand_ins)
                 session.wait_for_callbacks()
             else:
                 self._drain(session)
@@ -221,12 +222,14 @@ class Runtime(Measurements):
             self._parts.costs.save(last=False)
 
     @shielded_contextmanager
-    def _acquire_here(self, data: object, mode: object) -> Iterator[Any]:
+    def _acquire_here(
+        self, data: object, mode: object, stand_ins: StandIns = None
+    ) -> Iterator[Any]:
         access = require_mode(mode, "the mode of acquire()")
         if access is MODES["Commute"] or isinstance(access, Reduction):
             access = MODES["InOut"]
         lease = interruptible(self._session_for("acquire").lease)(
-            data, access, "acquire()", checked=True
+            data, access, "acquire()", checked=True, stand_ins=stand_ins
         )
         residents = [array for array in lease.arrays if isinstance(array, Resident)]
         try:
@@ -247,9 +250,11 @@ class Runtime(Measurements):
             gather_stats(self._parts, self._cluster) if self._parts else copy.deepcopy(NOTHING_YET)
         )
 
-    def _hand_back(self, data: object, mode: object) -> None:
+    def _hand_back(self, data: object, mode: object, stand_ins: StandIns = None) -> None:
         """With Out, bad data counts as good again. With InOut, it raises."""
-        lease = self._session_for("wait").lease(data, mode, "the result", checked=False)
+        lease = self._session_for("wait").lease(
+            data, mode, "the result", checked=False, stand_ins=stand_ins
+        )
         try:
             if self._checker:
                 shielded(self._checker.release)(lease.arrays)

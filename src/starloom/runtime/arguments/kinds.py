@@ -57,6 +57,7 @@ class Rule(NamedTuple):
     is_unchanged: Callable[[Any, Sequence[Any]], bool] | None = None
 
 
+ARGUMENT, FIXED = 1 << 0, 1 << 30  # among an entry's flags
 CONSTANT = Rule(Kind.CONSTANT)
 HANDLE = Rule(Kind.HANDLE)
 

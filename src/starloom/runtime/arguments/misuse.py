@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from starloom.runtime.arguments.code import is_scalar
-from starloom.runtime.arguments.kinds import Entry, Kind
+from starloom.runtime.arguments.kinds import FIXED, Entry, Kind
 from starloom.runtime.arguments.names import Name
 from starloom.runtime.arguments.objects import (
     attributes,
@@ -128,6 +128,12 @@ def check_change(
         if not (changed := changes_between(kind, old, new)):
             return
         what = f"attribute {changed[0]!r} of {name}"
+    if entry.flags & FIXED:
+        raise AccessError(
+            f"the task changed {what}, but it runs on one rank, since that holds only data with an "
+            "owner, and so the other ranks would miss the change. Update its arrays in place, and "
+            "rearrange it outside the task."
+        )
     if not is_copy:
         raise changed_meanwhile(what, name)
     if entry.mode == MODES["Reduce"]._code:

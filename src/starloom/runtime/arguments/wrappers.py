@@ -40,3 +40,12 @@ def opaque(value: object) -> Any:
     value is the mark's `.value`.
     """
     return value if isinstance(value, Opaque) else Opaque(value)
+
+
+def local(value: object) -> Any:
+    """Say that `value` is meant to differ between MPI ranks: a task gets that of its own rank.
+
+    It is not compared, and writing it does not make a call run on every rank. The mark may stand
+    wherever the value could. Outside a task, the value is the mark's `.value`.
+    """
+    return value if isinstance(value, Local) else Local(value)
