@@ -7,7 +7,7 @@ namespace starloom {
 namespace {
 
 // The fields of `Body::captures`. Variables are flat tuples of a container, a name and a value.
-enum { kFunctions, kVariables, kDefinitions };
+enum { kFunctions, kVariables, kDefinitions, kClasses };
 
 nb::handle field(nb::handle captures, int which) { return PyTuple_GET_ITEM(captures.ptr(), which); }
 
@@ -50,7 +50,7 @@ nb::object copy_bodies(const Callable& callable) {
     Opener opener(found, nullptr, Opener::Purpose::Survey);
     add_bodies(opener, callable, kAllKinds);
     opener.finish();
-    if (!std::ranges::all_of(found.nodes, is_constant)) return {};
+    if (found.defeats_read_only || !std::ranges::all_of(found.nodes, is_constant)) return {};
     Delivery delivery(found, nullptr, nullptr, nullptr);
     delivery.prepare();
 
@@ -66,7 +66,8 @@ nb::object copy_bodies(const Callable& callable) {
             if (is_watched) definitions.append(item);
         }
     }
-    return nb::make_tuple(nb::tuple(functions), nb::tuple(variables), nb::tuple(definitions));
+    return nb::make_tuple(nb::tuple(functions), nb::tuple(variables), nb::tuple(definitions),
+                          opener.classes() ? opener.classes() : nb::none());
 }
 
 // Null unless one copy of the bodies serves. The opener has had the arguments.
@@ -116,6 +117,12 @@ nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle k
         add_bodies(opener, call.callable, call.callable.allowed_kinds);
     opener.finish();
     return captures;
+}
+
+nb::object classes_of(const Opener& opener, const Job& job) {
+    if (opener.has_code() || !job.captures) return opener.classes();
+    const nb::handle classes = field(job.captures, kClasses);
+    return classes.is_none() ? nb::object() : nb::borrow(classes);
 }
 
 nb::handle copied_function(const Job& job, int implementation) {

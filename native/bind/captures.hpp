@@ -15,6 +15,9 @@ nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle k
 // Always describes all of it.
 void open_whole_call(Opener& opener, const Call& call);
 
+// A tuple of the program's classes that the call reaches, or null.
+nb::object classes_of(const Opener& opener, const Job& job);
+
 // For a job that has such a copy.
 nb::handle copied_function(const Job& job, int implementation);
 // Raises if a definition that its bodies use by reference has been replaced.

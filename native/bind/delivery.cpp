@@ -23,10 +23,11 @@ uint64_t checksum(PyArrayObject* array) {
     return hash;
 }
 
-bool needs_checksum(const Node& node) {
-    if (node.kind != Kind::Array || !node.has(kWatched) || writes(node.mode)) return false;
+bool needs_checksum(const Node& node, bool is_suspect) {
+    if (node.kind != Kind::Array || !(node.has(kWatched) || is_suspect) || writes(node.mode))
+        return false;
     PyArrayObject* array = node.array();
-    return PyArray_ISWRITEABLE(array) && PyArray_SIZE(array) &&
+    return (is_suspect || PyArray_ISWRITEABLE(array)) && PyArray_SIZE(array) &&
            layout_of(array).kind == Layout::Kind::Exact &&
            (node.has(kStray) ||
             PyArray_NBYTES(array) <=
@@ -160,7 +161,8 @@ void Delivery::prepare() {
     }
     for (int i = 0; job_ && i < size; ++i) {
         const Node& node = description.nodes[i];
-        if (needs_checksum(node)) checksums_.emplace_back(i, checksum(node.array()));
+        if (needs_checksum(node, description.defeats_read_only && !worker_))
+            checksums_.emplace_back(i, checksum(node.array()));
     }
     copies_written_ = replaces_part_of_written();
     description.walk([](int) {}, [&](int node) { fill(node); });
@@ -313,7 +315,6 @@ void Delivery::fill_function(int index) {
 
 std::vector<Delivery::Change> Delivery::finish() const {
     std::vector<Change> changes;
-    if (description.is_flat) return changes;
     for (const Loan& loan : loans_) {
         if (loan.written)
             nb::handle(description.nodes[loan.node].object).attr("take_back")(loan.lent);
@@ -322,6 +323,7 @@ std::vector<Delivery::Change> Delivery::finish() const {
         const Node& node = description.nodes[i];
         if (!node.is_mutable() || !node.is_written() || !node.parts) continue;
         if (given_[i] && !is_assignable(node)) continue;
+        if (surely_has_parts(node, given(i), given_parts(i))) continue;
         nb::object parts = read_parts(node, given(i));
         if (!same_parts(parts, given_parts(i))) changes.push_back({i, std::move(parts)});
     }
@@ -329,7 +331,6 @@ std::vector<Delivery::Change> Delivery::finish() const {
 }
 
 void Delivery::verify() const {
-    if (description.is_flat) return;
     for (int i = 0; i < description.size(); ++i) {
         const Node& node = description.nodes[i];
         if (!node.is_mutable() || !node.parts) continue;
@@ -350,11 +351,13 @@ void Delivery::verify() const {
 
 void Delivery::verify_holder(int index) const {
     const Node& node = description.nodes[index];
+    if (node.rule() && node.rule()->is_live) return;  // its array can't be written
     const bool is_copy = given_[index] && node.kind != Kind::Variable;
     const nb::handle holder = is_copy ? given_[index] : node.object;
     const nb::handle before = is_copy ? given_parts(index) : node.parts;
     const bool has_own_test = is_copy && node.rule() && node.rule()->is_unchanged;
     if (has_own_test && node.rule()->is_unchanged(holder, before).is(Py_True)) return;
+    if (surely_has_parts(node, holder, before)) return;
     const nb::object after = read_parts(node, holder);
     if (!has_own_test && same_parts(before, after)) return;
     hook("check_change")(description.entry(index), description.name_of(index), is_copy, before,

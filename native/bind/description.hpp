@@ -59,6 +59,10 @@ struct Node {
                                                 : kind == Kind::Resident ? extra
                                                                          : nullptr);
     }
+    // What keeps its memory, or else itself.
+    PyObject* owner() const {
+        return kind == Kind::Array ? owner_of_memory(array()).ptr() : object;
+    }
     const Rule* rule() const {
         return extra && is_holder(kind) && kind != Kind::Variable ? &as_rule(extra) : nullptr;
     }
@@ -122,19 +126,20 @@ class Description {
         }
     }
 
-    SmallVector<Root, 6> roots;  // the parameters, and then any bodies
-    SmallVector<Node, 3> nodes;
+    SmallVector<Root, 4> roots;  // the parameters, and then any bodies
+    SmallVector<Node, 4> nodes;
     std::vector<Edge> edges;
-    int64_t plain_bytes = 0;  // roughly what its parts keep alive, besides the nodes
-    bool is_flat = true;      // it has nothing but arrays
-    bool binds_late = false;  // it has to be opened again when the task starts
+    int64_t plain_bytes = 0;         // roughly what its parts keep alive, besides the nodes
+    bool is_flat = true;             // it has nothing but arrays
+    bool defeats_read_only = false;  // its code may write an array although that is read-only
+    bool binds_late = false;         // it has to be opened again when the task starts
 
     int size() const { return nodes.size(); }
 
     int find(const void* key) const {
-        if (!more_ || more_->index.empty()) {
+        if (nodes.size() <= kMostUnindexed) {
             for (int i = 0; i < size(); ++i) {
-                if (nodes[i].key() == key) return i;
+                if ((is_flat ? nodes[i].object : nodes[i].key()) == key) return i;
             }
             return -1;
         }

@@ -177,6 +177,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(self_of(self).cause);
     Py_VISIT(self_of(self).callbacks);
     Py_VISIT(self_of(self).snapshots);
+    Py_VISIT(self_of(self).classes);
     return 0;
 }
 
@@ -185,6 +186,7 @@ int clear(PyObject* self) {
     if (self_of(self).cause) Py_SETREF(self_of(self).cause, Py_NewRef(Py_None));
     Py_CLEAR(self_of(self).callbacks);
     Py_CLEAR(self_of(self).snapshots);
+    Py_CLEAR(self_of(self).classes);
     return 0;
 }
 
@@ -196,6 +198,7 @@ void dealloc(PyObject* self) {
     Py_XDECREF(future.cause);
     Py_XDECREF(future.callbacks);
     Py_XDECREF(future.snapshots);
+    Py_XDECREF(future.classes);
     delete future.written_on_device;
     if (future.session) future.session->object().dec_ref();
     PyObject_GC_Del(self);
@@ -228,7 +231,7 @@ bool Future::done() {
 
 void Future::set(State outcome, nb::object result, nb::object why) {
     if (state != State::Pending) return;
-    if (why || PyObject_IS_GC(result.ptr())) track(*this);
+    if (why || classes || PyObject_IS_GC(result.ptr())) track(*this);
     value = result.release().ptr();
     cause = why.release().ptr();
     state = outcome;

@@ -23,6 +23,7 @@ struct Future {
     // Set if the result holds objects of the program's. It maps their ids to each and its parts at
     // the call, for the tasks that took this future before it was done.
     PyObject* snapshots;
+    PyObject* classes;                       // see `classes_of`
     std::vector<Layout>* written_on_device;  // until `result` has brought that back
     PyObject* weak_references;
     uint64_t sequence;

@@ -146,6 +146,15 @@ nb::object rebuild(const Node& node, nb::handle parts) {
     return node.rule()->rebuild(nb::handle(node.object), parts);
 }
 
+bool surely_has_parts(const Node& node, nb::handle holder, nb::handle parts) {
+    // Without the GIL, the program might be changing its own list.
+    if (node.kind != Kind::List || (holder.ptr() == node.object && !holds_gil())) return false;
+    const Py_ssize_t size = PyTuple_GET_SIZE(parts.ptr());
+    PyObject** items = PySequence_Fast_ITEMS(holder.ptr());
+    return PyList_GET_SIZE(holder.ptr()) == size &&
+           std::equal(items, items + size, PySequence_Fast_ITEMS(parts.ptr()));
+}
+
 bool same_parts(nb::handle first, nb::handle second) {
     const Py_ssize_t size = PyTuple_GET_SIZE(first.ptr());
     if (size != PyTuple_GET_SIZE(second.ptr())) return false;

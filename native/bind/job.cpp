@@ -175,18 +175,21 @@ nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& 
     verify_definitions(*this);
     if (on_one_rank) refuse_shared_generators(delivery.description);
     delivery.prepare();
+    const bool is_flat = delivery.description.is_flat;
     Results results(delivery);
     nb::object value;
     try {
         value = call_body(delivery, kind);
     } catch (nb::python_error& error) {
         // What it changed before it raised stays changed, as in any function.
-        exception_from([&] { keep_changes(delivery, results, session); });
+        if (!is_flat) exception_from([&] { keep_changes(delivery, results, session); });
         if (const nb::object explained = delivery.explain(error.value())) raise(explained);
         throw;
     }
-    keep_changes(delivery, results, session);
-    delivery.verify();
+    if (!is_flat) {
+        keep_changes(delivery, results, session);
+        delivery.verify();
+    }
     verify_definitions(*this);
     if (!value.is_none()) value = keep_result(value, delivery, results, session);
     result_bytes = results.bytes;
@@ -238,27 +241,18 @@ nb::object Job::call_body(const Delivery& delivery, int kind) {
 }
 
 void Job::keep_changes(const Delivery& delivery, Results& results, Session* session) {
-    const std::vector<Delivery::Change> changes = delivery.finish();
-    if (changes.empty()) return;
-    nb::list added;
-    std::vector<const void*> holders;
-    bool may_be_written = false;
-    for (const Delivery::Change& change : changes) {
+    for (const Delivery::Change& change : delivery.finish()) {
         const Node& node = delivery.description.nodes[change.node];
-        nb::list new_parts;
-        nb::object parts = results.write_back(change, new_parts);
+        nb::list added;
+        nb::object parts = results.write_back(change, added);
         if (!session) continue;
         session->pending_writes().update(node, std::move(parts));
         // Tasks that find it through something else are not counted as its users.
-        const bool is_counted = description.find(node.key()) >= 0;
-        const auto [is_used, is_written] =
-            is_counted ? session->pending_writes().other_users(node) : std::pair(true, true);
-        if (!is_used || !new_parts.size()) continue;
-        added.extend(new_parts);
-        holders.push_back(node.key());
-        may_be_written |= is_written;
+        const auto [is_used, is_written] = description.find(node.key()) >= 0
+                                               ? session->pending_writes().other_users(node)
+                                               : std::pair(true, true);
+        if (is_used && added.size()) session->note_strays(*this, node.key(), added, is_written);
     }
-    if (!holders.empty()) session->note_strays(*this, added, holders, may_be_written);
 }
 
 nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results& results,
@@ -269,10 +263,9 @@ nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results&
     // From here on, later calls see the value itself. Earlier ones must not see the program's
     // later changes to what this task only read, unless tasks make those.
     nb::dict snapshots;
-    const void* const identity[] = {&future()};
     future().snapshots = Py_NewRef(snapshots.ptr());
     if (!future().used_by_identity) return kept;
-    if (session->note_strays(*this, nb::make_tuple(kept), identity, future().given_for_writing))
+    if (session->note_strays(*this, &future(), nb::make_tuple(kept), future().given_for_writing))
         return kept;
     for (int i = 0; i < delivery.description.size(); ++i) {
         const Node& node = delivery.description.nodes[i];

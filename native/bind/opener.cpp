@@ -25,21 +25,39 @@ bool has_objects(PyArrayObject* array) {
     return PyDataType_REFCHK(PyArray_DESCR(array)) && PyArray_TYPE(array) != NPY_VSTRING;
 }
 
+bool is_self_overlapping(PyArrayObject* array) {
+    return !(PyArray_FLAGS(array) & (NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_F_CONTIGUOUS)) &&
+           overlaps_itself(view_of(array));
+}
+
+// Nothing about it could be misuse.
+bool is_ordinary_array(PyObject* object, Mode mode) {
+    if (!PyArray_CheckExact(object) || mode == Mode::Reduce) return false;
+    auto* array = reinterpret_cast<PyArrayObject*>(object);
+    return !PyDataType_REFCHK(PyArray_DESCR(array)) &&
+           (!writes(mode) || (PyArray_ISWRITEABLE(array) && !is_self_overlapping(array)));
+}
+
 // One mode that covers both ways of reaching an object.
 Mode merge(Mode a, const Parameter& a_from, Mode b, const Parameter& b_from) {
     const bool same = a == b && (a != Mode::Reduce || a_from.reduction.is(b_from.reduction));
     return same ? a : Mode::InOut;
 }
 
-bool is_self_overlapping(PyArrayObject* array) {
-    return !(PyArray_FLAGS(array) & (NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_F_CONTIGUOUS)) &&
-           overlaps_itself(view_of(array));
-}
-
 }  // namespace
 
 void Opener::add_argument(nb::handle object, const Parameter& parameter) {
     const uint32_t declared = writes(parameter.mode) && !parameter.inferred ? +kDeclared : 0;
+    // Most arguments are an ordinary array that is given once, which needs none of what follows.
+    if (is_ordinary_array(object.ptr(), parameter.mode) && !originals_ &&
+        into_.find(object.ptr()) < 0) {
+        const int32_t root = into_.roots.size();
+        into_.roots.push_back({object.ptr(), into_.size(), &parameter});
+        into_.add({Py_NewRef(object.ptr()), nullptr, nullptr, &parameter, -1, root, -1,
+                   kArgument | kDirect | declared, Kind::Array, parameter.mode});
+        return;
+    }
+    is_ordinary_ &= is_simplest(Py_TYPE(object.ptr()));
     add_root(object, {parameter.mode, kArgument | kDirect | declared, &parameter});
     if (!writes(parameter.mode) || into_.roots.back().node >= 0 || !checks()) return;
     if (PyArray_IsScalar(object.ptr(), Generic)) raise(hook("written_scalar")(parameter.label));
@@ -48,6 +66,7 @@ void Opener::add_argument(nb::handle object, const Parameter& parameter) {
 }
 
 void Opener::add_body(nb::handle function, const Parameter& parameter) {
+    is_ordinary_ = false;
     add_root(function, {Mode::In, kCaptured | kIsBody, &parameter});
 }
 
@@ -89,7 +108,7 @@ int Opener::reach(PyObject* object, int parent, int part) {
     if (type == data_type) return add(Kind::Data);
     if (type == resident_type) return add(Kind::Resident, nb::handle(object).attr("footprint"));
     if (type == &PyFunction_Type) {
-        if (!opens_code()) return -1;
+        if (!opens_code() && purpose_ != Purpose::Result) return -1;
         nb::object code = code_of(object);
         return as_code(code).is_own || !as_code(code).uses.empty() ? add(Kind::Function, code) : -1;
     }
@@ -208,7 +227,7 @@ void Opener::open(int node) {
     } else if (kind == Kind::Local) {
         stand_for(node, nb::object(object.attr("value")), kLocal);
     } else if (kind == Kind::Function) {
-        open_function(node);
+        if (opens_code()) open_function(node);
     } else if (kind == Kind::Namespace) {
         note_class(node, object, nb::borrow(into_.nodes[node].extra));
     } else {
@@ -314,6 +333,7 @@ void Opener::open_future(int index) {
 
     const bool ours = session_ && future.session == session_;
     bool is_pending = false;
+    if (future.snapshots && purpose_ == Purpose::Call) future.wait();  // its body has returned
     if (purpose_ == Purpose::Inspect) {
         is_pending = !future.done();
     } else if (purpose_ == Purpose::Call && ours) {
@@ -324,7 +344,15 @@ void Opener::open_future(int index) {
     }
     if (purpose_ == Purpose::Start && future.cause)
         raise(hook("dependency_error")(into_.name_of(index), nb::handle(future.cause)));
-    if (is_pending || future.cause) return void(node.flags |= kPending | kOpened);
+    if (is_pending || future.cause) {
+        node.flags |= kPending | kOpened;
+        // Its value may be of a class that its task knew, whose methods have globals of their own.
+        const nb::object classes = is_pending ? nb::borrow(future.classes) : nb::object();
+        if (!classes) return;
+        for (nb::handle type : classes)
+            note_class(index, type, rule_of_type(reinterpret_cast<PyTypeObject*>(type.ptr())));
+        return;
+    }
 
     if (purpose_ == Purpose::Start) {
         if (future.snapshots) {
@@ -366,17 +394,18 @@ void Opener::open_foreign(int index) {
 }
 
 void Opener::finish() {
+    const bool has_strays = session_ && session_->pending_writes().has_strays();
+    if (is_ordinary_ && !has_strays) return;
     if (has_code()) {
         add_members();
         decide_on_copies();
     }
     bool reduces = false;
-    const bool has_strays = session_ && session_->pending_writes().has_strays();
     for (int i = 0; i < into_.size(); ++i) {
         const Node& node = into_.nodes[i];
         into_.binds_late |= node.has(kPending) || (node.has(kLate) && node.is_mutable());
-        if (has_strays && purpose_ != Purpose::Start && !node.has(kLate))
-            met_stray_ |= session_->pending_writes().is_stray(node);
+        if (has_strays && purpose_ != Purpose::Start)
+            met_stray_ |= session_->pending_writes().is_stray(node, into_);
         check(i);
         reduces |= node.mode == Mode::Reduce;
     }

@@ -44,6 +44,8 @@ class Opener {
 
     // Whether the arguments have code of their own, which may mention what a body's classes hold.
     bool has_code() const { return !functions_.empty() || !classes_.empty(); }
+    // A tuple of the program's classes that it has met, or null if there are none.
+    nb::object classes() const;
     // Whether unfinished tasks may touch some of it unannounced; see PendingWrites.
     bool met_stray() const { return met_stray_; }
 
@@ -113,6 +115,7 @@ class Opener {
     std::vector<Class> classes_;
     SmallVector<int32_t, 2> first_writes_;
     bool met_stray_ = false;
+    bool is_ordinary_ = true;  // so far it has only numbers, and arrays that need no checks
 };
 
 }  // namespace starloom

@@ -36,6 +36,7 @@ void Opener::open_function(int node) {
     PyObject* function = into_.nodes[node].object;
     const Code& code = as_code(into_.nodes[node].extra);
     functions_.push_back(node);
+    into_.defeats_read_only |= code.defeats_read_only;
     if (code.is_dynamic || !code.is_own) into_.nodes[node].flags |= kPinned;
 
     // A body's defaults are passed as arguments.
@@ -170,6 +171,13 @@ void Opener::note_class(int node, nb::handle type, nb::object rule) {
     if (!opens_code() || !as_rule(rule).has_members) return;
     if (std::ranges::none_of(classes_, [&](const Class& known) { return known.rule.is(rule); }))
         classes_.push_back({node, nb::borrow(type), std::move(rule)});
+}
+
+nb::object Opener::classes() const {
+    if (classes_.empty()) return {};
+    nb::list types;
+    for (const Class& known : classes_) types.append(known.type);
+    return nb::tuple(types);
 }
 
 // A method or class attribute counts once some code that was reached mentions its name.

@@ -54,14 +54,15 @@ void PendingWrites::drop_strays(Test&& test) {
 
 // A stray is kept alive so that nothing else gets its address, but only while others keep it too.
 void PendingWrites::add_stray(const Node& node, Stray stray) {
-    for (PyObject* object : {owner_of(node), node.object}) {
+    for (PyObject* object : {node.owner(), node.object}) {
         const uint64_t lent_until = object == node.object ? stray.lent_until : 0;
-        if (object != owner_of(node) && !lent_until) continue;
+        if (object != node.owner() && !lent_until) continue;
         Stray& known = strays_[object];
         known.object = nb::borrow(object);
         known.may_be_written |= stray.may_be_written;
         known.lent_until = std::max(known.lent_until, lent_until);
         known.known_from = stray.known_from;
+        known.holders = stray.holders;
     }
     weight_ += 1 + (node.kind == Kind::Array ? PyArray_NBYTES(node.array()) >> 10 : 0);
     if (weight_ < strays_.size() / 2) return;

@@ -14,10 +14,11 @@ namespace starloom {
 class PendingWrites {
   public:
     struct Stray {
-        nb::object object;
-        bool may_be_written;
-        uint64_t lent_until;  // tasks before this one may only read it
-        uint64_t known_from;  // the first task that was opened with it in place
+        nb::object object{};
+        bool may_be_written = false;
+        uint64_t lent_until = 0;           // tasks before this one may only read it
+        uint64_t known_from = 0;           // the first task that was opened with it in place
+        std::vector<const void*> holders;  // a call that has all of these is ordered by them
     };
 
     // Null unless an unfinished task writes it.
@@ -37,9 +38,15 @@ class PendingWrites {
 
     bool has_strays() const { return !strays_.empty(); }
     void add_stray(const Node& node, Stray stray);
-    bool is_stray(const Node& node) const {
-        auto stray = strays_.find(owner_of(node));
-        return stray != strays_.end() && (stray->second.may_be_written || node.is_written());
+    bool is_stray(const Node& node, const Description& call) const {
+        auto stray = strays_.find(node.owner());
+        return stray != strays_.end() && (stray->second.may_be_written || node.is_written()) &&
+               std::ranges::any_of(stray->second.holders,
+                                   [&](const void* holder) { return call.find(holder) < 0; });
+    }
+    std::vector<const void*> holders_of(const Node& node) const {
+        auto stray = strays_.find(node.owner());
+        return stray == strays_.end() ? std::vector<const void*>() : stray->second.holders;
     }
     bool is_lent(const Node& node, uint64_t sequence) const {
         auto stray = strays_.empty() ? strays_.end() : strays_.find(node.object);
@@ -55,9 +62,6 @@ class PendingWrites {
         int users = 0;
     };
 
-    static PyObject* owner_of(const Node& node) {
-        return node.kind == Kind::Array ? owner_of_memory(node.array()).ptr() : node.object;
-    }
     template <class Test>
     void drop_strays(Test&& test);
 

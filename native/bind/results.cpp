@@ -1,7 +1,5 @@
 #include "bind/results.hpp"
 
-#include <unordered_set>
-
 #include "bind/holders.hpp"
 #include "bind/opener.hpp"
 #include "bind/references.hpp"
@@ -112,6 +110,11 @@ nb::object Results::detach(nb::handle result, bool keeps_copies) {
     });
     bytes += found.plain_bytes;
     disown_all(found);
+    for (const Node& node : found.nodes) {
+        // Drawing is a write, and a function has variables, whatever mode the next task gives them.
+        has_aliases |= node.kind == Kind::Generator || node.kind == Kind::Function ||
+                       (stored_ && stored_->contains(node.owner()));
+    }
     return rewrite(found, [&](const Node& node) -> nb::object {
         if (node.kind == Kind::Text) bytes += text_bytes(node.object);
         if (node.kind == Kind::Foreign) return bring_home(node.object);
@@ -123,8 +126,8 @@ nb::object Results::detach(nb::handle result, bool keeps_copies) {
         if (node.kind != Kind::Known) return {};
         const Node& original = call.nodes[originals.find(node.object)];
         if (original.kind == Kind::Opaque) return {};
-        has_aliases |=
-            original.array() || is_holder(original.kind) || original.kind == Kind::Generator;
+        has_aliases |= original.array() || is_holder(original.kind) ||
+                       original.kind == Kind::Generator || original.kind == Kind::Function;
         return nb::borrow(original.object);
     });
 }
@@ -175,6 +178,9 @@ nb::object Results::write_back(const Delivery::Change& change, nb::list added) {
             open(found, others, for_changes_.emplace(), [](const Node&, int) { return false; });
         }
         disown_all(found);
+        if (!stored_) stored_.emplace();
+        for (const Node& node : found.nodes) stored_->insert(node.owner());
+        stored_->erase(others.ptr());
         rewrite(found, [&](const Node& node) -> nb::object {
             if (node.kind == Kind::Foreign) return bring_home(node.object);
             if (node.kind == Kind::Array) unlock_view(node.array());

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "bind/delivery.hpp"
 #include "bind/overlaps.hpp"
@@ -48,6 +49,8 @@ class Results {
     Overlaps arrays_;
     bool has_arrays_ = false;
     std::optional<Originals> for_changes_;
+    std::optional<std::unordered_set<PyObject*>>
+        stored_;  // in written holders; for arrays, their owners
 };
 
 // For a value that reaches other threads without being a task's result; see references.hpp.

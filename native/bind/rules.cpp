@@ -91,6 +91,7 @@ nb::object code_of(PyObject* function) {
                   .is_dynamic = flag(source, "is_dynamic"),
                   .keeps_futures = flag(source, "keeps_futures"),
                   .changes_defaults = flag(source, "changes_defaults"),
+                  .defeats_read_only = flag(source, "defeats_read_only"),
                   .uses = {},
                   .draws = source.attr("draws")};
         for (nb::handle use : source.attr("uses")) code.uses.push_back(to_use(use));

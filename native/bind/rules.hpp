@@ -63,7 +63,7 @@ struct Use {
 
 struct Code {
     nb::object source;
-    bool is_own, is_dynamic, keeps_futures, changes_defaults;
+    bool is_own, is_dynamic, keeps_futures, changes_defaults, defeats_read_only;
     std::vector<Use> uses;
     nb::object draws;  // a tuple of generators
 };

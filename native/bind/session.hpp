@@ -98,9 +98,9 @@ class Session final : public Host {
 
     // session_strays.cpp
     PendingWrites& pending_writes() { return pending_writes_; }
-    // Returns whether the waiting tasks had to be put in program order.
-    bool note_strays(const Job& job, nb::handle values, std::span<const void* const> holders,
-                     bool may_be_written);
+    // The job has put this list of values where tasks will find them by that identity. Returns
+    // whether the waiting tasks had to be put in program order.
+    bool note_strays(const Job& job, const void* identity, nb::handle values, bool may_be_written);
     void wait_for_strays();
     // Waits for the tasks that may change what its holders hold, and returns whether there were
     // any to wait for. Arrays of objects count only `with_arrays`, since it can't tell for those.

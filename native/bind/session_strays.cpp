@@ -9,86 +9,154 @@
 namespace starloom {
 namespace {
 
+using Regions = std::unordered_set<const Region*>;
+
 bool is_data(const Node& node) {
-    return node.array() || node.is_mutable() || node.kind == Kind::Generator;
+    return node.array() || node.kind == Kind::Generator ||
+           (node.is_mutable() && node.kind != Kind::Variable);
 }
 
-// Whether a waiting task has one of the holders, but not all of the regions that they now lead to.
-bool has_blind_task(Engine& engine, const std::unordered_set<const Region*>& holders,
-                    const std::unordered_set<const Region*>& aliased) {
-    bool found = false;
-    engine.unfinished().for_each([&](const Task& task) {
-        if (found || task.state != Task::State::Waiting) return;
-        bool holds = false, changes = false;
-        for (const Group* group : task.groups) {
-            if (holders.contains(group->region)) holds = true, changes |= writes(group->mode);
-        }
-        if (!holds) return;
-        std::unordered_set<const Region*> covered;
-        for (const Group* group : task.groups) {
-            if (aliased.contains(group->region) && (writes(group->mode) || !changes))
-                covered.insert(group->region);
-        }
-        found = covered.size() < aliased.size();
-    });
-    return found;
+// The nearest thing around this one that its task was ordered by, or null if that is itself.
+const void* anchor_of(const Job& job, const void* key) {
+    if (!job.reopened || job.description.find(key) >= 0) return nullptr;
+    for (int at = job.reopened->find(key); at >= 0; at = job.reopened->nodes[at].parent) {
+        const void* outer = job.reopened->nodes[at].key();
+        if (job.description.find(outer) >= 0) return outer;
+    }
+    return nullptr;
 }
 
-}  // namespace
-
-// `holders` are the identities through which tasks will find `values`, and the flag says whether
-// any of those tasks writes.
-bool Session::note_strays(const Job& job, nb::handle values, std::span<const void* const> holders,
-                          bool may_be_written) {
-    Description found;
-    Opener(found, nullptr, Opener::Purpose::Result).add_argument(values, plain_parameter());
-    std::vector<uint64_t> lent_until(found.size());
-    bool is_reordered = false;
-
-    const uint64_t next = executor_->with_engine([&](Engine& engine) {
-        Overlaps memory;
-        std::unordered_map<int64_t, int> identities;
+// A running job's own accesses, and the tasks that wait. It needs the engine's mutex.
+class Surroundings {
+  public:
+    Surroundings(Engine& engine, const Job& job) : engine_(engine), job_(job) {
         for (uint32_t i = 0; i < job.groups.size(); ++i) {
             const Layout& layout = *job.groups[i]->region->layout;
             if (layout.kind == Layout::Kind::Identity) {
-                identities.emplace(layout.start, i);
+                identities_.emplace(layout.start, i);
             } else {
-                memory.add(layout, i);
+                memory_.add(layout, i);
             }
         }
-        std::unordered_set<const Region*> aliased, holding;
-        for (int i = 0; i < found.size(); ++i) {
-            if (!is_data(found.nodes[i])) continue;
-            auto note = [&](int number) {
-                const Group& group = *job.groups[number];
-                if (!group.waiting.empty()) aliased.insert(group.region);
+    }
+
+    // Null unless other tasks use it.
+    const Region* holder(const void* identity) const {
+        const Layout layout = Layout::identity(identity);
+        const Region* region = engine_.find(layout);
+        return region && region->users > identities_.count(layout.start) ? region : nullptr;
+    }
+
+    template <class Visit>
+    void for_each_own_access(const Node& node, Visit&& visit) const {
+        const Layout layout = claimed_by(node);
+        if (node.array()) {
+            memory_.any(layout, [&](int i) { return visit(*job_.groups[i]), false; });
+        } else if (auto own = identities_.find(layout.start); own != identities_.end()) {
+            visit(*job_.groups[own->second]);
+        }
+    }
+
+    // Visits each waiting task that has one of the holders, and says whether it writes any.
+    template <class Visit>
+    void for_each_user(const Regions& holders, Visit&& visit) const {
+        engine_.unfinished().for_each([&](Task& task) {
+            bool holds = false, changes = false;
+            for (const Group* group : task.groups) {
+                if (holders.contains(group->region)) holds = true, changes |= writes(group->mode);
+            }
+            if (holds && task.unmet) visit(task, changes);
+        });
+    }
+
+    // Whether a task has one of the holders, but is not ordered by all that they now lead to.
+    bool has_blind_user(const Regions& holders, const Regions& needed) const {
+        bool found = false;
+        for_each_user(holders, [&](const Task& task, bool changes) {
+            if (found) return;
+            Regions covered;
+            for (const Group* group : task.groups) {
+                if (needed.contains(group->region) && (writes(group->mode) || !changes))
+                    covered.insert(group->region);
+            }
+            found = covered.size() < needed.size();
+        });
+        return found;
+    }
+
+  private:
+    Engine& engine_;
+    const Job& job_;
+    Overlaps memory_;
+    std::unordered_map<int64_t, int> identities_;
+};
+
+}  // namespace
+
+bool Session::note_strays(const Job& job, const void* identity, nb::handle values,
+                          bool may_be_written) {
+    Description found;
+    Opener opener(found, nullptr, Opener::Purpose::Inspect);
+    opener.add_argument(values, plain_parameter());
+    opener.finish();
+    if (const void* anchor = anchor_of(job, identity)) identity = anchor;
+    std::vector<PendingWrites::Stray> strays(found.size());
+
+    const bool is_reordered = executor_->with_engine([&](Engine& engine) {
+        const Surroundings around(engine, job);
+        const Region* holder = around.holder(identity);
+        if (!holder) return false;
+        Regions needed;  // besides this holder: others that lead there too, and the job's own data
+        bool has_generator = false;
+        for (int i = 1; i < found.size(); ++i) {
+            const Node& node = found.nodes[i];
+            if (!is_data(node)) continue;
+            PendingWrites::Stray& stray = strays[i];
+            stray = {.may_be_written = may_be_written || node.is_written(),
+                     .known_from = engine.next_sequence(),
+                     .holders = {identity}};
+            std::vector<const void*> others = pending_writes_.holders_of(node);
+            others.push_back(anchor_of(job, node.key()));
+            for (const void* other : others) {
+                const Region* region = other ? around.holder(other) : nullptr;
+                if (!region || std::ranges::count(stray.holders, other)) continue;
+                stray.holders.push_back(other);
+                needed.insert(region);
+            }
+            around.for_each_own_access(node, [&](const Group& group) {
+                if (!group.waiting.empty()) needed.insert(group.region);
                 if (may_be_written && !writes(group.mode) && group.region->last_task > job.sequence)
-                    lent_until[i] = group.region->last_task;
-                return false;
-            };
-            const Layout layout = claimed_by(found.nodes[i]);
-            if (found.nodes[i].array()) {
-                memory.any(layout, note);
-            } else if (auto known = identities.find(layout.start); known != identities.end()) {
-                note(known->second);
-            }
+                    stray.lent_until = group.region->last_task;
+            });
+            has_generator |= node.is_written();
         }
-        if (aliased.empty()) return engine.next_sequence();
-        bool is_unknown = false;
-        for (const void* holder : holders) {
-            const Region* region = engine.find(Layout::identity(holder));
-            is_unknown |= !region || !region->users;
-            holding.insert(region);
+
+        Regions holders{holder};
+        for (const PendingWrites::Stray& stray : strays) {
+            for (const void* other : stray.holders) holders.insert(around.holder(other));
         }
-        is_reordered = is_unknown || has_blind_task(engine, holding, aliased);
-        if (is_reordered) engine.keep_program_order();
-        return engine.next_sequence();
+        if (holders.size() > 1) needed.insert(holder);
+        if (!needed.empty() && around.has_blind_user(holders, needed))
+            return engine.keep_program_order(), true;
+        if (!has_generator) return false;
+
+        // Tasks that only read the holder draw from it all the same.
+        std::vector<Task*> users;
+        bool has_reader = false;
+        around.for_each_user({holder}, [&](Task& task, bool changes) {
+            users.push_back(&task);
+            has_reader |= !changes;
+        });
+        if (!has_reader) return false;
+        Engine::run_in_order(users);
+        for (PendingWrites::Stray& stray : strays) {
+            if (stray.may_be_written) stray.holders.push_back(nullptr);
+        }
+        return false;
     });
 
     for (int i = 0; i < found.size(); ++i) {
-        const Node& node = found.nodes[i];
-        if (is_data(node) && node.object != values.ptr())
-            pending_writes_.add_stray(node, {{}, may_be_written, lent_until[i], next});
+        if (strays[i].known_from) pending_writes_.add_stray(found.nodes[i], std::move(strays[i]));
     }
     return is_reordered;
 }

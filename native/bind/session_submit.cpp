@@ -36,6 +36,7 @@ nb::object Session::submit(const Call& call) {
         wait_for_strays();
         return submit(call);
     }
+    as_future(future_object)->classes = classes_of(opener, *job).release().ptr();
     Claims claims(*job, this);
     if (call.callable.after) {
         for (nb::handle future : call.callable.after) claims.add_after(*as_future(future));

@@ -321,13 +321,16 @@ void Engine::keep_program_order() {
     unfinished_.for_each([&](Task& task) {
         if (task.unmet && !task.urgent) waiting.push_back(&task);
     });
+    run_in_order(waiting, std::exchange(ordered_until_, next_sequence_));
+}
+
+void Engine::run_in_order(std::vector<Task*>& waiting, uint64_t from) {
     std::ranges::sort(waiting, {}, &Task::sequence);
     for (size_t i = 1; i < waiting.size(); ++i) {
-        if (waiting[i]->sequence < ordered_until_) continue;
+        if (waiting[i]->sequence < from) continue;
         waiting[i - 1]->successors.push_back(waiting[i]);
         ++waiting[i]->unmet;
     }
-    ordered_until_ = next_sequence_;
 }
 
 bool Engine::is_unsettled(const void* identity) {

@@ -73,6 +73,8 @@ class Engine {
     // Makes the tasks that are waiting now run one by one, for when their accesses turn out to be
     // incomplete.
     void keep_program_order();
+    // The same for some of them. Those before `from` are in order already.
+    static void run_in_order(std::vector<Task*>& waiting, uint64_t from = 0);
 
     // Whether an unfinished task has an argument with exactly this layout.
     bool is_needed(const Layout& layout);

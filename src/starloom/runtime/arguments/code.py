@@ -151,6 +151,7 @@ class Study:
             for name in re.findall(r"[^\W\d]\w*", " ".join(self._texts)):
                 self._globals.setdefault(name, Use(name)).escapes = True
         self.uses = (*cells.values(), *self._globals.values(), *self._imports.values())
+        self.defeats_read_only = "at" in self.mentions  # as `np.add.at` does
         self.keeps_futures = not _OF_FUTURES.isdisjoint(self.mentions)
         self.changes_defaults = any(use._changes_anything() for use in self.parameters.values())
         self.draws = generators.used_by_libraries({*self.mentions, *self._globals}, self._texts)
