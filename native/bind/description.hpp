@@ -172,8 +172,9 @@ class Description {
     // `leave` once for each node.
     template <class Enter, class Leave>
     void walk(Enter&& enter, Leave&& leave) const {
-        std::vector<bool> seen(size());
-        std::vector<int> stack;
+        SmallVector<bool, 32> seen;
+        for (int i = 0; i < size(); ++i) seen.push_back(false);
+        SmallVector<int, 32> stack;
         for (size_t i = roots.size(); i-- > 0;) {
             if (roots[i].node >= 0) stack.push_back(roots[i].node);
         }

@@ -166,6 +166,14 @@ bool same_parts(nb::handle first, nb::handle second) {
     return same;
 }
 
+bool late_holders_changed(const Description& description) {
+    return std::ranges::any_of(description.nodes, [](const Node& node) {
+        return node.has(kLate) && node.is_mutable() &&
+               !surely_has_parts(node, node.object, node.parts) &&
+               !same_parts(node.parts, read_parts(node, node.object));
+    });
+}
+
 nb::object copy_tuple(nb::handle tuple) {
     const Py_ssize_t size = PyTuple_GET_SIZE(tuple.ptr());
     nb::object copy = checked(PyTuple_New(size));

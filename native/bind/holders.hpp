@@ -24,6 +24,9 @@ nb::object rebuild(const Node& node, nb::handle parts);
 bool surely_has_parts(const Node& node, nb::handle holder, nb::handle parts);
 // Whether nothing could tell the two tuples of parts apart.
 bool same_parts(nb::handle first, nb::handle second);
+// Whether a holder that unfinished tasks were writing no longer has the parts that it was opened
+// with.
+bool late_holders_changed(const Description& description);
 // A new tuple, whose items may still be replaced.
 nb::object copy_tuple(nb::handle tuple);
 void replace_item(nb::handle tuple, Py_ssize_t i, nb::handle item);

@@ -2,6 +2,7 @@
 
 #include "bind/captures.hpp"
 #include "bind/claims.hpp"
+#include "bind/holders.hpp"
 #include "bind/marshal.hpp"
 #include "bind/placement.hpp"
 #include "bind/references.hpp"
@@ -96,6 +97,9 @@ void Job::begin(const Call& call) {
 
 void Job::reopen(Session* session) {
     if (!description.binds_late) return;
+    auto is_pending = [](const Node& node) { return node.has(kPending); };
+    if (std::ranges::none_of(description.nodes, is_pending) && !late_holders_changed(description))
+        return;
     auto again = std::make_unique<Description>();
     Opener opener(*again, session, Opener::Purpose::Start);
     opener.continue_from(description, sequence);

@@ -139,6 +139,7 @@ int Opener::add_node(PyObject* object, Kind kind, nb::object extra, int parent, 
 }
 
 void Opener::add_edge(int from, Edge edge) {
+    if (into_.edges.empty()) into_.edges.reserve(8);
     edge.previous = std::exchange(into_.nodes[from].last_edge, into_.edges.size());
     into_.edges.push_back(edge);
 }

@@ -175,9 +175,10 @@ void Opener::note_class(int node, nb::handle type, nb::object rule) {
 
 nb::object Opener::classes() const {
     if (classes_.empty()) return {};
-    nb::list types;
-    for (const Class& known : classes_) types.append(known.type);
-    return nb::tuple(types);
+    nb::object types = checked(PyTuple_New(classes_.size()));
+    for (size_t i = 0; i < classes_.size(); ++i)
+        PyTuple_SET_ITEM(types.ptr(), i, Py_NewRef(classes_[i].type.ptr()));
+    return types;
 }
 
 // A method or class attribute counts once some code that was reached mentions its name.

@@ -16,13 +16,6 @@ std::vector<Session*>& open_sessions = *new std::vector<Session*>;
 
 bool has_marked_threads = false;
 
-bool has_changed(const Description& description) {
-    return std::ranges::any_of(description.nodes, [](const Node& node) {
-        return node.has(kLate) && node.is_mutable() &&
-               !same_parts(node.parts, read_parts(node, node.object));
-    });
-}
-
 }  // namespace
 
 Session::Session(nb::handle setup)
@@ -322,7 +315,7 @@ Lease::Lease(Session& session, nb::handle data, const Parameter& parameter, bool
                 if (checked) session.mark_seen(cause);
                 raise(hook("dependency_error")(parameter.label, nb::handle(cause)));
             }
-            is_final = !has_changed(description);
+            is_final = !late_holders_changed(description);
             if (is_final) opener.commit();
         }
         session.simulate_fetch(hold_);
