@@ -349,6 +349,17 @@ void Delivery::verify() const {
     }
 }
 
+void Delivery::verify_shapes() const {
+    for (int i = 0; !worker_ && i < description.size(); ++i) {
+        if (!given_[i] || description.nodes[i].kind != Kind::Array) continue;
+        PyArrayObject *array = description.nodes[i].array(), *view = as_array(given_[i]);
+        const npy_intp* shape = PyArray_DIMS(array);
+        if (PyArray_NDIM(view) != PyArray_NDIM(array) ||
+            !std::equal(shape, shape + PyArray_NDIM(array), PyArray_DIMS(view)))
+            raise(hook("changed_array")(description.name_of(i)));
+    }
+}
+
 void Delivery::verify_holder(int index) const {
     const Node& node = description.nodes[index];
     if (node.rule() && node.rule()->is_live) return;  // its array can't be written

@@ -60,6 +60,8 @@ class Delivery {
     std::vector<Change> finish() const;
     // Raises if something that the body may only read has changed.
     void verify() const;
+    // The same for the shapes of its views.
+    void verify_shapes() const;
     // The AccessError for a body that raised because it wrote a read-only array, or null.
     nb::object explain(nb::handle exception) const;
 

@@ -194,6 +194,7 @@ nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& 
         keep_changes(delivery, results, session);
         delivery.verify();
     }
+    delivery.verify_shapes();
     verify_definitions(*this);
     if (!value.is_none()) value = keep_result(value, delivery, results, session);
     result_bytes = results.bytes;
