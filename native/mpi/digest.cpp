@@ -39,10 +39,37 @@ class Stream {
     uint64_t hash_ = 0;
 };
 
+// Gathers several rows at a time, so that a transposed matrix is read by whole cache lines.
+template <size_t kRun>
+void add_rows(Stream& stream, PyArrayObject* array, const char* at, int axis) {
+    constexpr npy_intp kRows = 16;
+    const npy_intp rows = PyArray_DIM(array, axis), columns = PyArray_DIM(array, axis + 1);
+    const npy_intp down = PyArray_STRIDE(array, axis), across = PyArray_STRIDE(array, axis + 1);
+    const npy_intp pitch = columns * kRun + 64;  // or all rows might share a set of the cache
+    std::vector<char> gathered(std::min(kRows, rows) * pitch);
+    for (npy_intp first = 0; first < rows; first += kRows) {
+        const npy_intp count = std::min(kRows, rows - first);
+        for (npy_intp j = 0; j < columns; ++j) {
+            const char* column = at + first * down + j * across;
+            __builtin_prefetch(column + kRows * down);
+            __builtin_prefetch(column + (kRows + kRows / 2) * down);
+            for (npy_intp i = 0; i < count; ++i)
+                std::memcpy(&gathered[i * pitch + j * kRun], column + i * down, kRun);
+        }
+        for (npy_intp i = 0; i < count; ++i) stream.add(&gathered[i * pitch], columns * kRun);
+    }
+}
+
 // The axes before `outer` are walked, and the rest are one run of memory.
 void add_elements(Stream& stream, PyArrayObject* array, const char* at, int axis, int outer,
                   size_t run) {
+    constexpr npy_intp kLongestGathered = 1 << 16;
     if (axis == outer) return stream.add(at, run);
+    if (axis + 2 == outer && PyArray_DIM(array, axis + 1) <= kLongestGathered) {
+        if (run == 4) return add_rows<4>(stream, array, at, axis);
+        if (run == 8) return add_rows<8>(stream, array, at, axis);
+        if (run == 16) return add_rows<16>(stream, array, at, axis);
+    }
     for (npy_intp i = 0; i < PyArray_DIM(array, axis); ++i) {
         add_elements(stream, array, at + i * PyArray_STRIDE(array, axis), axis + 1, outer, run);
     }

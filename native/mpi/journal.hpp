@@ -2,6 +2,7 @@
 // call, and then one for each piece of plain data that it uses.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <span>
 #include <unordered_map>
@@ -32,10 +33,15 @@ class Journal {
     // The number of a text that entries refer to.
     template <class Describe>
     uint32_t site(uint64_t key, Describe&& describe) {
-        if (auto known = sites_.find(key); known != sites_.end()) return known->second;
-        nb::object description = describe();
-        new_sites_.push_back(std::move(description));
-        return sites_.emplace(key, sites_.size()).first->second;
+        auto& recent = recent_sites_[key % recent_sites_.size()];
+        if (recent && recent->first == key) return recent->second;
+        auto known = sites_.find(key);
+        if (known == sites_.end()) {
+            nb::object description = describe();
+            new_sites_.push_back(std::move(description));
+            known = sites_.emplace(key, sites_.size()).first;
+        }
+        return (recent = &*known)->second;
     }
 
     // For a call to a task, from the running line of Python.
@@ -122,6 +128,7 @@ class Journal {
     std::deque<Unfinished> unfinished_;
     bool is_catching_up_ = false;
     std::unordered_map<uint64_t, uint32_t> sites_;
+    std::array<const std::pair<const uint64_t, uint32_t>*, 256> recent_sites_{};
     std::vector<nb::object> new_sites_;
     std::vector<nb::object> codes_;  // kept alive, since their addresses are in the keys
 };

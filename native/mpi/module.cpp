@@ -8,6 +8,17 @@ using namespace starloom;
 using namespace starloom::mpi;
 using namespace nb::literals;
 
+namespace {
+
+// Quicker than a bound `__call__`, which a rank would pay for on every call that it drops.
+PyObject* call_router(PyObject* self, PyObject* given, PyObject*) {
+    PyObject *task, *args, *kwargs;
+    if (!PyArg_UnpackTuple(given, "router", 3, 3, &task, &args, &kwargs)) return nullptr;
+    return from_python([&] { return nb::inst_ptr<Router>(self)->route(task, args, kwargs); });
+}
+
+}  // namespace
+
 NB_MODULE(_ranks, module) {
     if (_import_array() < 0) throw nb::python_error();
     nb::set_leak_warnings(false);
@@ -61,9 +72,9 @@ NB_MODULE(_ranks, module) {
         .def_ro("thread", &HeldUp::thread)
         .def_prop_ro("blocks_calls", &HeldUp::blocks_calls)
         .def("blocks_future", &HeldUp::blocks_future);
-    LockedClass<Router>(module, "Router")
+    static PyType_Slot router_slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_router)}, {}};
+    LockedClass<Router>(module, "Router", nb::type_slots(router_slots))
         .def(nb::init<int, const std::vector<int64_t>&, nb::object>())
-        .def("__call__", &Router::route, "task"_a, "args"_a, "kwargs"_a.none())
         .def("perform", &Router::perform, "name"_a, "site"_a, "rank"_a, "value"_a.none(), "mode"_a,
              "action"_a.none())
         .def_prop_ro("ranks", &Router::ranks)

@@ -88,7 +88,7 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
     }
     const uint64_t name_hash = hash_of_text(callable.body->name);
     const uint32_t site = journal.site_of_call(callable.body->name, name_hash);
-    plain_.look_at(call, callable, name_hash);
+    if (ranks_ > 1) plain_.look_at(call, callable, name_hash);
     const bool is_shared = runner == kEverywhere && ranks_ > 1;
     const bool shares_result = is_shared && !plain_.has_local && may_return(object);
     journal.add(mix(uses_.commit() + name_hash, runner), site, plain_.facts,
@@ -100,7 +100,7 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
                });
 
     nb::object future = carry_out(runner, [&] {
-        plain_.note_writes(description);
+        if (runner == kEverywhere || plain_.has_local) plain_.note_writes(description);
         nb::object chosen = nb::borrow(object);
         if (shares_result || (is_shared && placement.writes_plain))
             chosen = on_first_cpu_body(object, description);

@@ -115,7 +115,7 @@ def test_equal_data_passes_whatever_its_order_layout_padding_or_caches(comm):
     assert comm.rank or cached.double
     same = [
         *(set(words), frozenset(words), {word: np.full(2, len(word)) for word in words}),
-        np.asarray(matrix, order="CF"[comm.rank]),
+        *(matrix.astype(kind, "CF"[comm.rank]) for kind in ("i2", "f4", "f8", "c16")),
         [matrix[:, ::2], matrix[:, ::2].copy()][comm.rank],
         *(padded, ring, cached, sparse, object(), np.longdouble(3), sl.opaque(comm.rank)),
     ]

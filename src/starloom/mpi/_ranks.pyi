@@ -51,7 +51,7 @@ class Router:
     local_thread: int
     def __init__(self, rank: int, budgets: list[int], mover: object, /) -> None: ...
     def __call__(
-        self, task: Callable, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+        self, task: Callable, args: tuple[Any, ...], kwargs: dict[str, Any] | None, /
     ) -> Future[Any]: ...
     def perform(
         self,
