@@ -1,7 +1,7 @@
 #include "bind/delivery.hpp"
 
+#include "bind/checksums.hpp"
 #include "bind/devices.hpp"
-#include "bind/hashing.hpp"
 #include "bind/holders.hpp"
 #include "bind/overlaps.hpp"
 #include "bind/reductions.hpp"
@@ -9,30 +9,6 @@
 
 namespace starloom {
 namespace {
-
-// Memory that can't be made read-only is summed before and after the body, unless that would cost
-// more than most bodies do.
-constexpr int64_t kLargestWatchedArgument = 16 << 20;
-constexpr int64_t kLargestWatchedGlobal = 64 << 10;
-
-uint64_t checksum(PyArrayObject* array) {
-    uint64_t hash = 0;
-    layout_of(array).any_run([&](int64_t begin, int64_t end) {
-        return hash = hash_bytes(reinterpret_cast<void*>(begin), end - begin, hash), false;
-    });
-    return hash;
-}
-
-bool needs_checksum(const Node& node, bool is_suspect) {
-    if (node.kind != Kind::Array || !(node.has(kWatched) || is_suspect) || writes(node.mode))
-        return false;
-    PyArrayObject* array = node.array();
-    return (is_suspect || PyArray_ISWRITEABLE(array)) && PyArray_SIZE(array) &&
-           layout_of(array).kind == Layout::Kind::Exact &&
-           (node.has(kStray) ||
-            PyArray_NBYTES(array) <=
-                (node.has(kArgument) ? kLargestWatchedArgument : kLargestWatchedGlobal));
-}
 
 // What imports, warnings and tracebacks look for among a function's globals.
 void copy_module_names(PyObject* from, PyObject* to) {
@@ -161,7 +137,7 @@ void Delivery::prepare() {
     }
     for (int i = 0; job_ && i < size; ++i) {
         const Node& node = description.nodes[i];
-        if (needs_checksum(node, description.defeats_read_only && !worker_))
+        if (needs_checksum(node, description.defeats_read_only && !worker_, job_->body->id))
             checksums_.emplace_back(i, checksum(node.array()));
     }
     copies_written_ = replaces_part_of_written();

@@ -129,6 +129,8 @@ void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t fla
     const nb::object used = kind == Kind::Local ? value.attr("value") : nb::borrow(value);
     if (verdict(use, rule_of_type(Py_TYPE(used.ptr())), "changes", used).is(Py_True))
         into_.edges[edge].flags |= is_shared && !as_array(used) ? kPinned : kChanges;
+    if (use.may_be_pickled && PyFunction_Check(value.ptr()))
+        add_capture(from, value.ptr(), kPinned);
     // A function or task that keeps data in attributes of its own.
     if (use.attributes.empty() || !PyCallable_Check(value.ptr())) return;
     const nb::object attributes = hook("attributes_of_function")(value);

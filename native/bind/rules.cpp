@@ -52,6 +52,7 @@ Use to_use(nb::handle source) {
             .cell = nb::cast<int>(source.attr("cell")),
             .rebinds = flag(source, "rebinds"),
             .escapes = flag(source, "escapes"),
+            .may_be_pickled = flag(source, "may_be_pickled"),
             .attributes = {},
             .verdicts = {}};
     for (nb::handle attribute : source.attr("attributes").attr("values")()) {

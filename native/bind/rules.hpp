@@ -56,7 +56,7 @@ struct Use {
     nb::object source;
     nb::object name;
     int cell;
-    bool rebinds, escapes;
+    bool rebinds, escapes, may_be_pickled;
     std::vector<Use> attributes;
     nb::dict verdicts;  // by the value's rule
 };

@@ -61,6 +61,7 @@ _OF_TEXT_AND_TABLES_TOO = frozenset({"partition", "subtract", "put"})
 _LOOK_AT_GLOBALS = frozenset({"globals", "eval", "exec"})
 _EVALUATE_TEXT = frozenset({"eval", "evaluate", "query"})  # as in pandas and NumExpr
 _OF_FUTURES = frozenset({"result", "exception", "done", "cancel", "cancelled", "add_done_callback"})
+_SEND_FUNCTIONS = frozenset({"pickle", "Pool", "ProcessPoolExecutor", "imap", "starmap"})
 _LEAVE_NOTHING = ("STORE_", "POP_", "DELETE_", "JUMP", "RETURN", "RAISE", "RERAISE", "END_")
 _CALLS = ("PRECALL",) if "PRECALL" in dis.opmap else ("CALL", "CALL_KW")
 _MOST_CALLS_DEEP = 8
@@ -81,6 +82,7 @@ class Use:
         self.attributes: dict[str, Use] = {}
         self.item: Use | None = None
         self.is_called = False
+        self.may_be_pickled = False  # which fails for a copy of a function
         self.passed_to: list[tuple[Use, str | int]] = []  # each callee, and the parameter
 
     def attribute(self, name: str) -> "Use":
@@ -152,6 +154,9 @@ class Study:
                 self._globals.setdefault(name, Use(name)).escapes = True
         self.uses = (*cells.values(), *self._globals.values(), *self._imports.values())
         self.defeats_read_only = "at" in self.mentions  # as `np.add.at` does
+        if not _SEND_FUNCTIONS.isdisjoint({*self.mentions, *self._globals}):
+            for use in self.uses:
+                use.may_be_pickled = bool(use.passed_to)
         self.keeps_futures = not _OF_FUTURES.isdisjoint(self.mentions)
         self.changes_defaults = any(use._changes_anything() for use in self.parameters.values())
         self.draws = generators.used_by_libraries({*self.mentions, *self._globals}, self._texts)
