@@ -189,6 +189,12 @@ def test_a_change_with_no_mode_is_the_error_that_it_is_unchecked(rt):
     assert (state.steps, list(state.u)) == ([], [1, 1])
 
 
+def test_a_buffer_may_be_freed_before_the_wait(rt):
+    for size in (64, 1 << 20, 40 << 20):  # the last goes back to the system
+        call(len, memoryview(bytearray(size))).result()
+    rt.wait()
+
+
 def test_a_written_buffer_may_grow(rt):
     data = bytearray(8)
 

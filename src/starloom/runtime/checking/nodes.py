@@ -59,10 +59,14 @@ class Node:
         return id(self.object), self.entry.detail if self.kind == Kind.VARIABLE else None
 
     @property
+    def is_in_buffer(self) -> bool:
+        """For an array: it shows a buffer's memory, and does not keep that alive."""
+        return bool(self.parent and getattr(self.parent.entry.detail, "parts", 0) is BUFFER.parts)
+
+    @property
     def may_move(self) -> bool:
-        """It is the memory of a buffer, which may be resized or closed at any time."""
-        rule = self.parent and self.parent.entry.detail
-        return getattr(rule, "parts", None) is BUFFER.parts and rule.by_reference  # type: ignore[union-attr]
+        """That buffer may even be resized or closed by the body."""
+        return bool(self.is_in_buffer and self.parent and self.parent.entry.detail.by_reference)
 
     @property
     def is_plain(self) -> bool:
@@ -90,4 +94,4 @@ def nodes_from(survey: Iterable[tuple[Any, ...]]) -> list[Node]:
 
 def lasting_arrays(nodes: list[Node]) -> list[Node]:
     """Those that stay where they are for as long as something refers to them."""
-    return [node for node in nodes if node.kind == Kind.ARRAY and not node.may_move]
+    return [node for node in nodes if node.kind == Kind.ARRAY and not node.is_in_buffer]
