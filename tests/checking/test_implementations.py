@@ -108,6 +108,11 @@ def test_the_one_that_is_not_chosen_may_raise_or_write_astray(rt):
     assert verdict(astray) == ("undeclared write", "hidden")
 
 
+def test_the_call_after_a_failure_is_checked_in_full(rt):
+    for _ in range(40):
+        assert verdict(pair(lambda: 1, lambda: 2)) == ("disagreement", "return")
+
+
 @pytest.mark.parametrize("chosen", ["cpu", "device"])
 def test_a_cpu_and_a_device(kind, chosen):
     @sl.task(cost=0 if chosen == "cpu" else 100)

@@ -81,6 +81,7 @@ class Checker:
             call = Call(callable, twin, args, kwargs or {}, frame, next(_serials))
             self._note(self._objects.release(call.nodes))
             box: list[twins.Runner] = [partial(self._run, call)]
+            finished = 0 if self._session.closed else self._session.counts()[1]
             token = twins.runner.set(box)
             try:
                 future = relay(self._submit, twin.with_options_of(callable), args, kwargs)
@@ -92,6 +93,7 @@ class Checker:
                 twins.runner.reset(token)
             if self._wait_for(call, future):
                 box.clear()
+                self._let_worker_finish(finished)
         finally:
             with self._lock:
                 self._callers -= 1
@@ -188,6 +190,14 @@ class Checker:
                 with self._lock:
                     self._late.append(future)
         return is_done
+
+    def _let_worker_finish(self, finished_before: int) -> None:
+        """A future fails before its task has finished, and the next body would not seem alone."""
+        deadline = time.monotonic() + IDLE_PATIENCE_S
+        while not (self._has_ranks or self._session.closed) and time.monotonic() < deadline:
+            if self._session.counts()[1] > finished_before:
+                return
+            time.sleep(1e-4)
 
     def _is_progressing(self, call: Call) -> bool:
         if call.activity is None:  # its inputs may be waiting for a slower rank
