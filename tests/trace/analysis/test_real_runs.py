@@ -127,7 +127,7 @@ def test_moving_data_on_a_real_device(explained, sweeps, room, kind):
 
     def program(rt):
         for tile in tiles * sweeps:
-            touch(tile).result()
+            touch(tile).exception()  # `result()` would also bring the tile home
 
     found(explained(program, cpus=1, opencl=1, device_memory=room * tiles[0].nbytes), kind)
 
