@@ -2,8 +2,10 @@
 
 # ruff: noqa: NPY002
 
+import copy
 import random
 import threading
+import weakref
 from functools import partial
 from random import gauss
 from types import SimpleNamespace
@@ -148,12 +150,18 @@ def test_the_program_draws_between_calls(run, make):
     return [(draw(source), source.random()) for _ in range(3)]
 
 
+class Particle:
+    def __init__(self, source):
+        self.position = source.random()
+
+
 def draw_from(source):
     return source.random()
 
 
 @pytest.mark.parametrize(
-    "way", ["helper", "method", "attribute", "item", "bound", "scipy", "state"]
+    "way",
+    ["helper", "method", "class", "attribute", "item", "bound", "scipy", "state", "copy", "spawn"],
 )
 @sequential(may_block=True)
 def test_the_program_draws_in_a_roundabout_way(run, way):
@@ -181,6 +189,16 @@ def test_the_program_draws_in_a_roundabout_way(run, way):
 
     def by_state(source):
         return [(draw(source), source.bit_generator.state) for _ in range(3)]
+
+    def by_class(source):
+        return [(draw(source), Particle(source).position) for _ in range(3)]
+
+    def by_copy(source):
+        return [(draw(source), copy.deepcopy(source).random()) for _ in range(3)]
+
+    def by_spawn(source):
+        child = run.task(lambda source: source.spawn(1)[0].random())
+        return [(child(source), source.spawn(1)[0].random()) for _ in range(3)]
 
     draw = run.task(draw_from)
     return locals()[f"by_{way}"](np.random.default_rng(1))
@@ -230,3 +248,23 @@ def test_tasks_that_seed_their_own_generators_run_together(rt):
 
     first, second = draw(1), draw(1)
     assert first.result() == second.result()
+
+
+@sequential
+def test_calls_on_spawned_generators_do_not_wait(run):
+    parent, draw = np.random.default_rng(1), run.task(draw_from)
+    seen = [parent.random(), draw_from(parent)]
+    for child in parent.spawn(3):
+        seen.append(draw(child))
+    return seen
+
+
+def test_looking_at_the_caller_keeps_no_array_alive(rt):
+    def program():
+        x = np.zeros(1)
+        reference = weakref.ref(x)
+        sl.task(draw_from)(np.random.default_rng())
+        del x
+        return reference()
+
+    assert program() is None

@@ -350,3 +350,9 @@ def test_a_list_of_numbers_may_be_refilled(run):
         values[:] = range(k * 1000)
         seen.append(total(values))
     return seen
+
+
+@sequential
+def test_a_key_of_a_weak_dict_is_found(run):
+    key = Plain(1)
+    return run.task(lambda table, key: table.get(key))(weakref.WeakKeyDictionary({key: 2}), key)

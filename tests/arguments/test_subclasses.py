@@ -219,3 +219,18 @@ def test_views_of_a_dict(run, make):
         interleave(run, x, values, lambda values: next(iter(values))),
         interleave(run, x, items, lambda items: dict(items)["x"]),
     )
+
+
+@sequential
+def test_a_set_keeps_its_order(run):
+    numbers = set(range(0, 2000, 7))
+    for number in range(0, 1900, 7):
+        numbers.remove(number)
+    return run.task(list)(numbers)
+
+
+@sequential
+def test_overlapping_views_of_an_object_array(run):
+    x = np.arange(5).astype(object)
+    run.task(lambda a, b: np.copyto(b, a), modes={"b": sl.Out})(x[1:], x[:-1])
+    return x

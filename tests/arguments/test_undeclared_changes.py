@@ -187,6 +187,7 @@ def test_an_iterator_is_advanced_in_order(run, make):
         generator=lambda x: (row for row in x),
         zipped=lambda x: zip(x, x, strict=True),
         mapped=lambda x: map(np.sum, x),
+        elements=np.nditer,
     ),
 )
 @sequential
@@ -211,3 +212,11 @@ def test_the_error_gives_the_way_to_the_data(anywhere, call, words):
         call(state).result()
     assert words in str(raised.value)
     assert (state.x.tolist(), state.count) == ([1, 1], 0)
+
+
+@sequential
+def test_a_histogram_in_a_closure(run):
+    counts = np.arange(3)
+    for k in range(3):
+        run.task(lambda k: np.add.at(counts, [0, k], counts.sum()))(k)
+    return counts

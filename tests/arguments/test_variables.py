@@ -1,6 +1,7 @@
 """Closures, defaults and globals count as arguments that are read."""
 
 import contextlib
+import enum
 import threading
 
 import numpy as np
@@ -319,3 +320,44 @@ def test_a_global_of_a_method_may_overlap_a_written_argument(run):
     TABLE, SCALE = np.arange(3), 1
     run.task(lambda part: step(part, MODEL.method()), modes={"part": sl.InOut})(TABLE[1:])
     return TABLE
+
+
+@sequential
+def test_a_returned_closure_sees_the_programs_globals(run):
+    global SCALE
+    SCALE = 1
+    function = run.value(run.task(lambda: lambda: SCALE)())
+    SCALE = 5
+    return function()
+
+
+@sequential
+def test_variables_of_enums_and_special_methods(run):
+    class Rule(enum.Enum):
+        SUM = 1
+
+        def apply(self):
+            return x.sum()
+
+    class Report:
+        def __str__(self):
+            return str(y)
+
+    x, y = np.arange(3), np.arange(2)
+    run.task(step)(x), run.task(step)(y)
+    return run.task(lambda rule: rule.apply())(Rule.SUM), run.task(str)(Report())
+
+
+@sequential
+def test_what_only_looks_like_a_change_is_as_at_the_call(run):
+    options, operations = {"k": 0}, {"library": np, "k": 0}
+
+    def fill(out, options=options):
+        out[0] = options["k"]
+        return out
+
+    task, seen = run.task(lambda: (fill([0]), operations["library"].add(operations["k"], 1))), []
+    for k in range(3):
+        options["k"] = operations["k"] = k
+        seen.append(task())
+    return seen

@@ -23,7 +23,7 @@ from starloom.runtime.arguments.code import Study, Use, is_own_function, is_scal
 from starloom.runtime.arguments.objects import attributes
 from starloom.runtime.arguments.origins import is_own_class, is_own_file
 
-_HARMLESS = frozenset({"spawn", "bit_generator", "jumped"})  # they don't advance the stream
+_COPY_THEIR_ARGUMENT = frozenset({"copy", "deepcopy", "dump", "dumps"})
 _CALL_THEIR_ARGUMENT = frozenset({"map", "filter", "starmap", "iter"})
 
 Scope = dict[Use, Any]  # the value of each use that is known
@@ -67,7 +67,8 @@ def _draws() -> frozenset[str]:
 
     kinds = (random.Random, numpy.random.Generator, numpy.random.RandomState)
     names = {name for kind in kinds for name in dir(kind) if name[0] != "_"}
-    return frozenset(names | {"state", "advance", "random_raw", "manual_seed"}) - _HARMLESS
+    names |= {"advance", "jumped", "manual_seed", "random_raw", "state"}
+    return frozenset(names - {"bit_generator"})
 
 
 class _Search:
@@ -95,7 +96,8 @@ class _Search:
     def _draws_directly(self, use: Use, value: Any) -> bool:
         if isinstance(value, ModuleType) or (callable(value) and _is_called(use)):
             return any(map(self._is_wanted, use.generators(value)))
-        return not _draws().isdisjoint(use.attributes) and self._is_wanted(value)
+        is_copied = any(callee.name in _COPY_THEIR_ARGUMENT for callee, _ in use.passed_to)
+        return (is_copied or not _draws().isdisjoint(use.attributes)) and self._is_wanted(value)
 
     def _draws_by_calls(self, use: Use, value: Any, scope: Scope) -> bool:
         if _is_called(use) and self._in_call(value, None, None):
@@ -113,6 +115,10 @@ class _Search:
 
     def _in_call(self, function: Any, key: str | int | None, value: object) -> bool:
         """Whether a plain function draws, if it is given this value as that parameter."""
+        if not isinstance(function, FunctionType | MethodType) and callable(function):
+            is_class = isinstance(function, type)
+            method = function.__init__ if is_class else type(function).__call__
+            function = MethodType(method, function) if is_own_function(method) else None
         if isinstance(function, MethodType):
             if key is None:
                 return self._in_call(function.__func__, 0, function.__self__)

@@ -9,7 +9,7 @@ import dis
 import inspect
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
@@ -57,7 +57,7 @@ _CHANGING_METHODS = frozenset(
     ]
 )
 _CHANGED_BY_THEM = (list, dict, set, deque, bytearray, array.array, np.ndarray)
-_OF_TEXT_AND_TABLES_TOO = frozenset({"partition", "subtract", "put"})
+_OF_TEXT_AND_TABLES_TOO = frozenset({"add", "partition", "subtract", "put"})
 _LOOK_AT_GLOBALS = frozenset({"globals", "eval", "exec"})
 _EVALUATE_TEXT = frozenset({"eval", "evaluate", "query"})  # as in pandas and NumExpr
 _OF_FUTURES = frozenset({"result", "exception", "done", "cancel", "cancelled", "add_done_callback"})
@@ -130,7 +130,9 @@ class Use:
 class Study:
     """All that is known of one code object."""
 
-    def __init__(self, code: CodeType, module: object, as_caller: bool = False) -> None:
+    def __init__(
+        self, code: CodeType, module: object, as_caller: bool = False, defaulted: Iterable[str] = ()
+    ) -> None:
         """`as_caller` takes all local variables for parameters, and leaves out inner functions."""
         self.is_own = is_own_file(code.co_filename, module)
         self.mentions: set[str] = set()  # names of attributes
@@ -158,7 +160,7 @@ class Study:
             for use in self.uses:
                 use.may_be_pickled = bool(use.passed_to)
         self.keeps_futures = not _OF_FUTURES.isdisjoint(self.mentions)
-        self.changes_defaults = any(use._changes_anything() for use in self.parameters.values())
+        self.changes_defaults = any(self.parameters[n]._changes_anything() for n in defaulted)
         self.draws = generators.used_by_libraries({*self.mentions, *self._globals}, self._texts)
 
     def _read(self, code: CodeType, scope: dict[str, Use]) -> None:
@@ -302,7 +304,12 @@ def study(function: FunctionType) -> Study:
     code, module = function.__code__, function.__globals__.get("__name__")
     known = _studies.setdefault(code, {})
     key = code.co_filename, is_own_file(code.co_filename, module)
-    return known.get(key) or known.setdefault(key, Study(code, module))
+    if key not in known:
+        positional = code.co_varnames[: code.co_argcount][::-1][: len(function.__defaults__ or ())]
+        keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+        defaulted = [*positional, *(n for n in keywords if n in (function.__kwdefaults__ or ()))]
+        known.setdefault(key, Study(code, module, defaulted=defaulted))
+    return known[key]
 
 
 def is_own_function(value: object) -> TypeGuard[FunctionType]:

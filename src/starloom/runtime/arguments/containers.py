@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from starloom.runtime.arguments.kinds import Kind, Rule
 from starloom.runtime.arguments.objects import (
     attributes,
@@ -89,6 +91,13 @@ def _referent(reference: weakref.ref[Any]) -> list[object]:
     return [value] if is_own_class(type(value)) else []
 
 
+def _weak_members(container: Any) -> list[object]:
+    """These go to a body as they are, so that it finds them there."""
+    is_mapping = not isinstance(container, weakref.WeakSet)
+    members = [*container, *(container.values() if is_mapping else ())]
+    return [each for each in members if isinstance(each, np.ndarray) or is_own_class(type(each))]
+
+
 def _mapping_behind(view: object) -> list[object]:
     return [each for each in gc.get_referents(view) if not isinstance(each, type)][:1]
 
@@ -108,3 +117,5 @@ _view: Any
 for _view in (*_VIEWS.values(), MappingProxyType):
     register(_view, Rule(Kind.CUSTOM, _mapping_behind, _view_of, is_container=True))
 register(weakref.ref, Rule(Kind.CUSTOM, _referent, lambda _, parts: weakref.ref(parts[0])))
+for _weak in (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+    register(_weak, Rule(Kind.CUSTOM, _weak_members, by_reference=True))

@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -61,6 +62,8 @@ class _Position:
 def _iterator_parts(iterator: object) -> list[object]:
     """Its position, and the arrays, generators and iterators that it takes its items from."""
     kept = gc.get_referents(iterator)
+    with suppress(ValueError):  # it is closed
+        kept += iterator.operands if isinstance(iterator, np.nditer) else ()
     kept += [item for each in kept if type(each) is tuple and len(each) < 16 for item in each]
     sources = [e for e in kept if isinstance(e, np.ndarray | Iterator) or state_of(e) is not None]
     return [_Position(iterator), *sources]

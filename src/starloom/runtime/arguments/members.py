@@ -4,28 +4,11 @@ from types import FunctionType
 from typing import Any
 
 from starloom.runtime import _core
-from starloom.runtime.arguments.code import Study, Use
+from starloom.runtime.arguments.code import Study, Use, is_own_function
 from starloom.runtime.arguments.origins import is_own_class
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
-_SELDOM_CALLED = frozenset(
-    [
-        "__annotate_func__",
-        "__del__",
-        "__delattr__",
-        "__eq__",
-        "__getstate__",
-        "__hash__",
-        "__init_subclass__",
-        "__reduce__",
-        "__reduce_ex__",
-        "__replace__",
-        "__repr__",
-        "__setattr__",
-        "__setstate__",
-        "__str__",
-    ]
-)
+_NEVER_CALLED = frozenset({"__annotate_func__", "__del__", "__init_subclass__"})
 
 
 def members(kind: type, code: Study | None, is_class: bool) -> tuple[tuple[str, bool], ...]:
@@ -37,13 +20,21 @@ def members(kind: type, code: Study | None, is_class: bool) -> tuple[tuple[str, 
     for base in reversed(kind.__mro__):
         found |= vars(base) if is_own_class(base) else {}
     if code is None:
-        names = [n for n, v in found.items() if n[:2] == "__" and isinstance(v, FunctionType)]
-        skipped = _SELDOM_CALLED.union(() if is_class else _CONSTRUCTORS)
+        names = [n for n, v in found.items() if n[:2] == "__" and _is_written_out(v)]
+        skipped = _NEVER_CALLED.union(() if is_class else _CONSTRUCTORS)
         return tuple((name, False) for name in names if name not in skipped)
     uses = [*code.uses, *code.parameters.values()]
     return tuple(
         (name, any(_changes(use.attributes.get(name), found[name]) for use in uses))
         for name in sorted(code.mentions & found.keys())
+    )
+
+
+def _is_written_out(method: object) -> bool:
+    """The methods that `dataclass` makes refer to nothing that could matter."""
+    method = getattr(method, "__wrapped__", method) if isinstance(method, FunctionType) else None
+    return is_own_function(method) and (
+        method.__name__ == "__init__" or "__create_fn__" not in method.__code__.co_qualname
     )
 
 

@@ -8,13 +8,14 @@ from types import FunctionType, ModuleType, SimpleNamespace
 import numpy as np
 
 from starloom.runtime.arguments import generators
+from starloom.runtime.arguments.code import is_own_function
 from starloom.runtime.arguments.kinds import CONSTANT, HANDLE, Kind, Rule
 from starloom.runtime.arguments.objects import copy_of, has_hidden_state, visible_parts
 from starloom.runtime.arguments.origins import is_own, is_own_class, package_of
 from starloom.runtime.arguments.registry import register, registered
 from starloom.runtime.foreign import is_foreign
 
-_PLAIN = (numbers.Number, np.number, np.bool_, np.datetime64, str, bytes, slice, range, enum.Enum)
+_PLAIN = (numbers.Number, np.number, np.bool_, np.datetime64, str, bytes, slice, range)
 # Their objects, and those of any subclass, are made to be shared.
 _SHARED = frozenset(
     [
@@ -75,12 +76,15 @@ _KEEP_TO_THEMSELVES = frozenset(
 )
 _HASHES = frozenset({"_hashlib", "_blake2", "_sha3"})
 _HAS_GC = 1 << 14
+_MEMBER_WITH_METHODS = Rule(Kind.CUSTOM, lambda _: (), by_reference=True, has_members=True)
 
 register("starloom.energy.Meter", HANDLE)
 
 
 def rule_of_type(kind: type, is_buffer: bool) -> Rule:
     package = package_of(kind.__module__)
+    if issubclass(kind, enum.Enum):
+        return _MEMBER_WITH_METHODS if _has_own_methods(kind) else CONSTANT
     is_plain = issubclass(kind, _PLAIN) and not (is_own_class(kind) and kind.__dictoffset__)
     if (rule := registered(kind)) is None and (package == "starloom" or is_plain):
         return CONSTANT
@@ -91,8 +95,8 @@ def rule_of_type(kind: type, is_buffer: bool) -> Rule:
         for module in ("containers", "arrays", "callables", "libraries"):
             import_module(f"{__package__}.{module}")
         rule = registered(kind)
-    if issubclass(kind, enum.Enum) or (issubclass(kind, tuple) and hasattr(kind, "n_fields")):
-        return CONSTANT  # the second is a record that only C can make, such as a time
+    if issubclass(kind, tuple) and hasattr(kind, "n_fields"):
+        return CONSTANT  # a record that only C can make, such as a time
     rule = rule or _rule_by_traits(kind, is_buffer)
     return rule._replace(has_members=any(map(is_own_class, kind.__mro__)))
 
@@ -134,6 +138,11 @@ def _rule_by_traits(kind: type, is_buffer: bool) -> Rule:
         has_dict=kind.__dictoffset__ != 0,
         host_only=is_library and kind is not SimpleNamespace,
     )
+
+
+def _has_own_methods(kind: type) -> bool:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return any(is_own_function(getattr(member, "fget", member)) for member in members)
 
 
 def _has_call(kind: type) -> bool:
