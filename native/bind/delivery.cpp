@@ -151,7 +151,7 @@ void Delivery::prepare_with(nb::handle replace) {
             node.kind == Kind::Array || (is_alias(node.kind) && node.kind != Kind::Local);
         if (is_data && !node.has(kPinned)) set(i, replace(nb::handle(node.object)));
         given_parts_.push_back(nullptr);
-        is_made_.push_back(is_data || node.kind < Kind::Data);
+        is_made_.push_back(is_data || node.kind < Kind::Data || node.kind == Kind::Function);
     }
     description.walk([](int) {}, [&](int node) { fill(node); });
 }
