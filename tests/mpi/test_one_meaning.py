@@ -211,8 +211,10 @@ def test_changes_come_back_exactly_and_values_keep_their_meaning(comm):
 
 @on_ranks(2)
 def test_a_change_that_cannot_come_back_is_refused_by_name(comm):
-    with pytest.raises(TypeError, match="changed a list_iterator"), runtime(comm):
+    with pytest.raises(TypeError, match="changed the list_iterator"), runtime(comm):
         change(filled(0, 0), apply(filled(0, 1), lambda _: iter([1, 2])), next)
+    with pytest.raises(TypeError, match="changed the ndarray"), runtime(comm):
+        change(filled(0, 0), apply(filled(0, 1), np.copy), lambda array: array.resize(2, 2))
 
 
 @on_ranks(2)
@@ -257,6 +259,21 @@ def test_an_out_keeps_what_its_body_leaves_and_repairs_a_failure(comm, size):
             overwrite(here, data)
             assert (read(rt, data) == 7).all()
             assert comm.rank == 0 or failed.exception()
+
+
+@on_ranks(2)
+def test_a_call_on_every_rank_uses_one_implementation(comm):
+    @sl.task(cost=1.0)
+    def mark(x: sl.InOut):
+        x += 1
+
+    @mark.on("cpu", cost=[1e-6, 9.0][comm.rank])
+    def other(x):
+        x += 2
+
+    with runtime(comm):
+        mark(plain := np.zeros(1))
+    assert plain[0] == 1
 
 
 @on_ranks(2)
@@ -306,3 +323,18 @@ def test_a_wait_that_an_acquire_holds_up_through_other_ranks_raises(comm, size):
             assert read(rt, total(other)) == 5 * size
             array += 1
         assert read(rt, plain)[0] == 4
+
+
+def test_a_simulated_cluster_places_calls_by_the_same_rule():
+    from simulated_toys import LINK, machine, simulate, step
+
+    def makespan(holder):
+        def program(rt):
+            for owner in range(2):
+                step(1, sl.Out)(data := sl.empty(1, owner=owner))
+                step(10, sl.InOut)(holder(data))
+
+        return simulate(program, machine(1, nodes=2, network=LINK)).makespan_s
+
+    assert makespan(Fields) == makespan(lambda data: Block(data, 0.5)) == 11
+    assert makespan(lambda data: Fields(data, 0.5)) >= 21  # on both nodes

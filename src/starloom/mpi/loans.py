@@ -93,8 +93,8 @@ def _is_equal(a: Any, b: Any) -> bool:
 
 def _cannot_return(holder: object) -> TypeError:
     return TypeError(
-        f"a task on another rank changed a {type(holder).__name__} in another task's result, and "
-        "that change can't be sent back. Make that result the task's first written argument."
+        f"a task on another rank changed the {type(holder).__name__} in another task's result, in "
+        "a way that can't be sent back. Make that result the task's first written argument."
     )
 
 
@@ -152,6 +152,7 @@ class Borrower:
         value = decoder.load()
         self._objects = decoder.memo.copy()  # alive, so that their ids stay theirs
         self._memory, self._arrays = decoder.memory, decoder.arrays
+        self._forms = [(array.shape, array.dtype) for array in self._arrays]
         self._before = [
             (holder, rule, _items(holder, rule), attributes(holder))
             for holder, rule in _reached(value)
@@ -164,6 +165,9 @@ class Borrower:
         self._starts = sorted(
             (byte_bounds(array)[0], n) for n, array in enumerate(self._arrays) if array.nbytes
         )
+        for array, form in zip(self._arrays, self._forms, strict=True):
+            if (array.shape, array.dtype) != form:
+                raise _cannot_return(array)
         changes = []
         for holder, rule, old_items, old in self._before:
             items, new = _items(holder, rule), attributes(holder)
