@@ -40,6 +40,27 @@ nb::object blank_function(PyObject* function, nb::handle globals) {
     return copy;
 }
 
+// Copied helpers and their globals refer to each other. Left to the collector, such a cycle would
+// keep large arrays for hundreds of calls. The caller has one reference.
+bool is_kept_only_by_itself(PyObject* names) {
+    if (Py_REFCNT(names) == 1) return false;
+    Py_ssize_t references = 1;
+    auto count = [&](PyObject* value) {
+        references += PyFunction_Check(value) && Py_REFCNT(value) == 1 &&
+                      PyFunction_GET_GLOBALS(value) == names;
+    };
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(names, &at, nullptr, &value);) {
+        count(value);
+        if (Py_REFCNT(value) > 1 || !nb::isinstance<Callable>(value)) continue;
+        const nb::handle functions = nb::inst_ptr<Callable>(value)->functions;
+        if (!functions || Py_REFCNT(functions.ptr()) > 1) continue;
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(functions.ptr()); ++i)
+            count(PyTuple_GET_ITEM(functions.ptr(), i));
+    }
+    return references == Py_REFCNT(names);
+}
+
 }  // namespace
 
 Delivery::Delivery(const Description& description, const Job* job, Reductions* reductions,
@@ -49,7 +70,13 @@ Delivery::Delivery(const Description& description, const Job* job, Reductions* r
 }
 
 Delivery::~Delivery() {
+    for (const auto& [real, names] : private_names_) Py_INCREF(names);
     for (PyObject* object : owned_) Py_DECREF(object);
+    for (size_t i = private_names_.size(); i-- > 0;) {
+        PyObject* names = private_names_[i].second;
+        if (is_kept_only_by_itself(names)) PyDict_Clear(names);
+        Py_DECREF(names);
+    }
 }
 
 PyObject* Delivery::keep(nb::object object) {
