@@ -1,4 +1,4 @@
-"""What a call reaches is freed when its task ends, and counts towards the bound on running ahead."""
+"""What a call reaches is freed when its task ends, and counts in the bound on running ahead."""
 
 import gc
 import threading
