@@ -40,9 +40,14 @@ class PendingWrites {
     void add_stray(const Node& node, Stray stray);
     bool is_stray(const Node& node, const Description& call) const {
         auto stray = strays_.find(node.owner());
+        // Reading a holder does not order the call after that holder's other readers.
+        const bool must_write = node.is_written() && node.kind != Kind::Generator;
+        auto is_missing = [&](const void* holder) {
+            const int at = call.find(holder);
+            return at < 0 || (must_write && !writes(call.nodes[at].mode));
+        };
         return stray != strays_.end() && (stray->second.may_be_written || node.is_written()) &&
-               std::ranges::any_of(stray->second.holders,
-                                   [&](const void* holder) { return call.find(holder) < 0; });
+               std::ranges::any_of(stray->second.holders, is_missing);
     }
     std::vector<const void*> holders_of(const Node& node) const {
         auto stray = strays_.find(node.owner());

@@ -125,8 +125,10 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
             }
             around.for_each_own_access(node, [&](const Group& group) {
                 if (!group.waiting.empty()) needed.insert(group.region);
-                if (may_be_written && !writes(group.mode) && group.region->last_task > job.sequence)
-                    stray.lent_until = group.region->last_task;
+                if (!may_be_written || writes(group.mode)) return;
+                const uint64_t last =
+                    node.array() ? engine.last_task_on(claimed_by(node)) : group.region->last_task;
+                if (last > job.sequence) stray.lent_until = last;
             });
             has_generator |= node.is_written();
         }

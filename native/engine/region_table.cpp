@@ -33,6 +33,16 @@ Region* RegionTable::find(const Layout& layout) {
     return entry == regions_.end() ? nullptr : &entry->second;
 }
 
+uint64_t RegionTable::last_task_on(const Layout& memory) const {
+    uint64_t last = 0;
+    for (const RegionIndex* index : {&only_read_, &written_}) {
+        index->any_overlap(memory, [&](const Region& region) {
+            return last = std::max(last, region.last_task), false;
+        });
+    }
+    return last;
+}
+
 void RegionTable::forget(const Layout& memory, const std::function<void(Region&)>& visit) {
     std::vector<Region*> found;
     if (Region* whole = find(memory); whole && whole->written) {  // it is linked to all the others

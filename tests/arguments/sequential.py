@@ -26,6 +26,9 @@ class Plain:
     def wait(self):
         pass
 
+    def run_until(self, result):
+        """Lets tasks run until this one has."""
+
     def value(self, result):
         self.wait()
         return result.result() if isinstance(result, sl.Future) else result
@@ -54,11 +57,14 @@ def _hold(started, opened, patience):
 class Backwards(Inline):
     def __init__(self, runtime, may_block):
         self.runtime, self._may_block = runtime, may_block
-        self.hold()
+        self._opened = threading.Event()
+        self.run_until(None)
 
-    def hold(self):
-        started, self._opened = threading.Event(), threading.Event()
-        self._gate = _hold(started, self._opened, 0.03 if self._may_block else 1)
+    def run_until(self, result):
+        started, earlier, self._opened = threading.Event(), self._opened, threading.Event()
+        patience = 0.03 if self._may_block else PATIENCE_S
+        self._gate = _hold.options(after=result)(started, self._opened, patience)
+        earlier.set()
         assert started.wait(PATIENCE_S)
 
     def release(self):
@@ -68,7 +74,7 @@ class Backwards(Inline):
     def wait(self):
         self.release()
         self.runtime.wait()
-        self.hold()
+        self.run_until(None)
 
 
 @contextlib.contextmanager

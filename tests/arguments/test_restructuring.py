@@ -188,3 +188,19 @@ def test_a_finished_swap_while_other_tasks_wait(run):
     run.task(swap)(a, b), run.task(store)(a, x)
     run.wait()
     return run.task(step)(x), run.task(look)(a), run.task(bump)(a), run.task(np.copy)(x)
+
+
+@sequential(may_block=True)
+def test_a_waiting_reader_of_a_stored_array_is_not_overtaken(run):
+    state, x = box(), np.arange(3) + 5
+    stored, seen = run.task(store)(state, x), run.task(look)(state)
+    run.run_until(stored)
+    run.task(lambda box, x: step(x), modes={"x": sl.InOut})(state, x)
+    return seen
+
+
+@sequential(or_refuses="box")
+def test_writing_a_stored_view_of_an_array_that_others_read(run):
+    state, x = box(), np.arange(3)
+    run.task(store, modes={"x": sl.In})(state, x[1:])
+    return run.task(np.copy)(x), run.task(bump)(state), run.task(np.copy)(x), x

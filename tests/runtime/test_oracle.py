@@ -107,7 +107,7 @@ def run_hiding_program(seed, run, steps=150):
     rng, noise = random.Random(seed), np.random.default_rng(seed)
     arrays = [np.arange(36, dtype=np.uint64).reshape(6, 6) + k for k in (0, 50)]
     boxes = [Box(random_view(rng, rng.choice(arrays))) for _ in range(4)]
-    options, results, observed = {"steps": []}, [], []
+    options, results, observed, moves = {"steps": []}, [], [], [None]
     places = hiding.ON_DEVICES + hiding.ON_CPUS
 
     def operand(places):
@@ -151,9 +151,10 @@ def run_hiding_program(seed, run, steps=150):
         lambda: reduce(source(), hide(rng, rng.choice(arrays), hiding.FOR_REDUCTIONS)): 2,
         lambda: results.append(make_box(source())): 2,
         lambda: observed.append(look(rng.choice(boxes + results[-2:]))): 3,
-        lambda: swap(*rng.sample(boxes + results[-2:], 2)): 3,
+        lambda: moves.append(swap(*rng.sample(boxes + results[-2:], 2))): 3,
         lambda: rng.choice([renew, wrap])(rng.choice(boxes + results[-2:])): 2,
-        lambda: store(rng.choice(boxes), random_view(rng, rng.choice(arrays))): 1,
+        lambda: moves.append(store(rng.choice(boxes), random_view(rng, rng.choice(arrays)))): 1,
+        lambda: run.run_until(rng.choice(moves[-3:])): 2,
         run.wait: 0.3,
     }
     for step in range(steps):
