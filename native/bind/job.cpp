@@ -256,7 +256,8 @@ void Job::keep_changes(const Delivery& delivery, Results& results, Session* sess
         const auto [is_used, is_written] = description.find(node.key()) >= 0
                                                ? session->pending_writes().other_users(node)
                                                : std::pair(true, true);
-        if (is_used && added.size()) session->note_strays(*this, node.key(), added, is_written);
+        if ((is_used || reopened) && added.size())
+            session->note_strays(*this, node.key(), added, is_written);
     }
 }
 
@@ -269,8 +270,9 @@ nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results&
     // later changes to what this task only read, unless tasks make those.
     nb::dict snapshots;
     future().snapshots = Py_NewRef(snapshots.ptr());
-    if (!future().used_by_identity) return kept;
-    if (session->note_strays(*this, &future(), nb::make_tuple(kept), future().given_for_writing))
+    if (!future().used_by_identity && !reopened) return kept;
+    if (session->note_strays(*this, &future(), nb::make_tuple(kept), future().given_for_writing) ||
+        !future().used_by_identity)
         return kept;
     for (int i = 0; i < delivery.description.size(); ++i) {
         const Node& node = delivery.description.nodes[i];

@@ -149,9 +149,11 @@ void Opener::arrive(int index, const Route& route) {
     Node& node = into_.nodes[index];
     Mode mode = route.mode;
     // Later tasks have it too, and may have run already, so this one must leave it as it is.
-    if (earlier_ && !(route.flags & kStray) && !in_earlier(index) &&
+    if (earlier_ && !(route.flags & kStray) &&
         session_->pending_writes().is_lent(node, sequence_)) {
-        return arrive(index, {Mode::In, kPinned | kWatched | kStray, route.parameter});
+        const Node* earlier = in_earlier(index);
+        if (!earlier || (writes(mode) && !writes(earlier->mode)))
+            return arrive(index, {Mode::In, kPinned | kWatched | kStray, route.parameter});
     }
     if (node.kind == Kind::Generator && purpose_ != Purpose::Order) mode = Mode::InOut;
     if (node.parameter) {

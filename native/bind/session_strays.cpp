@@ -84,6 +84,23 @@ class Surroundings {
         return found;
     }
 
+    // For the readers that are ready or running. The program's order covers those that wait.
+    void put_writers_behind_readers(const Regions& holders, const Regions& read) const {
+        std::vector<Task*> writers;
+        for_each_user(holders, [&](Task& task, bool changes) {
+            if (changes) writers.push_back(&task);
+        });
+        std::ranges::sort(writers, {}, &Task::sequence);
+        engine_.unfinished().for_each([&](Task& task) {
+            auto is_read = [&](const Group* group) { return read.contains(group->region); };
+            if (task.unmet || &task == &job_ || std::ranges::none_of(task.groups, is_read)) return;
+            auto writer = std::ranges::upper_bound(writers, task.sequence, {}, &Task::sequence);
+            if (writer == writers.end()) return;
+            std::vector<Task*> pair{&task, *writer};
+            Engine::run_in_order(pair);
+        });
+    }
+
   private:
     Engine& engine_;
     const Job& job_;
@@ -105,8 +122,16 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
     const bool is_reordered = executor_->with_engine([&](Engine& engine) {
         const Surroundings around(engine, job);
         const Region* holder = around.holder(identity);
+        // No task waits to look here, but some may wait to look where this one found the data.
+        for (int i = 1; !holder && i < found.size(); ++i) {
+            const void* anchor = anchor_of(job, found.nodes[i].key());
+            if (!anchor || !is_data(found.nodes[i]) || !around.holder(anchor)) continue;
+            strays[i] = {
+                .may_be_written = true, .known_from = engine.next_sequence(), .holders = {anchor}};
+        }
         if (!holder) return false;
         Regions needed;  // besides this holder: others that lead there too, and the job's own data
+        Regions shared;  // what this job only reads, as others do, but later tasks may write
         bool has_generator = false;
         for (int i = 1; i < found.size(); ++i) {
             const Node& node = found.nodes[i];
@@ -126,9 +151,13 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
             around.for_each_own_access(node, [&](const Group& group) {
                 if (!group.waiting.empty()) needed.insert(group.region);
                 if (!may_be_written || writes(group.mode)) return;
-                const uint64_t last =
-                    node.array() ? engine.last_task_on(claimed_by(node)) : group.region->last_task;
-                if (last > job.sequence) stray.lent_until = last;
+                const std::vector<Region*> regions =
+                    node.array() ? engine.overlapping(claimed_by(node)) : std::vector{group.region};
+                for (const Region* region : regions) {
+                    if (region->last_task > job.sequence)
+                        stray.lent_until = std::max(stray.lent_until, region->last_task);
+                    if (region->users > (region == group.region)) shared.insert(region);
+                }
             });
             has_generator |= node.is_written();
         }
@@ -138,7 +167,8 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
             for (const void* other : stray.holders) holders.insert(around.holder(other));
         }
         if (holders.size() > 1) needed.insert(holder);
-        if (!needed.empty() && around.has_blind_user(holders, needed))
+        if (!shared.empty()) around.put_writers_behind_readers(holders, shared);
+        if (!shared.empty() || (!needed.empty() && around.has_blind_user(holders, needed)))
             return engine.keep_program_order(), true;
         if (!has_generator) return false;
 

@@ -70,7 +70,7 @@ class Engine {
     bool is_in_use(const void* identity);
 
     const Region* find(const Layout& layout) { return regions_.find(layout); }
-    uint64_t last_task_on(const Layout& memory) const { return regions_.last_task_on(memory); }
+    std::vector<Region*> overlapping(const Layout& memory) { return regions_.overlapping(memory); }
     // Makes the tasks that are waiting now run one by one, for when their accesses turn out to be
     // incomplete.
     void keep_program_order();

@@ -33,14 +33,11 @@ Region* RegionTable::find(const Layout& layout) {
     return entry == regions_.end() ? nullptr : &entry->second;
 }
 
-uint64_t RegionTable::last_task_on(const Layout& memory) const {
-    uint64_t last = 0;
-    for (const RegionIndex* index : {&only_read_, &written_}) {
-        index->any_overlap(memory, [&](const Region& region) {
-            return last = std::max(last, region.last_task), false;
-        });
-    }
-    return last;
+std::vector<Region*> RegionTable::overlapping(const Layout& memory) const {
+    std::vector<Region*> found;
+    only_read_.find_overlaps(memory, found);
+    written_.find_overlaps(memory, found);
+    return found;
 }
 
 void RegionTable::forget(const Layout& memory, const std::function<void(Region&)>& visit) {
@@ -49,8 +46,7 @@ void RegionTable::forget(const Layout& memory, const std::function<void(Region&)
         found.push_back(whole);
         for (const Region::Link& link : whole->links) found.push_back(link.other);
     } else {
-        only_read_.find_overlaps(memory, found);
-        written_.find_overlaps(memory, found);
+        found = overlapping(memory);
     }
     for (Region* region : found) {
         visit(*region);

@@ -15,8 +15,7 @@ class RegionTable {
     // Adds a user to the layout's region, and links it to all that could conflict with that use.
     Region& use(const Layout& layout, bool writing);
     Region* find(const Layout& layout);
-    // The latest task on any of these bytes.
-    uint64_t last_task_on(const Layout& memory) const;
+    std::vector<Region*> overlapping(const Layout& memory) const;
     // Visits the regions in memory that is being freed, and retires those that are idle by then.
     void forget(const Layout& memory, const std::function<void(Region&)>& visit);
     size_t size() const { return regions_.size(); }

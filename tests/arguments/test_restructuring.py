@@ -204,3 +204,26 @@ def test_writing_a_stored_view_of_an_array_that_others_read(run):
     state, x = box(), np.arange(3)
     run.task(store, modes={"x": sl.In})(state, x[1:])
     return run.task(np.copy)(x), run.task(bump)(state), run.task(np.copy)(x), x
+
+
+@sequential
+def test_a_writer_of_a_stored_array_follows_its_earlier_readers(run):
+    state, x = box(), np.arange(3)
+    seen = run.task(np.copy)(x)
+    run.task(store, modes={"x": sl.In})(state, x)
+    return seen, run.task(bump)(state), x
+
+
+@pytest.mark.parametrize("returns", [True, False], ids=["returned", "stored"])
+@sequential(may_block=True)
+def test_a_futures_value_that_is_handed_on_keeps_its_waiting_readers(run, returns):
+    @run.task
+    def hand_on(made: sl.InOut, other: sl.InOut):
+        other.x = other.x if returns else made.x
+        return made if returns else None
+
+    made, other = run.task(box)(), box()
+    same, seen = hand_on(made, other), run.task(look)(made)
+    run.run_until(same)
+    run.task(bump)(same if returns else other)
+    return seen

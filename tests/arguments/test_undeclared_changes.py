@@ -122,6 +122,7 @@ def test_the_remedy_works(run, make, change):
     return seen, shown(value)
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape")
 @pytest.mark.parametrize("mode", [sl.In, sl.InOut], ids=str)
 @sequential(or_refuses="victim")
 def test_a_change_to_the_shape_of_an_array(run, mode):

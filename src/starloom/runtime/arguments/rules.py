@@ -120,7 +120,8 @@ def _rule_by_traits(kind: type, is_buffer: bool) -> Rule:
         return generators.STATEFUL
     # A library that hashes its objects by value says that they never change.
     hashes_value = kind.__hash__ is not None and kind.__hash__ is not object.__hash__
-    if is_library and hashes_value and not hasattr(kind, "__dataclass_fields__"):
+    holds_data = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "contents")
+    if is_library and hashes_value and not holds_data:
         return CONSTANT
     if is_hidden:
         if not kind.__dictoffset__ and not kind.__flags__ & _HAS_GC:
