@@ -252,6 +252,7 @@ void Job::keep_changes(const Delivery& delivery, Results& results, Session* sess
         nb::object parts = results.write_back(change, added);
         if (!session) continue;
         session->pending_writes().update(node, std::move(parts));
+        if (added.size()) session->pending_writes().note_move();
         // Tasks that find it through something else are not counted as its users.
         const auto [is_used, is_written] = description.find(node.key()) >= 0
                                                ? session->pending_writes().other_users(node)
@@ -266,6 +267,7 @@ nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results&
     const bool is_awaited = session && future().used_by_identity;
     nb::object kept = results.detach(value, is_awaited && future().given_for_writing);
     if (!session || !results.has_aliases) return kept;
+    session->pending_writes().note_move();
     // From here on, later calls see the value itself. Earlier ones must not see the program's
     // later changes to what this task only read, unless tasks make those.
     nb::dict snapshots;

@@ -36,6 +36,10 @@ class PendingWrites {
     // For a holder of a running task: whether other unfinished tasks use it, and write it.
     std::pair<bool, bool> other_users(const Node& holder) const;
 
+    // Counts the times that a body has put data into a holder, or returned some that others have.
+    uint64_t moves() const { return moves_; }
+    void note_move() { ++moves_; }
+
     bool has_strays() const { return !strays_.empty(); }
     void add_stray(const Node& node, Stray stray);
     bool is_stray(const Node& node, const Description& call) const {
@@ -72,6 +76,7 @@ class PendingWrites {
 
     std::unordered_map<const void*, Holder> holders_;
     int variables_ = 0;
+    uint64_t moves_ = 0;
     std::unordered_map<PyObject*, Stray> strays_;
     size_t weight_ = 0;  // of the strays that were added since the last sweep
 };

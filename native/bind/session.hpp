@@ -90,7 +90,7 @@ class Session final : public Host {
 
     // session_submit.cpp: the submitting side.
     // Returns the future, or null if the runtime has closed.
-    nb::object submit(const Call& call);
+    nb::object submit(const Call& call, int attempt = 0);
     void cancel(Future& future);
     void expose(Future& future);
     bool is_unsettled(nb::handle object);

@@ -76,8 +76,13 @@ class Surroundings {
             if (found) return;
             Regions covered;
             for (const Group* group : task.groups) {
-                if (needed.contains(group->region) && (writes(group->mode) || !changes))
-                    covered.insert(group->region);
+                // Updates that commute stop doing so if one of them also reads the data.
+                const bool suffices =
+                    group->mode == Mode::In
+                        ? !changes
+                        : group->mode != Mode::Reduce &&
+                              (group->mode != Mode::Commute || holders.contains(group->region));
+                if (needed.contains(group->region) && suffices) covered.insert(group->region);
             }
             found = covered.size() < needed.size();
         });

@@ -10,6 +10,7 @@ namespace starloom {
 namespace {
 
 constexpr size_t kRetirementBatch = 64;
+constexpr int kMostAttempts = 16;
 
 // A full window that does not move may be waiting for something the submitter has yet to do, so
 // it doubles after a while. The patience grows faster, lest one long task let it grow unchecked.
@@ -17,7 +18,7 @@ double window_patience_s(int stretch) { return std::max(0.1, std::ldexp(0.004, 2
 
 }  // namespace
 
-nb::object Session::submit(const Call& call) {
+nb::object Session::submit(const Call& call, int attempt) {
     Executor& executor = usable_executor();
     nb::object keep_alive = nb::borrow(self_);
     if (closer_ != std::thread::id() && closer_ != std::this_thread::get_id() &&
@@ -30,6 +31,7 @@ nb::object Session::submit(const Call& call) {
     nb::object future_object = new_future();
     job->begin(call);
     Description& description = job->description;
+    const uint64_t moves = pending_writes_.moves();
     Opener opener(description, this, Opener::Purpose::Call);
     open_call(opener, *job, call, !pending_writes_.has_variables());
     if (opener.met_stray()) {
@@ -75,6 +77,11 @@ nb::object Session::submit(const Call& call) {
     std::vector<UndeclaredWrite> undeclared;
     if (recorder_ && !description.is_flat) undeclared = undeclared_writes(description);
     if (closed_) return {};
+    // A body that handed data on meanwhile could not know of this call.
+    if (moves != pending_writes_.moves()) {
+        if (attempt >= kMostAttempts && may_block_submitter()) wait_for_strays();
+        return submit(call, attempt + 1);
+    }
     opener.commit();
     if (closed_) return {};
 

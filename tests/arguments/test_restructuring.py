@@ -227,3 +227,29 @@ def test_a_futures_value_that_is_handed_on_keeps_its_waiting_readers(run, return
     run.run_until(same)
     run.task(bump)(same if returns else other)
     return seen
+
+
+@sequential(may_block=True)
+def test_an_array_that_is_stored_while_a_call_is_being_opened(run):
+    class Slow:
+        pass
+
+    state, x = box(), np.arange(3) + 5
+    unfinished = [run.task(store)(state, x)]
+    sl.register_type(Slow, lambda _: [run.run_until(unfinished.pop()) for _ in unfinished][:0])
+    seen = run.task(lambda box, slow: look(box))(state, Slow())
+    run.task(step)(x)
+    return seen
+
+
+@pytest.mark.parametrize("mode", [sl.Commute, sl.Reduce], ids=str)
+@sequential
+def test_updates_that_come_to_read_their_target(run, mode):
+    def add(box, total, k):
+        total += k * box.x[0] + k + 1
+
+    state, x = box(), np.arange(3) + 5
+    run.task(store)(state, x)
+    for k in range(3):
+        run.task(add, modes={"total": mode})(state, x, k)
+    return x
