@@ -10,8 +10,12 @@
 namespace starloom {
 namespace {
 
+// Among a copied function's globals: the real ones, and pairs of a copied cell and the real one.
+Name real_globals("__real_globals__"), real_cells("__real_cells__");
+
 // What imports, warnings and tracebacks look for among a function's globals.
 void copy_module_names(PyObject* from, PyObject* to) {
+    if (PyDict_SetItem(to, real_globals.get(), from) < 0) throw nb::python_error();
     static Name names[] = {"__name__",   "__builtins__", "__package__",        "__spec__",
                            "__loader__", "__file__",     "__warningregistry__"};
     for (Name& name : names) {
@@ -62,6 +66,24 @@ bool is_kept_only_by_itself(PyObject* names) {
 }
 
 }  // namespace
+
+nb::object with_real_variables(PyObject* function) {
+    PyObject* names = PyFunction_GET_GLOBALS(function);
+    const nb::object real = nb::borrow(PyDict_GetItem(names, real_globals.get()));
+    if (!real) return {};
+    nb::object made = blank_function(function, real);
+    const nb::object pairs = nb::borrow(PyDict_GetItem(names, real_cells.get()));
+    PyObject* cells = PyFunction_GET_CLOSURE(function);
+    if (!pairs || !cells) return made;
+    const nb::object closure = copy_tuple(cells);
+    for (nb::handle pair : pairs) {
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(cells); ++i) {
+            if (pair[0].ptr() == PyTuple_GET_ITEM(cells, i)) replace_item(closure, i, pair[1]);
+        }
+    }
+    if (PyFunction_SetClosure(made.ptr(), closure.ptr()) < 0) throw nb::python_error();
+    return made;
+}
 
 Delivery::Delivery(const Description& description, const Job* job, Reductions* reductions,
                    const Devices* devices)
@@ -305,7 +327,13 @@ void Delivery::fill_function(int index) {
         const nb::object closure = copy_tuple(cells);
         for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(cells); ++i) {
             const int variable = description.find(PyTuple_GET_ITEM(cells, i));
-            if (variable >= 0) replace_item(closure, i, given(variable));
+            if (variable < 0 || !given_[variable]) continue;
+            replace_item(closure, i, given(variable));
+            const nb::handle pairs =
+                PyDict_SetDefault(PyFunction_GET_GLOBALS(copy), real_cells.get(), nb::list().ptr());
+            if (!pairs) throw nb::python_error();
+            nb::borrow<nb::list>(pairs).append(nb::make_tuple(
+                nb::handle(given(variable)), nb::handle(PyTuple_GET_ITEM(cells, i))));
         }
         if (PyFunction_SetClosure(copy, closure.ptr()) < 0) throw nb::python_error();
     }

@@ -103,4 +103,8 @@ class Delivery {
     bool copies_written_ = false;
 };
 
+// For a function that a body made, and that shares the body's copies of variables: one that has the
+// program's own. Null for any other.
+nb::object with_real_variables(PyObject* function);
+
 }  // namespace starloom

@@ -174,6 +174,28 @@ bool late_holders_changed(const Description& description) {
     });
 }
 
+void clone_set(nb::handle target, nb::handle source) {
+    if (!PySet_Check(target.ptr()) || !PySet_Check(source.ptr())) throw nb::type_error();
+    auto* to = reinterpret_cast<PySetObject*>(target.ptr());
+    auto* from = reinterpret_cast<PySetObject*>(source.ptr());
+    if (to->fill || to->table != to->smalltable) throw nb::value_error("the set is not new");
+#ifdef Py_GIL_DISABLED
+    nb::ft_object_guard guard(source);
+#endif
+    const Py_ssize_t size = from->mask + 1;
+    setentry* table = size == PySet_MINSIZE ? to->smalltable : PyMem_New(setentry, size);
+    if (!table) throw std::bad_alloc();
+    for (Py_ssize_t i = 0; i < size; ++i) {
+        table[i] = from->table[i];
+        if (table[i].hash != -1) Py_XINCREF(table[i].key);  // -1 marks a removed member
+    }
+    to->table = table;
+    to->mask = from->mask;
+    to->fill = from->fill;
+    to->used = from->used;
+    to->finger = from->finger;
+}
+
 nb::object copy_tuple(nb::handle tuple) {
     const Py_ssize_t size = PyTuple_GET_SIZE(tuple.ptr());
     nb::object copy = checked(PyTuple_New(size));

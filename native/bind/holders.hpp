@@ -27,6 +27,8 @@ bool same_parts(nb::handle first, nb::handle second);
 // Whether a holder that unfinished tasks were writing no longer has the parts that it was opened
 // with.
 bool late_holders_changed(const Description& description);
+// Fills an empty set so that it lists its members in the source's order, which no method does.
+void clone_set(nb::handle target, nb::handle source);
 // A new tuple, whose items may still be replaced.
 nb::object copy_tuple(nb::handle tuple);
 void replace_item(nb::handle tuple, Py_ssize_t i, nb::handle item);

@@ -265,7 +265,7 @@ void Job::keep_changes(const Delivery& delivery, Results& results, Session* sess
 nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results& results,
                             Session* session) {
     const bool is_awaited = session && future().used_by_identity;
-    nb::object kept = results.detach(value, is_awaited && future().given_for_writing);
+    nb::object kept = results.detach(value, is_awaited, is_awaited && future().given_for_writing);
     if (!session || !results.has_aliases) return kept;
     session->pending_writes().note_move();
     // From here on, later calls see the value itself. Earlier ones must not see the program's

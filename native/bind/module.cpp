@@ -279,6 +279,7 @@ NB_MODULE(_core, module) {
                 .release()
                 .ptr();
     module.attr("UNSET") = nb::handle(unset);
+    module.def("clone_set", clone_set);
     bind_rules(module);
     bind_inspection(module);
     bind_survey(module);

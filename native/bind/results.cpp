@@ -95,7 +95,7 @@ nb::object Results::bring_home(nb::handle object) {
     return on_host;
 }
 
-nb::object Results::detach(nb::handle result, bool keeps_copies) {
+nb::object Results::detach(nb::handle result, bool is_awaited, bool keeps_copies) {
     const Description& call = delivery_.description;
     if (call.is_flat && PyArray_CheckExact(result.ptr()) &&
         !PyDataType_REFCHK(PyArray_DESCR(as_array(result))))
@@ -116,6 +116,7 @@ nb::object Results::detach(nb::handle result, bool keeps_copies) {
                        (stored_ && stored_->contains(node.owner()));
     }
     return rewrite(found, [&](const Node& node) -> nb::object {
+        if (node.kind == Kind::Function && !is_awaited) return with_real_variables(node.object);
         if (node.kind == Kind::Text) bytes += text_bytes(node.object);
         if (node.kind == Kind::Foreign) return bring_home(node.object);
         if (node.kind == Kind::Array) {

@@ -30,7 +30,8 @@ class Results {
 
     // Makes a result new data: it copies any array that shares memory with the call's, or is on a
     // device. A holder or captured array of the call comes back as itself, unless `keeps_copies`.
-    nb::object detach(nb::handle result, bool keeps_copies);
+    // A function keeps the body's copies of variables only if tasks are waiting for it.
+    nb::object detach(nb::handle result, bool is_awaited, bool keeps_copies);
     // Puts a change into the program's holder. Returns its parts, and adds the new ones to `added`.
     nb::object write_back(const Delivery::Change& change, nb::list added);
 

@@ -221,7 +221,6 @@ def test_views_of_a_dict(run, make):
     )
 
 
-@pytest.mark.xfail(strict=True, reason="the copy of a set lists its members in another order")
 @sequential
 def test_a_set_keeps_its_order(run):
     numbers = set(range(0, 2000, 7))

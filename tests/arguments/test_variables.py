@@ -322,7 +322,6 @@ def test_a_global_of_a_method_may_overlap_a_written_argument(run):
     return TABLE
 
 
-@pytest.mark.xfail(strict=True, reason="it keeps the body's copy of the globals")
 @sequential
 def test_a_returned_closure_sees_the_programs_globals(run):
     global SCALE

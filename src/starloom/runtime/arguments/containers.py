@@ -1,6 +1,7 @@
 """Sets, deques, views of dicts, and subclasses of the built-in containers."""
 
 import gc
+import operator
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from starloom.runtime import _core
 from starloom.runtime.arguments.kinds import Kind, Rule
 from starloom.runtime.arguments.objects import (
     attributes,
@@ -54,6 +56,8 @@ def _mutable(base: Any) -> Rule:
         made = base.__new__(type(original))
         if base is deque:
             deque.__init__(made, (), original.maxlen)
+        elif base is set:
+            _core.clone_set(made, original)
         elif base is defaultdict:
             made.default_factory = original.default_factory
         return made
@@ -61,6 +65,8 @@ def _mutable(base: Any) -> Rule:
     def assign(target: Any, parts: Sequence[Any]) -> None:
         items, named = _split(parts)
         set_attributes(target, named)
+        if base is set and _are_same(target, items):
+            return  # and it keeps the original's order
         base.clear(target)
         if issubclass(base, dict):
             for key, value in zip(items[::2], items[1::2], strict=True):
@@ -77,6 +83,10 @@ def _mutable(base: Any) -> Rule:
         is_container=True,
         is_unchanged=_set_is_unchanged if base is set else None,
     )
+
+
+def _are_same(members: set[Any], items: Sequence[Any]) -> bool:
+    return len(members) == len(items) and all(map(operator.is_, set.__iter__(members), items))
 
 
 def _set_is_unchanged(copy: set[Any], parts: Sequence[Any]) -> bool:
