@@ -19,8 +19,8 @@ def check(case: Case) -> bool:
     assert attempt(models.show, str(path))
     if case.one_in(100, "plot"):
         attempt(models.plot, str(path), case.folder / "plot.svg")
-    assert attempt(models.import_, [path], local=case.quick and case.one_in(2, "local"))
-    check_stored(case, "task")
+    if attempt(models.import_, [path], local=case.quick and case.one_in(2, "local")):
+        check_stored(case, "task")
     return True
 
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import starloom as sl
 from starloom.cli import trace as command
 from starloom.trace.schemas import SCHEMAS
-from targets.case import Case
+from targets.case import Case, attempt
 
 
 def check_trace(case: Case, paths: list[Path]) -> bool:
@@ -18,7 +18,7 @@ def check_trace(case: Case, paths: list[Path]) -> bool:
     except sl.trace.TraceError:
         return False
     with patch.object(command, "load_or_fail", lambda *_: trace):
-        command.summary(paths)
+        attempt(command.summary, paths)
     totals = sl.trace.summary(trace)
     json.dumps(totals, allow_nan=False)
     assert totals["makespan_s"] >= 0

@@ -38,7 +38,7 @@ def warn_if_bound(workers: int | None) -> None:
             f"the launcher has bound this rank to {own} of {cores} cores, so it can't use "
             f"the others. With `{remedy.format(share=share)}` it would have {share}.",
             RuntimeWarning,
-            stacklevel=6,
+            stacklevel=7,  # the line that opens the runtime
         )
 
 
