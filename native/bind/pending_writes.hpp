@@ -7,7 +7,7 @@
 
 #include <unordered_map>
 
-#include "bind/description.hpp"
+#include "bind/overlaps.hpp"
 
 namespace starloom {
 
@@ -19,6 +19,7 @@ class PendingWrites {
         uint64_t lent_until = 0;           // tasks before this one may only read it
         uint64_t known_from = 0;           // the first task that was opened with it in place
         std::vector<const void*> holders;  // a call that has all of these is ordered by them
+        Directory::Id memory = 0;
     };
 
     // Null unless an unfinished task writes it.
@@ -42,20 +43,11 @@ class PendingWrites {
 
     bool has_strays() const { return !strays_.empty(); }
     void add_stray(const Node& node, Stray stray);
-    bool is_stray(const Node& node, const Description& call) const {
-        auto stray = strays_.find(node.owner());
-        // Reading a holder does not order the call after that holder's other readers.
-        const bool must_write = node.is_written() && node.kind != Kind::Generator;
-        auto is_missing = [&](const void* holder) {
-            const int at = call.find(holder);
-            return at < 0 || (must_write && !writes(call.nodes[at].mode));
-        };
-        return stray != strays_.end() && (stray->second.may_be_written || node.is_written()) &&
-               std::ranges::any_of(stray->second.holders, is_missing);
-    }
-    std::vector<const void*> holders_of(const Node& node) const {
-        auto stray = strays_.find(node.owner());
-        return stray == strays_.end() ? std::vector<const void*>() : stray->second.holders;
+    bool is_stray(const Node& node, const Description& call);
+    std::vector<const void*> holders_of(const Node& node);
+    template <class Test>
+    void forget_holders(const Node& node, Test&& is_unused) {
+        for (Stray* stray : strays_at(node)) std::erase_if(stray->holders, is_unused);
     }
     bool is_lent(const Node& node, uint64_t sequence) const {
         auto stray = strays_.empty() ? strays_.end() : strays_.find(node.object);
@@ -71,6 +63,8 @@ class PendingWrites {
         int users = 0;
     };
 
+    // An array is found by its bytes, since a buffer leads to them by way of no other array.
+    std::vector<Stray*> strays_at(const Node& node);
     template <class Test>
     void drop_strays(Test&& test);
 
@@ -78,6 +72,8 @@ class PendingWrites {
     int variables_ = 0;
     uint64_t moves_ = 0;
     std::unordered_map<PyObject*, Stray> strays_;
+    Directory memory_;  // of the strays that are arrays
+    std::unordered_map<Directory::Id, Stray*> by_memory_;
     size_t weight_ = 0;  // of the strays that were added since the last sweep
 };
 

@@ -134,6 +134,12 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
             strays[i] = {
                 .may_be_written = true, .known_from = engine.next_sequence(), .holders = {anchor}};
         }
+        for (const Node& node : found.nodes) {
+            pending_writes_.forget_holders(node, [&](const void* other) {
+                const Region* region = other ? engine.find(Layout::identity(other)) : nullptr;
+                return other && !(region && region->users);
+            });
+        }
         if (!holder) return false;
         Regions needed;  // besides this holder: others that lead there too, and the job's own data
         Regions shared;  // what this job only reads, as others do, but later tasks may write
@@ -195,6 +201,7 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
     for (int i = 0; i < found.size(); ++i) {
         if (strays[i].known_from) pending_writes_.add_stray(found.nodes[i], std::move(strays[i]));
     }
+    pending_writes_.note_move();  // a call that is being opened may have looked for them too early
     return is_reordered;
 }
 

@@ -1,25 +1,15 @@
 """What a call reaches is freed when its task ends, and counts in the bound on running ahead."""
 
 import gc
-import threading
-import time
 import weakref
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
-import scipy.sparse
-from support import PATIENCE_S, Gate, eventually
+from support import eventually, run_python
 
 import starloom as sl
 
 TABLE = None
-LARGE = 4 << 20
-
-
-@dataclass
-class Box:
-    content: object
 
 
 def first():
@@ -52,35 +42,39 @@ def test_a_function_that_leaves_its_task_keeps_its_globals(rt):
     assert [function() for function in kept] == [1, 2]
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: bytes(LARGE),
-        lambda: bytearray(LARGE),
-        lambda: Box({"inner": Box(np.empty(LARGE, np.uint8))}),
-        lambda: Box(np.empty(LARGE, np.uint8)[1:]),
-        lambda: np.ma.array(np.empty(LARGE, np.uint8)),
-        lambda: [0.5] * (LARGE // 32),
-        lambda: scipy.sparse.eye_array(LARGE // 16, format="csr"),
-    ],
-    ids=["bytes", "bytearray", "objects", "view", "masked", "numbers", "sparse"],
-)
-def test_what_only_pending_tasks_keep_holds_the_program_back(rt, make):
-    pause = sl.task(lambda value: time.sleep(0.004))
-    futures, most_pending = [], 0
-    for _ in range(90):
-        futures.append(pause(make()))
-        most_pending = max(most_pending, sum(not future.done() for future in futures))
-    assert most_pending < 40
+# These run apart, since they leave the heap in a state that tests of the allocator would notice.
+def test_what_only_pending_tasks_keep_holds_the_program_back():
+    run_python("""
+        import scipy.sparse
+        from types import SimpleNamespace as Box
+
+        LARGE = 4 << 20
+        pause = sl.task(lambda value: time.sleep(0.004))
+        for name, make in {
+            "bytes": lambda: bytes(LARGE),
+            "bytearray": lambda: bytearray(LARGE),
+            "objects": lambda: Box(x={"inner": Box(x=np.empty(LARGE, np.uint8))}),
+            "view": lambda: Box(x=np.empty(LARGE, np.uint8)[1:]),
+            "masked": lambda: np.ma.array(np.empty(LARGE, np.uint8)),
+            "numbers": lambda: [0.5] * (LARGE // 32),
+            "sparse": lambda: scipy.sparse.eye_array(LARGE // 16, format="csr"),
+        }.items():
+            futures = []
+            with sl.Runtime(2, 0, 0):
+                for _ in range(90):
+                    futures.append(pause(make()))
+                    assert sum(not future.done() for future in futures) < 40, name
+    """)
 
 
-def test_what_the_program_keeps_does_not(rt):
-    boxes = [Box([np.empty(LARGE, np.uint8)]) for _ in range(200)]
-    read = sl.task(lambda box, token: None)
-    token = threading.Lock()
-    with Gate(token):
-        start = time.monotonic()
-        futures = [read(box, token) for box in boxes]
-        # Being held back until the bound had widened enough would take over 20 s.
-        assert time.monotonic() - start < PATIENCE_S / 2
-        assert not any(future.done() for future in futures)
+def test_what_the_program_keeps_does_not():
+    run_python("""
+        from types import SimpleNamespace as Box
+
+        boxes = [Box(x=[np.empty(4 << 20, np.uint8)]) for _ in range(200)]
+        read, token = sl.task(lambda box, token: None), threading.Lock()
+        # Being held back until the bound had widened enough would outlast the gate.
+        with sl.Runtime(2, 0, 0), Gate(token):
+            futures = [read(box, token) for box in boxes]
+            assert not any(future.done() for future in futures)
+    """)

@@ -253,3 +253,23 @@ def test_updates_that_come_to_read_their_target(run, mode):
     for k in range(3):
         run.task(add, modes={"total": mode})(state, x, k)
     return x
+
+
+@sequential(may_block=True)
+def test_a_stored_array_is_known_through_a_buffer(run):
+    state, x = box(), np.arange(3) + 5
+    stored, _ = run.task(store)(state, x), run.task(bump)(state)
+    run.run_until(stored)
+    return run.task(bytes)(memoryview(x))
+
+
+@sequential(may_block=True)
+def test_updates_stop_commuting_if_one_reads_a_stored_array(run):
+    def add(box: sl.Commute, seen):
+        box.x += 1
+        return seen.tolist()
+
+    state, x = box(), np.arange(3) + 5
+    stored, _ = run.task(store)(state, x), run.task(add)(state, np.zeros(1))
+    run.run_until(stored)
+    return run.task(add)(state, x)
