@@ -11,6 +11,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(warnings -Wall -Wextra $<$<BOOL:${STARLOOM_WERROR}>:-Werror>)
 find_package(Threads REQUIRED)
 
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_compile_options(-fno-plt)  # calls into Python are a fair share of a task's cost
+endif()
+
 # Compiles a target's sources as one, which halves the build and lets calls between them be inlined.
 # module.cpp stays apart, since it alone defines NumPy's table of functions.
 function(compile_as_one target)

@@ -1,7 +1,7 @@
 // Captures the submitter's context variables for its tasks.
 #pragma once
 
-#include "bind/python.hpp"
+#include "bind/references.hpp"
 
 namespace starloom {
 
@@ -10,16 +10,35 @@ namespace starloom {
 class Contexts {
   public:
     nb::object snapshot() {
-        nb::object current = checked(PyContext_CopyCurrent());
-        if (latest_ && variables_of(current) == variables_of(latest_)) return latest_;
-        latest_ = current;  // dropping the old one may let another thread replace this one
-        return current;
+        PyObject* current = PyThreadState_Get()->context;
+        if (current && is_latest(current)) return latest_;
+        const nb::object copy = checked(PyContext_CopyCurrent());
+        if (is_latest(copy)) return latest_;
+        latest_ = copy;  // dropping the old one may let another thread replace this one
+        return copy;
     }
 
-    void clear() { drop(latest_); }
+    // For one body to run in.
+    nb::object copy_of(nb::handle snapshot) {
+        if (spare_ && variables_of(spare_) == variables_of(snapshot)) return std::move(spare_);
+        return checked(PyContext_Copy(snapshot.ptr()));
+    }
+    // A copy that its body has neither changed nor kept serves the next one too.
+    void recycle(nb::object copy) {
+        if (has_one_reference(copy.ptr()) && is_latest(copy)) std::swap(spare_, copy);
+    }
+
+    void clear() {
+        drop(latest_);
+        drop(spare_);
+    }
 
   private:
-    // A context that was never entered refers to one object: its immutable map of variables.
+    bool is_latest(nb::handle context) const {
+        return latest_ && variables_of(context) == variables_of(latest_);
+    }
+
+    // The last object that a context refers to is its immutable map of variables.
     static PyObject* variables_of(nb::handle context) {
         PyObject* found = nullptr;
         auto remember = [](PyObject* referent, void* into) {
@@ -31,6 +50,7 @@ class Contexts {
     }
 
     nb::object latest_;
+    nb::object spare_;
 };
 
 }  // namespace starloom

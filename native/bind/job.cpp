@@ -1,5 +1,6 @@
 #include "bind/job.hpp"
 
+#include "bind/call_site.hpp"
 #include "bind/captures.hpp"
 #include "bind/claims.hpp"
 #include "bind/holders.hpp"
@@ -89,10 +90,7 @@ void Job::begin(const Call& call) {
     plan = &call.plan;
     on_result = nb::borrow(call.routing.on_result);
     on_one_rank = call.routing.on_one_rank;
-    if (PyFrameObject* frame = PyEval_GetFrame()) {
-        code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-        instruction = PyFrame_GetLasti(frame);
-    }
+    read_call_site(code, instruction);
 }
 
 void Job::reopen(Session* session) {
@@ -183,7 +181,7 @@ nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& 
     Results results(delivery);
     nb::object value;
     try {
-        value = call_body(delivery, kind);
+        value = call_body(delivery, kind, session);
     } catch (nb::python_error& error) {
         // What it changed before it raised stays changed, as in any function.
         if (!is_flat) exception_from([&] { keep_changes(delivery, results, session); });
@@ -209,7 +207,7 @@ nb::handle Job::function(const Delivery& delivery, int kind) const {
                     : delivery.root(plan->parameters.size() + index);
 }
 
-nb::object Job::call_body(const Delivery& delivery, int kind) {
+nb::object Job::call_body(const Delivery& delivery, int kind, Session* session) {
     SmallVector<PyObject*, 8> values;
     for (size_t i = 0; i < plan->parameters.size(); ++i) values.push_back(delivery.root(i));
 
@@ -232,7 +230,7 @@ nb::object Job::call_body(const Delivery& delivery, int kind) {
                                      survey(delivery.description, &delivery));
     }
 
-    nb::object own_context = context ? checked(PyContext_Copy(context.ptr())) : nb::object();
+    nb::object own_context = context ? session->contexts().copy_of(context) : nb::object();
     if (context && PyContext_Enter(own_context.ptr()) < 0) throw nb::python_error();
     PyObject* returned = [&] {
         Unlocked parallel;
@@ -242,7 +240,9 @@ nb::object Job::call_body(const Delivery& delivery, int kind) {
             [&] { return PyObject_CallObject(body->interceptor.ptr(), intercepted.ptr()); });
     }();
     if (context) PyContext_Exit(own_context.ptr());
-    return checked(returned);
+    nb::object value = checked(returned);
+    if (context) session->contexts().recycle(std::move(own_context));
+    return value;
 }
 
 void Job::keep_changes(const Delivery& delivery, Results& results, Session* session) {

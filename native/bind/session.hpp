@@ -114,6 +114,7 @@ class Session final : public Host {
     void tidy() override;
     bool wants_tidying() const override;
     void retire_finished();
+    Contexts& contexts() { return contexts_; }
 
     // session_launch.cpp: accelerators.
     // A token is what the device worker's `end` was given, and `error` an exception or None.

@@ -100,6 +100,9 @@ nb::object Session::submit(const Call& call, int attempt) {
     job->future_object = future_object;
     buffers_.add(*job);
     if (!description.is_flat && !simulator_) pending_writes_.add(description);
+    // Large copies of lists are dropped at once, so that the next ones reuse their memory.
+    const size_t retirement_batch =
+        description.plain_bytes < MemoryAllowance::kSmallestCounted ? kRetirementBatch : 1;
     const bool needs_gil = job->interpreted && job->places == place_bit(kHost);
     const uint64_t pending = executor.submit(*job, claims.accesses(), {after.begin(), after.end()},
                                              nullptr, claims.producers());
@@ -109,7 +112,7 @@ nb::object Session::submit(const Call& call, int attempt) {
     if (must_wait) future.wait();
 
     if (pending <= window_ / 2) window_stretch_ = 0;
-    if (executor.unretired_count() >= kRetirementBatch) retire_finished();
+    if (executor.unretired_count() >= retirement_batch) retire_finished();
     if ((pending >> window_stretch_) > window_ || buffers_.due_for_check()) {
         make_room();
     } else if (needs_gil && gil_sharing_.is_workers_turn(executor, pending)) {
