@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 import starloom as sl
-from starloom.runtime._core import use_strips
+from starloom._core import use_strips
 
 Matrix = NDArray[np.float64]
 STARPU_TILES = (512, 256, 1024, 128, 64)

@@ -6,7 +6,7 @@ import pytest
 from outside import GIL_IS_OFF, TURN_THE_GIL_ON
 
 import starloom as sl
-from starloom.runtime.shelf import shelf
+from starloom import keep_alive
 
 # A background job inherits an ignored Ctrl-C, and would pass that on to the tests' children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -23,10 +23,10 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _empty_shelf():
+def _empty_keep_alive_cache():
     """Otherwise a resting runtime's threads would end in the middle of a later test."""
     yield
-    shelf.clear()
+    keep_alive.cache.clear()
 
 
 @pytest.fixture(autouse=GIL_IS_OFF)

@@ -3,7 +3,7 @@
 import zlib
 
 from starloom.cli.simulate import simulate
-from starloom.runtime import SCHEDULERS
+from starloom.runtime.options import SCHEDULERS
 from targets.case import Case, attempt
 from targets.recording import encode, replayable
 

@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "bind/hashing.hpp"
 #include "mpi/survey.hpp"
+#include "python/hashing.hpp"
 
 namespace starloom::mpi {
 

@@ -8,7 +8,7 @@
 #include <list>
 #include <vector>
 
-#include "bind/python.hpp"
+#include "python/python.hpp"
 
 namespace starloom::mpi {
 

@@ -7,8 +7,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "bind/overlaps.hpp"
 #include "mpi/survey.hpp"
+#include "python/overlaps.hpp"
 
 namespace starloom::mpi {
 

@@ -1,7 +1,7 @@
 #include "mpi/plain_data.hpp"
 
-#include "bind/overlaps.hpp"
 #include "mpi/uses.hpp"
+#include "python/overlaps.hpp"
 
 namespace starloom::mpi {
 namespace {

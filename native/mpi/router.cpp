@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "bind/callable.hpp"
+#include "python/callable.hpp"
 
 namespace starloom::mpi {
 namespace {
@@ -23,11 +23,10 @@ nb::object on_first_cpu_body(nb::handle object, const Description& description) 
         std::ranges::any_of(description.nodes,
                             [](const Node& node) { return node.kind == Kind::Foreign; }))
         return nb::borrow(object);
-    nb::object copy = object.attr("_task").attr("_pinned")(body.first_of_kind[kCpuKind], kHost);
+    nb::object copy = copy_call_options({nb::inst_ptr<Callable>(object), object});
     Callable& pinned = *nb::inst_ptr<Callable>(copy);
-    pinned.priority = callable.priority;
-    pinned.after = callable.after;
-    pinned.functions = callable.functions;
+    pinned.pinned_implementation = body.first_of_kind[kCpuKind];
+    pinned.allowed_places = place_bit(kHost);
     return copy;
 }
 
@@ -133,12 +132,8 @@ nb::object Router::with_stand_ins_after(nb::handle object) const {
     nb::list after;
     for (nb::handle future : callable.after)
         after.append(stand_ins_.attr("get")(id_of(future), future));
-    nb::object copy = object.attr("_task").attr("_with_options")(
-        callable.priority, nb::tuple(after), callable.allowed_kinds);
-    Callable& changed = *nb::inst_ptr<Callable>(copy);
-    changed.functions = callable.functions;
-    changed.pinned_implementation = callable.pinned_implementation;
-    changed.allowed_places = callable.allowed_places;
+    nb::object copy = copy_call_options({nb::inst_ptr<Callable>(object), object});
+    nb::inst_ptr<Callable>(copy)->after = nb::tuple(after);
     return copy;
 }
 

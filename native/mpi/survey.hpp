@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "bind/inspection.hpp"
+#include "python/inspection.hpp"
 
 namespace starloom::mpi {
 

@@ -1,9 +1,9 @@
 // The owned data and futures in the description of a call, and so where the call runs.
 #pragma once
 
-#include "bind/future.hpp"
-#include "bind/placement.hpp"
 #include "mpi/directory.hpp"
+#include "python/future.hpp"
+#include "python/placement.hpp"
 
 namespace starloom::mpi {
 

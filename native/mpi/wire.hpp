@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "bind/python.hpp"
+#include "python/python.hpp"
 
 namespace starloom::mpi {
 

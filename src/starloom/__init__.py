@@ -3,36 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from starloom.runtime import (
+from starloom._core import Future
+from starloom.api.runtime import Runtime
+from starloom.data.arguments.registry import register_type
+from starloom.data.arguments.wrappers import opaque
+from starloom.data.modes import Commute, In, InOut, Out, Reduce, reduction
+from starloom.data.owned import Data, empty
+from starloom.errors import (
     AccessError,
     CheckError,
-    Commute,
-    Data,
     DataLostError,
     DeadlockError,
     DependencyError,
     DeviceError,
-    Future,
-    In,
-    InOut,
-    NativeArray,
-    Out,
-    Policy,
-    ReadyTask,
-    Reduce,
-    Runtime,
-    Stats,
-    Task,
-    Worker,
-    empty,
-    get_include,
-    native,
-    opaque,
-    reduction,
-    region,
-    register_type,
-    task,
 )
+from starloom.runtime.policy import Policy, ReadyTask, Worker
+from starloom.runtime.stats import Stats
+from starloom.tasks.native_body import NativeArray, get_include, native
+from starloom.tasks.task import Task, task
+from starloom.tracing.regions import region
 
 __version__ = "0.1.0"
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from device_tasks import runtime_with
-from offload import test_device_oracle
+from memory import test_device_oracle
 from runtime import test_oracle
 from support import (
     ROOT,

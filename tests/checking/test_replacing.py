@@ -5,7 +5,7 @@ import types
 import numpy as np
 
 import starloom as sl
-from starloom.runtime import _core
+from starloom import _core
 
 
 def test_the_copy_has_the_same_shape_and_the_original_stays():

@@ -15,8 +15,8 @@ from device_tasks import bump, counting, on_device, runtime_with
 from support import fill, random_view, total
 
 import starloom as sl
-from starloom.runtime.checking.byte_sets import address_of, bytes_of
-from starloom.runtime.checking.company import _may_touch_data
+from starloom.checking.byte_sets import address_of, bytes_of
+from starloom.checking.company import _may_touch_data
 
 TABLE = np.zeros(4)
 UNDECLARED = "undeclared write"
@@ -319,4 +319,4 @@ def test_without_the_option_nothing_is_found():
     with sl.Runtime(1, 0, 0) as rt:
         sl.task(helper)().result()
         fill(np.zeros(1), 1)
-        assert rt._session.router is None
+        assert rt._run.session.router is None

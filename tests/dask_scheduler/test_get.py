@@ -380,15 +380,15 @@ def test_functions_under_one_name_are_modelled_apart_and_never_stored():
     graph = {("f", 0): (abs, 1), ("f", 1): (lambda: 1,), ("f", 2): (abs, 2)}
     with sl.Runtime(2, 0, 0) as rt:
         get(graph, list(graph))
-    keys = {entry.key for entry in rt._parts.costs.entries.values()}
+    keys = {entry.key for entry in rt._run.costs.entries.values()}
     assert [key.task for key in keys] == ["f", "f"]
-    assert all(not rt._parts.costs.store.load(key).entries for key in keys)
+    assert all(not rt._run.costs.store.load(key).entries for key in keys)
 
 
 def test_endless_names_make_few_tasks(rt):
     graph = {f"name{i}x": (abs, i) for i in range(600)}
     assert get(graph, list(graph)) == tuple(range(600))
-    assert len(rt._parts.costs.entries) <= 257
+    assert len(rt._run.costs.entries) <= 257
 
 
 @pytest.mark.thorough

@@ -7,7 +7,7 @@ import pytest
 from numpy._core.multiarray import get_handler_name
 from outside import module
 
-from starloom.runtime.shelf import shelf
+from starloom import keep_alive
 
 get = module("starloom.dask").get
 recycler = module("starloom.dask._recycler")
@@ -111,7 +111,7 @@ def test_the_next_graph_gets_the_spares_and_the_system_may_take_them_meanwhile()
     assert get({"a": (mark_of, HUGE)}, "a") == 1
     whole = get({"a": (np.full, HUGE, 5, np.uint8)}, "a")
     assert (whole == 5).all()
-    assert shelf.take("chunks") is None
+    assert keep_alive.cache.take("chunks") is None
 
 
 @pytest.mark.measures_memory
@@ -134,7 +134,7 @@ def test_inherited_spares_give_way_to_chunks_of_other_sizes():
 def test_spares_go_even_while_a_result_lives():
     before = lazily_freed_blocks()
     result = get({"a": (make_and_drop, 1), "b": (np.full, 100, "a")}, "b")
-    shelf.clear()
+    keep_alive.cache.clear()
     assert round(lazily_freed_blocks() - before) == 0
     assert result.sum() == 100
 

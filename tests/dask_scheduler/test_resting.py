@@ -15,7 +15,7 @@ from outside import module
 from support import PATIENCE_S, call, eventually, run_python
 
 import starloom as sl
-from starloom.runtime.registry import open_runtimes
+from starloom.runtime.registry import open_runs
 
 get = module("starloom.dask").get
 
@@ -47,7 +47,7 @@ def test_other_settings_get_other_workers(monkeypatch):
     assert not first & (second := workers_of(3))
     monkeypatch.setenv("STARLOOM_CALIBRATE", "freeze")
     assert not second & workers_of(3)
-    assert len(open_runtimes) == 1
+    assert len(open_runs) == 1
 
 
 def test_workers_follow_the_callers_affinity():
@@ -72,7 +72,7 @@ def test_a_trace_is_whole_when_the_call_returns(tmp_path, monkeypatch):
     workers_of()
     monkeypatch.setenv("STARLOOM_TRACE", str(tmp_path / "run"))
     workers_of()
-    assert not open_runtimes
+    assert not open_runs
     assert sl.trace.load(tmp_path / "run").tasks.num_rows == 2
 
 
@@ -112,7 +112,7 @@ def test_ctrl_c_closes_the_runtime():
     workers_of()
     with pytest.raises(KeyboardInterrupt):
         get({"a": (interrupt,), "b": (int,)}, ["a", "b"], num_workers=2)
-    assert not open_runtimes
+    assert not open_runs
     assert len(workers_of()) == 2
 
 
@@ -123,7 +123,7 @@ def test_calls_at_once_leave_one_runtime():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(compute, range(1, 200), timeout=PATIENCE_S)) == list(range(1, 200))
-    assert len(open_runtimes) == 1
+    assert len(open_runs) == 1
 
 
 PROGRAM = """
@@ -134,7 +134,7 @@ PROGRAM = """
         print(*get(graph, ["b", "c"], num_workers=2), flush=True)
     atexit.register(compute)  # so it runs after the package's own
     from starloom.dask import get
-    sys.modules["starloom.runtime.shelf"]._KEPT_S = {kept_s}
+    sys.modules["starloom.keep_alive"]._KEPT_S = {kept_s}
 """
 ANSWER = "2 1048576.0"
 

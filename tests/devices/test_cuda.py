@@ -1,4 +1,4 @@
-"""The CUDA back end, beyond tests/offload. With no GPU, `.ci/check-cuda` runs it on played ones."""
+"""The CUDA back end, beyond tests/memory. With no GPU, `.ci/check-cuda` runs it on played ones."""
 
 import json
 import os

@@ -1,6 +1,6 @@
 import pytest
 
-from starloom.runtime._core import use_strips
+from starloom._core import use_strips
 
 
 @pytest.fixture(params=["BLAS", "strips"])

@@ -16,7 +16,7 @@ def meter():
 @pytest.fixture
 def quick_meter(monkeypatch):
     """Lets a calibration take half a second."""
-    monkeypatch.setattr("starloom.runtime.metering.calibration._LEAST_S", 0.3)
-    monkeypatch.setattr("starloom.runtime.metering.calibration._SETTLE_S", 0)
+    monkeypatch.setattr("starloom.metering.calibration._LEAST_S", 0.3)
+    monkeypatch.setattr("starloom.metering.calibration._SETTLE_S", 0)
     with installed(ScriptedMeter(idle_w=20, period_s=0.001)) as made:
         yield made

@@ -151,7 +151,7 @@ def test_a_batch_of_the_users_own(quick_meter, rt):
 
 @pytest.mark.thorough
 def test_a_batch_too_short_for_the_meter_is_exact_but_not_stored(quick_meter, rt, monkeypatch):
-    monkeypatch.setattr("starloom.runtime.metering.calibration.TRUSTED_PERIODS", 6)
+    monkeypatch.setattr("starloom.metering.calibration.TRUSTED_PERIODS", 6)
     with (
         installed(ScriptedMeter(period_s=0.1)) as slow,
         rt.credit_energy(factor, *arguments(slow), count=1) as found,

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import starloom as sl
-from starloom.runtime import cluster
+from starloom import _core
 
 
 @sl.task
 def post(x: sl.Out, tickets):
-    tickets.put((cluster.defer(), x))
+    tickets.put((_core.defer(), x))
 
 
 @sl.task
@@ -35,7 +35,7 @@ def test_a_deferred_task_frees_its_worker_and_keeps_its_data():
 def test_a_ticket_can_fail_its_task(rt, within_body):
     @sl.task
     def fail_at_once(x: sl.Out, _):
-        cluster.defer().finish(OSError("lost"))
+        _core.defer().finish(OSError("lost"))
 
     x, tickets = np.zeros(3), queue.Queue()
     (fail_at_once if within_body else post)(x, tickets)
@@ -49,7 +49,7 @@ def test_a_ticket_can_fail_its_task(rt, within_body):
 
 def test_an_idle_worker_polls_while_a_task_is_deferred(rt):
     tickets = queue.Queue()
-    rt._session.set_poll(lambda: tickets.empty() or tickets.get()[0].finish())
+    rt._run.session.set_poll(lambda: tickets.empty() or tickets.get()[0].finish())
     x = np.zeros(3)
     for _ in range(500):
         post(x, tickets)
@@ -61,9 +61,9 @@ def test_a_router_sees_calls_and_can_pass_them_on(rt):
     seen = []
 
     def router(call, args, kwargs):
-        seen.append((call._task, call._priority))
-        return rt._session.submit_here(call, args, kwargs)
+        seen.append((_core.task_of(call), _core.options_of(call)[0]))
+        return rt._run.session.submit_here(call, args, kwargs)
 
-    rt._session.router = router
+    rt._run.session.router = router
     assert total.options(priority=3)(x=np.ones(4)).result() == 4
     assert seen == [(total, 3)]

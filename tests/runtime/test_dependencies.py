@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from support import PATIENCE_S, Gate, add, call, fill, stays_pending, total
 
 import starloom as sl
-from starloom.runtime import SCHEDULERS
+from starloom.runtime.options import SCHEDULERS
 
 
 @sl.task

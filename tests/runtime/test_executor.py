@@ -14,7 +14,7 @@ from outside import module
 from support import PATIENCE_S, Gate, add, call, eventually, fail, run_python, total
 
 import starloom as sl
-from starloom.runtime import SCHEDULERS
+from starloom.runtime.options import SCHEDULERS
 
 
 @pytest.fixture(params=["starloom", "small window", "standard library"])

@@ -22,7 +22,7 @@ PRELUDE = """
 
 
 @pytest.mark.parametrize("ends_in_time", [True, False])
-@pytest.mark.parametrize("name", ["starloom.runtime.assembly", "sqlite3.dbapi2"])
+@pytest.mark.parametrize("name", ["starloom.api.extensions", "sqlite3.dbapi2"])
 def test_while_another_thread_imports_what_the_child_needs(name, ends_in_time):
     run_python(f"""{PRELUDE}
     from starloom import forks

@@ -10,7 +10,7 @@ import pytest
 from support import PATIENCE_S, fail, fill, run_python, total
 
 import starloom as sl
-from starloom.runtime import SCHEDULERS
+from starloom.runtime.options import SCHEDULERS
 
 COUNT = 48
 

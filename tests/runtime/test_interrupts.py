@@ -14,9 +14,9 @@ from support import PATIENCE_S, add, call, fail, positive_definite, together, to
 from threadpoolctl import threadpool_info
 
 import starloom as sl
+from starloom import keep_alive
 from starloom.models import Footprint, Key, Store, Summary
-from starloom.runtime.registry import open_runtimes
-from starloom.runtime.shelf import shelf
+from starloom.runtime.registry import open_runs
 
 
 def assert_usable(rt, x):
@@ -36,10 +36,10 @@ def assert_usable(rt, x):
 
 
 def process_state():
-    shelf.clear()
-    threads = {t for t in threading.enumerate() if t.name != "starloom-shelf"}
+    keep_alive.cache.clear()
+    threads = {t for t in threading.enumerate() if t.name != "starloom-keep-alive"}
     blas = {library["filepath"]: library["num_threads"] for library in threadpool_info()}
-    return dict(open_runtimes), threads, blas, gc.isenabled()
+    return dict(open_runs), threads, blas, gc.isenabled()
 
 
 def acquire(rt, x):
@@ -87,7 +87,7 @@ def test_an_open_runtime_stays_usable(name, check, share):
         return rt, x
 
     def check_state(rt, x):
-        assert list(open_runtimes.values()) == [rt]
+        assert list(open_runs.values()) == [rt._run]
         assert_usable(rt, x)
 
     with sl.Runtime(2, 0, 0, window=4, check=check) as rt:
@@ -108,12 +108,12 @@ def test_real_signals(name, times):
 
         action()
         interrupt_at_random(action, lambda: assert_usable(rt, x), times)
-        assert list(open_runtimes.values()) == [rt]
+        assert list(open_runs.values()) == [rt._run]
 
 
 def test_an_interrupted_wait_loses_no_failure(rt):
     def prepare():
-        fail()._wait()
+        sl._core.wait_for(fail())
         return ([],)
 
     def action(seen):

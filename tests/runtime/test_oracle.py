@@ -5,13 +5,13 @@ import time
 
 import numpy as np
 import pytest
-from arguments import hiding
-from arguments.hiding import Box, find, hide
-from arguments.sequential import Plain, Threads, backwards
+from data import hiding
+from data.hiding import Box, find, hide
+from data.sequential import Plain, Threads, backwards
 from support import STRESS, random_view
 
 import starloom as sl
-from starloom.runtime import SCHEDULERS
+from starloom.runtime.options import SCHEDULERS
 
 
 def digest(x):

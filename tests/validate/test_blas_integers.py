@@ -14,7 +14,7 @@ AS_SCIPYS = """
     )
     for module, name in ((cython_blas, "dgemm"), (cython_blas, "dsyrk"), (cython_lapack, "dpotrf")):
         module.__pyx_capi__[name] = capsule(wide[f"scipy_{{name}}_64_"], None, None)
-    sl.runtime._core.use_strips(False)
+    sl._core.use_strips(False)
 
     a = positive_definite(300)
     assert_close(sl.linalg.cholesky(a, tile=128), np.linalg.cholesky(a))

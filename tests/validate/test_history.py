@@ -55,7 +55,7 @@ def test_a_run_that_misses_its_target_does_not_become_the_norm(run_at):
 
 
 def test_predictions_follow_the_best_rate_and_a_new_history(run_at, monkeypatch):
-    monkeypatch.setattr("starloom.runtime.costs.learned.cpu_hardware", lambda: "Simulated GPU")
+    monkeypatch.setattr("starloom.costs.learned.cpu_hardware", lambda: "Simulated GPU")
     task = sl.task(lambda x: None, flops=6e9)
     for gflops, k in ((1.0, 80), (2.0, 100), (3.0, 90), (1.0, 70)):
         run_at(gflops, matrix_size_c=k)

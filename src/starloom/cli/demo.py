@@ -11,9 +11,10 @@ import numpy as np
 import typer
 
 from starloom import mpi
+from starloom.api.runtime import Runtime
 from starloom.cli.output import BAD_INPUT, CHECK_FAILED, JsonOption, fail, print_json
 from starloom.linalg import demo
-from starloom.runtime import SCHEDULERS, Runtime
+from starloom.runtime.options import SCHEDULERS
 
 _EXAMPLE = (
     "Example: starloom demo cholesky --n 8192 --dtype float32\n\n"

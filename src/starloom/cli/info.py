@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info
 from starloom.cli.output import JsonOption, print_json
 from starloom.devices import cpu, discovery
 from starloom.devices.base import KINDS, Unavailable
-from starloom.runtime import SCHEDULERS
+from starloom.runtime.options import SCHEDULERS
 
 
 def info(as_json: JsonOption = False) -> None:

@@ -14,7 +14,7 @@ from starloom.trace.errors import TraceError
 from starloom.trace.text import duration, size
 
 if TYPE_CHECKING:
-    from starloom.runtime.replay import Replay
+    from starloom.replay import Replay
     from starloom.simulation import Machine
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -51,7 +51,7 @@ def simulate(
     as_json: JsonOption = False,
 ) -> None:
     """Replay a trace in the simulator. What is not given stays as it was recorded."""
-    from starloom.runtime.replay import replay
+    from starloom.replay import replay
     from starloom.simulation import Machine
 
     try:

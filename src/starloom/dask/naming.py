@@ -6,8 +6,8 @@ from typing import Any
 from dask.utils import key_split
 
 from starloom.dask.steps import Step
-from starloom.runtime import Task
 from starloom.runtime.plain_calls import describe, task_named
+from starloom.tasks.task import Task
 
 _MOST_KINDS = 256  # each costs as much as dozens of tiny tasks
 _MOST_FUNCTIONS = 512

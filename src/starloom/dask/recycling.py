@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from starloom import keep_alive
 from starloom.dask import _recycler
-from starloom.runtime.shelf import shelf
 from starloom.signals import shielded_contextmanager
 
 _SPARE_CHUNKS_PER_WORKER = 4
@@ -14,7 +14,7 @@ _KEPT_BYTES_PER_WORKER = 64 << 20
 @shielded_contextmanager
 def recycling(workers: int) -> Iterator[None]:
     """For the steps that this thread runs or submits. A nested graph shares the outer one's."""
-    earlier = shelf.take("chunks")
+    earlier = keep_alive.cache.take("chunks")
     started = _recycler.start(_SPARE_CHUNKS_PER_WORKER * workers, earlier)
     try:
         if earlier is not None:
@@ -22,4 +22,4 @@ def recycling(workers: int) -> Iterator[None]:
         yield
     finally:
         if started is not None and _recycler.stop(started, _KEPT_BYTES_PER_WORKER * workers):
-            shelf.keep("chunks", started, _recycler.release)
+            keep_alive.cache.keep("chunks", started, _recycler.release)

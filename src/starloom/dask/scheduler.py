@@ -13,16 +13,19 @@ from dask.local import nested_get
 from dask.order import order
 from dask.utils import ensure_dict
 
+from starloom._core import Future, Session, in_task, with_options
+from starloom.api.private_runs import cpu_run
 from starloom.dask.callbacks import WatchedRun
 from starloom.dask.naming import Namer
 from starloom.dask.recycling import recycling
 from starloom.dask.steps import Key, Run, Step, StoppedError, plan, reordered
 from starloom.dask.width import is_chain, is_narrow, lone_steps
-from starloom.runtime import Future, Runtime, Task
-from starloom.runtime.library import active_runtime, cpu_runtime
+from starloom.runtime import extension
 from starloom.runtime.library_threads import limits
-from starloom.runtime.plain_calls import Session, cores_are_free, in_task, session_of, with_options
+from starloom.runtime.plain_calls import cores_are_free, session_of
+from starloom.runtime.registry import active_run
 from starloom.signals import ShieldedContext
+from starloom.tasks.task import Task
 
 # Dask's ordering costs several times as much as running a tiny task. So a large graph runs depth
 # first for as long as its tasks are quick, and its results would fit in memory all at once.
@@ -76,7 +79,7 @@ def _execute(
     shared: Run, steps: list[Step], outputs: dict[Key, Step], ranker: Ranker, workers: int | None
 ) -> None:
     """Empties `steps` as it goes, since a step keeps its result alive."""
-    if (runtime := active_runtime()) is not None:
+    if (runtime := active_run()) is not None:
         _run_on(runtime, shared, steps, outputs, ranker, has_the_cores=cores_are_free(runtime))
     elif is_chain(steps):  # workers would gain nothing
         _run_here(steps)
@@ -84,7 +87,7 @@ def _execute(
         steps[:] = reordered(steps, ranker())
         _run_here(steps)
     else:
-        with cpu_runtime(workers) as runtime:
+        with cpu_run(workers) as runtime:
             _run_on(runtime, shared, steps, outputs, ranker, has_the_cores=True)
     if shared.error is not None:
         try:
@@ -103,7 +106,7 @@ def _run_here(steps: list[Step]) -> None:
 
 
 def _run_on(
-    runtime: Runtime,
+    runtime: extension.Run,
     shared: Run,
     steps: list[Step],
     outputs: dict[Key, Step],

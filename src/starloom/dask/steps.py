@@ -7,10 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_task
 
+from starloom._core import Future, disown
 from starloom.dask.sizes import NUMBERS, bytes_of, stand_in
-from starloom.runtime import Future
 from starloom.runtime.library_threads import limits
-from starloom.runtime.plain_calls import disown
 from starloom.signals import RLock
 
 Key = Hashable

@@ -4,9 +4,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from starloom._core import Future
 from starloom.linalg.kernels import clear, copy, gemm_trsm, has_gemm, product_kernel
 from starloom.linalg.tiling import Tiling
-from starloom.runtime import Future
 
 Matrix = NDArray[Any]
 

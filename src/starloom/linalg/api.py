@@ -9,6 +9,8 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike, NDArray
 
+from starloom._core import Future
+from starloom.data.owned import Data
 from starloom.linalg import untiled
 from starloom.linalg.operands import (
     are_bare,
@@ -19,7 +21,7 @@ from starloom.linalg.operands import (
 )
 from starloom.mpi.chores import simulating
 from starloom.mpi.tiles import TiledMatrix
-from starloom.runtime import Data, Future, Routine
+from starloom.runtime.routine import Routine
 
 Matrix = NDArray[Any]
 Operand = ArrayLike | Future[Any] | Data

@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import starloom.linalg as linalg
+from starloom.api.private_runs import routine
+from starloom.api.runtime import Runtime
+from starloom.data.modes import MODES
 from starloom.mpi import TiledMatrix
 from starloom.mpi.launch import load_mpi
-from starloom.runtime import Runtime, Stats, routine, task
-from starloom.runtime.modes import MODES
+from starloom.runtime.stats import Stats
+from starloom.tasks.task import task
 
 _PROBES = 8
 

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from starloom._core import Future
+from starloom.api.private_runs import routine
+from starloom.data.owned import Data
 from starloom.linalg import tiling
 from starloom.linalg.kernels import check_pivots, clear, copy, kernels_on, product_kernel
 from starloom.linalg.operands import factor_dtype, product_dtypes
 from starloom.mpi.chores import simulating
 from starloom.mpi.tiles import TiledMatrix, active_cluster
-from starloom.runtime import Data, Future, routine
-from starloom.runtime.library import active_runtime
+from starloom.runtime.registry import active_run
 from starloom.signals import interruptible, shielded_contextmanager
 
 
@@ -110,10 +112,10 @@ def _making(result: TiledMatrix) -> Iterator[_Making]:
         making = _Making(tiles.kinds, result._contents(), [])
         yield making
         if cluster:
-            interruptible(cluster.hand_back)(making.written, first_call)
-        elif simulating() and (runtime := active_runtime()):
+            interruptible(cluster.finish_routine)(making.written, first_call)
+        elif simulating() and (run := active_run()):
             # Unlike `finish`, this leaves the tiles on their nodes.
-            interruptible(runtime.wait)(making.written)
+            interruptible(run.operations.wait)((making.written,))
         else:
             call.finish(making.written, making.can_fail)
 

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom._core import Future
+from starloom.api.private_runs import routine
 from starloom.mpi.tiles import TiledMatrix, active_cluster
-from starloom.runtime import Future, Routine, routine
-from starloom.runtime.library import active_runtime
+from starloom.runtime.registry import active_run
+from starloom.runtime.routine import Routine
 from starloom.signals import interruptible, shielded_contextmanager
 
 
@@ -24,7 +26,7 @@ def on_plain_arrays(
             "use rt.gather or sl.mpi.scatter first."
         )
     # A runtime would only take NumPy's BLAS threads away.
-    inline = not needs_workers and active_runtime() is None
+    inline = not needs_workers and active_run() is None
     with nullcontext(Routine(None)) if inline else routine() as call, ExitStack() as stack:
         if cluster := active_cluster():
             on_every_rank = interruptible(cluster.on_every_rank)

@@ -5,7 +5,7 @@ import operator
 from typing import NamedTuple
 
 from starloom.linalg.kernels import Kernels, kernels_on
-from starloom.runtime import Routine
+from starloom.runtime.routine import Routine
 
 # From this size on, a tile on one CPU core takes so long that a GPU would sit waiting for it.
 _GPU_ONLY_TILE = 1024

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import NDArray
 
+from starloom.data.modes import In
 from starloom.mpi.chores import simulating
-from starloom.runtime import In, Routine, Task, task
+from starloom.runtime.routine import Routine
+from starloom.tasks.task import Task, task
 
 Array = NDArray[Any]
 

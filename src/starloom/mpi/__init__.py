@@ -3,10 +3,10 @@
 These names also work in a single process, and without mpi4py.
 """
 
+from starloom.data.arguments.wrappers import local
 from starloom.mpi.errors import DivergenceError, RankError, RemoteResultError
 from starloom.mpi.launch import world
 from starloom.mpi.tiles import TiledMatrix, scatter
-from starloom.runtime.arguments.wrappers import local
 
 __all__ = [
     "DivergenceError",

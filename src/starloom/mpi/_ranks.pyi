@@ -2,8 +2,7 @@ from collections.abc import Callable as Function
 from types import ModuleType
 from typing import Any, final
 
-from starloom.runtime import Future
-from starloom.runtime.cluster import Callable
+from starloom._core import Callable, Future
 
 EVERYWHERE: int
 NOWHERE: int

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from starloom.runtime import Future, In, Out, task
-from starloom.runtime.library import active_runtime
+from starloom._core import Future
+from starloom.data.modes import In, Out
+from starloom.runtime.registry import active_run
+from starloom.tasks.task import task
 
 _ASSUMED_BYTES_PER_S = 10e9
 
@@ -14,8 +16,8 @@ def assign(source: In, target: Out) -> None:
 
 
 def simulating() -> bool:
-    runtime = active_runtime()
-    return runtime is not None and runtime._machine is not None
+    run = active_run()
+    return run is not None and not run.runs_bodies
 
 
 class Chore:

@@ -5,14 +5,19 @@ import operator
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from starloom.devices.base import Device
+from starloom import _core
+from starloom._core import Future
+from starloom.data.modes import MODES, In, Mode
+from starloom.data.owned import Data
+from starloom.errors import DeadlockError, DependencyError
 from starloom.mpi import _ranks, clocks, hooks, resources, shutdown
 from starloom.mpi._ranks import EVERYWHERE, NOWHERE, Router
 from starloom.mpi.courier import Courier
@@ -20,12 +25,13 @@ from starloom.mpi.divergence import LEFT_WITH
 from starloom.mpi.errors import Ending, RankError, Report, summary
 from starloom.mpi.internal import internal_task, program_line
 from starloom.mpi.mover import Mover, call_behind
-from starloom.runtime import Data, DeadlockError, DependencyError, Future, In, Runtime
-from starloom.runtime.cluster import Session, StandIns, state_lock, surveyor
+from starloom.runtime.extension import Extension, Operations, Resources, Run
 from starloom.runtime.hooks import Cause
-from starloom.runtime.modes import MODES, Reduction, require_mode
+from starloom.runtime.local import LocalOperations, StandIns
+from starloom.runtime.stats import Stats
+from starloom.signals import interruptible
 
-_ranks.install(hooks, Data, Future, state_lock, surveyor)
+_ranks.install(hooks, Data, Future, _core.state_lock, _core.surveyor)
 
 # How long a rank that leaves with an exception waits to see whether all do.
 PATIENCE_S = 5.0
@@ -45,7 +51,7 @@ class _Trouble(NamedTuple):
     blocked: Report | None  # why this rank's part of the step could not be done
 
 
-class Cluster:
+class Cluster(Extension):
     def __init__(self, comm: object, comm_memory: int | None) -> None:
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
             raise TypeError(f"comm must be an mpi4py communicator, as MPI.COMM_WORLD, not {comm!r}")
@@ -58,22 +64,12 @@ class Cluster:
             )
         self.rank, self.size, self.run_id = comm.rank, comm.size, ""
         self._comm, self._budget = comm, comm_memory
-        self._courier: Courier | None = None
         # The calls whose failures the program has been given: here, and as far as all ranks know.
         self._newly_handled: list[int] = []
         self._handled: set[int] = set()
 
-    @property
-    def messages_sent(self) -> int:
-        return self._courier.mailbox.messages_sent if self._courier else 0
-
-    @property
-    def bytes_sent(self) -> int:
-        return self._courier.mailbox.bytes_sent if self._courier else 0
-
-    def share(
-        self, cpus: int | None, cuda: int | None, opencl: int | None
-    ) -> tuple[int, Sequence[Device], int]:
+    def share(self, cpus: int | None, cuda: int | None, opencl: int | None) -> Resources:
+        """This rank's part of its node, from the numbers that the user gave."""
         devices, problem = [], None
         try:
             if cpus == 0:
@@ -84,7 +80,6 @@ class Cluster:
         node: Any = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
         claims, me = node.allgather(resources.claim(devices, cuda, opencl)), node.rank
         node.Free()
-        self.ranks_on_node = len(claims)
         budget = self._budget or resources.default_copy_bytes(len(claims))
         budgets, run_ids = zip(
             *self._start_together((budget, uuid.uuid4().hex), problem), strict=True
@@ -92,16 +87,25 @@ class Cluster:
         self._budgets, self.run_id = list(budgets), run_ids[0]
         positions, sharers = resources.share_devices(claims, me)
         shutdown.unopened.add(self.run_id)
-        return cpus or resources.share_cores(claims, me), [devices[p] for p in positions], sharers
+        return Resources(
+            cpus or resources.share_cores(claims, me),
+            [devices[position] for position in positions],
+            self.rank,
+            self.size,
+            self.run_id,
+            len(claims),
+            sharers,
+        )
 
-    def attach(self, runtime: Runtime, session: Session) -> None:
-        self._runtime, self._session, self._trace = runtime, session, runtime._trace
+    def start(self, run: Run) -> None:
+        self._session = session = run.session
+        self._local, self._trace = LocalOperations(run), run.trace
         shutdown.unopened.discard(self.run_id)
         self._synchronised = any(self._start_together(self._trace is not None, None))
         self._comm = self._comm.Dup()
         if self._synchronised:
             clocks.synchronise(self._comm, self._trace, 0)
-        self._courier = self.courier = Courier(self._comm, session, self._trace)
+        self.courier = Courier(self._comm, session, self._trace)
         budget = self._budgets[self.rank]
         self._mover = Mover(
             session,
@@ -116,22 +120,32 @@ class Cluster:
         self.courier.start(self.router)
         session.watch_futures(self._before_outcome, self._note_handled)
 
-    def refuse(self, error: BaseException) -> None:
+    def wrap(self, inner: Operations) -> Operations:
+        self._inner = inner
+        return self
+
+    def amend(self, stats: Stats) -> Stats:
+        mailbox = self.courier.mailbox
+        moved = stats.bytes_moved + mailbox.bytes_sent
+        return replace(stats, bytes_moved=moved, messages_sent=mailbox.messages_sent)
+
+    def abort(self, error: BaseException) -> None:
+        """The other ranks raise it too, in `start`."""
         shutdown.unopened.discard(self.run_id)
         self._start_together(None, error)
 
-    def wait(self, arrays: tuple[object, ...]) -> None:
-        if not arrays:
+    def wait(self, data: tuple[object, ...]) -> None:
+        if not data:
             self._refuse_if_calls_are_held_up()
-        stand_ins = self.step("wait()", NOWHERE, arrays or None, action=lambda found: found)
+        stand_ins = self.step("wait()", NOWHERE, data or None, action=lambda found: found)
 
         def hand_back() -> None:
-            self._runtime._settle_here(*arrays, stand_ins=stand_ins)
+            self._local.settle(data, stand_ins)
 
         try:
-            self.settle(hand_back, failures_from=0, forgives=True, all_done=not arrays)
+            self.settle(hand_back, failures_from=0, forgives=True, all_done=not data)
         finally:
-            if not arrays:
+            if not data:
                 self.router.forget_hashes(is_settled=True)
         self._mover.spares.free_idle()
 
@@ -141,22 +155,19 @@ class Cluster:
         self.settle(self._session.drain, failures_from=0)
 
     @contextmanager
-    def acquire(self, data: object, mode: object) -> Iterator[Any]:
-        access = require_mode(mode, "the mode of acquire()")
-        if access is MODES["Commute"] or isinstance(access, Reduction):
-            access = MODES["InOut"]
-        has_owner, held_up = self.router.prepare_access("acquire()", data, access)
+    def acquire(self, data: object, mode: Mode) -> Iterator[Any]:
+        has_owner, held_up = self.router.prepare_access("acquire()", data, mode)
         with ExitStack() as stack:
 
             def hold(stand_ins: StandIns) -> tuple[Any, DependencyError | None]:
                 try:
-                    holding = self._runtime._acquire_here(data, access, stand_ins)
+                    holding = self._local.acquire(data, mode, stand_ins)
                     return stack.enter_context(holding), None
                 except DependencyError as error:  # on every rank alike
                     return None, error
 
             if has_owner:
-                value, error = self.step("acquire()", EVERYWHERE, data, access, hold)
+                value, error = self.step("acquire()", EVERYWHERE, data, mode, hold)
             else:
                 value, error = hold(None)
             if error:
@@ -174,13 +185,13 @@ class Cluster:
         self.settle(future.result if future is not None else None)
         return None if future is None else future.result()
 
-    def hand_back(self, written: list[Data], first_call: int) -> None:
+    def finish_routine(self, written: list[Data], first_call: int) -> None:
         """For a library routine: wait for its result, and raise only if that is not good."""
         self.step("a library routine", NOWHERE, written)
         owned = [data for data in written if data.owner == self.rank]
 
         def check() -> None:
-            self._runtime._hand_back(owned, MODES["InOut"])
+            self._local.wait_for(owned, MODES["InOut"])
 
         self.settle(check, failures_from=first_call, only_if_blocked=True)
 
@@ -249,7 +260,7 @@ class Cluster:
             for _, calls in news.values():
                 self._handled.update(calls)
             for future in self._session.failed_futures() if self._handled else ():
-                if _ranks.call_of(future._origin) in self._handled:
+                if _ranks.call_of(_core.origin_of(future)) in self._handled:
                     self._session.mark_seen(future)
             if all_done:
                 self._handled.clear()
@@ -261,7 +272,7 @@ class Cluster:
             failed = self._earliest_failure(failures_from)
             troubles: dict[int, _Trouble] = self.courier.agree(
                 _Trouble(
-                    failed and (failed[0], Report.of(failed[1]._outcome, self.rank)),
+                    failed and (failed[0], Report.of(_core.outcome_of(failed[1]), self.rank)),
                     None if blocked is None else Report.of(blocked, self.rank),
                 )
             )
@@ -295,8 +306,14 @@ class Cluster:
             self.router.forget_hashes(is_settled=False)
 
     def finish(self, error: BaseException | None, at_exit: bool) -> None:
-        if self._session.runs_this_thread:
-            return self._runtime._finish_here(error, at_exit)  # which refuses
+        session = self._session
+        if session.closed or session.inherited or session.runs_this_thread:  # the last is refused
+            self._inner.finish(error, at_exit)
+        else:
+            self._finish_together(error, at_exit)
+
+    @interruptible
+    def _finish_together(self, error: BaseException | None, at_exit: bool) -> None:
         leaving = error or (getattr(sys, "last_value", None) if at_exit else None)
         raised = None
         try:
@@ -315,7 +332,7 @@ class Cluster:
         try:
             if self._synchronised and not ending:
                 clocks.synchronise(self._comm, self._trace, 1)
-            self._runtime._finish_here(raised or leaving, at_exit)
+            self._inner.finish(raised or leaving, at_exit)
         finally:
             self._release(bool(ending), at_exit)
         if raised:
@@ -350,7 +367,7 @@ class Cluster:
 
     def _release(self, ended_early: bool, at_exit: bool) -> None:
         self.router.close()
-        del self._mover, self._runtime
+        del self._mover
         if not ended_early:
             return self._comm.Free()
         shutdown.note_departure(self._comm)
@@ -389,9 +406,9 @@ class Cluster:
         if any(hold.blocks_future(future) for hold in self._own_holds()):
             raise hooks.deadlock(False, timeout_s is not None)
         # Other facts are in the keys of messages, so nothing has come from a rank that differs.
-        call = min(_ranks.call_of(future._origin), self.router.last_with_contents)
+        call = min(_ranks.call_of(_core.origin_of(future)), self.router.last_with_contents)
         if call > self.courier.verified:
-            future._wait(timeout_s)
+            _core.wait_for(future, timeout_s)
             self._verify(call, True, timeout_s)
 
     def _note_handled(self, cause: Cause) -> None:
@@ -405,7 +422,7 @@ class Cluster:
         if first_call is None:
             return None
         for future in self._session.failed_futures():
-            if (call := _ranks.call_of(future._origin)) >= first_call:
+            if (call := _ranks.call_of(_core.origin_of(future))) >= first_call:
                 return call, future
         return None
 

@@ -17,10 +17,10 @@ from typing import Any, NoReturn
 
 from mpi4py import MPI
 
+from starloom._core import Session
 from starloom.mpi._ranks import Mailbox, Router
 from starloom.mpi.divergence import Comparison
 from starloom.mpi.errors import Ending
-from starloom.runtime.cluster import Session
 from starloom.runtime.hooks import Cause
 
 CHUNK_BYTES = 1 << 30  # MPI before 4.0 counts in 32 bits

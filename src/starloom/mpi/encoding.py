@@ -11,8 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from starloom.runtime.arguments.objects import attributes, set_attributes
-from starloom.runtime.offload.host_view import array_at
+from starloom.data.arguments.objects import attributes, set_attributes
+from starloom.data.host_view import array_at
 
 Array = NDArray[Any]
 Payload = np.ndarray[tuple[int], np.dtype[np.uint8]]

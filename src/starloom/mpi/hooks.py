@@ -3,6 +3,11 @@
 import pickle
 from typing import Any
 
+from starloom import _core
+from starloom._core import Future
+from starloom._core import defer as defer
+from starloom._core import running_id as running_id
+from starloom.data.owned import Data
 from starloom.mpi import _ranks
 from starloom.mpi.errors import RemoteResultError
 from starloom.mpi.forms import form_of_constant as form_of_constant
@@ -10,9 +15,6 @@ from starloom.mpi.forms import form_of_foreign as form_of_foreign
 from starloom.mpi.forms import form_of_generator as form_of_generator
 from starloom.mpi.forms import without_padding as without_padding
 from starloom.mpi.results import may_return as may_return
-from starloom.runtime import Data, Future
-from starloom.runtime.cluster import defer as defer
-from starloom.runtime.cluster import running_id as running_id
 from starloom.runtime.hooks import Cause
 from starloom.runtime.hooks import deadlock as deadlock
 from starloom.runtime.hooks import describe_site as describe_site
@@ -53,8 +55,9 @@ def closed() -> RuntimeError:
 
 
 def not_here(future: Future[Any]) -> RemoteResultError:
+    home = _ranks.home_of(_core.origin_of(future))
     return RemoteResultError(
-        f"this future's task ran on rank {_ranks.home_of(future._origin)}, and its result is only "
+        f"this future's task ran on rank {home}, and its result is only "
         "there. Pass the future to a task, or call rt.gather(future) or rt.acquire(future, sl.In) "
         "on every rank."
     )

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from starloom import _core
 from starloom.mpi.errors import Report
-from starloom.runtime import Task, task
 from starloom.runtime.hooks import Cause
+from starloom.tasks.task import Task, task
 
 
 def internal_task(
@@ -17,7 +18,7 @@ def internal_task(
 ) -> Task[Any]:
     """`first` is the mode of the first parameter, for a body that has no annotations."""
     made = task(body, name=name, modes={0: first} if first else None)
-    made._make_internal(on_skip)
+    _core.make_internal(made, on_skip)
     return made
 
 

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from starloom._core import describe_values
+from starloom.data.arguments.kinds import ARGUMENT, Entry, Kind, Rule
+from starloom.data.arguments.objects import attributes, flat, set_attributes, slots_of
+from starloom.data.host_view import array_at
 from starloom.mpi.encoding import Array, Decoder, Encoder, Payload, address_of
 from starloom.mpi.forms import form_of_generator
-from starloom.runtime.arguments.kinds import ARGUMENT, Entry, Kind, Rule
-from starloom.runtime.arguments.objects import attributes, flat, set_attributes, slots_of
-from starloom.runtime.cluster import describe_values
-from starloom.runtime.offload.host_view import array_at
 
 _CHANGEABLE = (Kind.LIST, Kind.DICT, Kind.INSTANCE, Kind.CUSTOM, Kind.HANDLE, Kind.GENERATOR)
 

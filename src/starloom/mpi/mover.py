@@ -13,16 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom import _core
+from starloom._core import Future, Session
+from starloom.data.modes import In, InOut, Out, Reduction
+from starloom.data.owned import Data
 from starloom.mpi._ranks import Digest, Mailbox, call_of
 from starloom.mpi.errors import Ending
 from starloom.mpi.internal import ForeignCause, for_other_ranks, internal_task
 from starloom.mpi.results import Results
 from starloom.mpi.spares import MOST_SPARE_BYTES, Spares
 from starloom.mpi.values import Values
-from starloom.runtime import Data, Future, In, InOut, Out
-from starloom.runtime.cluster import Session
 from starloom.runtime.hooks import Cause
-from starloom.runtime.modes import Reduction
 
 
 def _start_partial(partial: Out, identity: Any) -> None:
@@ -30,7 +31,7 @@ def _start_partial(partial: Out, identity: Any) -> None:
 
 
 def _combine(total: InOut, partial: In, reduction: Reduction) -> None:
-    reduction._combine(total, partial)
+    reduction.combine(total, partial)
 
 
 def _order(earlier: Out, later: Out) -> None:
@@ -52,7 +53,7 @@ def call_behind(cause: Cause, session: Session) -> int:
     if isinstance(cause, ForeignCause):
         return cause.call
     future = session.failed_with(cause)
-    return 0 if future is None else call_of(future._origin)
+    return 0 if future is None else call_of(_core.origin_of(future))
 
 
 class Mover:
@@ -88,12 +89,12 @@ class Mover:
 
     def wait_for_hashes(self) -> None:
         for future in list(self._hashing):
-            future._wait()
+            _core.wait_for(future)
         self._hashing.clear()
 
     def start_partial(self, data: Data, reduction: Reduction) -> NDArray[Any]:
         partial = np.empty(data.shape, data.dtype)
-        self.submit(_START_PARTIAL, (partial, reduction._identity))
+        self.submit(_START_PARTIAL, (partial, reduction.identity))
         return partial
 
     def combine(self, data: Data, reduction: Reduction, keys: list[int]) -> None:

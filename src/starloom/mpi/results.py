@@ -13,14 +13,15 @@ from itertools import pairwise
 from types import FunctionType, MethodType
 from typing import Any
 
+from starloom import _core
+from starloom._core import Callable as TaskCall
+from starloom._core import Future, Ticket, defer
 from starloom.mpi._ranks import Mailbox, digest
 from starloom.mpi.encoding import Payload, decode, encode
 from starloom.mpi.errors import Ending
 from starloom.mpi.internal import internal_task, message_key, program_line
-from starloom.runtime import Future
-from starloom.runtime.cluster import Callable as TaskCall
-from starloom.runtime.cluster import StandIns, Ticket, defer
 from starloom.runtime.hooks import Cause
+from starloom.runtime.local import StandIns
 
 LARGEST_SENT = 1 << 20
 _POSITION = -1  # among a call's messages
@@ -28,7 +29,7 @@ _POSITION = -1  # among a call's messages
 
 def may_return(task: TaskCall) -> bool:
     """Whether one of its bodies may return something other than None."""
-    return any(map(_may_return, task._functions))
+    return any(map(_may_return, _core.functions_of(task)))
 
 
 def _may_return(function: object) -> bool:
@@ -149,9 +150,10 @@ class Results:
         return future
 
     def _differ(self, task: Any, line: str) -> BaseException:
+        name = _core.task_of(task).name
         ending = Ending(
             None,
-            f"task {task._task.name}(), submitted at {line}, ran on every rank, and its result on "
+            f"task {name}(), submitted at {line}, ran on every rank, and its result on "
             f"rank {self._rank} differs from that on rank 0. It is too large to be replaced, or "
             "can't be pickled. Make the body give the same on every rank, or give it data with an "
             "owner, so that it runs once.",

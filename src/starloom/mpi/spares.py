@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.runtime import Data
+from starloom.data.owned import Data
 
 MOST_SPARE_BYTES = 64 << 20
 _BUFFERS_PER_DATUM = 2  # so that the next version can arrive while this one is read

@@ -3,17 +3,20 @@
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from starloom.data.arguments.wrappers import Local
+from starloom.data.modes import MODES
+from starloom.data.owned import Data
 from starloom.mpi.chores import Chore, assign, simulating
 from starloom.mpi.internal import internal_task
-from starloom.runtime import Data, Runtime, routine
-from starloom.runtime.arguments.wrappers import Local
-from starloom.runtime.library import active_runtime
-from starloom.runtime.modes import MODES
+from starloom.runtime.extension import Run
+from starloom.runtime.local import LocalOperations
+from starloom.runtime.registry import active_run
+from starloom.runtime.routine import routine_in
 
 if TYPE_CHECKING:
     from starloom.mpi.cluster import Cluster
@@ -42,8 +45,8 @@ class TiledMatrix:
         self.shape = _pair("shape", shape, 0)
         self.tile = _pair("tile", tile if np.iterable(tile) else (tile, tile), 1)
         self.dtype: np.dtype[Any] = np.dtype(dtype)
-        runtime = active_runtime()
-        ranks = runtime.ranks if runtime else 1
+        run = active_run()
+        ranks = run.resources.ranks if run else 1
         self.grid = _square_grid(ranks) if grid is None else _pair("grid", grid, 1)
         if active_cluster() and math.prod(self.grid) > ranks:
             raise ValueError(f"a grid of {self.grid} needs more ranks than this run's {ranks}")
@@ -96,14 +99,14 @@ class TiledMatrix:
         """What stands for it in `rt.wait`."""
         return [self[index] for index in self.indices()]
 
-    def _gather_here(self, runtime: Runtime) -> NDArray[Any]:
+    def _gather_here(self, run: Run) -> NDArray[Any]:
         if simulating():  # the tiles travel to node 0, and there are no values
-            runtime._hand_back(self._contents(), MODES["In"])
+            LocalOperations(run).wait_for(self._contents(), MODES["In"])
             return np.broadcast_to(np.zeros((), self.dtype), self.shape)
         whole = np.empty(self.shape, self.dtype)
         for i, j in self.indices():
             _COPY(self[i, j], whole[self.slices(i, j)])
-        runtime._hand_back(whole, MODES["InOut"])
+        LocalOperations(run).wait_for(whole, MODES["InOut"])
         return whole
 
     def _gather_across(self, cluster: "Cluster", root: int) -> NDArray[Any] | None:
@@ -133,7 +136,7 @@ def scatter(
         return _scatter_from(cluster, cluster.require_rank("root", root), array, tile, grid)
     if root not in (None, 0):
         raise ValueError(f"root={root!r} is not a rank of this run, which has only rank 0")
-    with routine() as call:
+    with routine_in(active_run()) as call:
         whole = _matrix(array)
         tiled = TiledMatrix(whole.shape, tile, whole.dtype, grid)
         for i, j in tiled.indices():
@@ -169,8 +172,11 @@ def _scatter_from(
 
 
 def active_cluster() -> "Cluster | None":
-    runtime = active_runtime()
-    return cast("Cluster | None", runtime._cluster if runtime else None)
+    if (run := active_run()) is None or not run.is_distributed:
+        return None
+    from starloom.mpi.cluster import Cluster  # it needs mpi4py
+
+    return run.find(Cluster)
 
 
 def _matrix(array: object) -> NDArray[Any]:

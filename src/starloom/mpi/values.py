@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from starloom._core import Future, Ticket, defer
+from starloom.data.modes import In, InOut
 from starloom.mpi._ranks import EVERYWHERE, Mailbox
 from starloom.mpi.encoding import Payload, decode, encode
 from starloom.mpi.internal import internal_task, message_key
 from starloom.mpi.loans import Borrower, Lender
-from starloom.runtime import Future, In, InOut
-from starloom.runtime.cluster import Ticket, defer
 from starloom.runtime.hooks import Cause
 
 Use = tuple[Future[Any], int, bool, bool]  # the future, its owner, written, only named by `after`

@@ -7,7 +7,7 @@ So `Thread.start` is wrapped, from when the first runtime opens.
 import functools
 import threading
 
-from starloom.runtime import _core
+from starloom import _core
 
 _MARK = "_starloom_session"
 

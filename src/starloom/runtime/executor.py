@@ -6,15 +6,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from starloom.runtime import _core
-from starloom.runtime.errors import DeadlockError
-from starloom.runtime.plain_calls import describe, disown, session_of, task_named, unwrap
+from starloom import _core
+from starloom.errors import DeadlockError
+from starloom.runtime.extension import Run
+from starloom.runtime.plain_calls import describe, session_of, task_named, unwrap
 from starloom.signals import Condition, shielded
-
-if TYPE_CHECKING:
-    from starloom.runtime.runtime import Runtime
 
 R = TypeVar("R")
 Arguments = tuple[Any, ...]
@@ -56,7 +54,7 @@ class _Call:
             return
         try:
             result = self.work()
-            disown(result)
+            _core.disown(result)
         except BaseException as error:
             future.set_exception(error)
             del self, future  # the traceback refers to this frame
@@ -99,18 +97,18 @@ class _TaskFuture(_Future):
     def _follow_here(self, timeout: float | None) -> None:
         """Callbacks run one at a time, so one that waits for this future can't count on another."""
         if self._session.runs_this_thread and not self.done():
-            self._inner._wait(timeout)
+            _core.wait_for(self._inner, timeout)
             self.follow(self._inner)
 
 
 class RuntimeExecutor(Executor):
     """`submit` must not block, so calls that would fill the runtime's window queue here."""
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._session = session_of(runtime, "executor()")
-        self._has_ranks = runtime._cluster is not None
-        self._max_workers = runtime.cpus  # Dask and others look for this name
-        self._room = max(runtime._options.window // 2, 1)
+    def __init__(self, run: Run) -> None:
+        self._session = session_of(run, "executor()")
+        self._has_ranks = run.is_distributed
+        self._max_workers = run.cpus  # Dask and others look for this name
+        self._room = max(run.options.window // 2, 1)
         self._changed = Condition()  # guards the rest
         self._started: set[_Call] = set()  # those that are in the runtime
         self._queued: deque[_Call] = deque()

@@ -1,7 +1,7 @@
 """Raises the failures of tasks that the program has not yet seen."""
 
-from starloom.runtime import _core
-from starloom.runtime.errors import DataLostError
+from starloom import _core
+from starloom.errors import DataLostError
 from starloom.signals import shielded
 
 

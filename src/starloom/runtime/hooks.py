@@ -9,37 +9,36 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.devices import discovery
+from starloom import _core
+from starloom._core.setup import DeviceSetup
+from starloom.data.arguments.callers import program_draws_from as program_draws_from
+from starloom.data.arguments.code import study as study
+from starloom.data.arguments.members import attributes_of_function as attributes_of_function
+from starloom.data.arguments.members import members as members
+from starloom.data.arguments.misuse import cannot_replace as cannot_replace
+from starloom.data.arguments.misuse import changed_array as changed_array
+from starloom.data.arguments.misuse import changed_definition as changed_definition
+from starloom.data.arguments.misuse import check_change as check_change
+from starloom.data.arguments.misuse import check_reducible as check_reducible
+from starloom.data.arguments.misuse import is_about_read_only as is_about_read_only
+from starloom.data.arguments.misuse import not_reducible as not_reducible
+from starloom.data.arguments.misuse import wrote_read_only as wrote_read_only
+from starloom.data.arguments.names import name_of as name_of
+from starloom.data.arguments.objects import slots_of as slots_of
+from starloom.data.arguments.rules import rule_of_namespace as rule_of_namespace
+from starloom.data.arguments.rules import rule_of_type as rule_of_type
+from starloom.data.foreign import adopt as adopt
+from starloom.data.foreign import adopt_part as adopt_part
 from starloom.devices.base import KINDS
-from starloom.runtime import _core
-from starloom.runtime.arguments.callers import program_draws_from as program_draws_from
-from starloom.runtime.arguments.code import study as study
-from starloom.runtime.arguments.members import attributes_of_function as attributes_of_function
-from starloom.runtime.arguments.members import members as members
-from starloom.runtime.arguments.misuse import cannot_replace as cannot_replace
-from starloom.runtime.arguments.misuse import changed_array as changed_array
-from starloom.runtime.arguments.misuse import changed_definition as changed_definition
-from starloom.runtime.arguments.misuse import check_change as check_change
-from starloom.runtime.arguments.misuse import check_reducible as check_reducible
-from starloom.runtime.arguments.misuse import is_about_read_only as is_about_read_only
-from starloom.runtime.arguments.misuse import not_reducible as not_reducible
-from starloom.runtime.arguments.misuse import wrote_read_only as wrote_read_only
-from starloom.runtime.arguments.names import name_of as name_of
-from starloom.runtime.arguments.objects import slots_of as slots_of
-from starloom.runtime.arguments.rules import rule_of_namespace as rule_of_namespace
-from starloom.runtime.arguments.rules import rule_of_type as rule_of_type
-from starloom.runtime.body_threads import mark_of_this_thread as mark_of_this_thread
-from starloom.runtime.body_threads import watch_thread_starts as watch_thread_starts
-from starloom.runtime.errors import (
+from starloom.errors import (
     AccessError,
     DataLostError,
     DeadlockError,
     DependencyError,
     TimedDeadlockError,
 )
-from starloom.runtime.foreign import adopt as adopt
-from starloom.runtime.foreign import adopt_part as adopt_part
-from starloom.runtime.setup import DeviceSetup
+from starloom.runtime.body_threads import mark_of_this_thread as mark_of_this_thread
+from starloom.runtime.body_threads import watch_thread_starts as watch_thread_starts
 
 
 class Cause(NamedTuple):
@@ -212,34 +211,17 @@ def follows_from_failure(exception: BaseException) -> bool:
     return isinstance(exception, DataLostError) and exception.__cause__ is not None
 
 
-def _kind_names(kinds: int) -> list[str]:
+def kind_names(kinds: int) -> list[str]:
     return [kind for code, kind in enumerate(KINDS) if kinds >> code & 1]
 
 
 def no_device(name: str, kinds: int) -> RuntimeError:
-    names = _kind_names(kinds)
+    names = kind_names(kinds)
     return RuntimeError(
         f"{name}() can run only on {' or '.join(map(repr, names))}, and no such device is active "
         f"here. `starloom info` lists the devices; sl.Runtime({names[0].replace('cpu', 'cpus')}=1) "
         "asks for one."
     )
-
-
-def run_on_device(
-    task: _core.Callable,
-    name: str,
-    kinds: int,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any] | None,
-) -> _core.Future[Any]:
-    """Run a call that has no CPU implementation, with no runtime open."""
-    from starloom.runtime.library import private_runtime  # it imports this module's users
-
-    usable = [kind for kind in _kind_names(kinds) if kind != "cpu" and discovery.exists(kind)]
-    if _core.in_task() or not usable:
-        raise no_device(name, kinds)
-    with private_runtime(cpus=0, **{"cuda": 0, "opencl": 0, usable[0]: 1}):
-        return task(*args, **(kwargs or {}))
 
 
 def partial_overlap(written: str, other: str) -> AccessError:

@@ -11,8 +11,9 @@ from typing import Any
 
 from threadpoolctl import LibController, ThreadpoolController
 
+from starloom import _core
 from starloom.devices import cpu, openmp
-from starloom.runtime import _core, numba_threads
+from starloom.runtime import numba_threads
 from starloom.signals import shielded, shielded_contextmanager
 
 _FORK_PATIENCE_S = 3.0

@@ -14,7 +14,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from starloom.runtime import _core
+from starloom import _core
 
 _PACKAGE = "numba.np.ufunc"
 _WORKQUEUE = f"{_PACKAGE}.workqueue"  # it aborts the process when two threads enter it

@@ -7,17 +7,12 @@ therefore `disown` its result itself, or without the GIL only its worker could f
 
 from functools import lru_cache, partial
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from starloom import _core
 from starloom.devices.cpu import usable_cores
-from starloom.runtime import _core
-from starloom.runtime._core import Session as Session
-from starloom.runtime._core import disown as disown
-from starloom.runtime._core import in_task as in_task
-from starloom.runtime.tasks import Task
-
-if TYPE_CHECKING:
-    from starloom.runtime.runtime import Runtime
+from starloom.runtime.extension import Run
+from starloom.tasks.task import Task
 
 
 class PlainCall(Protocol):
@@ -38,13 +33,6 @@ def task_named(name: str, label: str) -> Task[Any]:
     return Task[Any](_run, name, "cpu", None, {}, {}, label=label, stores_models=False)
 
 
-def with_options(
-    task: Task[Any], priority: int, after: tuple[_core.Future[Any], ...]
-) -> _core.Callable:
-    """`task.options(...)` without its checks, which cost more than the call."""
-    return task._with_options(priority, after, task._allowed_kinds)
-
-
 def unwrap(function: object) -> object:
     while isinstance(function, partial | MethodType):
         function = function.func if isinstance(function, partial) else function.__func__
@@ -63,20 +51,20 @@ def describe(function: object) -> tuple[str, str]:
     return name, f"{type(function).__name__} {name}"
 
 
-def session_of(runtime: "Runtime", user: str) -> _core.Session:
+def session_of(run: Run, user: str) -> _core.Session:
     """Submitting to the session itself keeps a call on this rank, and out of any other runtime."""
-    if runtime._session is None or runtime._session.closed:
+    if run.session.closed:
         raise RuntimeError(f"{user} needs a runtime that is open: use `with sl.Runtime()`")
-    if runtime._machine is not None:
+    if not run.runs_bodies:
         raise RuntimeError(f"{user} needs real results, and a simulation runs no task's body")
-    if not runtime.cpus:
+    if not run.cpus:
         raise RuntimeError(f"{user} needs CPU workers, and this runtime has cpus=0")
-    return runtime._session
+    return run.session
 
 
-def cores_are_free(runtime: "Runtime") -> bool:
+def cores_are_free(run: Run) -> bool:
     """Whether threads of a task's own would take no core from others, and spoil no reading."""
-    if runtime._session is None or runtime.ranks > 1 or runtime._options.counters:
-        return False  # counters follow a task's worker alone
-    submitted, finished, _, _ = runtime._session.counts()
-    return submitted == finished and runtime.cpus >= usable_cores()
+    if run.resources.ranks > 1 or run.measures_workers:
+        return False
+    submitted, finished, _, _ = run.session.counts()
+    return submitted == finished and run.cpus >= usable_cores()

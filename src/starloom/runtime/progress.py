@@ -1,20 +1,19 @@
 """The progress bar of `Runtime(progress=True)`."""
 
-from collections.abc import Callable
-
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from starloom.runtime.periodic import Periodic
+from starloom.runtime.extension import Extension, Run
+from starloom.threads import Periodic
 
 _REFRESH_S = 0.1
 
 
-class ProgressBar:
+class ProgressBar(Extension):
     """Shows finished against submitted tasks on standard error. Polling costs tasks nothing."""
 
-    def __init__(self, counts: Callable[[], tuple[int, int]]) -> None:
-        self._counts = counts
+    def start(self, run: Run) -> None:
+        self._session = run.session
         self._display = Progress(
             TextColumn("tasks"),
             BarColumn(),
@@ -27,12 +26,13 @@ class ProgressBar:
         self._bar = self._display.add_task("tasks", total=None)
         self._display.start()
         self._refresher = Periodic("progress", _REFRESH_S, self._refresh)
+        run.on_stop.callback(self._stop)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self._refresher.stop()
         self._refresh()
         self._display.stop()
 
     def _refresh(self) -> None:
-        submitted, finished = self._counts()
+        submitted, finished, _, _ = self._session.counts()
         self._display.update(self._bar, total=submitted, completed=finished, refresh=True)

@@ -2,8 +2,9 @@
 
 import time
 
-from starloom.runtime import _core
-from starloom.runtime.periodic import Periodic
+from starloom import _core
+from starloom.runtime.extension import Extension, Run
+from starloom.threads import Periodic
 
 _LOOKS_PER_PATIENCE = 8
 _LONGEST_SLEEP_S = 3600.0
@@ -11,21 +12,21 @@ _REPEAT_AFTER = 4  # times as long as the stall has lasted
 _SLACK = 2  # over a duration that is known to be normal
 
 
-class StallWatch:
+class StallWatch(Extension):
     """Polls from a thread of its own, so it costs tasks nothing and needs no one to be waiting."""
 
-    def __init__(
-        self, session: _core.Session, workers: list[str], patience_s: float, rank: int | None
-    ) -> None:
-        self._session = session
-        self._workers = workers
+    def __init__(self, patience_s: float) -> None:
         self._patience_s = patience_s
-        self._rank = rank
         self._progress: int | None = None
         self._since = 0.0
         self._due_s = patience_s
         self._period_s = min(patience_s / _LOOKS_PER_PATIENCE, _LONGEST_SLEEP_S)
-        self.stop = Periodic("stalls", self._period_s, self._look).stop
+
+    def start(self, run: Run) -> None:
+        self._session = run.session
+        self._workers = [name for name, _, _ in run.setup.workers()]
+        self._rank = run.resources.rank if run.is_distributed else None
+        run.on_stop.callback(Periodic("stalls", self._period_s, self._look).stop)
 
     def _look(self) -> None:
         progress, now = _core.progress(self._session), time.monotonic()

@@ -46,7 +46,7 @@ def runtime(module):
 def blas(_module):
     from scipy.linalg import cython_blas, cython_lapack
 
-    from starloom.runtime import capsule_address
+    from starloom.tasks.native_body import capsule_address
 
     capsules = cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__
     for name in (p + routine for p in "sd" for routine in ("gemm", "syrk", "trsm", "potrf")):

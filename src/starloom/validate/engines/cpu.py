@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from starloom.devices import cpu
 from starloom.models import cpu_hardware
-from starloom.runtime import capsule_address
+from starloom.tasks.native_body import capsule_address
 from starloom.validate.engines.base import Engine, Launch, Memory
 from starloom.validate.errors import Unsupported
 from starloom.validate.gemm import Gemm

@@ -1,0 +1,90 @@
+// The facts behind starloom.runtime.stalls.
+#include <nanobind/stl/optional.h>
+
+#include "exec/census.hpp"
+#include "python/overlaps.hpp"
+#include "python/session.hpp"
+
+namespace starloom {
+namespace {
+
+// A copy, since a job may be retired as soon as any Python runs.
+struct Party {
+    explicit Party(const Census::Who& who) : who(who) {
+        const auto* job = static_cast<const Job*>(who.work);
+        if (!job || !job->body) return;
+        name = nb::borrow(job->body->name);
+        internal = job->body->internal;
+        code = job->code;
+        instruction = job->instruction;
+        future = job->future_object;
+    }
+
+    Census::Who who;
+    nb::object name = nb::none();
+    bool internal = true;
+    nb::object code;
+    int instruction = 0;
+    nb::object future;
+    nb::object label = nb::none();  // for an obstacle: the argument that it holds up
+};
+
+// It calls no Python, so the job stays.
+nb::object label_of(const Census::Who& who, const Layout& data) {
+    const auto* job = static_cast<const Job*>(who.work);
+    if (!job) return nb::none();
+    for (const Node& node : job->description.nodes) {
+        if (node.parameter && overlap(claimed_by(node), data)) return node.parameter->label;
+    }
+    for (const Description::Root& root : job->description.roots) {
+        if (overlap(Layout::identity(root.object), data)) return root.parameter->label;
+    }
+    return nb::none();
+}
+
+nb::tuple describe(const Party& party) {
+    return nb::make_tuple(party.who.sequence, !party.who.work, party.internal, party.name,
+                          party.code ? party.code : nb::none(), party.instruction,
+                          (unsigned long)party.who.thread);
+}
+
+nb::list census(Session& session) {
+    const auto entries = Census::take(session.usable_executor(), [](const Work& work) {
+        const Job& job = static_cast<const Job&>(work);
+        return Census::Origin(job.body, job.code.ptr(), job.instruction);
+    });
+    std::deque<Party> parties;
+    for (const Census::Entry& entry : entries) {
+        parties.emplace_back(entry.who);
+        for (const Census::Obstacle& obstacle : entry.obstacles) {
+            Party& first = parties.emplace_back(obstacle.first);
+            first.label =
+                label_of(entry.who, obstacle.data.value_or(Layout::identity(first.future.ptr())));
+        }
+    }
+
+    nb::list all;
+    auto next = parties.begin();
+    for (const Census::Entry& entry : entries) {
+        const Party& party = *next++;
+        nb::list obstacles;
+        for (const Census::Obstacle& obstacle : entry.obstacles) {
+            const Party& first = *next++;
+            obstacles.append(nb::make_tuple(describe(first), obstacle.others,
+                                            obstacle.data ? int(obstacle.mode) : -1, first.label));
+        }
+        all.append(nb::make_tuple(describe(party), int(entry.doing), entry.worker,
+                                  entry.predicted_s, entry.alike, obstacles));
+    }
+    return all;
+}
+
+}  // namespace
+
+void bind_stalls(nb::module_& module) {
+    module.def("census", census, locked);
+    module.def("progress",
+               [](Session& session) { return Census::progress(session.usable_executor()); });
+}
+
+}  // namespace starloom

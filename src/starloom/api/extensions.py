@@ -1,0 +1,53 @@
+"""Chooses a runtime's extensions from its options. Each is imported only if it is needed."""
+
+import sys
+from collections.abc import Iterator, Sequence
+
+from starloom.api.options import AllOptions
+from starloom.metering import need
+from starloom.models import Store
+from starloom.runtime.extension import Extension, Resources
+from starloom.runtime.real_run import RealRun
+from starloom.runtime.stalls import StallWatch
+
+
+def extensions_for(
+    options: AllOptions, resources: Resources, own: Sequence[Extension]
+) -> Iterator[Extension]:
+    """`own` are the user's, and then the one for other ranks, whose start can't be undone."""
+    is_real, memory = options.simulate is None, None
+    if options.simulate is not None:
+        from starloom.simulation.extension import Simulation
+
+        yield Simulation(options.simulate)
+    else:
+        store = Store()
+        if resources.devices:
+            from starloom.memory.extension import DeviceMemory
+
+            counts = {"cuda": options.cuda, "opencl": options.opencl}
+            yield (memory := DeviceMemory(counts, options.device_memory, store))
+        yield RealRun(store)
+    if options.trace is not None:
+        from starloom.tracing.recorder import TraceRecorder
+
+        yield TraceRecorder(options.trace)
+    if is_real and options.sample_log is not None:
+        from starloom.tracing.sample_log import SampleLog
+
+        yield SampleLog(options.sample_log)
+    if is_real and (options.counters or need.has_meters(resources.devices)):
+        from starloom.metering.extension import Metering
+
+        yield Metering(options.counters)
+    if options.progress and sys.stderr is not None and sys.stderr.isatty():
+        from starloom.runtime.progress import ProgressBar
+
+        yield ProgressBar()
+    if is_real and options.stall_s is not None:
+        yield StallWatch(options.stall_s)
+    yield from own
+    if is_real and options.check:  # last, so that it gets each call before any other router
+        from starloom.checking.checker import Checker
+
+        yield Checker(memory.fetch if memory else None)

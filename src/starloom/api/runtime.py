@@ -1,0 +1,295 @@
+"""`sl.Runtime`."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from starloom import _core
+from starloom.api.options import AllOptions
+from starloom.data.modes import MODES, Reduction, require_mode
+from starloom.devices import cpu, discovery
+from starloom.devices.base import KINDS
+from starloom.runtime import lifecycle
+from starloom.runtime.extension import Extension, Resources, Run
+from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES, StrPath
+from starloom.runtime.policy import Policy
+from starloom.runtime.stats import Stats
+from starloom.signals import shielded
+from starloom.tasks.task import Task
+
+if TYPE_CHECKING:  # `import starloom` need not wait for these
+    from concurrent.futures import Executor
+
+    from starloom.costs.base import Costs
+    from starloom.metering.calibration import Calibration
+    from starloom.metering.counts import RunCounts
+    from starloom.metering.extension import Metering
+    from starloom.metering.learning import RunEnergy
+    from starloom.models import Prediction
+    from starloom.simulation import Machine
+
+
+class Runtime:
+    """Runs the tasks that are called while it is open. Use it in a `with` block.
+
+    `cpus`, `cuda` and `opencl` are how many of each to use; by default, what this process may use.
+    `scheduler` is a name or a policy, and `objective` is "time", "energy" or "edp".
+    `device_memory` caps each accelerator, in bytes. `trace` is a folder to record the run in, and
+    `counters` names events to count for each task. `comm` is an MPI communicator. `simulate` is a
+    machine to run on in virtual time. `calibrate` is "auto", "force" or "freeze", and `sample_log`
+    a file for every measured duration. `window` is how many unfinished tasks the program may run
+    ahead by. `check` looks for code that breaks the rule of sequential results, and is slow.
+    `progress` shows a bar on a terminal. `stall_s` is how long nothing may progress, in seconds,
+    before the runtime says what the pending tasks wait for; None turns that off. `extensions`
+    take part in the run as the built-in ones do.
+    """
+
+    def __init__(
+        self,
+        cpus: int | None = None,
+        cuda: int | None = None,
+        opencl: int | None = None,
+        scheduler: str | Policy = "auto",
+        objective: str = "time",
+        device_memory: int | None = None,
+        trace: StrPath | None = None,
+        counters: Iterable[str] = (),
+        comm: object = None,
+        simulate: "Machine | None" = None,
+        check: bool = False,
+        progress: bool = False,
+        *,
+        calibrate: str | None = None,
+        sample_log: StrPath | None = None,
+        comm_memory: int | None = None,
+        window: int = DEFAULT_WINDOW,
+        stall_s: float | None = 60.0,
+        extensions: Iterable[Extension] = (),
+    ) -> None:
+        self._options = options = AllOptions(
+            cpus=cpus,
+            cuda=cuda,
+            opencl=opencl,
+            scheduler=scheduler,
+            objective=objective,
+            device_memory=device_memory,
+            trace=trace,
+            counters=counters,
+            comm=comm,
+            comm_memory=comm_memory,
+            simulate=simulate,
+            calibrate=calibrate,
+            sample_log=sample_log,
+            check=check,
+            progress=progress,
+            window=window,
+            stall_s=stall_s,
+        )
+        self._extensions = list(extensions)
+        self._run: Run | None = None
+        counts = (options.cpus, options.cuda, options.opencl)
+        if simulate is not None:
+            options.simulate = machine = simulate.using(*counts, options.device_memory)
+            resources = Resources(machine.cpus, ranks=machine.nodes)
+        elif comm is not None:
+            from starloom.mpi.cluster import Cluster
+
+            cluster = Cluster(comm, options.comm_memory)
+            self._extensions.append(cluster)
+            resources = cluster.share(*counts)
+        else:
+            cpus = cpu.usable_cores() if options.cpus is None else options.cpus
+            resources = Resources(cpus, discovery.select(options.cuda, options.opencl))
+        if not (resources.cpus or resources.devices or simulate):
+            raise ValueError("cpus must be at least 1 when there is no accelerator")
+        self._resources = resources._replace(devices=resources.devices[:MAX_DEVICES])
+
+    @property
+    def cpus(self) -> int:
+        """The number of CPU workers."""
+        return self._resources.cpus
+
+    @property
+    def rank(self) -> int:
+        """This process's rank; 0 without MPI."""
+        return self._resources.rank
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks, or of simulated nodes."""
+        return self._resources.ranks
+
+    def open(self) -> Self:
+        """Start the workers and take this program's task calls, until `close`."""
+        self._open(shared=not _core.in_task())
+        return self
+
+    @shielded
+    def close(self) -> None:
+        """Wait for all tasks, stop the workers, and raise the earliest failure not yet seen."""
+        if self._run:
+            lifecycle.close_run(self._run, None)
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    @shielded
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._run:
+            lifecycle.close_run(self._run, error)
+
+    def wait(self, *arrays: object) -> None:
+        """Wait for the tasks on these arrays, or for all, and hand the data back to the caller."""
+        arrays = tuple(a._contents() if hasattr(a, "_contents") else a for a in arrays)
+        self._run_to_wait_in("wait").operations.wait(arrays)
+
+    def drain(self) -> None:
+        """Wait for all tasks submitted so far, without handing any data back."""
+        self._run_to_wait_in("drain").operations.drain()
+
+    def acquire(self, data: object, mode: object = MODES["InOut"]) -> AbstractContextManager[Any]:
+        """Use `data` directly, as a task with this mode would, while other tasks go on."""
+        access = require_mode(mode, "the mode of acquire()")
+        if access is MODES["Commute"] or isinstance(access, Reduction):
+            access = MODES["InOut"]
+        return self._run_to_wait_in("acquire").operations.acquire(data, access)
+
+    def gather(self, data: object, root: int = 0) -> Any:
+        """A copy of `data` on rank `root`, and None on the others. One process is rank 0."""
+        return self._run_to_wait_in("gather").operations.gather(data, root)
+
+    def executor(self) -> "Executor":
+        """A `concurrent.futures.Executor` on this runtime's CPU workers."""
+        from starloom.runtime.executor import RuntimeExecutor
+
+        return RuntimeExecutor(self._opened("executor"))
+
+    def stats(self) -> Stats:
+        """What has run so far. It also works after the runtime has closed."""
+        if self._run:
+            return lifecycle.stats_of(self._run)
+        return Stats(
+            makespan_s=0.0,
+            tasks_by_device={"cpu": 0},
+            bytes_moved=0,
+            messages_sent=0,
+            device_time_s={},
+        )
+
+    def predict(
+        self, task: Task[Any], /, *args: object, on: str = "cpu", **kwargs: object
+    ) -> "Prediction | None":
+        """What this call would take on that kind of device, or None if nothing is known.
+
+        Nothing runs, and the arrays' elements are not read. It also works on a closed runtime.
+        """
+        from starloom.costs.calls import Call
+
+        if on not in KINDS:
+            raise ValueError(
+                f"unknown device kind {on!r}; choose from {', '.join(map(repr, KINDS))}"
+            )
+        costs = self._run.costs if self._run else self._costs_before_opening()
+        return costs.predict(Call.of(task, args, kwargs), on)
+
+    def energy(self) -> "RunEnergy":
+        """What the meters have seen, split among the tasks. It also works on a closed runtime."""
+        return self._metering("energy").energy()
+
+    def counts(self) -> "RunCounts":
+        """What `counters=` has counted, by kind of task. It also works on a closed runtime."""
+        return self._metering("counts").counts()
+
+    def calibrate_energy(
+        self,
+        task: Task[Any],
+        /,
+        *args: object,
+        on: str = "cpu",
+        device: int = 0,
+        implementation: str | None = None,
+        seconds: float | None = None,
+        **kwargs: object,
+    ) -> "Calibration":
+        """Measure and store this call's joules, by repeating it on copies of its arguments."""
+        from starloom.metering.calibration import calibrate
+
+        run = self._run_to_wait_in("calibrate_energy")
+        return calibrate(run, task, args, kwargs, on, device, implementation, seconds)
+
+    def credit_energy(
+        self,
+        task: Task[Any],
+        /,
+        *args: object,
+        count: int | None = None,
+        on: str = "cpu",
+        device: int = 0,
+        implementation: str | None = None,
+        **kwargs: object,
+    ) -> "AbstractContextManager[Calibration]":
+        """Measure a `with` block on one device, and store it as `count` calls like this one."""
+        from starloom.metering.calibration import credit
+
+        run = self._run_to_wait_in("credit_energy")
+        return credit(run, task, args, kwargs, on, device, implementation, count)
+
+    def _open(self, shared: bool) -> Run:
+        if self._run is not None:
+            raise RuntimeError("a Runtime opens only once; make a new one")
+        lifecycle.finish_outer_run()
+        try:
+            return self._start(shared)
+        except BaseException as error:  # perhaps a signal that was held back until the end
+            self._undo_opening(error)
+            raise
+
+    @shielded
+    def _start(self, shared: bool) -> Run:
+        from starloom.api.extensions import extensions_for
+
+        extensions = list(extensions_for(self._options, self._resources, self._extensions))
+        run = Run(self._options, self._resources, extensions)
+        lifecycle.open_run(run, shared)
+        self._run = run
+        return run
+
+    @shielded
+    def _undo_opening(self, error: BaseException) -> None:
+        if run := self._run:
+            lifecycle.close_run(run, error)
+            if run.session.closed and not run.is_distributed:  # so that the program can try again
+                self._run = None
+
+    def _opened(self, method: str) -> Run:
+        if self._run is None:
+            raise RuntimeError(
+                f"{method}() needs a runtime that was opened: use `with sl.Runtime()`"
+            )
+        return self._run
+
+    def _run_to_wait_in(self, method: str) -> Run:
+        run = self._opened(method)
+        run.refuse_inside_task(method)
+        return run
+
+    def _metering(self, method: str) -> "Metering":
+        from starloom.metering.extension import Metering
+
+        return Metering.of(self._opened(method))
+
+    def _costs_before_opening(self) -> "Costs":
+        if (machine := self._options.simulate) is not None:
+            from starloom.simulation.costs import SimulatedCosts
+
+            return SimulatedCosts(machine, "time")
+        from starloom.costs.learned import LearnedCosts
+        from starloom.models import Store
+
+        return LearnedCosts([], Store(), "freeze", "time")

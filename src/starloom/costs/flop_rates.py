@@ -1,0 +1,30 @@
+"""A first guess for a task that has `flops` and no samples, from `starloom validate`'s rates."""
+
+import numpy as np
+
+from starloom.costs.calls import Call
+from starloom.models import Estimate, Footprint, Store
+
+
+class FlopRates:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._rates: dict[tuple[str, str], list[float]] = {}
+
+    def estimate(self, call: Call, footprint: Footprint, hardware: str) -> Estimate | None:
+        if call.task.flops is None:
+            return None
+        key = hardware, f"flops/{_precision(footprint)}"
+        if key not in self._rates:
+            self._rates[key] = self._store.rates(*key)
+        rate = self._rates[key][-1] if self._rates[key] else None  # each replaces those before it
+        flops = call.flops() if rate else None
+        return Estimate(flops / rate, flops / rate, "flops") if rate and flops else None
+
+
+def _precision(footprint: Footprint) -> str:
+    """The widest real type that the call computes in. Indices and masks don't count."""
+    dtypes = [np.dtype(dtype) for _, dtype in footprint.arrays if dtype]
+    if reals := [np.finfo(dtype).dtype for dtype in dtypes if dtype.kind in "fc"]:
+        return max(reals, key=lambda dtype: dtype.itemsize).name
+    return dtypes[0].name if dtypes else "float64"

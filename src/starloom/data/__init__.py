@@ -1,0 +1,1 @@
+"""What tasks work on: access modes, opening arguments, and data that the runtime owns."""

@@ -1,0 +1,76 @@
+"""The words that Python and native/python/description.hpp share."""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+
+class Kind(enum.IntEnum):
+    """In the order of native/python/rules.hpp, which explains them."""
+
+    CONSTANT = 0
+    HANDLE = 1
+    TEXT = 2
+    ARRAY = 3
+    RESIDENT = 4
+    GENERATOR = 5
+    KNOWN = 6
+    DATA = 7
+    FUTURE = 8
+    FOREIGN = 9
+    OPAQUE = 10
+    LOCAL = 11
+    TUPLE = 12
+    LIST = 13
+    DICT = 14
+    INSTANCE = 15
+    CUSTOM = 16
+    VARIABLE = 17
+    FUNCTION = 18
+    NAMESPACE = 19
+
+
+Parts = Callable[[Any], Iterable[object]]
+Rebuild = Callable[[Any, Sequence[Any]], object]
+
+
+class Rule(NamedTuple):
+    """How objects of one type are opened. It must not keep a class alive."""
+
+    kind: Kind
+    parts: Callable[[Any], Any] | None = None  # for a generator: what keeps its state
+    # A copy is either rebuilt from parts, or made blank and then assigned to.
+    rebuild: Rebuild | None = None
+    blank: Callable[[Any], object] | None = None
+    assign: Callable[[Any, Sequence[Any]], None] | None = None
+    by_reference: bool = False  # there is no faithful copy
+    is_mutable: bool = False  # it may come to hold other parts
+    is_live: bool = False  # tasks may change its parts by way of other objects
+    is_container: bool = False  # a kind of list, tuple or dict
+    wraps_array: bool = False  # its first part is its own elements
+    host_only: bool = False
+    has_dict: bool = False
+    has_members: bool = False  # its class is the program's, so its methods may matter
+    # For each part: None, or a label, a mode, and whether that was inferred.
+    modes: Callable[[Any], Any] | None = None
+    # Whether a rebuilt copy is still as it was made from these parts.
+    is_unchanged: Callable[[Any, Sequence[Any]], bool] | None = None
+
+
+ARGUMENT, FIXED = 1 << 0, 1 << 30  # among an entry's flags
+CONSTANT = Rule(Kind.CONSTANT)
+HANDLE = Rule(Kind.HANDLE)
+
+
+class Entry(NamedTuple):
+    """One node of a description."""
+
+    kind: int
+    object: Any
+    parts: tuple[Any, ...] | None
+    detail: Any  # a holder's rule, a function's study, a variable's name, a generator's state
+    mode: int
+    flags: int
+    parent: int
+    part: int
+    label: str | None  # of the parameter whose mode it has

@@ -1,0 +1,164 @@
+"""Decides how objects of a type are opened."""
+
+import enum
+import numbers
+from importlib import import_module
+from types import FunctionType, ModuleType, SimpleNamespace
+
+import numpy as np
+
+from starloom.data.arguments import generators
+from starloom.data.arguments.code import is_own_function
+from starloom.data.arguments.kinds import CONSTANT, HANDLE, Kind, Rule
+from starloom.data.arguments.objects import copy_of, has_hidden_state, visible_parts
+from starloom.data.arguments.origins import is_own, is_own_class, package_of
+from starloom.data.arguments.registry import register, registered
+from starloom.data.foreign import is_foreign
+
+_PLAIN = (numbers.Number, np.number, np.bool_, np.datetime64, str, bytes, slice, range)
+# Their objects, and those of any subclass, are made to be shared.
+_SHARED = frozenset(
+    [
+        "_asyncio",
+        "_contextvars",
+        "_io",
+        "_queue",
+        "_socket",
+        "_thread",
+        "_weakrefset",
+        "asyncio",
+        "concurrent",
+        "contextvars",
+        "io",
+        "logging",
+        "multiprocessing",
+        "queue",
+        "socket",
+        "sqlite3",
+        "ssl",
+        "subprocess",
+        "tempfile",
+        "threading",
+        "unittest",
+        "weakref",
+    ]
+)
+# What their own objects hold is a connection, compiled code or a cache.
+_KEEP_TO_THEMSELVES = frozenset(
+    [
+        "_ctypes",
+        "_pytest",
+        "cffi",
+        "_cffi_backend",
+        "ctypes",
+        "cuda",
+        "cupy",
+        "cupy_backends",
+        "cupyx",
+        "distributed",
+        "h5py",
+        "jax",
+        "jaxlib",
+        "matplotlib",
+        "mpi4py",
+        "nanobind",
+        "netCDF4",
+        "numba",
+        "pyopencl",
+        "pytest",
+        "pytools",
+        "rich",
+        "tqdm",
+        "triton",
+        "typing",
+        "zarr",
+    ]
+)
+_HASHES = frozenset({"_hashlib", "_blake2", "_sha3"})
+_HAS_GC = 1 << 14
+_MEMBER_WITH_METHODS = Rule(Kind.CUSTOM, lambda _: (), by_reference=True, has_members=True)
+
+register("starloom.energy.Meter", HANDLE)
+
+
+def rule_of_type(kind: type, is_buffer: bool) -> Rule:
+    package = package_of(kind.__module__)
+    if issubclass(kind, enum.Enum):
+        return _MEMBER_WITH_METHODS if _has_own_methods(kind) else CONSTANT
+    is_plain = issubclass(kind, _PLAIN) and not (is_own_class(kind) and kind.__dictoffset__)
+    if (rule := registered(kind)) is None and (package == "starloom" or is_plain):
+        return CONSTANT
+    if kind is np.ufunc or kind is type(np.sum):
+        return CONSTANT
+    if rule is None or package != "starloom":
+        # Most programs pass only arrays and numbers, and need not wait for these.
+        for module in ("containers", "arrays", "callables", "libraries"):
+            import_module(f"{__package__}.{module}")
+        rule = registered(kind)
+    if issubclass(kind, tuple) and hasattr(kind, "n_fields"):
+        return CONSTANT  # a record that only C can make, such as a time
+    rule = rule or _rule_by_traits(kind, is_buffer)
+    return rule._replace(has_members=any(map(is_own_class, kind.__mro__)))
+
+
+def _rule_by_traits(kind: type, is_buffer: bool) -> Rule:
+    package, is_library = package_of(kind.__module__), not is_own_class(kind)
+    bases = {package_of(base.__module__) for base in kind.__mro__ if not is_own_class(base)}
+    if is_foreign(kind):
+        return Rule(Kind.FOREIGN)
+    if is_buffer and not _has_call(kind) and not hasattr(kind, "contents"):
+        buffer: Rule = import_module(f"{__package__}.arrays").BUFFER
+        return buffer
+    if kind is object or issubclass(kind, BaseException) or not _SHARED.isdisjoint(bases):
+        return HANDLE
+    if is_library and package in _KEEP_TO_THEMSELVES and not hasattr(kind, "contents"):
+        return HANDLE
+    is_hidden = has_hidden_state(kind)
+    if is_hidden and hasattr(kind, "__next__"):
+        return generators.ITERATOR
+    if package in _HASHES:
+        return generators.STATEFUL
+    # A library that hashes its objects by value says that they never change.
+    hashes_value = kind.__hash__ is not None and kind.__hash__ is not object.__hash__
+    holds_data = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "contents")
+    if is_library and hashes_value and not holds_data:
+        return CONSTANT
+    if is_hidden:
+        if not kind.__dictoffset__ and not kind.__flags__ & _HAS_GC:
+            return HANDLE
+        return Rule(Kind.CUSTOM, visible_parts, by_reference=True, is_mutable=True)
+    # A copy would close what the original still uses, or be a second one of a singleton.
+    is_unique = hasattr(kind, "__del__") or (is_library and isinstance(kind.__new__, FunctionType))
+    # In a cycle, a copy may become a key before it has its own parts.
+    blank = copy_of if hashes_value else None
+    return Rule(
+        Kind.INSTANCE,
+        blank=_blank_namespace if issubclass(kind, SimpleNamespace) else blank,
+        by_reference=is_unique,
+        is_mutable=True,
+        has_dict=kind.__dictoffset__ != 0,
+        host_only=is_library and kind is not SimpleNamespace,
+    )
+
+
+def _has_own_methods(kind: type) -> bool:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return any(is_own_function(getattr(member, "fget", member)) for member in members)
+
+
+def _has_call(kind: type) -> bool:
+    return any("__call__" in vars(base) for base in kind.__mro__)
+
+
+def _blank_namespace(original: SimpleNamespace) -> object:
+    return SimpleNamespace.__new__(type(original))
+
+
+def rule_of_namespace(space: object) -> Rule:
+    if isinstance(space, type):
+        is_opened = is_own_class(space) and not issubclass(space, enum.Enum)
+        return Rule(Kind.NAMESPACE, has_members=True) if is_opened else CONSTANT
+    name = vars(space).get("__name__") if isinstance(space, ModuleType) else None
+    if name in ("random", "numpy.random"):
+        return Rule(Kind.GENERATOR, lambda _: generators.state_of(generators.global_of(name)))
+    return Rule(Kind.NAMESPACE) if is_own(name) else CONSTANT

@@ -1,0 +1,1 @@
+"""The extension that gives energy and counters for a runtime's tasks."""

@@ -1,0 +1,71 @@
+"""The order of what the recorded program did, and the time that it spent in between."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starloom.replay.recorded import RecordedRun
+from starloom.trace.recording import layout
+
+SUBMIT = 15  # after the kinds of request
+Times = NDArray[np.int64]
+
+
+def events(run: RecordedRun) -> tuple[Times, Times, Times, NDArray[np.float64]]:
+    """Columns of the next task's id, what was done, its value, and the pause before it.
+
+    The value of a submission is its row in `run.tasks`.
+    """
+    requests, tasks = run.file.records("requests"), run.tasks
+    packed = requests["next_and_what"].astype(np.int64)
+    ids = np.concatenate([packed >> 4, tasks["id"].astype(np.int64)])
+    what = np.concatenate([packed & 15, np.full(len(tasks), SUBMIT)])
+    values = np.concatenate([requests["value"].astype(np.int64), np.arange(len(tasks))])
+    times = np.concatenate([requests["time"], tasks["submitted"]])
+
+    # A free is no step of the program's, since the last task to use an array may cause it.
+    order = ids.argsort(kind="stable")
+    paced = order[what[order] != layout.FREE]
+    pauses = np.zeros(len(ids))
+    if not run.simulated:
+        pauses[paced] = _pauses_s(run, np.maximum.accumulate(times[paced]), what[paced])
+    return ids[order], what[order], values[order], pauses[order]
+
+
+def _pauses_s(run: RecordedRun, times: Times, what: Times) -> NDArray[np.float64]:
+    """The time between events, less the waits, which the simulator works out anew."""
+    waits = run.file.records("waits")
+    waits = np.sort(waits[waits["thread"] == layout.PROGRAM], order="end")
+    starts, ends = waits["start"], waits["end"]
+    # Waking up is the program's own time, and comes after the request.
+    released = np.maximum(starts, _latest(np.sort(run.tasks["end"]), ends))
+    if len(waits):
+        previous = np.concatenate([times[:1], times[:-1]])
+        wait = (ends.searchsorted(times, "right") - 1).clip(0)
+        waited = (what != SUBMIT) & (previous < ends[wait]) & (ends[wait] <= times)
+        times = np.where(waited, np.maximum(released[wait], previous), times)
+
+    # A real run brings data home just after it has recorded the request.
+    copies = run.file.records("transfers")
+    arrivals = np.sort(copies["end"][copies["target"] == 0])
+    fetching = np.flatnonzero((what[:-1] < layout.OUTCOME) | (what[:-1] == layout.HAND_BACK))
+    fetched = np.maximum(times[fetching], _latest(arrivals, times[fetching + 1]))
+    starts, ends = np.concatenate([starts, times[fetching]]), np.concatenate([released, fetched])
+    own = times - _covered(starts, ends, times)
+    pauses: NDArray[np.float64] = np.diff(own, prepend=own[0]).clip(0) / 1e9
+    return pauses
+
+
+def _latest(instants: Times, times: Times) -> Times:
+    """The last of the sorted instants up to each time, or 0."""
+    return np.concatenate([[0], instants])[instants.searchsorted(times, "right")]
+
+
+def _covered(starts: Times, ends: Times, times: Times) -> Times:
+    """How much of all time up to each of `times` lies in any of the spans."""
+    order = starts.argsort()
+    ends = np.maximum.accumulate(np.concatenate([[0], ends[order]]))
+    starts = np.maximum(starts[order], ends[:-1])
+    begun = starts.searchsorted(times, "right")
+    total = np.concatenate([[0], (ends[1:] - starts).cumsum()])
+    covered: Times = total[begun] - (ends[begun] - times).clip(0)
+    return covered

@@ -1,0 +1,170 @@
+"""The run that a trace holds: its tasks, its settings and its machine."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starloom.models import Link
+from starloom.replay.consistency import require_consistent
+from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES
+from starloom.simulation import Machine, MachineDevice
+from starloom.trace.errors import TraceError
+from starloom.trace.loading import load
+from starloom.trace.recording import layout
+from starloom.trace.recording.container import Recording, read_file
+from starloom.trace.recording.fields import Malformed
+from starloom.trace.recording.runs import latest_run
+from starloom.trace.source import Source
+
+_USUAL_LINK = Link(10e-6, 8e9)  # what the policies assume of a link that was never measured
+_SIMULATE_IT = (
+    "Run the program itself with sl.Runtime(simulate=machine), on a machine with several nodes."
+)
+
+
+class RecordedRun:
+    """`tasks` are the records of all that completed, in order of submission."""
+
+    def __init__(self, path: Path) -> None:
+        self.notes: list[str] = []
+        self.file = file = self._open(path)
+        require_consistent(file)
+        facts = {key: value for key, value in file.metadata.items() if value is not None}
+        if file.header["ranks"] > 1 or facts.get("nodes", 1) > 1:
+            count = max(file.header["ranks"], facts.get("nodes", 1))
+            raise TraceError(
+                f"{path} is a run on {count} ranks or nodes, and only a run on one can be "
+                f"replayed. {_SIMULATE_IT}"
+            )
+        self.notes += [file.note.message] if file.note else []
+        self.simulated = bool(facts.get("simulated"))
+        self.scheduler = str(facts.get("scheduler", "auto"))
+        self.objective = str(facts.get("objective", "time"))
+        self.window = int(facts.get("window", DEFAULT_WINDOW))
+
+        tasks = file.records("tasks")
+        self.tasks = tasks = tasks[tasks["id"].argsort(kind="stable")]
+        own = tasks[tasks["outcome"] != layout.INTERNAL]
+        if not len(own):
+            raise TraceError(f"{path} holds no finished task, so there is nothing to replay.")
+        self.ran = own[own["outcome"] <= layout.FAILED]
+        self.makespan_s = int(own["end"].max() - own["submitted"].min()) / 1e9
+        if not set(np.unique(self.ran["entry"]).tolist()) <= {0, *file.declared("way")}:
+            raise TraceError(f"{path} does not say where its tasks could run. Record it again.")
+
+        self._workers = [worker for _, worker in sorted(file.declared("worker").items())]
+        self.cpus = sum(worker["kind"] == "cpu" for worker in self._workers)
+        self.machine = self._machine()
+        self.hardware = self._hardware()
+        self.gil_share = float(self._waits_ns(layout.GIL_WAIT)) / max(
+            self.makespan_s * 1e9 * len(self._workers), 1
+        )
+
+    def machine_with(self, cpus: int | None, cuda: int | None, opencl: int | None) -> Machine:
+        """A further device is like the last of its kind, and has no direct links."""
+        devices = list(self.machine.devices)
+        for kind, wanted in (("cuda", cuda), ("opencl", opencl)):
+            alike = [device for device in devices if device.kind == kind]
+            if wanted and not alike:
+                raise ValueError(
+                    f"the recorded run had no {kind} device. Describe one in a --machine file."
+                )
+            for number in range(len(alike), min(wanted or 0, MAX_DEVICES)):
+                devices.append(dataclasses.replace(alike[-1], name=f"{kind}{number}"))
+        return self.machine.replace(devices=devices).using(cpus, cuda, opencl, None)
+
+    def _open(self, path: Path) -> Recording:
+        files, note = latest_run(path) if path.is_dir() else ([path], None)
+        ours = [f for f in files if f.is_file() and Source(f).head.startswith(layout.MAGIC)]
+        if not ours:
+            raise TraceError(
+                f"{path} is a {load(path).metadata.format} trace, which does not say enough about "
+                "the program. Only a trace from sl.Runtime(trace=...) can be replayed."
+            )
+        self.notes += [note.message] if note else []
+        recording = read_file(ours[0])
+        if len(ours) > 1 and recording.header["ranks"] == 1:
+            raise TraceError(f"The folder {path} holds several traces. Name one of its files.")
+        return recording
+
+    def _machine(self) -> Machine:
+        facts, memories = self.file.metadata, self.file.declared("memory")
+        workers = self._workers[self.cpus :]
+        devices, peers = [], {}
+        for worker, (upload, download, *direct) in zip(
+            workers, facts.get("links", ()), strict=True
+        ):
+            name, memory = worker["name"], worker["memory"]
+            links = self._link(upload, 0, memory), self._link(download, memory, 0)
+            devices.append(
+                MachineDevice(worker["kind"], name, *links, memories[memory]["capacity"])
+            )
+            for other, link in zip(workers, direct, strict=True):
+                if link is not None:
+                    peers[name, other["name"]] = self._link(link, memory, other["memory"])
+        shared = facts.get("host_bytes_per_s")
+        overhead_s = facts.get("task_overhead_s") if self.simulated else self._gap_s()
+        return Machine(
+            self.cpus,
+            tuple(devices),
+            peers,
+            host_link=Link(0.0, shared) if shared else None,
+            peers_share_host_link=bool(facts.get("peers_share_host_link")),
+            task_overhead_s=overhead_s or 0.0,
+        )
+
+    def _hardware(self) -> dict[str, int]:
+        """The number that the trace's ways know each place by."""
+        numbers = self.file.metadata.get("hardware") or range(len(self.machine.devices) + 1)
+        return {self.machine.place_name(place): int(n) for place, n in enumerate(numbers)}
+
+    def _link(self, stated: Any, source: int, target: int) -> Link:
+        """Real copies meet page faults and contention, so their own speed comes first."""
+        link = _USUAL_LINK if stated is None else Link(*stated)
+        copies = self.file.records("transfers")
+        copies = copies[(copies["source"] == source) & (copies["target"] == target)]
+        seconds, moved = int((copies["end"] - copies["start"]).sum()) / 1e9, copies["bytes"].sum()
+        if self.simulated or seconds <= 0 or moved <= 0:
+            return link
+        latency_s = min(link.latency_s, seconds / len(copies) / 2)
+        return Link(latency_s, float(moved / (seconds - latency_s * len(copies))))
+
+    def _gap_s(self) -> float:
+        """The mean time from when a task could start until it did: the runtime's overhead."""
+        tasks = self.ran
+        if not len(tasks):
+            return 0.0
+        copies = self.file.records("transfers")
+        rows = tasks["id"].searchsorted(copies["task"]).clip(max=len(tasks) - 1)
+        known = tasks["id"][rows] == copies["task"]
+        ready = tasks["ready"].copy()
+        np.maximum.at(ready, rows[known], copies["end"][known])
+        order = np.lexsort((tasks["start"], tasks["worker"]))
+        follows = tasks["worker"][order[1:]] == tasks["worker"][order[:-1]]
+        np.maximum.at(ready, order[1:][follows], tasks["end"][order[:-1]][follows])
+        gaps = (tasks["start"] - ready).clip(0).sum()
+        return max(float(gaps) - self._waits_ns(layout.TRANSFER_WAIT), 0) / len(tasks) / 1e9
+
+    def _waits_ns(self, what: int) -> int:
+        waits: NDArray[np.void] = self.file.records("waits")
+        waits = waits[(waits["what"] == what) & (waits["thread"] < self.cpus)]
+        return int((waits["end"] - waits["start"]).sum())
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except TraceError:
+        raise
+    except Malformed as error:
+        raise TraceError(f"{path} is damaged: {error}.") from None
+    except OSError as error:
+        raise TraceError(f"Can't read {error.filename or path}: {error.strerror}.") from None
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        raise TraceError(f"{path} holds a malformed record: {error!r}") from None

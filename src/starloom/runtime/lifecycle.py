@@ -1,0 +1,130 @@
+"""Opens and closes a run, and closes at exit those that the program forgot."""
+
+import atexit
+import sys
+from collections import Counter
+from contextlib import ExitStack
+
+import starloom.forks  # noqa: F401  (for its hooks)
+from starloom import _core
+from starloom._core.setup import OBJECTIVES
+from starloom.runtime.extension import Operations, Run
+from starloom.runtime.library_threads import limits
+from starloom.runtime.local import LocalOperations
+from starloom.runtime.policy import Decider
+from starloom.runtime.records import Records
+from starloom.runtime.registry import open_runs, opened_by_this_thread
+from starloom.runtime.stats import Stats
+from starloom.signals import interruptible, shielded
+from starloom.threads import Periodic
+
+_RECORD_PERIOD_S = 0.1
+
+
+def finish_outer_run() -> None:
+    """Before this thread opens another. The two don't see each other's tasks or copies."""
+    if (outer := opened_by_this_thread()) is not None:
+        interruptible(outer.operations.drain)()
+        LocalOperations(outer).hand_back(None)
+
+
+@shielded
+def open_run(run: Run, shared: bool) -> None:
+    """If `shared`, it also takes the calls of threads that have no run of their own."""
+    unstarted = list(run.extensions)
+    try:
+        with ExitStack() as undo:
+            undo.callback(run.on_close.close)
+            undo.callback(run.on_stop.close)
+            for extension in run.extensions:
+                extension.configure(run)
+            run.costs.session = run.session = _make_session(run)
+            undo.callback(run.session.close, cancel=True, at_exit=False)
+            run.on_close.callback(run.costs.save)
+            operations: Operations = LocalOperations(run)
+            while unstarted:
+                extension = unstarted.pop(0)
+                extension.start(run)
+                operations = extension.wrap(operations)
+            run.operations = operations
+            if run.setup.records or run.setup.traces:
+                _pass_on_records(run)
+            undo.pop_all()
+    except BaseException as error:
+        for extension in unstarted:
+            extension.abort(error)
+        raise
+    open_runs[run.session] = run
+    run.session.open(shared)
+
+
+def _make_session(run: Run) -> _core.Session:
+    options, setup = run.options, run.setup
+    if isinstance(options.scheduler, str):
+        setup.policy = options.scheduler
+    else:
+        setup.policy, setup.decide = "outside", Decider(options.scheduler, setup.workers())
+    if options.objective != "time" and (setup.idle_watts or not run.runs_bodies):
+        setup.objective = OBJECTIVES.index(options.objective)
+        run.costs.weigh_energy(options.objective, setup.idle_watts / len(setup.workers()))
+    setup.window = options.window * setup.nodes
+    return _core.Session(setup)
+
+
+def _pass_on_records(run: Run) -> None:
+    from starloom.trace.recording import layout  # most runs record nothing
+
+    def pass_on() -> None:
+        records = Records.take(run.session, layout.RECORDS["tasks"][1])
+        for extension in run.extensions:
+            extension.record(records)
+
+    run.on_close.callback(pass_on)
+    run.on_close.callback(Periodic("records", _RECORD_PERIOD_S, pass_on).stop)
+
+
+@shielded
+def close_run(run: Run, error: BaseException | None, at_exit: bool = False) -> None:
+    try:
+        run.operations.finish(error, at_exit)
+    finally:
+        if run.session.closed and not run.session.inherited:
+            run.on_close.close()
+
+
+def suspend(run: Run) -> None:
+    """Until `resume`, the program is as if this idle, unshared run had closed."""
+    run.session.set_resting(True)
+    limits.release(run)
+
+
+def resume(run: Run) -> None:
+    run.session.set_resting(False)
+    limits.acquire(run)
+    limits.apply(on_worker=False)
+
+
+def stats_of(run: Run) -> Stats:
+    _, _, ran, makespan_s = run.session.counts()
+    tasks = Counter(cpu=ran[0])
+    for device, count in zip(run.setup.devices, ran[1:], strict=True):
+        tasks[device.kind] += count
+    stats = Stats(
+        makespan_s=makespan_s,
+        tasks_by_device=dict(tasks),
+        bytes_moved=0,
+        messages_sent=0,
+        device_time_s={device.kind: 0.0 for device in run.setup.devices},
+    )
+    for extension in run.extensions:
+        stats = extension.amend(stats)
+    return stats
+
+
+@atexit.register
+def _close_forgotten_runs() -> None:
+    ended_by = getattr(sys, "last_value", None)
+    interrupt = ended_by if isinstance(ended_by, KeyboardInterrupt) else None
+    with ExitStack() as stack:
+        for run in open_runs.copy().values():
+            stack.callback(close_run, run, interrupt, at_exit=True)

@@ -1,0 +1,54 @@
+"""What a run that executes bodies needs: limits on libraries' threads, and learned costs."""
+
+import warnings
+from collections.abc import Callable
+
+from starloom.costs.base import Hardware
+from starloom.costs.learned import LearnedCosts
+from starloom.devices.launchers import warn_if_bound
+from starloom.models import Store, cpu_hardware, device_hardware
+from starloom.runtime.extension import Extension, Run
+from starloom.runtime.library_threads import limits
+
+
+class RealRun(Extension):
+    """It comes after whatever opens devices."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def configure(self, run: Run) -> None:
+        options, setup = run.options, run.setup
+        warn_if_bound(options.cpus)
+        limits.acquire(run)
+        run.on_stop.callback(limits.release, run)
+        setup.limit_threads = limits.apply
+        hardware = [Hardware("cpu", cpu_hardware()) if run.cpus else None]
+        for device, described in zip(run.devices, setup.devices, strict=True):
+            own = Hardware(device.kind, device_hardware(device))
+            hardware += [] if own in hardware else [own]
+            described.hardware = hardware.index(own)
+        run.costs = costs = LearnedCosts(
+            hardware, self._store, options.calibrate or "auto", options.objective
+        )
+        setup.describe = _limiting(costs.describe)
+        if options.objective != "time":
+            names = [cpu_hardware(), *map(device_hardware, run.devices)]
+            setup.idle_watts = sum(costs.rate(name, "idle_watts") or 0.0 for name in names)
+            if not setup.idle_watts:
+                warnings.warn(
+                    f"objective={options.objective!r} has no energy measurements to go by yet, so "
+                    "this run is scheduled for time. Call rt.calibrate_energy() once for each "
+                    "implementation; `starloom info` shows the meters.",
+                    stacklevel=6,
+                )
+
+
+def _limiting(describe: Callable[..., int]) -> Callable[..., int]:
+    """A new kind of task may call a library that came with no import, as through ctypes."""
+
+    def limit_and_describe(*arguments: object) -> int:
+        limits.apply()
+        return describe(*arguments)
+
+    return limit_and_describe

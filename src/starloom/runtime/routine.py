@@ -1,0 +1,86 @@
+"""What a library routine, such as those of `sl.linalg`, needs from the runtime."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from starloom import _core
+from starloom.data.foreign import Resident, adopt
+from starloom.data.modes import MODES
+from starloom.data.owned import Data
+from starloom.errors import DeadlockError, DependencyError
+from starloom.runtime.extension import Run
+from starloom.runtime.local import LocalOperations
+from starloom.signals import interruptible, shielded, shielded_contextmanager
+
+
+class Routine:
+    """One call of a routine that takes ordinary arrays and returns finished ones."""
+
+    def __init__(self, run: Run | None) -> None:
+        self._run = run  # None if calls run inline
+        self.inputs: list[NDArray[Any]] = []
+
+    @property
+    def cpus(self) -> int:
+        return self._run.cpus if self._run else 1
+
+    def can_run(self, task_name: str) -> bool:
+        return self._run is None or self._run.costs.can_run_on_cpu(task_name)
+
+    def capacity_of(self, kind: str) -> int:
+        """The bytes that every active device of a kind can hold; 0 if there is none."""
+        devices = self._run.setup.devices if self._run else []
+        return min((device.capacity for device in devices if device.kind == kind), default=0)
+
+    @interruptible
+    def take(self, operand: object) -> NDArray[Any]:
+        """The array itself, without reading it: tasks may still be writing it."""
+        if isinstance(operand, _core.Future):
+            return self.take(operand.result())
+        if isinstance(operand, np.ma.MaskedArray):
+            raise TypeError("a masked array can't be used here; fill it first")
+        array = operand._written_array() if isinstance(operand, Data) else adopt(operand)
+        if isinstance(array, Resident):
+            raise TypeError("this takes arrays in host memory, and moves their tiles itself")
+        if array is None and self._run and not isinstance(operand, np.ndarray):
+            with self._run.operations.acquire(operand, MODES["In"]) as settled:
+                array = np.array(settled)
+        self.inputs.append(np.asarray(operand if array is None else array))
+        return self.inputs[-1]
+
+    @interruptible
+    def finish(self, written: object, can_fail: Iterable[_core.Future[Any]] = ()) -> None:
+        """Wait for these arrays alone, and raise only the failures that concern them."""
+        if self._run is None:
+            return
+        local = LocalOperations(self._run)
+        try:
+            local.wait_for(written, MODES["InOut"])
+        except DependencyError:
+            local.wait_for(written, MODES["Out"])
+            for future in can_fail:
+                error = future.exception()
+                if error is not None and not isinstance(error, DependencyError):
+                    raise error from None
+            raise
+        finally:
+            shielded(local.hand_back)(self.inputs, written=False)
+
+
+@shielded_contextmanager
+def routine_in(run: Run | None) -> Iterator[Routine]:
+    """Ctrl-C between two of its waits does what it would have done in one."""
+    call = Routine(run)
+    try:
+        yield call
+    except KeyboardInterrupt:
+        if run and not (run.is_distributed or run.session.interrupted_twice or run.session.closed):
+            run.session.cancel_unstarted()
+            with suppress(DeadlockError):  # what the caller's own `acquire` blocks is not running
+                interruptible(run.session.drain)()
+            LocalOperations(run).hand_back(call.inputs, written=False)
+        raise

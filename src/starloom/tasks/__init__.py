@@ -1,0 +1,1 @@
+"""`sl.task`: the decorator, signatures and native bodies."""

@@ -1,0 +1,469 @@
+"""`@sl.task`."""
+
+import copyreg
+import functools
+import inspect
+import itertools
+import operator
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from types import FrameType, MethodType
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, overload
+
+from starloom import _core
+from starloom._core import Future
+from starloom.data.annotations import globals_of, signature_of
+from starloom.data.arguments.code import is_own_function
+from starloom.data.arguments.kinds import Kind, Rule
+from starloom.data.arguments.origins import note_program
+from starloom.data.arguments.registry import register
+from starloom.data.modes import Mode
+from starloom.devices.base import KINDS
+from starloom.tasks.native_body import NativeBody, is_native, native
+from starloom.tasks.signature import Planner
+
+R = TypeVar("R")
+Kinds = str | Iterable[str]
+Amount = float | Callable[..., float]  # a number, or a function of the arguments
+
+Body = TypeVar("Body")
+
+
+@dataclass(eq=False, repr=False)
+class Implementation:
+    """One of a task's bodies."""
+
+    label: str
+    kind: str
+    source: object  # what its models are keyed by
+    cost: Amount | None
+    stored: bool  # whether its models outlive the run
+    native: NativeBody | None = None
+
+    _code: str | None = None
+
+    @property
+    def code(self) -> str:
+        """What the store knows it by. The store keeps nothing under an empty hash."""
+        if self._code is None:  # not cached_property, whose lock a fork may leave held
+            from starloom.models import code_hash  # `import starloom` need not wait for it
+
+            self._code = code_hash(self.source) if self.stored else ""
+        return self._code
+
+
+@dataclass(eq=False, repr=False)
+class Definition:
+    """What the rest of Starloom knows of a task."""
+
+    planner: Planner
+    implementations: list[Implementation]
+    terms: dict[str, Callable[..., float]]
+    tolerance: float | None
+    repeatable: bool
+
+
+class Task(_core.Callable, Generic[R]):
+    """A function whose calls are submitted to the active runtime. Make one with `sl.task`."""
+
+    name: str
+    definition: Definition
+
+    def __init__(
+        self,
+        body: object,
+        name: str | None,
+        on: Kinds,
+        flops: Amount | None,
+        modes: Mapping[Any, object],
+        local_names: Mapping[str, Any],
+        footprint: str | Iterable[str | int] = (),
+        terms: Mapping[str, Callable[..., float]] | None = None,
+        cost: Amount | None = None,
+        *,
+        tolerance: float | None = None,
+        repeatable: bool = True,
+        label: str | None = None,
+        stores_models: bool = True,
+    ) -> None:
+        """`label` names the first implementation, in place of its function's name."""
+        if is_native(body):
+            body = native(body)
+        if isinstance(body, Task):
+            raise TypeError(f"{body.name}() is a task already")
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}")
+        _check_amount("flops", flops)
+        _check_amount("cost", cost)
+        if not (tolerance is None or (isinstance(tolerance, Real) and tolerance >= 0)):
+            raise ValueError(f"tolerance must be a number that is at least 0, not {tolerance!r}")
+        if not isinstance(modes, Mapping):
+            raise TypeError(f'modes must be a dict, as in modes={{"y": sl.InOut}}, not {modes!r}')
+        terms = _checked_terms(terms)
+        kinds = _device_kinds(on)
+
+        if isinstance(body, NativeBody):
+            _require_cpu(kinds)
+            prototype = body.prototype
+            self.name = name or prototype.name or "native"
+            names = ChainMap(dict(local_names), globals_of(body.source))
+            planner = Planner(self.name, body.signature(), modes, names, prototype.parameters)
+            super().__init__(self.name, planner, body.address, prototype.returns, body.error)
+        else:
+            function = _require_plain_function(body)
+            functools.update_wrapper(self, function, updated=())
+            self.name = name or getattr(function, "__name__", type(function).__name__)
+            names = ChainMap(dict(local_names), globals_of(function))
+            signature = _checked_signature(self.name, function)
+            planner = Planner(self.name, signature, modes, names, function=function)
+            super().__init__(self.name, planner)
+        self.flops = flops
+        self.definition = Definition(planner, [], terms, tolerance, bool(repeatable))
+        planner.name_scalars([footprint] if isinstance(footprint, str) else footprint)
+        if terms or callable(cost) or callable(flops):
+            planner.pass_defaults()
+        self._stores_models = stores_models
+        self._add(kinds, body, body, cost, label)
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Future[R]: ...
+
+    def on(self, *kinds: str, cost: Amount | None = None) -> Callable[[Body], Body]:
+        """A decorator that adds an implementation, with the same parameters, for these devices.
+
+        The modes are the task's. Where a kind has several implementations, the models choose.
+        """
+        _check_amount("cost", cost)
+        if kinds and callable(kinds[0]):
+            raise TypeError(f'on() needs a kind of device, as in @{self.name}.on("cuda")')
+        chosen = _device_kinds(kinds)
+
+        def decorate(body: Body) -> Body:
+            if isinstance(body, NativeBody) or is_native(body):
+                _require_cpu(chosen)
+                native_task = task(
+                    body, name=self.name, modes=self.definition.planner.modes_by_position()
+                )
+                self._add(
+                    chosen,
+                    lambda *a, **k: native_task(*a, **k).result(),
+                    native(body) if is_native(body) else body,
+                    cost,
+                )
+            else:
+                self.definition.planner.check_fits(signature_of(_require_plain_function(body)))
+                self._add(chosen, body, body, cost)
+            return body
+
+        return decorate
+
+    def _add(
+        self,
+        kinds: tuple[str, ...],
+        body: object,
+        source: object,
+        cost: Amount | None,
+        label: str | None = None,
+    ) -> None:
+        name = getattr(source, "__name__", type(source).__name__)
+        compiled = source if isinstance(source, NativeBody) else None
+        if isinstance(source, NativeBody):
+            name, source = source.prototype.name or "native", source.source or source.owner
+        name = label or name
+        for kind in dict.fromkeys(kinds):
+            taken = {other.label for other in self.definition.implementations if other.kind == kind}
+            labels = (f"{name}#{number}" for number in itertools.count(2))
+            free = next(filter(lambda label: label not in taken, itertools.chain([name], labels)))
+            added = Implementation(free, kind, source, cost, self._stores_models, compiled)
+            self.definition.implementations.append(added)
+            _core.implement(self, KINDS.index(kind), _with_self_shown(body))
+
+    def options(
+        self,
+        *,
+        priority: int = 0,
+        on: Kinds | None = None,
+        after: Future[Any] | Iterable[Future[Any]] | None = None,
+        **unknown: Any,
+    ) -> Callable[..., Future[R]]:
+        """This task with settings for the calls made through the result.
+
+        Among ready tasks, higher `priority` goes first. `on` restricts the kinds of device.
+        `after` names futures that must succeed first, for an order that no argument shows.
+        """
+        if unknown:
+            raise TypeError(
+                f"unknown option {next(iter(unknown))!r} for {self.name}(); "
+                "the options are 'priority', 'on' and 'after'"
+            )
+        try:
+            priority = operator.index(priority)
+        except TypeError:
+            raise TypeError(f"priority must be an integer, not {priority!r}") from None
+        if abs(priority) >= 2**63:
+            raise ValueError(f"priority must fit in 64 bits, which {priority} does not")
+        allowed = 2 ** len(KINDS) - 1
+        if on is not None:
+            kinds = _device_kinds(on)
+            own = {implementation.kind for implementation in self.definition.implementations}
+            if own.isdisjoint(kinds):
+                has = ", ".join(map(repr, sorted(own)))
+                raise ValueError(f"{self.name}() has no implementation on {on!r}, only on {has}")
+            allowed = sum(1 << KINDS.index(kind) for kind in set(kinds))
+        return _core.with_options(self, priority, () if after is None else _futures(after), allowed)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if another process can import it, and otherwise as its functions."""
+        name, module = getattr(self, "__qualname__", ""), getattr(self, "__module__", "")
+        found: object = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        is_global = isinstance(found, Task) and _core.task_of(found) is _core.task_of(self)
+        if is_global and not _is_pickled_by_value(module):
+            return name if found is self else (_identity, (found,))
+        first, *others = self.definition.implementations
+        options = {
+            "name": self.name,
+            "on": first.kind,
+            "flops": self.flops,
+            "modes": self.definition.planner.declared_modes(),
+            "local_names": {},
+            "footprint": self.definition.planner.named_scalars(),
+            "terms": self.definition.terms,
+            "cost": first.cost,
+            "tolerance": self.definition.tolerance,
+            "repeatable": self.definition.repeatable,
+        }
+        later = [(each.kind, each.native or each.source, each.cost) for each in others]
+        # As state, so that a body may refer to its own task.
+        state = first.native or first.source, options, later
+        return _blank, (), state, None, None, _restore
+
+    def __repr__(self) -> str:
+        return f"<starloom.Task {self.name}>"
+
+
+def _is_pickled_by_value(module: str) -> bool:
+    """Whether cloudpickle is at work, and sends a plain function of this module as its code."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("starloom.", "pickle")):
+        frame = frame.f_back
+    if not frame or "cloudpickle" not in frame.f_globals.get("__name__", ""):
+        return False
+    by_value = frame.f_globals.get("list_registry_pickle_by_value", set)()
+    return module == "__main__" or any(f"{module}.".startswith(f"{each}.") for each in by_value)
+
+
+def _identity(task: Task[Any]) -> Task[Any]:
+    return task
+
+
+def _blank() -> Task[Any]:
+    return Task.__new__(Task)
+
+
+def _restore(task: Task[Any], state: tuple[Any, dict[str, Any], list[Any]]) -> None:
+    body, options, later = state
+    Task.__init__(task, body, **options)
+    for kind, other, cost in later:
+        task.on(kind, cost=cost)(other)
+
+
+def _copy_with(task: Task[Any], functions: Sequence[object]) -> Task[Any]:
+    """For a body that calls it, and must find its variables as they were at its own call."""
+    copy: Task[Any] = Task.__new__(type(task))
+    _core.Callable.__init__(copy, task, tuple(functions))
+    copy.__dict__ = vars(task)
+    return copy
+
+
+def _with_options(task: Task[Any], *options: Any) -> _core.Callable:
+    return _core.with_options(task, *options)
+
+
+def _reduce_options(call: _core.Callable) -> tuple[Any, ...]:
+    return _with_options, (_core.task_of(call), *_core.options_of(call))
+
+
+copyreg.pickle(_core.Callable, _reduce_options)
+register(_core.Callable, Rule(Kind.CUSTOM, parts=_core.functions_of, by_reference=True))
+register(Task, Rule(Kind.CUSTOM, parts=_core.functions_of, rebuild=_copy_with))
+
+
+def _with_self_shown(body: object) -> object:
+    """A callable object as its bound method, whose `self` may have a mode."""
+    call = inspect.getattr_static(type(body), "__call__", None)
+    return MethodType(call, body) if is_own_function(call) and callable(call) else body
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, body: Callable[..., R], /) -> Task[R]: ...
+    @overload
+    def __call__(self, body: object, /) -> Task[Any]: ...
+
+
+@overload
+def task(
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Amount | None = None,
+    modes: Mapping[Any, object] | None = None,
+    footprint: str | Iterable[str | int] = (),
+    terms: Mapping[str, Callable[..., float]] | None = None,
+    cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
+) -> _Decorator: ...
+@overload
+def task(
+    body: Callable[..., R],
+    /,
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Amount | None = None,
+    modes: Mapping[Any, object] | None = None,
+    footprint: str | Iterable[str | int] = (),
+    terms: Mapping[str, Callable[..., float]] | None = None,
+    cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
+) -> Task[R]: ...
+@overload
+def task(
+    body: object,
+    /,
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Amount | None = None,
+    modes: Mapping[Any, object] | None = None,
+    footprint: str | Iterable[str | int] = (),
+    terms: Mapping[str, Callable[..., float]] | None = None,
+    cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
+) -> Task[Any]: ...
+def task(
+    body: object = None,
+    /,
+    *,
+    name: str | None = None,
+    on: Kinds = "cpu",
+    flops: Amount | None = None,
+    modes: Mapping[Any, object] | None = None,
+    footprint: str | Iterable[str | int] = (),
+    terms: Mapping[str, Callable[..., float]] | None = None,
+    cost: Amount | None = None,
+    tolerance: float | None = None,
+    repeatable: bool = True,
+) -> Any:
+    """Make a task of a Python function or a C function.
+
+    Annotate the parameters that it writes with `sl.Out`, `sl.InOut`, `sl.Commute` or `sl.Reduce`,
+    or give them in `modes`, by name or position. `flops` is a number or a function of the
+    arguments.
+
+    Its cost is learned for each set of array shapes and types. `footprint` names the numeric
+    parameters that it also depends on, and `terms` gives the functions of the arguments that it is
+    linear in. `cost`, in seconds or as a function of the arguments, replaces the learning.
+
+    The rest is for `Runtime(check=True)`. `tolerance` is how far implementations may differ, as a
+    share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.
+    """
+    caller: FrameType = sys._getframe(1)
+    note_program(caller.f_globals.get("__name__"))
+    local_names = dict(caller.f_locals) if caller.f_locals is not caller.f_globals else {}
+
+    def decorate(function: object) -> Task[Any]:
+        return Task(
+            function,
+            name,
+            on,
+            flops,
+            modes or {},
+            local_names,
+            footprint,
+            terms,
+            cost,
+            tolerance=tolerance,
+            repeatable=repeatable,
+        )
+
+    return decorate if body is None else decorate(body)
+
+
+def _check_amount(name: str, amount: Amount | None) -> None:
+    if amount is None or callable(amount):
+        return
+    if not hasattr(amount, "__float__"):
+        raise TypeError(f"{name} must be a number or a function of the arguments, not {amount!r}")
+    if not float(amount) >= 0:
+        raise ValueError(f"{name} must be a function or at least 0, not {amount!r}")
+
+
+def _checked_signature(name: str, function: Callable[..., Any]) -> inspect.Signature:
+    signature = signature_of(function)
+    for key, parameter in signature.parameters.items():
+        if isinstance(mode := parameter.default, Mode):
+            raise TypeError(
+                f"{name}() has `{key}={mode}`, which is a default: write `{key}: {mode}`"
+            )
+    return signature
+
+
+def _checked_terms(terms: object) -> dict[str, Callable[..., float]]:
+    if terms is None:
+        return {}
+    if not (
+        isinstance(terms, Mapping)
+        and all(isinstance(name, str) and callable(term) for name, term in terms.items())
+    ):
+        raise TypeError(f"terms must map names to functions of the arguments, not {terms!r}")
+    return dict(terms)
+
+
+def _device_kinds(on: Kinds) -> tuple[str, ...]:
+    kinds = tuple(on) if isinstance(on, Iterable) and not isinstance(on, str) else (on,)
+    for kind in kinds or [kinds]:
+        if kind not in KINDS:
+            choices = ", ".join(map(repr, KINDS))
+            raise ValueError(f"unknown device kind {kind!r}; choose from {choices}")
+    return kinds
+
+
+def _require_cpu(kinds: tuple[str, ...]) -> None:
+    if set(kinds) != {"cpu"}:
+        raise ValueError("a native body runs on 'cpu' only; add others with @task.on(...)")
+
+
+def _futures(after: Future[Any] | Iterable[Future[Any]]) -> tuple[Future[Any], ...]:
+    futures = tuple(after) if isinstance(after, Iterable) else (after,)
+    for future in futures:
+        if not isinstance(future, Future):
+            raise TypeError(f"after takes futures, not {type(future).__name__}")
+    return futures
+
+
+def _require_plain_function(body: object) -> Callable[..., Any]:
+    if not callable(body):
+        raise TypeError(f"sl.task takes a function, not {body!r}; its options go by keyword")
+    deferring = (
+        inspect.iscoroutinefunction,
+        inspect.isgeneratorfunction,
+        inspect.isasyncgenfunction,
+    )
+    if any(check(body) for check in deferring):
+        raise TypeError(
+            "a generator or async function can't be a task: its code would run after the task ended"
+        )
+    return body

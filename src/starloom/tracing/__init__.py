@@ -1,0 +1,1 @@
+"""Extensions that record a run: its trace and its sample log."""
