@@ -34,7 +34,7 @@ target_link_libraries(engine PUBLIC Threads::Threads)
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp native/kernels/*.cpp)
+  file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS native/python/*.cpp native/kernels/*.cpp)
   nanobind_add_module(_core FREE_THREADED NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
                       ${binding_sources})
   compile_as_one(_core)

@@ -8,7 +8,7 @@
 #include <unordered_set>
 
 #include "mpi/survey.hpp"
-#include "python/overlaps.hpp"
+#include "python/arguments/overlaps.hpp"
 
 namespace starloom::mpi {
 

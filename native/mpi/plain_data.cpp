@@ -1,7 +1,7 @@
 #include "mpi/plain_data.hpp"
 
 #include "mpi/uses.hpp"
-#include "python/overlaps.hpp"
+#include "python/arguments/overlaps.hpp"
 
 namespace starloom::mpi {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "python/callable.hpp"
+#include "python/calls/callable.hpp"
 
 namespace starloom::mpi {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "python/inspection.hpp"
+#include "python/arguments/inspection.hpp"
 
 namespace starloom::mpi {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "mpi/directory.hpp"
-#include "python/future.hpp"
-#include "python/placement.hpp"
+#include "python/arguments/placement.hpp"
+#include "python/calls/future.hpp"
 
 namespace starloom::mpi {
 

@@ -1,7 +1,7 @@
 #include <nanobind/stl/shared_ptr.h>
 
 #include "exec/counter_probe.hpp"
-#include "python/session.hpp"
+#include "python/session/session.hpp"
 
 namespace starloom {
 

@@ -2,8 +2,8 @@
 #include <nanobind/stl/optional.h>
 
 #include "exec/census.hpp"
-#include "python/overlaps.hpp"
-#include "python/session.hpp"
+#include "python/arguments/overlaps.hpp"
+#include "python/session/session.hpp"
 
 namespace starloom {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "python/overlaps.hpp"
+#include "python/arguments/overlaps.hpp"
 
 namespace starloom {
 namespace {

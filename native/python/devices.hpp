@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "python/calls/job.hpp"
 #include "python/directory.hpp"
-#include "python/job.hpp"
 #include "python/streak.hpp"
 
 namespace starloom {

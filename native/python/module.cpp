@@ -8,11 +8,11 @@
 
 #include "engine/launches.hpp"
 #include "kernels/tiles.hpp"
-#include "python/holders.hpp"
-#include "python/inspection.hpp"
-#include "python/results.hpp"
-#include "python/session.hpp"
-#include "python/survey.hpp"
+#include "python/arguments/holders.hpp"
+#include "python/arguments/inspection.hpp"
+#include "python/arguments/results.hpp"
+#include "python/arguments/survey.hpp"
+#include "python/session/session.hpp"
 #include "python/thread_limits.hpp"
 
 namespace starloom {

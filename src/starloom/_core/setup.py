@@ -1,4 +1,4 @@
-"""What the extension is told when a runtime opens. native/python/setup.hpp reads it."""
+"""What the extension is told when a runtime opens. native/python/session/setup.hpp reads it."""
 
 import math
 from collections.abc import Callable, Sequence

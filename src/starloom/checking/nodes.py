@@ -19,7 +19,7 @@ PLAIN_ARRAYS = (np.ndarray, np.memmap, np.recarray, np.matrix)
 
 
 class Reach(enum.IntEnum):
-    """As in native/python/description.hpp."""
+    """As in native/python/arguments/description.hpp."""
 
     ARGUMENT = 1 << 0
     DIRECT = 1 << 2

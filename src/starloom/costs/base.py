@@ -143,7 +143,7 @@ class Costs(ABC):
                         yield number, index, implementation
 
     def _option(self, way: Way, footprint: Footprint) -> tuple[float, ...]:
-        """As native/python/profiles.hpp wants it."""
+        """As native/python/calls/profiles.hpp wants it."""
         dtypes = frozenset(dtype for _, dtype in footprint.arrays)
         family = (way.key, dtypes, footprint.scalars)
         stored = way.stored or Summary(0, 0.0)

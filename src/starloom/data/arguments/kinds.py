@@ -1,4 +1,4 @@
-"""The words that Python and native/python/description.hpp share."""
+"""The words that Python and native/python/arguments/description.hpp share."""
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Kind(enum.IntEnum):
-    """In the order of native/python/rules.hpp, which explains them."""
+    """In the order of native/python/arguments/rules.hpp, which explains them."""
 
     CONSTANT = 0
     HANDLE = 1

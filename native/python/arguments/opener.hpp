@@ -1,0 +1,121 @@
+// The one walk over what a call can reach.
+#pragma once
+
+#include "python/arguments/description.hpp"
+
+namespace starloom {
+
+struct Future;
+class Session;
+class Originals;
+
+class Opener {
+  public:
+    enum class Purpose {
+        Call,     // a task: misuse raises, and futures of the session may still be pending
+        Start,    // the same call again, now that all that it waited for is there
+        Acquire,  // the program's own access: misuse raises, and futures are waited for
+        Order,    // only the order matters: nothing is checked
+        Inspect,  // nothing is waited for, reserved or checked
+        Survey,   // the same, and futures and sl.empty data are not looked into
+        Result,   // what a body returned or stored
+    };
+
+    // `session` is null for a call that runs where it stands.
+    Opener(Description& into, Session* session, Purpose purpose)
+        : into_(into), session_(session), purpose_(purpose) {}
+
+    // For Start: what was settled then keeps the contents that it had.
+    void continue_from(const Description& earlier, uint64_t sequence) {
+        earlier_ = &earlier;
+        sequence_ = sequence;
+    }
+    // For Result: these end the walk.
+    void stop_at(const Originals& originals) { originals_ = &originals; }
+    // A dict from the ids of futures and sl.empty data to what takes their place. A holder whose id
+    // is in it is kFixed.
+    void substitute(nb::handle stand_ins) { stand_ins_ = stand_ins; }
+
+    void add_argument(nb::handle object, const Parameter& parameter);
+    void add_body(nb::handle function, const Parameter& parameter);
+    void finish();
+    // Records that runtime data is written from now on. Call it once the call is certain.
+    void commit();
+
+    // Whether the arguments have code of their own, which may mention what a body's classes hold.
+    bool has_code() const { return !functions_.empty() || !classes_.empty(); }
+    // A tuple of the program's classes that it has met, or null if there are none.
+    nb::object classes() const;
+    // Whether unfinished tasks may touch some of it unannounced; see PendingWrites.
+    bool met_stray() const { return met_stray_; }
+
+  private:
+    struct Route {
+        Mode mode;
+        uint32_t flags;
+        const Parameter* parameter;
+    };
+
+    // opener.cpp: data.
+    void add_root(nb::handle object, const Route& route);
+    // The object's node, which may be new, or -1 if it needs none.
+    int reach(PyObject* object, int parent, int part);
+    int add_node(PyObject* object, Kind kind, nb::object extra, int parent, int part);
+    void add_edge(int from, Edge edge);
+    void arrive(int node, const Route& route);
+    void run();
+    void open(int node);
+    void open_holder(int node);
+    nb::object parts_of(int node);
+    void link_parts(int node);
+    void open_future(int node);
+    void open_data(int node);
+    void open_foreign(int node);
+    void stand_for(int node, nb::handle value, uint32_t flags = 0);
+    Route route_from(const Node& node, const Edge& edge) const;
+    const Node* in_earlier(int node) const;
+    nb::handle stand_in_for(const Node& node) const;
+    void check(int node);
+    void update_some_in_place();
+    bool opens_code() const {
+        return purpose_ != Purpose::Acquire && purpose_ != Purpose::Order &&
+               purpose_ != Purpose::Result;
+    }
+    bool checks() const { return purpose_ <= Purpose::Acquire; }
+
+    // opener_code.cpp: functions, modules and classes.
+    void open_function(int node);
+    int add_variable(int from, PyObject* container, nb::handle name, uint32_t flags, bool rebinds);
+    void add_use(int from, PyObject* container, const Use& use, uint32_t flags);
+    void add_attributes(int from, int variable, nb::handle space, const Use& use);
+    void link_value(int variable);
+    void add_capture(int from, PyObject* object, uint32_t flags);
+    void note_class(int node, nb::handle type, nb::object rule);
+    void add_members();
+    void decide_on_copies();
+
+    struct Class {
+        int node;
+        nb::object type;
+        nb::object rule;
+        size_t functions_done = 0;
+    };
+
+    Description& into_;
+    Session* const session_;
+    const Purpose purpose_;
+    const Description* earlier_ = nullptr;
+    uint64_t sequence_ = 0;
+    const Originals* originals_ = nullptr;
+    nb::handle stand_ins_;
+    nb::object snapshots_;  // see Future
+
+    SmallVector<int32_t, 16> queue_;
+    SmallVector<int32_t, 4> functions_;
+    std::vector<Class> classes_;
+    SmallVector<int32_t, 2> first_writes_;
+    bool met_stray_ = false;
+    bool is_ordinary_ = true;  // so far it has only numbers, and arrays that need no checks
+};
+
+}  // namespace starloom

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+
+#include "python/arguments/description.hpp"
+#include "python/directory.hpp"
+
+namespace starloom {
+
+// Finds which of some numbered layouts overlap another, without comparing it to each.
+class Overlaps {
+  public:
+    void add(const Layout& layout, int number) {
+        if (layout.empty()) return;
+        if (few_.size() < kFew) return few_.push_back({layout, number});
+        if (!many_) many_ = std::make_unique<Directory>();
+        many_->add(layout);
+        numbers_.push_back(number);
+    }
+
+    // Calls `test(number)` for each until that returns true, and returns whether it did.
+    template <class Test>
+    bool any(const Layout& layout, Test&& test) const {
+        for (const Entry& entry : few_) {
+            if (overlap(entry.layout, layout) && test(entry.number)) return true;
+        }
+        return many_ && std::ranges::any_of(many_->overlapping(layout), [&](Directory::Id id) {
+                   return test(numbers_[id - 1]);
+               });
+    }
+
+  private:
+    static constexpr uint32_t kFew = 8;
+    struct Entry {
+        Layout layout;
+        int number;
+    };
+
+    SmallVector<Entry, kFew> few_;
+    std::unique_ptr<Directory> many_;
+    std::vector<int> numbers_;
+};
+
+inline Layout layout_of(PyArrayObject* array) { return Layout::of(view_of(array)); }
+
+// What tasks on the node are ordered by.
+inline Layout claimed_by(const Node& node) {
+    return node.array() ? layout_of(node.array()) : Layout::identity(node.identity());
+}
+
+// Calls `visit(chosen, other)` for each chosen array and each other one that overlaps it, until
+// that returns true.
+template <class Choose, class Visit>
+void for_each_overlap(const Description& description, Choose&& choose, Visit&& visit) {
+    if (description.size() < 2) return;
+    Overlaps chosen;
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        if (node.array() && choose(node)) chosen.add(layout_of(node.array()), i);
+    }
+    for (int i = 0; i < description.size(); ++i) {
+        PyArrayObject* array = description.nodes[i].array();
+        if (array && chosen.any(layout_of(array), [&](int j) { return j != i && visit(j, i); }))
+            return;
+    }
+}
+
+}  // namespace starloom

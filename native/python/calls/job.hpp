@@ -1,0 +1,112 @@
+// One call to a task, from submission until its references are dropped.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "exec/c_call.hpp"
+#include "exec/executor.hpp"
+#include "python/arguments/description.hpp"
+#include "python/calls/future.hpp"
+
+namespace starloom {
+
+class Delivery;
+class Results;
+
+struct Job : Work {
+    struct BufferUse {
+        const void* owner;
+        int references;  // to the owner, that are there because of this use
+    };
+
+    struct Recycle {
+        void operator()(Job* job) const;
+    };
+    using Owner = std::unique_ptr<Job, Recycle>;
+    static Owner make();
+    ~Job();
+
+    // Null for the runtime's own jobs, which only carry an order.
+    Body* body = nullptr;
+    const Plan* plan = nullptr;
+    nb::object callable;
+    nb::object future_object;
+    nb::object context;  // the submitter's context variables, NumPy's error state among them
+    nb::object code;     // with `instruction`, where it was submitted
+    int instruction = 0;
+    nb::object refusal;    // what a policy written in Python raised for it
+    nb::object on_result;  // if set, it turns a CPU body's result into the task's, and may defer
+    Kinds kinds = 0;
+    int pinned_implementation = -1;
+    bool on_one_rank = false;  // of several
+    bool deferred = false;     // its body has taken a ticket that has not been used
+
+    Description description;                // at the call
+    std::unique_ptr<Description> reopened;  // at the start, if some of it was not known before
+    nb::object captures;                    // see captures.hpp
+    SmallVector<Future*, 2> needs;
+    SmallVector<BufferUse, 2> buffers;
+
+    std::optional<CCall> c_call;  // set if a native body's arguments were all known
+    uint64_t c_result = 0;
+    nb::object result;  // until it is published
+
+    Future& future() const { return *reinterpret_cast<Future*>(future_object.ptr()); }
+    Description& current() { return reopened ? *reopened : description; }
+    const Description& current() const { return reopened ? *reopened : description; }
+    nb::object site() const;
+    void begin(const Call& call);
+    // When it starts. `session` is null for a call that runs at once, here and below.
+    void reopen(Session* session);
+    // Before it goes to a worker; see references.hpp.
+    void share_references() const;
+    // The cause of whatever keeps it from running, or null. Needs no GIL.
+    PyObject* obstacle() const;
+    void report_skip() const;
+    // Makes what the job was to write bad, and keeps that memory from being reused meanwhile.
+    Fault make_fault(nb::handle cause) const;
+
+    // Calls the body with the GIL held, and returns its result or throws its exception.
+    nb::object invoke(Delivery& delivery, int kind, Session* session, int64_t& result_bytes);
+    // Calls a prepared native body without the GIL. False means it failed: see `native_result`.
+    bool invoke_native() noexcept;
+    nb::object native_result() const;
+    // Gives the future the result of a finished job, unless it has its outcome already.
+    void publish_result();
+
+  private:
+    // The one that was chosen, or else the first for that kind.
+    int implementation_for(int kind) const {
+        return option ? option->implementation : body->first_of_kind[kind];
+    }
+    // Null for a native body.
+    nb::handle function(const Delivery& delivery, int kind) const;
+    nb::object call_body(const Delivery& delivery, int kind, Session* session);
+    void keep_changes(const Delivery& delivery, Results& results, Session* session);
+    nb::object keep_result(nb::handle value, const Delivery& delivery, Results& results,
+                           Session* session);
+
+    bool out_of_memory_ = false;
+};
+
+PyObject* cause_of(const Fault& fault);
+// Drops the references of faults that the engine has let go of.
+void bury_faults();
+
+// The kind of device whose task body this thread is inside, or -1.
+int running_kind();
+inline bool in_task() { return running_kind() >= 0; }
+
+class InsideTask {
+  public:
+    explicit InsideTask(int kind);
+    ~InsideTask();
+
+  private:
+    int outer_kind_;
+};
+
+nb::object run_inline(const Call& call);
+
+}  // namespace starloom

@@ -1,0 +1,51 @@
+// Finds the profile of a call. Python describes each one once; see starloom.runtime.learning.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "python/calls/job.hpp"
+
+namespace starloom {
+
+// The part of an option that the GIL guards.
+struct BoundOption : Option {
+    double short_s = kUnknown;  // on a device, if its calls are too short to time one by one
+    int timings = 0;
+};
+
+class Profiles {
+  public:
+    explicit Profiles(nb::object describe) : describe_(std::move(describe)) {}
+
+    // While some argument is unknown, the profile only stands in for the real one.
+    Profile& of(const Job& job, bool all_known);
+
+    // For `describe`. An option is (hardware, implementation, family, fixed, prior, least, joules,
+    // count, mean, m2). Returns the profile's number and that of its first option.
+    nb::tuple add(int64_t bytes, bool learns, double worker_watts, nb::list options);
+    // Both need the executor's mutex.
+    std::vector<std::pair<uint32_t, Estimator::News>> take_news(bool last);
+    const Moments& recent(uint32_t option) const { return options_.at(option - 1).time.recent(); }
+
+    void close() { drop(describe_); }
+
+  private:
+    // A task with more footprints than this gets one for each range of sizes.
+    static constexpr size_t kMostFootprints = 2048;
+    static constexpr size_t kMostRemembered = 1 << 18;
+    static constexpr size_t kMostBodies = 4096;  // beyond that, most belong to dead tasks
+
+    Profile& describe(const Job& job, bool by_size_only);
+
+    nb::object describe_;
+    std::deque<Profile> profiles_;
+    std::deque<BoundOption> options_;
+    std::deque<Family> families_;
+    std::unordered_map<uint64_t, Profile*> by_hash_;
+    std::unordered_map<uint64_t, size_t> footprints_;  // by body
+    uint64_t last_hash_ = 0;
+    Profile* last_ = nullptr;
+};
+
+}  // namespace starloom
