@@ -19,8 +19,9 @@ from starloom.errors import (
 )
 from starloom.runtime.policy import Policy, ReadyTask, Worker
 from starloom.runtime.stats import Stats
+from starloom.tasks.decorator import task
 from starloom.tasks.native_body import NativeArray, get_include, native
-from starloom.tasks.task import Task, task
+from starloom.tasks.task import Task
 from starloom.tracing.regions import region
 
 __version__ = "0.1.0"

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from starloom.api.options import AllOptions
-from starloom.metering import need
+from starloom.metering import detection
 from starloom.models import Store
 from starloom.runtime.extension import Extension, Resources
 from starloom.runtime.real_run import RealRun
@@ -36,7 +36,7 @@ def extensions_for(
         from starloom.tracing.sample_log import SampleLog
 
         yield SampleLog(options.sample_log)
-    if is_real and (options.counters or need.has_meters(resources.devices)):
+    if is_real and (options.counters or detection.has_meters(resources.devices)):
         from starloom.metering.extension import Metering
 
         yield Metering(options.counters)

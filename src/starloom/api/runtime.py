@@ -87,6 +87,9 @@ class Runtime:
             stall_s=stall_s,
         )
         self._extensions = list(extensions)
+        for each in self._extensions:
+            if not isinstance(each, Extension):
+                raise TypeError(f"extensions takes Extension objects, not {each!r}")
         self._run: Run | None = None
         counts = (options.cpus, options.cuda, options.opencl)
         if simulate is not None:

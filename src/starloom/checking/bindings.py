@@ -17,7 +17,7 @@ from starloom.checking.rebinding import rebinds
 from starloom.checking.watch import Watch
 from starloom.data.arguments.kinds import Kind
 from starloom.devices.base import Device
-from starloom.tasks.task import Implementation
+from starloom.tasks.definition import Implementation
 
 
 class Binding:

@@ -12,8 +12,9 @@ from starloom._core.setup import NO_LIMIT
 from starloom.costs.calls import Call, Sizes
 from starloom.devices.base import KINDS
 from starloom.models import Estimate, Footprint, Key, Prediction, Summary
+from starloom.tasks.definition import Implementation
 from starloom.tasks.signature import Outline
-from starloom.tasks.task import Implementation, Task
+from starloom.tasks.task import Task
 
 ALL_KINDS = 2 ** len(KINDS) - 1
 

@@ -13,8 +13,9 @@ from starloom.data.annotations import signature_of
 from starloom.data.foreign import Resident
 from starloom.data.owned import Data
 from starloom.models import Footprint
+from starloom.tasks.definition import Amount
 from starloom.tasks.signature import Outline
-from starloom.tasks.task import Amount, Task
+from starloom.tasks.task import Task
 
 _MOST_SHAPES = 64  # a call with more arrays is known by their total size
 

@@ -24,7 +24,7 @@ from starloom.models import (
 )
 from starloom.models.model import size_family
 from starloom.signals import shielded
-from starloom.tasks.task import Implementation
+from starloom.tasks.definition import Implementation
 
 # A program that makes tasks without end, such as one closure for each call, can't have a model for
 # each. Those beyond this many are known by name alone, and are not stored.

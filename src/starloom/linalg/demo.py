@@ -15,7 +15,7 @@ from starloom.data.modes import MODES
 from starloom.mpi import TiledMatrix
 from starloom.mpi.launch import load_mpi
 from starloom.runtime.stats import Stats
-from starloom.tasks.task import task
+from starloom.tasks.decorator import task
 
 _PROBES = 8
 

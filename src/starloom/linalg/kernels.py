@@ -12,8 +12,9 @@ from scipy.linalg import cython_blas, cython_lapack
 from starloom._core import Future, tile_kernels
 from starloom.data.modes import In, InOut, Out
 from starloom.mpi.chores import Chore, assign
+from starloom.tasks.decorator import task
 from starloom.tasks.native_body import capsule_address, native
-from starloom.tasks.task import Task, task
+from starloom.tasks.task import Task
 
 _routines = {**vars(cython_blas)["__pyx_capi__"], **vars(cython_lapack)["__pyx_capi__"]}
 _on_cpu = tile_kernels(lambda name: capsule_address(_routines[name]))

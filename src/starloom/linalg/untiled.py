@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from starloom.data.modes import In
 from starloom.mpi.chores import simulating
 from starloom.runtime.routine import Routine
-from starloom.tasks.task import Task, task
+from starloom.tasks.decorator import task
+from starloom.tasks.task import Task
 
 Array = NDArray[Any]
 

@@ -20,12 +20,13 @@ from starloom.data.modes import MODES
 from starloom.data.owned import Data
 from starloom.devices import cpu
 from starloom.devices.base import Device
-from starloom.metering.host import Variant
+from starloom.metering.metered_run import Variant
 from starloom.runtime.extension import Run
 from starloom.runtime.local import LocalOperations
 from starloom.signals import interruptible, shielded
+from starloom.tasks.decorator import task
 from starloom.tasks.native_body import NativeBody
-from starloom.tasks.task import Task, task
+from starloom.tasks.task import Task
 
 _COPIES_BYTES = 2 << 30  # for all CPU workers together; beyond it, fewer of them take part
 _LAUNCHES_S = 0.02  # of a device's work between two waits for it
@@ -62,9 +63,9 @@ class Batch:
             for slot in plan.slots
         ]
         room = max(1, _COPIES_BYTES // max(self._written_bytes, 1))
-        self._lane_count = 1 if device else min(run.cpus, room)
-        self.fills_the_device = device is not None or self._lane_count == cpu.usable_cores()
-        self._lanes: list[_Lane] = []
+        self._worker_count = 1 if device else min(run.cpus, room)
+        self.fills_the_device = device is not None or self._worker_count == cpu.usable_cores()
+        self._arguments: list[_Arguments] = []
 
     def _snapshot(self, value: Any, mode: object) -> Any:
         if isinstance(value, Data) and mode is MODES["Out"]:
@@ -82,15 +83,15 @@ class Batch:
 
     @shielded
     def run(self, seconds: float, only_restore: bool = False) -> int:
-        """Each lane runs at least once. Returns the number of runs."""
-        while len(self._lanes) < self._lane_count:
-            self._lanes.append(_Lane(self._values, self._modes, self._device))
+        """Each worker runs at least once. Returns the number of runs."""
+        while len(self._arguments) < self._worker_count:
+            self._arguments.append(_Arguments(self._values, self._modes, self._device))
         until_s, stopped = time.monotonic() + seconds, threading.Event()
         ended = SimpleQueue[None]()  # Ctrl-C in an event's wait can leave its lock held
 
-        def loop(lane: _Lane) -> int:
+        def loop(own: _Arguments) -> int:
             try:
-                return self._loop(lane, until_s, stopped, only_restore)
+                return self._loop(own, until_s, stopped, only_restore)
             finally:
                 stopped.set()
                 ended.put(None)
@@ -100,10 +101,10 @@ class Batch:
             if self._device is None:
                 on_worker = task(loop, name="calibrate_energy")
                 _core.make_internal(on_worker)
-                futures = [self._submit(on_worker, (lane,)) for lane in self._lanes]
+                futures = [self._submit(on_worker, (own,)) for own in self._arguments]
             else:
                 thread = stack.enter_context(ThreadPoolExecutor(1))
-                futures = [thread.submit(loop, self._lanes[0])]
+                futures = [thread.submit(loop, self._arguments[0])]
             stack.callback(stopped.set)
             with suppress(Empty):  # in a future's wait, Ctrl-C would let the loops run to their end
                 interruptible(ended.get)(timeout=seconds)
@@ -112,16 +113,16 @@ class Batch:
         return sum(future.result() for future in futures)
 
     def _loop(
-        self, lane: "_Lane", until_s: float, stopped: threading.Event, only_restore: bool
+        self, own: "_Arguments", until_s: float, stopped: threading.Event, only_restore: bool
     ) -> int:
         if self._device is not None:
             self._device.enter_thread()
         count, stride = 0, 1
-        first_keyword = len(lane.values) - len(self._keywords)
+        first_keyword = len(own.values) - len(self._keywords)
         while not count or (time.monotonic() < until_s and not stopped.is_set()):
             started_s = time.monotonic()
             for _ in range(stride):
-                values = lane.restore()
+                values = own.restore()
                 if not only_restore:
                     named = dict(zip(self._keywords, values[first_keyword:], strict=True))
                     self._body(*values[:first_keyword], **named)
@@ -132,7 +133,7 @@ class Batch:
         return count
 
 
-class _Lane:
+class _Arguments:
     """One worker's arguments."""
 
     def __init__(self, values: list[Any], modes: Sequence[object], device: Device | None) -> None:

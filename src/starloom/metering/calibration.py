@@ -14,7 +14,7 @@ from starloom.energy.tracker import Tracker
 from starloom.energy.window import TRUSTED_PERIODS
 from starloom.metering.batches import Batch
 from starloom.metering.extension import Metering
-from starloom.metering.host import Variant
+from starloom.metering.metered_run import Variant
 from starloom.models import Summary
 from starloom.runtime.extension import Run
 from starloom.runtime.local import LocalOperations
@@ -113,7 +113,7 @@ def calibrate(
     if seconds is not None and not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be positive, not {seconds!r}")
     metering = _drained(run, "calibrate_energy")
-    variant = metering.host.choose(task, args, kwargs, on, device, implementation)
+    variant = metering.run.choose(task, args, kwargs, on, device, implementation)
     batch = Batch(task, variant, args, kwargs, run)
     result = _blank(metering, variant)
     with _bench(variant.device, result) as bench:
@@ -138,7 +138,7 @@ def calibrate(
         _divide(metering, variant, bench, start, worked_s, result)
         if result.stored and result.total_j and result.idle_j and batch.fills_the_device:
             busy_w = bench.idle_w + (result.total_j - result.idle_j) / worked_s
-            metering.host.save_watts(variant.device, "busy_watts", busy_w)
+            metering.run.save_watts(variant.device, "busy_watts", busy_w)
     return result
 
 
@@ -154,7 +154,7 @@ def credit(
     count: int | None,
 ) -> Iterator[Calibration]:
     metering = _drained(run, "credit_energy")
-    variant = metering.host.choose(task, args, kwargs, on, device, implementation)
+    variant = metering.run.choose(task, args, kwargs, on, device, implementation)
     result = _blank(metering, variant)
     result.count = count
     if count is not None:
@@ -188,7 +188,7 @@ def _drained(run: Run, method: str) -> Metering:
 
 def _blank(metering: Metering, variant: Variant) -> Calibration:
     key = variant.key
-    return Calibration(key.task, key.implementation, metering.host.label(variant.device))
+    return Calibration(key.task, key.implementation, metering.run.label(variant.device))
 
 
 def _check(count: int | None) -> None:
@@ -214,10 +214,10 @@ def _divide(
         result.why = "the batch used no more than idle power; was something else running before it?"
     elif result.too_short:
         result.why = f"the batch took {worked_s:.3g} s, and the meter needs {bench.trusted_s:.3g} s"
-    elif metering.host.frozen:
+    elif metering.run.frozen:
         result.why = "the runtime has calibrate='freeze'"
     else:
         summary = Summary(int(result.count), result.joules)
-        metering.host.save([(variant.key, variant.footprint, summary)], anew=True)
-        metering.host.save_watts(variant.device, "idle_watts", bench.idle_w)
+        metering.run.save([(variant.key, variant.footprint, summary)], anew=True)
+        metering.run.save_watts(variant.device, "idle_watts", bench.idle_w)
         result.stored = True

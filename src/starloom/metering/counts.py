@@ -15,8 +15,8 @@ from starloom import _core
 from starloom.counters import CounterError, RangeProfiler, events, perf
 from starloom.devices import discovery
 from starloom.devices.base import Device
-from starloom.metering.host import Host, Kind
-from starloom.metering.tracing import Metrics
+from starloom.metering.metered_run import Kind, MeteredRun
+from starloom.metering.metrics import Metrics
 from starloom.signals import RLock
 
 _MAX_KINDS = 4096
@@ -45,9 +45,9 @@ class RunCounts:
 class TaskCounts:
     """Making one checks the names and takes hold of the GPUs' counters."""
 
-    def __init__(self, host: Host, session: _core.Session, asked: Iterable[str]) -> None:
+    def __init__(self, run: MeteredRun, session: _core.Session, asked: Iterable[str]) -> None:
         names = events.split(asked)
-        self._host, self._metrics = host, Metrics(host.trace)
+        self._run, self._metrics = run, Metrics(run.trace)
         self._lock = RLock()  # guards the sums
         self._sums: dict[Kind, dict[str, Count]] = {}
         self._plan = perf.Plan.of(name for name in names if not events.is_gpu_metric(name))
@@ -59,8 +59,8 @@ class TaskCounts:
         with ExitStack() as self._closing:
             if metrics := list(filter(events.is_gpu_metric, names)):
                 self._open_gpus(metrics)
-            if self._plan.groups and host.cpus:
-                self._probe = _core.CounterProbe(self._plan.group_attributes(), host.cpus)
+            if self._plan.groups and run.cpus:
+                self._probe = _core.CounterProbe(self._plan.group_attributes(), run.cpus)
                 self._probe.attach(session)
                 self._closing.callback(self._probe.close)
             elif self._plan.groups:
@@ -71,7 +71,7 @@ class TaskCounts:
             self._closing = self._closing.pop_all()
 
     def _open_gpus(self, metrics: list[str]) -> None:
-        gpus = [device for device in self._host.devices if device.kind == "cuda"]
+        gpus = [device for device in self._run.devices if device.kind == "cuda"]
         if not gpus:
             why = CounterError("the runtime has no CUDA device", "See `starloom info`", "absent")
             self._missing.update(dict.fromkeys(metrics, why))
@@ -99,7 +99,7 @@ class TaskCounts:
     def _range(self, device: Device, task: int, entry: int) -> Iterator[None]:
         """A fault of the profiler ends the profiling, and never fails the task."""
         profiler, values = self._profilers[device], None
-        scope = profiler.range(self._host.kind_of(entry))
+        scope = profiler.range(self._run.kind_of(entry))
         try:
             values = scope.__enter__()
         except CounterError as error:
@@ -117,7 +117,7 @@ class TaskCounts:
             if value is not None:
                 unit = profiler.units[name]
                 self._add(name, unit, np.array([task]), np.array([entry]), np.array([value]))
-                self._metrics.sample(f"{name} {self._host.label(device)}", unit, start_ns, value)
+                self._metrics.sample(f"{name} {self._run.label(device)}", unit, start_ns, value)
 
     def _give_up(self, device: Device, error: CounterError) -> None:
         profiler = self._profilers.pop(device)
@@ -150,7 +150,7 @@ class TaskCounts:
             return
         self._metrics.write(name, unit, tasks, values)
         counts, totals = np.bincount(entries), np.bincount(entries, values)
-        kinds = {int(entry): self._host.kind_of(int(entry)) for entry in np.flatnonzero(counts)}
+        kinds = {int(entry): self._run.kind_of(int(entry)) for entry in np.flatnonzero(counts)}
         with self._lock:
             self._counted.add(name)
             for entry, kind in kinds.items():
@@ -173,9 +173,9 @@ class TaskCounts:
     def close(self) -> None:
         with self._closing:
             self.collect()
-            if self._host.trace is not None:
+            if self._run.trace is not None:
                 missing = self.report().missing
-                self._host.trace.note("counters_missing", {n: str(e) for n, e in missing.items()})
+                self._run.trace.note("counters_missing", {n: str(e) for n, e in missing.items()})
 
 
 def _columns(plan: perf.Plan) -> NDArray[np.intp]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from starloom.devices.base import Device
 from starloom.energy.discovery import is_the_cpu, meters_of
 from starloom.energy.meter import Missing
-from starloom.metering.host import Host
 from starloom.metering.learning import DeviceLearner, RunEnergy
+from starloom.metering.metered_run import MeteredRun
 from starloom.runtime.extension import Extension, Run
 from starloom.runtime.records import Records
 from starloom.signals import Condition
@@ -22,7 +22,7 @@ _RECORDS_PATIENCE_S = 2.0
 
 
 class Metering(Extension):
-    host: Host
+    run: MeteredRun
 
     def __init__(self, counters: Iterable[str] = ()) -> None:
         self._counters = counters
@@ -41,7 +41,7 @@ class Metering(Extension):
             raise RuntimeError("a simulation measures nothing; its energy is in stats().joules")
         if (metering := run.find(cls)) is None:
             metering = cls()
-            metering.host = Host(run)
+            metering.run = MeteredRun(run)
             metering._missing = [item for d in metering._metered() for item in meters_of(d).missing]
         return metering
 
@@ -51,7 +51,7 @@ class Metering(Extension):
         run.on_close.callback(self._close)
 
     def start(self, run: Run) -> None:
-        self.host = Host(run)
+        self.run = MeteredRun(run)
         if self._counters:
             self._start_counts(run)
         for device in self._metered():
@@ -60,12 +60,12 @@ class Metering(Extension):
         self._open = True
 
     def _metered(self) -> list[Device | None]:
-        return [None, *(device for device in self.host.devices if not is_the_cpu(device))]
+        return [None, *(device for device in self.run.devices if not is_the_cpu(device))]
 
     def _start_counts(self, run: Run) -> None:
         from starloom.metering.counts import TaskCounts
 
-        self._counts = counts = TaskCounts(self.host, run.session, self._counters)
+        self._counts = counts = TaskCounts(self.run, run.session, self._counters)
         self._closing.callback(counts.close)
         for device, described in zip(run.devices, run.setup.devices, strict=True):
             if described.worker is not None and counts.profiles(device):
@@ -77,10 +77,10 @@ class Metering(Extension):
         if meters and is_shared:
             why = "other ranks use it too, and its meter can't tell them apart"
             remedy = "Run one rank on each machine, or use `starloom energy -- mpiexec ...`"
-            meters, missing = [], [Missing(self.host.label(device), why, remedy)]
+            meters, missing = [], [Missing(self.run.label(device), why, remedy)]
         self._missing += [item for item in missing if not meters or item.cause != "absent"]
         if meters:
-            self._learners[device] = DeviceLearner(self.host, device, meters)
+            self._learners[device] = DeviceLearner(self.run, device, meters)
             self._closing.callback(self._learners[device].close)
 
     def learner_of(self, device: Device | None) -> DeviceLearner | None:
@@ -92,8 +92,8 @@ class Metering(Extension):
             self._counts.collect()
         if self._learners and len(tasks):
             ran = (tasks["outcome"] <= layout.FAILED) & (tasks["entry"] > 0)
-            workers, cpus = tasks["worker"], self.host.cpus
-            for place, device in enumerate((None, *self.host.devices)):
+            workers, cpus = tasks["worker"], self.run.cpus
+            for place, device in enumerate((None, *self.run.devices)):
                 if learner := self.learner_of(device):
                     mine = ran & (workers == cpus + place - 1 if place else workers < cpus)
                     if mine.any():

@@ -15,8 +15,8 @@ from starloom.energy import Meter, Missing
 from starloom.energy.attribution import Attribution
 from starloom.energy.ledger import MAX_KINDS
 from starloom.energy.tracker import Tracker
-from starloom.metering.host import Host, Kind
-from starloom.metering.tracing import Metrics
+from starloom.metering.metered_run import Kind, MeteredRun
+from starloom.metering.metrics import Metrics
 from starloom.models import Footprint, Key, Summary
 
 OWN_WORK = "(calibration)"
@@ -42,17 +42,17 @@ class RunEnergy:
 class DeviceLearner:
     """For the CPUs or one accelerator. Starts when it is made."""
 
-    def __init__(self, host: Host, device: Device | None, meters: list[Meter]) -> None:
-        self._host, self._device, self.label = host, device, host.label(device)
-        self._metrics = Metrics(host.trace)
+    def __init__(self, run: MeteredRun, device: Device | None, meters: list[Meter]) -> None:
+        self._run, self._device, self.label = run, device, run.label(device)
+        self._metrics = Metrics(run.trace)
         self._lock = threading.Lock()  # guards the two below
         self._entries: dict[Kind, tuple[Key, Footprint] | None] = {}  # None: not to be stored
         self._spool: IO[bytes] | None = None  # a task's joules are known only when the run ends
         self._final: list[Attribution | None] = []
         self._closing = ExitStack()
-        self.tracker = Tracker(meters, None if host.trace is None else self._show_power)
+        self.tracker = Tracker(meters, None if run.trace is None else self._show_power)
         self._closing.callback(self.tracker.stop)
-        if host.trace is not None:
+        if run.trace is not None:
             import tempfile  # slow to import
 
             with suppress(OSError):
@@ -64,14 +64,14 @@ class DeviceLearner:
     def add(self, records: NDArray[Any], profiled: bool) -> None:
         counts = np.bincount(records["entry"])
         entries, which = np.flatnonzero(counts), (np.cumsum(counts > 0) - 1)[records["entry"]]
-        kinds = [self._host.kind_of(int(entry)) for entry in entries]
+        kinds = [self._run.kind_of(int(entry)) for entry in entries]
         start, end = records["start"] * 1e-9, records["end"] * 1e-9
         self.tracker.add_tasks(kinds, which, start, end)
         with self._lock:
             for kind, entry in zip(kinds, entries, strict=True):
                 if kind in self._entries or len(self._entries) < MAX_KINDS:
-                    model = self._entries.setdefault(kind, self._host.entry(int(entry)))
-                    if profiled or model != self._host.entry(int(entry)):  # or two of one name
+                    model = self._entries.setdefault(kind, self._run.entry(int(entry)))
+                    if profiled or model != self._run.entry(int(entry)):  # or two of one name
                         self._entries[kind] = None
             if self._spool is not None:
                 places = {kind: place for place, kind in enumerate(self._entries)}
@@ -97,7 +97,7 @@ class DeviceLearner:
         if self._final:
             return self._final[0]
         can_fit = self.tracker.windows >= _LEAST_WINDOWS
-        return self.tracker.attribution(self._host.idle_watts(self._device) if can_fit else None)
+        return self.tracker.attribution(self._run.idle_watts(self._device) if can_fit else None)
 
     def close(self) -> None:
         with suppress(OSError), self._closing:
@@ -121,14 +121,14 @@ class DeviceLearner:
                     count = int(min(sharpness, task.count, _MAX_WEIGHT))
                     summary = Summary(count, task.joules, count * (margin / 1.96) ** 2)
                     entries.append((*model, summary))
-        self._host.save(entries, anew=False)
+        self._run.save(entries, anew=False)
         idle_w, interval = found.idle_w, found.idle_interval_w
         if idle_w and interval and interval[1] <= 1.1 * idle_w:
-            self._host.save_watts(self._device, "idle_watts", idle_w)
+            self._run.save_watts(self._device, "idle_watts", idle_w)
 
     def _write_joules(self, found: Attribution) -> None:
-        if self._host.trace is not None:
-            self._host.trace.note(f"energy {self.label}", _plain(found))
+        if self._run.trace is not None:
+            self._run.trace.note(f"energy {self.label}", _plain(found))
         if self._spool is None:
             return
         watts = np.full(len(self._entries) + 1, np.nan)

@@ -6,7 +6,7 @@ from typing import Any
 from starloom._core import Future
 from starloom.data.modes import In, Out
 from starloom.runtime.registry import active_run
-from starloom.tasks.task import task
+from starloom.tasks.decorator import task
 
 _ASSUMED_BYTES_PER_S = 10e9
 

@@ -7,7 +7,8 @@ from typing import Any
 from starloom import _core
 from starloom.mpi.errors import Report
 from starloom.runtime.hooks import Cause
-from starloom.tasks.task import Task, task
+from starloom.tasks.decorator import task
+from starloom.tasks.task import Task
 
 
 def internal_task(

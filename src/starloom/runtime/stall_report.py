@@ -13,7 +13,7 @@ _MOST_LINES = 60
 _AFTER, _IN = -1, 0  # an obstacle's mode; all others write
 
 
-class Doing(IntEnum):
+class State(IntEnum):
     """As in native/exec/census.hpp."""
 
     RUNNING = 0
@@ -24,7 +24,7 @@ class Doing(IntEnum):
     WAITING = 5
 
 
-class Who(NamedTuple):
+class Subject(NamedTuple):
     number: int
     is_program: bool
     is_internal: bool
@@ -42,15 +42,15 @@ class Who(NamedTuple):
 
 
 class Obstacle(NamedTuple):
-    first: Who
+    first: Subject
     others: int
     mode: int
     label: str | None  # of the waiting task's argument
 
 
 class Entry(NamedTuple):
-    who: Who
-    doing: Doing
+    subject: Subject
+    state: State
     worker: int
     predicted_s: float
     alike: int
@@ -60,31 +60,31 @@ class Entry(NamedTuple):
 def read(census: list[tuple[Any, ...]]) -> list[Entry]:
     return [
         Entry(
-            Who(*who),
-            Doing(doing),
+            Subject(*subject),
+            State(state),
             worker,
             predicted_s,
             alike,
-            [Obstacle(Who(*first), *rest) for first, *rest in obstacles],
+            [Obstacle(Subject(*first), *rest) for first, *rest in obstacles],
         )
-        for who, doing, worker, predicted_s, alike, obstacles in census
+        for subject, state, worker, predicted_s, alike, obstacles in census
     ]
 
 
 def longest_prediction_s(entries: list[Entry]) -> float:
-    started = (entry for entry in entries if entry.doing in (Doing.RUNNING, Doing.IN_FLIGHT))
+    started = (entry for entry in entries if entry.state in (State.RUNNING, State.IN_FLIGHT))
     return max((entry.predicted_s for entry in started if entry.predicted_s > 0), default=0.0)
 
 
 def write(entries: list[Entry], stalled_s: float, workers: list[str], rank: int | None) -> str:
     # What has started comes first: the cause is among those, and they must not be cut off.
-    entries = sorted(entries, key=lambda entry: entry.doing >= Doing.READY)
+    entries = sorted(entries, key=lambda entry: entry.state >= State.READY)
     threads = _Threads()
     lines = []
     for entry in entries[:_MOST_LINES]:
-        lines.append(f"{_subject(entry.who, threads)} {_predicate(entry, workers, threads)}")
+        lines.append(f"{_describe(entry.subject, threads)} {_predicate(entry, workers, threads)}")
         if entry.alike:
-            lines.append(f"  and {entry.alike:,} later from that line {_STATES[entry.doing]}")
+            lines.append(f"  and {entry.alike:,} later from that line {_STATES[entry.state]}")
     if rest := _task_count(entries[_MOST_LINES:]):
         lines.append(f"and {rest:,} more")
     count = _task_count(entries)
@@ -97,10 +97,10 @@ def write(entries: list[Entry], stalled_s: float, workers: list[str], rank: int 
 
 
 _STATES = {
-    Doing.IN_FLIGHT: "on a device too",
-    Doing.DEFERRED: "waiting for other ranks",
-    Doing.READY: "ready too",
-    Doing.WAITING: "waiting too",
+    State.IN_FLIGHT: "on a device too",
+    State.DEFERRED: "waiting for other ranks",
+    State.READY: "ready too",
+    State.WAITING: "waiting too",
 }
 
 
@@ -129,40 +129,41 @@ def _users_line(frame: FrameType | None) -> str | None:
 
 
 def _task_count(entries: list[Entry]) -> int:
-    return sum(1 + entry.alike for entry in entries if not entry.who.is_program)
+    return sum(1 + entry.alike for entry in entries if not entry.subject.is_program)
 
 
-def _subject(who: Who, threads: _Threads) -> str:
-    if who.is_program:
-        return f"{who.brief()} (thread {threads.name(who.thread)}{threads.now_at(who.thread)})"
-    if who.code is None or who.is_internal:
-        return who.brief()
-    return f"{who.brief()} from {source_line(who.code, who.instruction)}"
+def _describe(subject: Subject, threads: _Threads) -> str:
+    if subject.is_program:
+        thread = subject.thread
+        return f"{subject.brief()} (thread {threads.name(thread)}{threads.now_at(thread)})"
+    if subject.code is None or subject.is_internal:
+        return subject.brief()
+    return f"{subject.brief()} from {source_line(subject.code, subject.instruction)}"
 
 
 def _predicate(entry: Entry, workers: list[str], threads: _Threads) -> str:
     worker = f" on {workers[entry.worker]}" if entry.worker >= 0 else ""
-    match entry.doing:
-        case Doing.RUNNING:
-            return f"is running{worker}{threads.now_at(entry.who.thread)}"
-        case Doing.IN_FLIGHT:
+    match entry.state:
+        case State.RUNNING:
+            return f"is running{worker}{threads.now_at(entry.subject.thread)}"
+        case State.IN_FLIGHT:
             return f"was launched{worker}, and waits for that device"
-        case Doing.DEFERRED:
+        case State.DEFERRED:
             return "waits for another rank"
-        case Doing.HOLDING:
+        case State.HOLDING:
             return "is inside acquire()"
-        case Doing.READY:
+        case State.READY:
             return "is ready, and waits for a worker"
-        case Doing.WAITING:
-            reasons = (_reason(entry.who, obstacle) for obstacle in entry.obstacles)
+        case State.WAITING:
+            reasons = (_reason(entry.subject, obstacle) for obstacle in entry.obstacles)
             return f"waits for {'; and for '.join(reasons) or 'earlier tasks'}"
 
 
-def _reason(waiting: Who, obstacle: Obstacle) -> str:
+def _reason(waiting: Subject, obstacle: Obstacle) -> str:
     first, others = obstacle.first, obstacle.others
-    who = first.brief() + (f" and {others:,} more" if others else "")
+    subject = first.brief() + (f" and {others:,} more" if others else "")
     argument = obstacle.label and obstacle.label.removeprefix(f"{waiting.name}() ")
     if obstacle.mode == _AFTER:
-        return f"{who} to return its {argument}" if argument else f"{who} to finish"
+        return f"{subject} to return its {argument}" if argument else f"{subject} to finish"
     verb = "release" if first.is_program else "read" if obstacle.mode == _IN else "write"
-    return f"{who} to {verb} its {argument or 'data'}"
+    return f"{subject} to {verb} its {argument or 'data'}"

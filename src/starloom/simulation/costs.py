@@ -9,8 +9,9 @@ from starloom.costs.flop_rates import FlopRates
 from starloom.devices.base import KINDS
 from starloom.models import Estimate, Footprint, Key, Prediction, Store, cpu_hardware
 from starloom.simulation.machine import Machine
+from starloom.tasks.definition import Implementation
 from starloom.tasks.signature import Outline
-from starloom.tasks.task import Implementation, Task
+from starloom.tasks.task import Task
 
 _LONGEST_TASK_S = 1e7  # the clock counts nanoseconds in 64 bits
 

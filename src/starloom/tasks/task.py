@@ -1,4 +1,4 @@
-"""`@sl.task`."""
+"""`sl.Task`."""
 
 import copyreg
 import functools
@@ -8,62 +8,26 @@ import operator
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Real
 from types import FrameType, MethodType
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from starloom import _core
 from starloom._core import Future
 from starloom.data.annotations import globals_of, signature_of
 from starloom.data.arguments.code import is_own_function
 from starloom.data.arguments.kinds import Kind, Rule
-from starloom.data.arguments.origins import note_program
 from starloom.data.arguments.registry import register
 from starloom.data.modes import Mode
 from starloom.devices.base import KINDS
+from starloom.tasks.definition import Amount, Definition, Implementation
 from starloom.tasks.native_body import NativeBody, is_native, native
 from starloom.tasks.signature import Planner
 
 R = TypeVar("R")
 Kinds = str | Iterable[str]
-Amount = float | Callable[..., float]  # a number, or a function of the arguments
 
 Body = TypeVar("Body")
-
-
-@dataclass(eq=False, repr=False)
-class Implementation:
-    """One of a task's bodies."""
-
-    label: str
-    kind: str
-    source: object  # what its models are keyed by
-    cost: Amount | None
-    stored: bool  # whether its models outlive the run
-    native: NativeBody | None = None
-
-    _code: str | None = None
-
-    @property
-    def code(self) -> str:
-        """What the store knows it by. The store keeps nothing under an empty hash."""
-        if self._code is None:  # not cached_property, whose lock a fork may leave held
-            from starloom.models import code_hash  # `import starloom` need not wait for it
-
-            self._code = code_hash(self.source) if self.stored else ""
-        return self._code
-
-
-@dataclass(eq=False, repr=False)
-class Definition:
-    """What the rest of Starloom knows of a task."""
-
-    planner: Planner
-    implementations: list[Implementation]
-    terms: dict[str, Callable[..., float]]
-    tolerance: float | None
-    repeatable: bool
 
 
 class Task(_core.Callable, Generic[R]):
@@ -145,9 +109,8 @@ class Task(_core.Callable, Generic[R]):
         def decorate(body: Body) -> Body:
             if isinstance(body, NativeBody) or is_native(body):
                 _require_cpu(chosen)
-                native_task = task(
-                    body, name=self.name, modes=self.definition.planner.modes_by_position()
-                )
+                modes = self.definition.planner.modes_by_position()
+                native_task = Task[Any](body, self.name, "cpu", None, modes, {})
                 self._add(
                     chosen,
                     lambda *a, **k: native_task(*a, **k).result(),
@@ -301,105 +264,6 @@ def _with_self_shown(body: object) -> object:
     """A callable object as its bound method, whose `self` may have a mode."""
     call = inspect.getattr_static(type(body), "__call__", None)
     return MethodType(call, body) if is_own_function(call) and callable(call) else body
-
-
-class _Decorator(Protocol):
-    @overload
-    def __call__(self, body: Callable[..., R], /) -> Task[R]: ...
-    @overload
-    def __call__(self, body: object, /) -> Task[Any]: ...
-
-
-@overload
-def task(
-    *,
-    name: str | None = None,
-    on: Kinds = "cpu",
-    flops: Amount | None = None,
-    modes: Mapping[Any, object] | None = None,
-    footprint: str | Iterable[str | int] = (),
-    terms: Mapping[str, Callable[..., float]] | None = None,
-    cost: Amount | None = None,
-    tolerance: float | None = None,
-    repeatable: bool = True,
-) -> _Decorator: ...
-@overload
-def task(
-    body: Callable[..., R],
-    /,
-    *,
-    name: str | None = None,
-    on: Kinds = "cpu",
-    flops: Amount | None = None,
-    modes: Mapping[Any, object] | None = None,
-    footprint: str | Iterable[str | int] = (),
-    terms: Mapping[str, Callable[..., float]] | None = None,
-    cost: Amount | None = None,
-    tolerance: float | None = None,
-    repeatable: bool = True,
-) -> Task[R]: ...
-@overload
-def task(
-    body: object,
-    /,
-    *,
-    name: str | None = None,
-    on: Kinds = "cpu",
-    flops: Amount | None = None,
-    modes: Mapping[Any, object] | None = None,
-    footprint: str | Iterable[str | int] = (),
-    terms: Mapping[str, Callable[..., float]] | None = None,
-    cost: Amount | None = None,
-    tolerance: float | None = None,
-    repeatable: bool = True,
-) -> Task[Any]: ...
-def task(
-    body: object = None,
-    /,
-    *,
-    name: str | None = None,
-    on: Kinds = "cpu",
-    flops: Amount | None = None,
-    modes: Mapping[Any, object] | None = None,
-    footprint: str | Iterable[str | int] = (),
-    terms: Mapping[str, Callable[..., float]] | None = None,
-    cost: Amount | None = None,
-    tolerance: float | None = None,
-    repeatable: bool = True,
-) -> Any:
-    """Make a task of a Python function or a C function.
-
-    Annotate the parameters that it writes with `sl.Out`, `sl.InOut`, `sl.Commute` or `sl.Reduce`,
-    or give them in `modes`, by name or position. `flops` is a number or a function of the
-    arguments.
-
-    Its cost is learned for each set of array shapes and types. `footprint` names the numeric
-    parameters that it also depends on, and `terms` gives the functions of the arguments that it is
-    linear in. `cost`, in seconds or as a function of the arguments, replaces the learning.
-
-    The rest is for `Runtime(check=True)`. `tolerance` is how far implementations may differ, as a
-    share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.
-    """
-    caller: FrameType = sys._getframe(1)
-    note_program(caller.f_globals.get("__name__"))
-    local_names = dict(caller.f_locals) if caller.f_locals is not caller.f_globals else {}
-
-    def decorate(function: object) -> Task[Any]:
-        return Task(
-            function,
-            name,
-            on,
-            flops,
-            modes or {},
-            local_names,
-            footprint,
-            terms,
-            cost,
-            tolerance=tolerance,
-            repeatable=repeatable,
-        )
-
-    return decorate if body is None else decorate(body)
 
 
 def _check_amount(name: str, amount: Amount | None) -> None:

@@ -1,4 +1,4 @@
-"""An open runtime, as metering sees it."""
+"""A run as metering sees it: its devices, its kinds of task and its models."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ class Variant(NamedTuple):
     device: Device | None  # None for the CPUs
 
 
-class Host:
+class MeteredRun:
     def __init__(self, run: Run) -> None:
         assert isinstance(run.costs, LearnedCosts)
         self.cpus, self.devices, self.trace = run.setup.cpus, run.devices, run.trace

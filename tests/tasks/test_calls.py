@@ -264,6 +264,22 @@ def test_a_task_sees_the_context_of_its_call(rt):
     assert call(variable.get).result() == variable.get() == "later"
 
 
+def test_what_a_body_does_to_its_context_reaches_no_other_task():
+    variable = contextvars.ContextVar("variable", default="unset")
+
+    def set_and_look(value):
+        before = variable.get()
+        if value % 3 == 0:
+            variable.set(value)
+        return before
+
+    with sl.Runtime(1, 0, 0):
+        seen = [call(set_and_look, value) for value in range(30)]
+        variable.set("by the program")
+        seen += [call(set_and_look, value) for value in range(30)]
+    assert [each.result() for each in seen] == ["unset"] * 30 + ["by the program"] * 30
+
+
 def test_tasks_look_and_pickle_like_their_functions():
     assert (total.__name__, total.name) == ("total", "total")
     assert pickle.loads(pickle.dumps(total)) is total
