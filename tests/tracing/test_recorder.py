@@ -61,7 +61,7 @@ def test_tasks_have_their_times_lines_and_outcomes(tmp_path):
         times = [task[key] for key in ("submitted", "ready", "taken", "start", "end")]
         assert times == sorted(times)
         assert task["end"] - task["start"] >= 10**7 > task["cpu_s"] * 1e9
-        assert task["source"].endswith(f"test_runtime.py:{line}")
+        assert task["source"].endswith(f"test_recorder.py:{line}")
         assert (task["priority"], task["flops"], task["bytes"]) == (3, 1e6, 32)
         assert task["sleeps"] >= 1
     assert ran[-1]["predicted_s"] >= 0.01
