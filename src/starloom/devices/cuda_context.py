@@ -17,7 +17,7 @@ from typing import Any
 import cupy
 from cupy.cuda import driver, runtime
 
-from starloom._signals import shielded
+from starloom.signals import shielded
 
 _ALREADY_CURRENT = nullcontext()
 

@@ -16,12 +16,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from starloom import _core
-from starloom._signals import interruptible, shielded
 from starloom.errors import DataLostError
 from starloom.memory.memory import Memory
 from starloom.memory.replicas import Datum, Replica, unfinished
 from starloom.memory.steps import Launch, Step
 from starloom.memory.transfers import Transfers
+from starloom.signals import interruptible, shielded
 
 # A view's key, the view, whether it is read, whether it is written, and whether it is fresh.
 # A view that is not read still needs its values, since the body may leave some of them as they

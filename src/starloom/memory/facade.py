@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from starloom import _core
-from starloom._signals import shielded
 from starloom.data.foreign import Resident
 from starloom.devices.base import Device
 from starloom.errors import DataLostError
 from starloom.memory.coherence import Coherence
 from starloom.memory.memory import Memory
 from starloom.memory.worker import DeviceWorker
+from starloom.signals import shielded
 
 if TYPE_CHECKING:
     from starloom.trace.recording.writer import Writer

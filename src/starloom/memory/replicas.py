@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from starloom._signals import shielded
 from starloom.data.host_view import HostView
 from starloom.devices.base import Buffer, DeviceArray
 from starloom.errors import DataLostError
 from starloom.memory.steps import Launch, Step
+from starloom.signals import shielded
 
 if TYPE_CHECKING:
     from starloom.memory.memory import Memory

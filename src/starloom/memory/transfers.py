@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom._signals import shielded
 from starloom.data.host_view import HostView
 from starloom.devices.base import Device, Rows
 from starloom.memory.memory import Memory
 from starloom.memory.replicas import Replica
 from starloom.memory.steps import Step, events_to_follow
+from starloom.signals import shielded
 
 # Larger allocations are mapped on their own, so they share no page with another array.
 _SMALLEST_PINNED = 32 << 20

@@ -180,7 +180,8 @@ class _Walk:
                 self.add((name, value), depth)
 
     def _c_function(self, pointer: Any, depth: int) -> None:
-        kept = pointer._objects.values() if isinstance(pointer._objects, dict) else ()
+        objects = pointer._objects  # outside starloom
+        kept = objects.values() if isinstance(objects, dict) else ()
         thunks = [thunk for thunk in kept if type(thunk).__name__ == "CThunkObject"]
         called = [f for f in gc.get_referents(*thunks) if callable(f) and not isinstance(f, type)]
         if called:

@@ -90,7 +90,7 @@ register("random.SystemRandom", HANDLE)  # it has no state
 
 def global_of(module: str) -> Any:
     """The generator behind the functions of `random`, `numpy.random` or `torch`."""
-    __import__(module)
+    __import__(module)  # outside starloom
     loaded = sys.modules[module]
     if module == "numpy.random":
         return loaded.mtrand._rand

@@ -90,7 +90,7 @@ class _Layout:
 
 def _table_parts(table: Any) -> tuple[object, ...]:
     manager = table._mgr
-    named = {name: attributes(table).get(name) for name in table._metadata}
+    named = {name: attributes(table).get(name) for name in table._metadata}  # outside starloom
     blocks = [block.values for block in manager.blocks]
     return (_Layout(manager), *blocks, len(table._attrs), *flat(table._attrs), *flat(named))
 
