@@ -2,8 +2,9 @@
 
 #include <bit>
 #include <cstring>
-#include <memory>
 #include <utility>
+
+#include "pool/host_pool.hpp"
 
 #if !defined(__x86_64__) && !defined(__aarch64__)
 #error "Native task bodies need the x86-64 or AArch64 calling convention"
@@ -41,14 +42,14 @@ char* copy(const sl_array& array, char* strided, int axis, char* packed, bool un
 }  // namespace
 
 uint64_t CCall::invoke(void* function, bool returns_float) {
-    std::vector<std::pair<Indirect*, std::unique_ptr<char[]>>> copies;
+    std::vector<std::pair<Indirect*, HostBuffer>> copies;
     for (Indirect& argument : indirect_) {
         void* pointer = &argument.bits;  // and the descriptor
         if (argument.passing >= Passing::Packed) {
             const sl_array& array = argument.array;
             size_t bytes = array.itemsize;
             for (int axis = 0; axis < array.ndim; ++axis) bytes *= array.shape[axis];
-            char* packed = copies.emplace_back(&argument, new char[bytes]).second.get();
+            char* packed = copies.emplace_back(&argument, bytes).second.data();
             copy(array, static_cast<char*>(array.data), 0, packed, false);
             pointer = packed;
         }
@@ -76,7 +77,7 @@ uint64_t CCall::invoke(void* function, bool returns_float) {
 
     for (auto& [argument, packed] : copies) {
         if (argument->passing != Passing::PackedAndWritten) continue;
-        copy(argument->array, static_cast<char*>(argument->array.data), 0, packed.get(), true);
+        copy(argument->array, static_cast<char*>(argument->array.data), 0, packed.data(), true);
     }
     return result;
 }

@@ -1,22 +1,26 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <vector>
+
+#include "pool/host_pool.hpp"
 
 namespace starloom {
 
-// Working memory that starts on a cache line, and only ever grows.
+// A thread's working memory. It starts on a cache line, and loses its contents when it grows.
 template <class T>
 class Scratch {
   public:
     T* at_least(size_t count) {
-        storage_.resize(std::max(storage_.size(), count + 64 / sizeof(T)));
-        return storage_.data() + -reinterpret_cast<uintptr_t>(storage_.data()) % 64 / sizeof(T);
+        const size_t bytes = count * sizeof(T) + kCacheLine;
+        // The kernels compute on their padding too, and denormal leftovers there would be slow.
+        if (bytes > buffer_.size()) buffer_ = HostBuffer(bytes, HostPool::Request::Zeroed);
+        char* data = buffer_.data();
+        return reinterpret_cast<T*>(data + -reinterpret_cast<uintptr_t>(data) % kCacheLine);
     }
 
   private:
-    std::vector<T> storage_;
+    static constexpr size_t kCacheLine = 64;
+    HostBuffer buffer_;
 };
 
 }  // namespace starloom

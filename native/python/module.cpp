@@ -12,6 +12,7 @@
 #include "python/arguments/inspection.hpp"
 #include "python/arguments/results.hpp"
 #include "python/arguments/survey.hpp"
+#include "python/pooled_arrays.hpp"
 #include "python/session/session.hpp"
 #include "python/thread_limits.hpp"
 
@@ -290,6 +291,7 @@ NB_MODULE(native, module) {
     bind_session(module);
     bind_cluster_support(module);
     bind_kernels(module);
+    bind_pool(module);
     bind_counters(module);
     bind_stalls(module);
     bind_thread_limits(module);

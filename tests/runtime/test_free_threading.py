@@ -62,7 +62,7 @@ def test_no_part_of_the_base_install_turns_the_gil_on(tmp_path):
         print(sys._is_gil_enabled(), *sys.modules)
     """)
     enabled, *loaded = done.stdout.splitlines()[-1].split()
-    extensions = {"_core", "_fxt", "_native", "_ranks", "_recycler"}
+    extensions = {"_core", "_fxt", "_native", "_ranks"}
     assert enabled == "False"
     assert extensions <= {name.rpartition(".")[2] for name in loaded}
 

@@ -8,6 +8,7 @@
 #include "exec/executor.hpp"
 #include "python/arguments/description.hpp"
 #include "python/calls/future.hpp"
+#include "python/pooled_arrays.hpp"
 
 namespace starloom {
 
@@ -49,6 +50,7 @@ struct Job : Work {
     SmallVector<BufferUse, 2> buffers;
 
     std::optional<CCall> c_call;  // set if a native body's arguments were all known
+    FirstWrites first_writes;
     uint64_t c_result = 0;
     nb::object result;  // until it is published
 

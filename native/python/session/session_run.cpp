@@ -73,6 +73,8 @@ Outcome Session::run(Work& work, int worker, Interpreter& interpreter) {
         limit_library_threads(modules_seen_[worker] = 0);
         interpreter.set_locked(was_locked);
     }
+    if (!job.first_writes.empty() && executor_->place_of(worker) == kHost && !job.cancelled)
+        job.first_writes.start();
     if (!job.interpreted && !job.cancelled && !job.obstacle() && !job.refusal) {
         if (!job.body) return {};
         if (executor_->place_of(worker) != kHost || devices_.hold_data_of(job)) {

@@ -99,6 +99,7 @@ nb::object Session::submit(const Call& call, int attempt) {
     self_.inc_ref();
     job->future_object = future_object;
     buffers_.add(*job);
+    if (!simulator_) job->first_writes.find(description);
     if (!description.is_flat && !simulator_) pending_writes_.add(description);
     // Large copies of lists are dropped at once, so that the next ones reuse their memory.
     const size_t retirement_batch =

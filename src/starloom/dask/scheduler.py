@@ -17,9 +17,9 @@ from starloom._core import Future, Session, in_task, with_options
 from starloom.api.private_runs import cpu_run
 from starloom.dask.callbacks import WatchedRun
 from starloom.dask.naming import Namer
-from starloom.dask.recycling import recycling
 from starloom.dask.steps import Key, Run, Step, StoppedError, plan, reordered
 from starloom.dask.width import is_chain, is_narrow, lone_steps
+from starloom.data import pool
 from starloom.runtime import extension
 from starloom.runtime.library_threads import limits
 from starloom.runtime.plain_calls import cores_are_free, session_of
@@ -100,7 +100,7 @@ def _execute(
 
 def _run_here(steps: list[Step]) -> None:
     steps.reverse()
-    with recycling(1), suppress(StoppedError):
+    with pool.as_numpy_allocator(1), suppress(StoppedError):
         while steps:
             steps.pop().run()
 
@@ -115,7 +115,7 @@ def _run_on(
 ) -> None:
     session = session_of(runtime, "starloom.dask.get")
     namer = Namer()
-    with recycling(runtime.cpus):
+    with pool.as_numpy_allocator(runtime.cpus):
         try:
             if len(steps) > _ALWAYS_ORDERED and not isinstance(shared, WatchedRun):
                 _submit_while_tiny(session, namer, shared, steps)

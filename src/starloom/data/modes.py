@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, Union
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom.data import pool
+
 
 class Mode:
     """An access mode. It serves as an annotation, bare or around a type."""
@@ -42,7 +44,7 @@ class Reduction(Mode):
         return "Reduce" if self is MODES["Reduce"] else (type(self), (self.operator, self.identity))
 
     def start(self, target: NDArray[Any]) -> NDArray[Any]:
-        private = np.empty_like(target, subok=False)
+        private = pool.empty_like(target)
         private[...] = self.identity
         return private
 

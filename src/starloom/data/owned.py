@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from starloom import _core
+from starloom.data import pool
 from starloom.errors import AccessError
 
 MAX_RANKS = 2**24 - 1
@@ -51,7 +52,7 @@ class Data:
     def _reserve(self) -> NDArray[Any]:
         # Only addresses are reserved here. The pages come when, and where, the writer runs.
         if self._reserved is None:
-            self._reserved = np.empty(self._shape, self._dtype)
+            self._reserved = pool.reserve(self._shape, self._dtype)
         return self._reserved
 
     def _written_array(self) -> NDArray[Any]:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from starloom._core import Future
 from starloom.data.owned import Data
+from starloom.data import pool
 from starloom.linalg import untiled
 from starloom.linalg.operands import (
     are_bare,
@@ -122,7 +123,7 @@ def _solve_positive_definite(a: Operand, b: Operand, tile: int | None) -> Matrix
             raise ValueError(f"b must be a vector or matrix with {len(a)} rows, not {b.shape}")
         dtype = factor_dtype('assume_a="pos"', a, b)
         tiles = tiling.choose(call, tile, len(a), dtype.itemsize)
-        factor, x = np.zeros(a.shape, dtype), np.empty(b.shape, dtype)
+        factor, x = pool.zeros(a.shape, dtype), np.empty(b.shape, dtype)
         algorithms.copy_rows(a, factor, tiles.size, lower_only=True)
         pivots = algorithms.factorise(factor, tiles)
         algorithms.copy_rows(_as_columns(b), _as_columns(x), tiles.size)
@@ -167,8 +168,9 @@ def _tiled_matmul(call: Routine, a: Matrix, b: Matrix, tile: int | None) -> Matr
     tiles = tiling.choose(call, tile, math.sqrt(product.size), dtype.itemsize)
     operands = []
     for operand in (left, right):
-        usable = operand if _suits_blas(operand, dtype) else np.empty(operand.shape, dtype)
-        if usable is not operand:
+        usable = operand
+        if not _suits_blas(operand, dtype):
+            usable = pool.reserve(operand.shape, dtype)
             algorithms.copy_rows(operand, usable, tiles.size)
         operands.append(usable)
     algorithms.multiply(operands[0], operands[1], product, tiles)

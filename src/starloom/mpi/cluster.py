@@ -147,7 +147,6 @@ class Cluster(Extension):
         finally:
             if not data:
                 self.router.forget_hashes(is_settled=True)
-        self._mover.spares.free_idle()
 
     def drain(self) -> None:
         self._refuse_if_calls_are_held_up()

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from starloom import _core
 from starloom._core import Future, Session
+from starloom.data import pool
 from starloom.data.modes import In, InOut, Out, Reduction
 from starloom.data.owned import Data
 from starloom.mpi._ranks import Digest, Mailbox, call_of
@@ -93,12 +93,12 @@ class Mover:
         self._hashing.clear()
 
     def start_partial(self, data: Data, reduction: Reduction) -> NDArray[Any]:
-        partial = np.empty(data.shape, data.dtype)
+        partial = pool.reserve(data.shape, data.dtype)
         self.submit(_START_PARTIAL, (partial, reduction.identity))
         return partial
 
     def combine(self, data: Data, reduction: Reduction, keys: list[int]) -> None:
-        buffers = [np.empty(data.shape, data.dtype) for _ in range(2)]  # however many ranks send
+        buffers = [pool.reserve(data.shape, data.dtype) for _ in range(2)]  # however many ranks send
         for turn, key in enumerate(keys):
             self.submit(self.receive, (buffers[turn % 2], key))
             self.submit(_COMBINE, (data, buffers[turn % 2], reduction))

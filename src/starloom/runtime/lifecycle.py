@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import starloom.forks  # noqa: F401  (for its hooks)
 from starloom import _core
 from starloom._core.setup import OBJECTIVES
+from starloom.data import pool
 from starloom.runtime.extension import Operations, Run
 from starloom.runtime.library_threads import limits
 from starloom.runtime.local import LocalOperations
@@ -36,6 +37,7 @@ def open_run(run: Run, shared: bool) -> None:
         with ExitStack() as undo:
             undo.callback(run.on_close.close)
             undo.callback(run.on_stop.close)
+            run.on_close.callback(pool.keep_idle_blocks(max(run.cpus, 1)))
             for extension in run.extensions:
                 extension.configure(run)
             run.costs.session = run.session = _make_session(run)

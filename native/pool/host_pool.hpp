@@ -1,0 +1,146 @@
+// The pool for all host memory that the runtime owns.
+//
+// malloc gives large blocks back to the system, which must then map and clear their pages again.
+// That costs as much as simple arithmetic on them, so the pool keeps a freed block for the next
+// request of about its size. Tuning malloc instead would change the whole process for good.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <cstdlib>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+namespace starloom {
+
+// Any thread may call any method, with or without the GIL. Idle blocks are bounded in four ways:
+// - by what the pool's users allow, so that none is kept while it has no user;
+// - a request for fresh memory first frees those that would take the total above its peak;
+// - a block that has been idle for `keep_for` is freed;
+// - all are freed before a request fails.
+class HostPool {
+  public:
+    static constexpr size_t kSmallest = 128 << 10;          // malloc keeps smaller blocks by itself
+    static constexpr size_t kLargestFromMalloc = 32 << 20;  // and never keeps larger ones
+    static constexpr size_t kIdleBlocksPerWorker = 4;
+    static constexpr size_t kIdleBytesPerWorker = 64 << 20;  // as glibc allows each thread's heap
+
+    enum class Request {
+        Now,
+        Zeroed,
+        // For memory that a task will write later. Above kLargestFromMalloc it has no pages until
+        // then, however far ahead the task is submitted. See FirstWrite.
+        Reserve,
+    };
+    struct Usage {
+        size_t in_use_bytes, idle_bytes;  // in blocks of kSmallest or more
+    };
+    class FirstWrite;
+
+    explicit HostPool(std::chrono::milliseconds keep_for = std::chrono::seconds(2));
+    ~HostPool();
+    // The process's pool. It is never destroyed, since arrays may outlive everything else.
+    static HostPool& shared();
+
+    // These are like malloc, realloc and free. A wrong `size` only keeps a block from being reused.
+    void* allocate(size_t size, Request request = Request::Now) noexcept;
+    void* resize(void* data, size_t size) noexcept;
+    void release(void* data, size_t size) noexcept;
+
+    // Allows idle blocks for so many workers, until `remove_user` is given the result. Pass
+    // `any_size` only if the workers allocate nearly everything here, so that the peak is a bound.
+    uint64_t add_user(size_t workers, bool any_size = false);
+    void remove_user(uint64_t user);
+    Usage usage() const;
+
+    // For the submitter of a task that overwrites this range and reads none of it. Null unless the
+    // range is a whole reserved block, about which nobody has asked before.
+    std::unique_ptr<FirstWrite> expect_write(void* data, size_t size);
+
+  private:
+    using Clock = std::chrono::steady_clock;
+    using Lock = std::unique_lock<std::mutex>;
+    struct Block {
+        char* data = nullptr;
+        size_t capacity = 0;
+        size_t size = 0;          // as requested
+        void* mapping = nullptr;  // null if it came from malloc
+        bool is_reserved = false;
+        Clock::time_point idle_since{};
+    };
+    struct Limit {
+        size_t blocks = 0, bytes = 0;
+    };
+    struct Timer;
+
+    static Block make(size_t size, bool zeroed);
+    static void destroy(const Block& block);
+    std::optional<Block> take_in_use(void* data);
+    std::optional<Block> take_idle(size_t size);
+    size_t bytes_with_pages() const;
+    // These unlock while they free blocks, oldest first.
+    template <class Condition>
+    void free_idle_while(Lock& lock, bool discard_pages, Condition&& holds);
+    void make_room(Lock& lock, size_t fresh_bytes);
+    void enforce_limit(Lock& lock, bool discard_pages);
+
+    void start_timer();
+    void after_fork();
+
+    const std::chrono::milliseconds keep_for_;
+    mutable std::mutex mutex_;  // guards all that follows
+    std::unordered_map<void*, Block> in_use_;
+    std::deque<Block> idle_;  // oldest first
+    std::map<uint64_t, Limit> users_;
+    uint64_t last_user_ = 0;
+    size_t in_use_bytes_ = 0, idle_bytes_ = 0;
+    size_t expected_bytes_ = 0;  // of all FirstWrites; they are in use, but have no pages
+    size_t peak_bytes_ = 0;      // the most that has been in use with pages
+    std::unique_ptr<Timer> timer_;
+};
+
+// A submitted task that will be the first to write a reserved block. The block's addresses order
+// that task, so they can't change. Instead it takes over the pages of an idle block when the task
+// starts. Until then, the pool may keep that many more idle bytes.
+class HostPool::FirstWrite {
+  public:
+    FirstWrite(HostPool& pool, char* data, size_t capacity)
+        : pool_(pool), data_(data), capacity_(capacity) {}
+    FirstWrite(const FirstWrite&) = delete;
+    ~FirstWrite();
+
+    // Call it once, when the task starts on the host, while nothing else can touch the block.
+    void start();
+
+  private:
+    HostPool& pool_;
+    char* const data_;
+    size_t capacity_;  // zero once it has started
+};
+
+// Memory from the process's pool, for as long as this object lives.
+class HostBuffer {
+  public:
+    HostBuffer() = default;
+    // Throws std::bad_alloc.
+    explicit HostBuffer(size_t size, HostPool::Request request = HostPool::Request::Now)
+        : data_(static_cast<char*>(HostPool::shared().allocate(size, request)), Release{size}) {
+        if (!data_) throw std::bad_alloc();
+    }
+
+    char* data() const { return data_.get(); }
+    size_t size() const { return data_.get_deleter().size; }
+
+  private:
+    struct Release {
+        size_t size;
+        void operator()(char* data) const { HostPool::shared().release(data, size); }
+    };
+    std::unique_ptr<char, Release> data_;
+};
+
+}  // namespace starloom

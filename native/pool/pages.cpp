@@ -1,0 +1,78 @@
+#include "pool/pages.hpp"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <cstdlib>
+#include <string_view>
+
+namespace starloom::pages {
+namespace {
+
+const size_t kPage = sysconf(_SC_PAGESIZE);
+constexpr int kReadWrite = PROT_READ | PROT_WRITE, kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+
+char* aligned_up(char* address, size_t unit) {
+    return address + -reinterpret_cast<uintptr_t>(address) % unit;
+}
+
+void advise(char* data, size_t bytes, int advice) {
+    char* first = aligned_up(data, kPage);
+    if (first < data + bytes) madvise(first, (data + bytes - first) / kPage * kPage, advice);
+}
+
+}  // namespace
+
+size_t rounded_up(size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; }
+
+char* map(size_t bytes, void*& mapping) {
+    mapping = mmap(nullptr, bytes + kHugePage, kReadWrite, kAnonymous, -1, 0);
+    return mapping == MAP_FAILED ? nullptr : aligned_up(static_cast<char*>(mapping), kHugePage);
+}
+
+void unmap(void* mapping, size_t bytes) { munmap(mapping, bytes + kHugePage); }
+
+void discard(char* data, size_t bytes) { advise(data, bytes, MADV_DONTNEED); }
+
+#ifdef __linux__
+
+void prefer_huge(char* data, size_t bytes) {
+    static const char* const setting = std::getenv("NUMPY_MADVISE_HUGEPAGE");
+    if (bytes >= 2 * kHugePage && !(setting && std::string_view(setting) == "0"))
+        advise(data, bytes, MADV_HUGEPAGE);
+}
+
+bool are_absent(char* data, size_t bytes) {
+    unsigned char states[4096];
+    for (size_t done = 0; done < bytes; done += sizeof states * kPage) {
+        const size_t count = std::min(sizeof states, (bytes - done) / kPage);
+        if (mincore(data + done, count * kPage, states) != 0) return false;
+        if (std::any_of(states, states + count, [](int state) { return state & 1; })) return false;
+    }
+    return true;
+}
+
+// These are raw system calls, because some MPI libraries replace `mremap` with a function that
+// loses its last argument. Those libraries still see `from` go when it is unmapped.
+void move(char* from, char* to, size_t bytes) {
+    constexpr long kMove = MREMAP_MAYMOVE | MREMAP_FIXED | 4;  // MREMAP_DONTUNMAP, from Linux 5.7
+    // A move fails after it has unmapped `to` if other code has split `from`, as `mlock` does. So
+    // first ask to grow `from` in place. `map` leaves no room for that, and the error tells which.
+    if (syscall(SYS_mremap, from, bytes, bytes + kPage, 0L) != -1 || errno != ENOMEM) return;
+    if (syscall(SYS_mremap, from, bytes, bytes, kMove, to) != -1 || errno == EINVAL) return;
+    mmap(to, bytes, kReadWrite, kAnonymous | MAP_FIXED, -1, 0);  // it may have been unmapped
+}
+
+#else
+
+void prefer_huge(char*, size_t) {}
+bool are_absent(char*, size_t) { return false; }
+void move(char*, char*, size_t) {}
+
+#endif
+
+}  // namespace starloom::pages

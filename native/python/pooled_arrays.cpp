@@ -1,0 +1,59 @@
+#include "python/pooled_arrays.hpp"
+
+#include "pool/pages.hpp"
+
+namespace starloom {
+namespace {
+
+template <HostPool::Request request>
+PyDataMem_Handler numpy_allocator{
+    "starloom_pool",
+    1,
+    {nullptr, [](void*, size_t size) { return HostPool::shared().allocate(size, request); },
+     [](void*, size_t count, size_t item) {
+         size_t size;
+         if (__builtin_mul_overflow(count, item, &size)) return static_cast<void*>(nullptr);
+         return HostPool::shared().allocate(size, HostPool::Request::Zeroed);
+     },
+     [](void*, void* data, size_t size) { return HostPool::shared().resize(data, size); },
+     [](void*, void* data, size_t size) { HostPool::shared().release(data, size); }}};
+
+}  // namespace
+
+void FirstWrites::find(const Description& call) {
+    for (const Node& node : call.nodes) {
+        if (node.mode != Mode::Out || node.kind != Kind::Array || call.binds_late) continue;
+        PyArrayObject* array = node.array();
+        if (reinterpret_cast<uintptr_t>(PyArray_DATA(array)) % pages::kHugePage) continue;
+        const bool is_aliased = std::ranges::any_of(call.nodes, [&](const Node& other) {
+            return &other != &node && other.kind == Kind::Array &&
+                   overlap(Layout::of(view_of(other.array())), Layout::of(view_of(array)));
+        });
+        if (is_aliased || !PyArray_ISONESEGMENT(array)) continue;
+        if (auto write =
+                HostPool::shared().expect_write(PyArray_DATA(array), PyArray_NBYTES(array)))
+            writes_.push_back(std::move(write));
+    }
+}
+
+void bind_pool(nb::module_& module) {
+    HostPool::shared();  // so that no thread is making it when another one forks
+    module.def("use_pool_for_numpy", [](bool reserves) {
+        if (checked(PyDataMem_GetHandler()).ptr() != PyDataMem_DefaultHandler) return false;
+        PyDataMem_Handler* allocator = reserves ? &numpy_allocator<HostPool::Request::Reserve>
+                                                : &numpy_allocator<HostPool::Request::Now>;
+        checked(PyDataMem_SetHandler(nb::capsule(allocator, "mem_handler").ptr()));
+        return true;
+    });
+    module.def("restore_numpy_allocator", [] { checked(PyDataMem_SetHandler(nullptr)); });
+    module.def("add_pool_user", [](size_t workers, bool any_size) {
+        return HostPool::shared().add_user(workers, any_size);
+    });
+    module.def("remove_pool_user", [](uint64_t user) { HostPool::shared().remove_user(user); });
+    module.def("pool_usage", [] {
+        const HostPool::Usage usage = HostPool::shared().usage();
+        return nb::make_tuple(usage.in_use_bytes, usage.idle_bytes);
+    });
+}
+
+}  // namespace starloom

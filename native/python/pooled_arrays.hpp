@@ -1,0 +1,30 @@
+// NumPy's side of the host memory pool.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "pool/host_pool.hpp"
+#include "python/arguments/description.hpp"
+
+namespace starloom {
+
+// The reserved blocks that one call overwrites. Nearly every call has none.
+class FirstWrites {
+  public:
+    // When the call is submitted.
+    void find(const Description& call);
+    bool empty() const { return writes_.empty(); }
+    // When its body is about to run on the host. Needs no GIL.
+    void start() {
+        for (const auto& write : writes_) write->start();
+        writes_.clear();
+    }
+
+  private:
+    std::vector<std::unique_ptr<HostPool::FirstWrite>> writes_;
+};
+
+void bind_pool(nb::module_& module);
+
+}  // namespace starloom
