@@ -10,8 +10,8 @@ from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike, NDArray
 
 from starloom._core import Future
-from starloom.data.owned import Data
 from starloom.data import pool
+from starloom.data.owned import Data
 from starloom.linalg import untiled
 from starloom.linalg.operands import (
     are_bare,

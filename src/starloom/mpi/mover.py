@@ -98,7 +98,7 @@ class Mover:
         return partial
 
     def combine(self, data: Data, reduction: Reduction, keys: list[int]) -> None:
-        buffers = [pool.reserve(data.shape, data.dtype) for _ in range(2)]  # however many ranks send
+        buffers = [pool.reserve(data.shape, data.dtype) for _ in range(2)]  # for all senders
         for turn, key in enumerate(keys):
             self.submit(self.receive, (buffers[turn % 2], key))
             self.submit(_COMBINE, (data, buffers[turn % 2], reduction))
