@@ -33,7 +33,7 @@ class Spares:
 
     def take(self, data: Data, number: int) -> Array:
         """An array like `data`, whose first access must be Out."""
-        while len(own := self._by_number.get(number, ())) >= _BUFFERS_PER_DATUM:
+        while len(own := self._by_number.get(number, [])) >= _BUFFERS_PER_DATUM:
             if (oldest := self._remove(own[0])) is not None:
                 return oldest
         replaced: list[Array] = []
