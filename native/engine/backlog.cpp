@@ -37,7 +37,7 @@ void Backlog::add_result(TaskKind& kind, Region* region, int64_t bytes) {
 void Backlog::remove_result(Region& region) {
     results_.erase({region.last_user, &region});
     bytes_ -= std::exchange(region.result_bytes, 0);
-    stretch_ = 0;
+    doublings_ = 0;
     stale_ |= std::exchange(stuck_, false);
 }
 
@@ -92,7 +92,7 @@ Task* Backlog::next_for(Places places) const {
     Task* next = nullptr;
     for (const auto& [theirs, held] : held_) {
         if (!(theirs & places) || held.by_turn.empty()) continue;
-        if ((held.released >> stretch_) >= allowance_.workers) continue;
+        if ((held.released >> doublings_) >= allowance_.workers) continue;
         Task* first = held.by_turn.begin()->second;
         if (!next || first->turn < next->turn) next = first;
     }
@@ -141,7 +141,7 @@ bool Backlog::has_room_for(const Task& task) const {
         bytes += region->result_bytes;
         if (std::ranges::binary_search(served, last_user) && excused-- > 0) continue;
         const int64_t coming = producing_ * region->result_bytes;  // an estimate
-        if (allowance_.exceeded_by(bytes + coming, ++count + producing_, stretch_)) return false;
+        if (allowance_.exceeded_by(bytes + coming, ++count + producing_, doublings_)) return false;
     }
     return true;
 }

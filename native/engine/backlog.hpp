@@ -19,14 +19,14 @@ struct MemoryAllowance {
     int workers;
 
     // However large the buffers are, there must be enough of them to keep every worker busy.
-    // Each step of `stretch` doubles the bytes.
-    bool exceeded_by(int64_t bytes, int64_t buffers, int stretch) const {
-        return (bytes >> stretch) > kBytes && buffers > workers + 1;
+    // Each step of `doublings` doubles the bytes.
+    bool exceeded_by(int64_t bytes, int64_t buffers, int doublings) const {
+        return (bytes >> doublings) > kBytes && buffers > workers + 1;
     }
 
     // How long nothing may finish before the next step. Growing it faster than the bytes keeps
     // one long task from using up memory, yet no finite need waits for ever.
-    static double patience_s(int stretch) { return std::ldexp(0.25, 2 * stretch); }
+    static double patience_s(int doublings) { return std::ldexp(0.25, 2 * doublings); }
 };
 
 // Keeps producers of large results from running far ahead of their consumers.
@@ -93,8 +93,8 @@ class Backlog {
     bool exempt(Task& task);
 
     // For when the consumers turn out to be waiting for something that needs the producers.
-    void stretch() { ++stretch_; }
-    double patience_s() const { return MemoryAllowance::patience_s(stretch_); }
+    void double_allowance() { ++doublings_; }
+    double patience_s() const { return MemoryAllowance::patience_s(doublings_); }
 
   private:
     // Held tasks that can run in the same places, so that a busy device keeps none from a CPU.
@@ -126,7 +126,7 @@ class Backlog {
     int64_t bytes_ = 0;
     std::map<Places, Held> held_;
     MemoryAllowance allowance_;
-    int stretch_ = 0;
+    int doublings_ = 0;
 
     bool reordered_ = false;
     int64_t needed_ = 0;  // if so, the most results that are alive in that order

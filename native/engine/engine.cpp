@@ -20,6 +20,10 @@ bool can_join(const Group* group, const Access& access) {
 
 bool is_native(const Task& task) { return !task.interpreted && (task.places & place_bit(kHost)); }
 
+bool occupies_worker(const Task& task) {
+    return task.worker != kNoWorker && task.state() != Task::State::Deferred;
+}
+
 }  // namespace
 
 void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after,
@@ -28,7 +32,7 @@ void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task
     ++platform_.submissions;
     unfinished_.add(task);
     for (Task* earlier : after) {
-        if (earlier->state == Task::State::Finished) continue;
+        if (earlier->state() == Task::State::Finished) continue;
         earlier->successors.push_back(&task);
         ++task.unmet;
     }
@@ -106,7 +110,7 @@ void Engine::make_ready(Task& task, int worker) {
 }
 
 void Engine::enqueue(Task& task, int worker) {
-    task.state = Task::State::Ready;
+    task.move_to(Task::State::Ready);
     if (task.urgent) return urgent_.push_back(&task);
     ++queued_;
     queued_native_ += is_native(task);
@@ -138,7 +142,7 @@ Task* Engine::dequeue_past_backlog(int worker) {
 }
 
 bool Engine::demand(Task& task) {
-    if (task.state >= Task::State::Running || !backlog_.exempt(task)) return false;
+    if (task.has_started() || !backlog_.exempt(task)) return false;
     enqueue(task, kNoWorker);
     return true;
 }
@@ -195,7 +199,7 @@ Task* Engine::take(int worker) {
 // Tiny tasks that need the interpreter run on one worker, mostly in program order. Others are
 // shared out, and only their successors are likely to stay.
 void Engine::prefetch_after(const Task& task) const {
-    constexpr size_t kCompanionBytes = 128;
+    constexpr size_t kHintBytes = 128;
     if (is_native(task)) {
         for (const Group* group : task.groups) prefetch(group, sizeof(Group));
         for (const Group* group : task.groups) {
@@ -206,7 +210,7 @@ void Engine::prefetch_after(const Task& task) const {
     }
     if (const Task* next = unfinished_.guess(task.sequence + 2)) {
         for (const Group* group : next->groups) prefetch(group, sizeof(Group));
-        if (next->companion) prefetch(next->companion, kCompanionBytes);
+        if (next->prefetch_hint) prefetch(next->prefetch_hint, kHintBytes);
     }
     if (const Task* later = unfinished_.guess(task.sequence + 3))
         prefetch(later, platform_.task_bytes);
@@ -233,7 +237,7 @@ void Engine::record_cost(Task& task) {
 // Conflicting accesses run in program order, so the damage that a task finds when it starts is
 // what the sequential program would have left there, whatever the timing.
 void Engine::start(Task& task) {
-    task.state = Task::State::Running;
+    task.move_to(Task::State::Running);
     if (damage_.empty()) return;
     for (Group* group : task.groups) {
         if (!task.fault && reads(group->mode)) task.fault = damage_.find(*group->region->layout);
@@ -252,10 +256,8 @@ void Engine::record_damage(const Task& task, const Fault& fault) {
 
 void Engine::finish(Task& task, int worker, const Outcome& outcome) {
     backlog_.note_stop(task);
-    task.in_flight = outcome.in_flight;
     if (!outcome.in_flight) record_cost(task);
-    if (task.worker != kNoWorker && !task.released)
-        policy_.finished(task, task.worker, outcome.in_flight);
+    if (occupies_worker(task)) policy_.finished(task, task.worker, outcome.in_flight);
     if (outcome.retry_at) {
         --under_way_;
         task.places = outcome.retry_at;
@@ -274,25 +276,27 @@ void Engine::finish(Task& task, int worker, const Outcome& outcome) {
     if (task.commutes) release_commuted_regions(task, worker);
     for (Group* group : task.groups) leave_group(*group, worker);
     task.groups.clear();
-    if (!outcome.in_flight) end(task, worker);
+    if (!outcome.in_flight) return end(task, worker);
+    if (task.state() == Task::State::CompletedEarly) return complete(task);
+    task.move_to(Task::State::InFlight);
 }
 
-void Engine::release_worker(Task& task) {
+void Engine::defer(Task& task) {
     if (task.worker != kNoWorker) policy_.finished(task, task.worker, false);
     under_way_ -= task.worker != kNoWorker;
     backlog_.note_stop(task);
-    task.released = true;
+    task.move_to(Task::State::Deferred);
 }
 
-void Engine::land(Task& task) {
+void Engine::complete(Task& task) {
     record_cost(task);
-    policy_.landed(task, task.worker);
+    policy_.completed(task, task.worker);
     end(task, kNoWorker);
 }
 
 void Engine::end(Task& task, int worker) {
-    task.state = Task::State::Finished;
-    under_way_ -= task.worker != kNoWorker && !task.released;
+    under_way_ -= occupies_worker(task);
+    task.move_to(Task::State::Finished);
     unfinished_.remove(task);
     backlog_.note_end(task);
     for (Task* successor : task.successors) satisfy(*successor, worker);
@@ -314,7 +318,7 @@ bool Engine::leave_reduction(Group& group) {
     return group.sealed = true;
 }
 
-void Engine::forgive() { damage_.clear(); }
+void Engine::clear_faults() { damage_.clear(); }
 
 void Engine::keep_program_order() {
     std::vector<Task*> waiting;

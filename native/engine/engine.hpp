@@ -20,10 +20,9 @@ struct Outcome {
     bool untouched = false;        // it left its data as it was, good or bad
     const void* result = nullptr;  // the identity under which other tasks use its result
     int64_t result_bytes = 0;
-    bool in_flight =
-        false;              // launched on a device, where its data's next users can queue behind it
-    bool deferred = false;  // it keeps its data, but not its worker, until it is finished again
-    Places retry_at = 0;    // it did not start, and needs one of these places instead
+    bool in_flight = false;  // see TaskState, for this and the next
+    bool deferred = false;
+    Places retry_at = 0;  // it did not start, and needs one of these places instead
 };
 
 class Engine {
@@ -45,10 +44,10 @@ class Engine {
     Task* take(int worker);
     Task* take_urgent();
     void finish(Task& task, int worker, const Outcome& outcome = {});
-    // For a task that keeps its data until a later `finish`.
-    void release_worker(Task& task);
+    // Frees the task's worker. The task keeps its data until a later `finish`.
+    void defer(Task& task);
     // Ends a task that `finish` left in flight.
-    void land(Task& task);
+    void complete(Task& task);
     // Some thread waits for this task, so holding it back would save nothing. True if that has
     // given the policy a task.
     bool demand(Task& task);
@@ -63,7 +62,7 @@ class Engine {
     static bool leave_reduction(Group& group);
 
     // Declares all data good again.
-    void forgive();
+    void clear_faults();
     // Whether an object has an unfinished or failed writer.
     bool is_unsettled(const void* identity);
     // Whether an object has any unfinished access, or a failed writer.

@@ -28,7 +28,7 @@ struct Moments {
 class Estimator {
   public:
     // What has been learned since it was last asked for.
-    struct News {
+    struct Update {
         Moments samples;
         bool replaces = false;
     };
@@ -66,18 +66,18 @@ class Estimator {
         const bool much_faster = run_.mean * 2 < recent_.mean;
         if (run_.count < (much_faster ? std::min(recent_.count, 3.0) : kLongestRun)) return false;
         restart(run_);
-        news_.replaces = true;
+        update_.replaces = true;
         return true;
     }
 
     // With `last`, samples that are still held back are settled first.
-    News take_news(bool last) {
+    Update take_updates(bool last) {
         if (last) {
             if (std::exchange(cold_start_, false)) accept(recent_.mean + margin());
             end_run();
         }
         if (provisional_ && !last) return {};
-        return std::exchange(news_, {});
+        return std::exchange(update_, {});
     }
 
   private:
@@ -104,7 +104,7 @@ class Estimator {
             recent_.count = kMemory - 1;
         }
         recent_.add(seconds);
-        news_.samples.add(seconds);
+        update_.samples.add(seconds);
     }
 
     void end_run() {
@@ -116,14 +116,14 @@ class Estimator {
     }
 
     void restart(Moments from) {
-        news_.samples = recent_ = from;
+        update_.samples = recent_ = from;
         run_ = {};
         run_side_ = 0;
     }
 
     Moments recent_;
     Moments run_;
-    News news_;
+    Update update_;
     int run_side_ = 0;
     bool first_ = true;
     bool provisional_ = false;

@@ -59,7 +59,7 @@ class Planner {
 
         for (size_t result = tasks_.size(); result < results_.size(); ++result) advance(result);
         for (int task : seeds) {
-            if (tasks_[task]->state == Task::State::Running) place(task);
+            if (tasks_[task]->has_started()) place(task);
         }
         std::ranges::stable_sort(seeds, std::greater(), [&](int i) { return tasks_[i]->priority; });
         serve_wanted();

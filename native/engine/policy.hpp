@@ -7,7 +7,7 @@ namespace starloom {
 // Decides which ready task runs where, and when.
 //
 // A task that runs on a device is *launched*, which makes the next users of its data ready, and
-// later *lands*. On a CPU the two coincide, and only `finished` is called.
+// later *completes*. On a CPU the two coincide, and only `finished` is called.
 class Policy {
   public:
     virtual ~Policy() = default;
@@ -27,7 +27,7 @@ class Policy {
     virtual void started(Task&, int /*worker*/) {}
     // The worker is free again. The task still has its groups.
     virtual void finished(Task&, int /*worker*/, bool /*in_flight*/) {}
-    virtual void landed(Task&, int /*worker*/) {}
+    virtual void completed(Task&, int /*worker*/) {}
     // The worker's task is waiting for other tasks, so none may be kept for that worker.
     virtual void stalled(int /*worker*/) {}
     // A policy that keeps tasks from idle workers relies on predictions, so it has to be asked

@@ -7,6 +7,7 @@
 
 #include "engine/layout.hpp"
 #include "engine/small_vector.hpp"
+#include "engine/task_state.hpp"
 
 namespace starloom {
 
@@ -60,12 +61,12 @@ struct TaskKind {
 
 // The driver owns each task, and derives from it to attach a body.
 struct Task {
-    enum class State : uint8_t { Waiting, Ready, Running, Finished };
+    using State = TaskState;
 
     // Set by the driver before submission.
     TaskKind* kind = nullptr;
-    Profile* profile = nullptr;       // null if it costs nothing
-    const void* companion = nullptr;  // memory of the driver's that running it will touch
+    Profile* profile = nullptr;           // null if it costs nothing
+    const void* prefetch_hint = nullptr;  // memory of the driver's that running it will touch
     int64_t priority = 0;
     int node = 0;
     Places places = place_bit(kHost);
@@ -84,11 +85,12 @@ struct Task {
     float work_s = 0;
     float urgency = 0;  // orders tasks of equal priority
 
+  private:
+    State state_ = State::Waiting;  // here, it shares a cache line with the fields below
+
+  public:
     // The engine's.
-    State state = State::Waiting;
     bool is_trial = false;  // it runs this way to be measured
-    bool in_flight = false;
-    bool released = false;  // it is deferred, and its worker has moved on
     bool commutes = false;
     bool produces = false;  // counted by the Backlog while it runs
     bool admitted = false;  // the Backlog has let it go
@@ -105,6 +107,14 @@ struct Task {
     SmallVector<Task*, 2> successors;
 
     int64_t expected_bytes() const { return kind ? kind->result_bytes : 0; }
+
+    State state() const { return state_; }
+    bool has_started() const { return state_ >= State::Running; }
+    void move_to(State next) {
+        if (!is_allowed(state_, next)) [[unlikely]]
+            throw_illegal_transition(state_, next);
+        state_ = next;
+    }
 };
 
 }  // namespace starloom

@@ -61,6 +61,7 @@ class CCall {
         return indirect_.emplace_back(passing, values_.size() - 1);
     }
 
+    // They belong to the thread that prepares the call, and then to the one that makes it.
     // A typical call allocates nothing, and lies in the memory that its task brings into the cache.
     uint32_t count_;
     uint32_t floats_ = 0;  // a bit for each value

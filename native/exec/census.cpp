@@ -11,13 +11,21 @@ namespace {
 using Doing = Census::Doing;
 
 constexpr int kShownPerOrigin = 4;
-constexpr size_t kMostObstacles = 8;
+constexpr size_t kMostBlockers = 8;
 
 Doing doing_of(const Task& task) {
-    if (task.state == Task::State::Waiting) return Doing::Waiting;
-    if (task.state == Task::State::Ready) return Doing::Ready;
-    if (task.on_host) return Doing::Holding;
-    return task.in_flight ? Doing::InFlight : task.released ? Doing::Deferred : Doing::Running;
+    switch (task.state()) {
+        case Task::State::Waiting:
+            return Doing::Waiting;
+        case Task::State::Ready:
+            return Doing::Ready;
+        case Task::State::InFlight:
+            return Doing::InFlight;
+        case Task::State::Deferred:
+            return Doing::Deferred;
+        default:
+            return task.on_host ? Doing::Holding : Doing::Running;
+    }
 }
 
 }  // namespace
@@ -64,15 +72,15 @@ std::vector<Census::Entry> Census::take(Executor& executor, Origin (*origin_of)(
                            task->option ? task->option->predicted_s() : kUnknown});
     }
 
-    auto note = [&](const Task* waiting, const Obstacle& obstacle) {
+    auto note = [&](const Task* waiting, const Blocker& blocker) {
         auto found = shown.find(waiting);
         if (found == shown.end()) return;
-        std::vector<Obstacle>& obstacles = entries[found->second].obstacles;
-        auto same = [&](const Obstacle& other) {
-            return other.first.sequence == obstacle.first.sequence;
+        std::vector<Blocker>& blockers = entries[found->second].blockers;
+        auto same = [&](const Blocker& other) {
+            return other.first.sequence == blocker.first.sequence;
         };
-        if (obstacles.size() < kMostObstacles && std::ranges::none_of(obstacles, same)) {
-            obstacles.push_back(obstacle);
+        if (blockers.size() < kMostBlockers && std::ranges::none_of(blockers, same)) {
+            blockers.push_back(blocker);
         }
     };
     std::unordered_set<const Group*> visited;

@@ -17,7 +17,7 @@ class Census {
         uint64_t sequence;
         pthread_t thread{};  // that runs it, or that asked for the access
     };
-    struct Obstacle {
+    struct Blocker {
         Who first;
         uint32_t others = 0;           // that use the data in the same way
         std::optional<Layout> data{};  // none if it waits for the task itself
@@ -29,7 +29,7 @@ class Census {
         int worker;
         double predicted_s;
         size_t alike = 0;  // later tasks that it stands for
-        std::vector<Obstacle> obstacles{};
+        std::vector<Blocker> blockers{};
     };
     // Equal for tasks that one line of the program submitted.
     using Origin = std::tuple<const void*, const void*, int>;

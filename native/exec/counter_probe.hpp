@@ -38,6 +38,7 @@ class CounterProbe final : public Probe {
 
   private:
     struct alignas(64) Worker {
+        // They belong to the worker's thread, until `close`.
         std::vector<int> descriptors, leaders;
         std::vector<uint64_t> start, end;
         bool tried = false, counting = false;
@@ -50,6 +51,7 @@ class CounterProbe final : public Probe {
     bool read(Worker& worker, uint64_t* words);
     void fail(Worker& worker, int error);
 
+    // Constant.
     const std::vector<Group> groups_;
     size_t words_ = 0;  // of all groups' readings
     std::vector<Worker> workers_;

@@ -19,13 +19,12 @@ void relax_cpu() {
 
 }  // namespace
 
-Executor::Executor(Host& host, Platform& platform, Policy& policy, Recorder* recorder)
-    : host_(host),
-      engine_(platform, policy),
-      recorder_(recorder),
+Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
+    : recorder_(recorder),
       assigns_to_workers_(policy.assigns_to_workers()),
-      workers_(platform.workers()),
       cpus_(platform.cpus),
+      workers_(platform.workers()),
+      engine_(platform, policy),
       searching_(cpus_) {
     counts_.ran.resize(platform.places.size());
     for (size_t i = 0; i < workers_.size(); ++i) workers_[i].place = place_of(i);
@@ -42,8 +41,8 @@ Executor::Executor(Host& host, Platform& platform, Policy& policy, Recorder* rec
     };
 }
 
-void Executor::start() {
-    threaded_ = true;
+void Executor::start(Host& host) {
+    host_ = &host;
     try {
         for (size_t i = 0; i < workers_.size(); ++i) {
             workers_[i].thread = std::thread([this, i] {
@@ -58,16 +57,16 @@ void Executor::start() {
         throw;
     }
     Lock guard = lock();
-    attached_bell_.wait(guard, [&] { return attached_ > workers_.size(); });
+    attached_wakeup_.wait(guard, [&] { return attached_ > workers_.size(); });
 }
 
 void Executor::stop() {
     {
         Lock guard = lock();
         stopping_ = true;
-        for (Worker& worker : workers_) worker.bell.notify_one();
-        collector_bell_.notify_one();
-        reviewer_bell_.notify_one();
+        for (Worker& worker : workers_) worker.wakeup.notify_one();
+        collector_wakeup_.notify_one();
+        reviewer_wakeup_.notify_one();
     }
     if (reviewer_.joinable()) reviewer_.join();
     for (Worker& worker : workers_) {
@@ -89,7 +88,7 @@ Executor::Lock Executor::lock() {
 
 void Executor::announce_attached() {
     ++attached_;
-    attached_bell_.notify_one();
+    attached_wakeup_.notify_one();
 }
 
 uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
@@ -105,7 +104,7 @@ uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
     if (recorder_) recorder_->submitted(work, producers);
     ++pending_;
     pending_weight_ += work.weight;
-    if (work.state != Task::State::Waiting || engine_.backlog().holds_tasks()) wake_workers();
+    if (work.state() != Task::State::Waiting || engine_.backlog().holds_tasks()) wake_workers();
     return pending_weight_;
 }
 
@@ -134,15 +133,14 @@ void Executor::record_pause(uint32_t thread, Recorder::Pause why, Clock::time_po
     recorder_->paused(thread, why, nanoseconds(start), nanoseconds(end));
 }
 
-bool Executor::complete(Work& work, int index, Outcome& outcome, Clock::time_point end) {
+bool Executor::apply_outcome(Work& work, int index, Outcome& outcome, Clock::time_point end) {
     if (index != kNoWorker) {
         workers_[index].running = nullptr;
         searching_ += index < cpus_;
     }
     event_ns_ = nanoseconds(end);
-    if (outcome.deferred && !work.landed) {
-        engine_.release_worker(work);
-        work.let_go = true;
+    if (outcome.deferred && work.state() == Task::State::Running) {
+        engine_.defer(work);
         ++deferred_;
         return false;
     }
@@ -153,42 +151,44 @@ bool Executor::complete(Work& work, int index, Outcome& outcome, Clock::time_poi
         return false;
     }
     counts_.ran[place_of(index)] += work.counted && !work.cancelled && !work.skipped;
-    if (outcome.in_flight && !work.landed) {
-        work.let_go = true;
+    if (work.state() == Task::State::InFlight) {
         notify_waits(nullptr);
         return false;
     }
-    if (outcome.in_flight) engine_.land(work);
-    conclude(work, end);
+    note_finished(work, end, outcome.in_flight);
     return true;
 }
 
-void Executor::land(std::vector<Work*>& landed) {
+void Executor::complete_launches(std::vector<Work*>& launches) {
     const Clock::time_point end = Clock::now();
     Lock guard = lock();
     event_ns_ = nanoseconds(end);
-    for (Work* work : landed) work->landed = true;
-    std::erase_if(landed, [](const Work* work) { return !work->let_go; });
+    std::erase_if(launches, [](Work* work) {
+        if (work->state() == Task::State::InFlight) return false;
+        work->move_to(Task::State::CompletedEarly);
+        return true;
+    });
     just_read_ = end;
-    for (Work* work : landed) {
-        engine_.land(*work);
-        conclude(*work, end);
+    for (Work* work : launches) {
+        engine_.complete(*work);
+        note_finished(*work, end, true);
     }
     just_read_ = {};
     wake_workers();
 }
 
-bool Executor::resume(Work& work, Fault fault) {
+bool Executor::complete_deferred(Work& work, Fault fault) {
     const Clock::time_point end = Clock::now();
     Lock guard = lock();
-    work.landed = true;
     work.fault = std::move(fault);
-    if (!work.let_go) return false;
+    if (work.state() == Task::State::Running) work.move_to(Task::State::CompletedEarly);
+    // It may also have finished, if its body raised after asking to be deferred.
+    if (work.state() != Task::State::Deferred) return false;
     --deferred_;
     event_ns_ = nanoseconds(end);
     counts_.ran[kHost] += work.counted;
     engine_.finish(work, kNoWorker, {.fault = work.fault});
-    conclude(work, end);
+    note_finished(work, end, false);
     wake_workers();
     return true;
 }
@@ -203,7 +203,7 @@ Work* Executor::take_urgent() {
 bool Executor::finish_urgent(Work& work, Outcome& outcome) {
     const Clock::time_point end = Clock::now();
     Lock guard = lock();
-    const bool over = complete(work, kNoWorker, outcome, end);
+    const bool over = apply_outcome(work, kNoWorker, outcome, end);
     wake_workers();
     return over;
 }
@@ -214,7 +214,7 @@ void Executor::set_polling(bool wanted) {
     wake_workers();
 }
 
-void Executor::conclude(Work& work, Clock::time_point end) {
+void Executor::note_finished(Work& work, Clock::time_point end, bool launched) {
     --running_;
     --pending_;
     pending_weight_ -= work.weight;
@@ -226,7 +226,7 @@ void Executor::conclude(Work& work, Clock::time_point end) {
     if (recorder_) {
         if (!work.start_ns) work.start_ns = work.end_ns = std::max(work.taken_ns, nanoseconds(end));
         work.ready_ns = std::min(work.ready_ns, work.taken_ns);
-        recorder_->concluded(work);
+        recorder_->finished(work, launched);
     }
     work.finished.store(true, std::memory_order_release);
     for (Wait* wait : waits_) wait->count_finished(work);
@@ -235,7 +235,7 @@ void Executor::conclude(Work& work, Clock::time_point end) {
 
 bool Executor::cancel(Work& work) {
     Lock guard = lock();
-    if (work.state >= Task::State::Running) return false;
+    if (work.has_started()) return false;
     work.cancelled = true;
     notify_waits(&work);
     return true;
@@ -246,9 +246,9 @@ void Executor::cancel_unstarted() {
     cancel_before_ = engine_.next_sequence();
 }
 
-void Executor::watch(Work& work) {
+void Executor::expect_callbacks(Work& work) {
     Lock guard = lock();
-    work.watched = true;
+    work.has_callbacks = true;
 }
 
 void Executor::notify_waits(const Task* settled) {
@@ -275,7 +275,7 @@ Hold& Executor::request(std::span<const Access> accesses) {
 
 void Executor::release(Hold& hold, bool used) {
     Lock guard = lock();
-    if (hold.state == Task::State::Waiting) {
+    if (hold.state() == Task::State::Waiting) {
         hold.abandoned = true;
         return;
     }
@@ -288,7 +288,7 @@ void Executor::revoke_holds(bool of_all_threads) {
     Lock guard = lock();
     std::vector<Hold*> granted;
     std::ranges::copy_if(holds_, std::back_inserter(granted), [&](const Hold* hold) {
-        return hold->state == Task::State::Running &&
+        return hold->state() == Task::State::Running &&
                (of_all_threads || hold->owner == std::this_thread::get_id());
     });
     for (Hold* hold : granted) engine_.finish(*hold, kNoWorker, {.untouched = true});
@@ -298,7 +298,7 @@ void Executor::revoke_holds(bool of_all_threads) {
 
 void Executor::finish_hold(Hold& hold, bool used) {
     if (recorder_) event_ns_ = nanoseconds(now());
-    if (hold.state == Task::State::Running) engine_.finish(hold, kNoWorker, {.untouched = !used});
+    if (hold.state() == Task::State::Running) engine_.finish(hold, kNoWorker, {.untouched = !used});
     std::erase(holds_, &hold);
     delete &hold;
 }
@@ -313,8 +313,8 @@ bool Executor::this_thread_holds() {
 void Executor::defer_retirement(Work& work) {
     unretired_.push_back(&work);
     unretired_count_.store(unretired_.size(), std::memory_order_relaxed);
-    collector_summoned_ |= work.watched;
-    if (collector_idle_ || work.watched) collector_bell_.notify_one();
+    collection_requested_ |= work.has_callbacks;
+    if (collector_idle_ || work.has_callbacks) collector_wakeup_.notify_one();
 }
 
 void Executor::take_unretired(std::vector<Work*>& into) {
@@ -323,10 +323,10 @@ void Executor::take_unretired(std::vector<Work*>& into) {
     unretired_count_.store(0, std::memory_order_relaxed);
 }
 
-void Executor::summon_collector() {
+void Executor::wake_collector() {
     Lock guard = lock();
-    collector_summoned_ = true;
-    collector_bell_.notify_one();
+    collection_requested_ = true;
+    collector_wakeup_.notify_one();
 }
 
 uint64_t Executor::pending_weight() {

@@ -1,7 +1,7 @@
 // Drives the engine with threads.
 //
-// One mutex guards the engine and everything here. The interpreter's lock may be held while taking
-// it, never the other way round, and no Host method that may take it is called under it.
+// One mutex guards the engine, the policy and the recorder. The interpreter's lock may be held
+// while taking it, never the other way round, so no Host method is called under it.
 #pragma once
 
 #include <pthread.h>
@@ -21,12 +21,13 @@ namespace starloom {
 
 // The program's own access to data, from when it is asked for until it is released.
 struct Hold : Task {
-    std::thread::id owner;
-    pthread_t owner_handle;
-    bool abandoned = false;  // release it as soon as it is granted
+    std::thread::id owner;   // constant
+    pthread_t owner_handle;  // constant
+    bool abandoned = false;  // guarded by the mutex; it is released as soon as it is granted
 };
 
-// The language that tasks are written in.
+// The language that tasks are written in. "Locked" means that the caller has the interpreter's
+// lock.
 class Host {
   public:
     // One thread's handle on the interpreter's lock. Starts and ends unlocked.
@@ -43,7 +44,7 @@ class Host {
       private:
         virtual void lock() = 0;
         virtual void unlock() = 0;
-        bool locked_ = false;
+        bool locked_ = false;  // belongs to that thread
     };
 
     virtual ~Host() = default;
@@ -57,13 +58,14 @@ class Host {
     virtual void collect() = 0;
     // Locked. Looks for the end of deferred work; see `Executor::set_polling`.
     virtual void poll() {}
-    // Locked. If it is wanted, each sleeping worker wakes now and then to call this.
-    virtual void tidy() {}
-    virtual bool wants_tidying() const { return false; }
-    // Locked. Chooses workers for the tasks of a policy that awaits that.
+    // Locked. Frees the objects that this worker made and other threads have since dropped. Where
+    // the interpreter needs that, each sleeping worker wakes now and then to call it.
+    virtual void free_objects() {}
+    virtual bool frees_objects_when_idle() const { return false; }
+    // Locked. Chooses a worker for each task that the policy leaves to the host.
     virtual void decide() {}
     // Locked, in a simulation. Gives the fault of work that can't run, and runs no body.
-    virtual Outcome pretend(Work&) { return {}; }
+    virtual Outcome simulate(Work&) { return {}; }
 };
 
 class Wait;
@@ -78,24 +80,27 @@ class Executor {
     };
 
     // All that it is given must outlive it. The recorder may be null.
-    Executor(Host& host, Platform& platform, Policy& policy, Recorder* recorder = nullptr);
+    Executor(Platform& platform, Policy& policy, Recorder* recorder = nullptr);
     ~Executor() { stop(); }
     // Returns once every thread has attached. Call it and `stop` without the interpreter's lock.
-    // A simulator does without it.
-    void start();
+    // A simulation has no threads, and does not call it.
+    void start(Host& host);
     void stop();
 
     // Returns the weight of all unfinished work. `producers` is for the recorder.
     uint64_t submit(Work& work, std::span<const Access> accesses, std::span<Task* const> after = {},
                     const void* after_readers_of = nullptr,
                     std::span<const uint64_t> producers = {});
-    // Reports the end of work whose outcome was in flight. Leaves in the list what the caller must
-    // retire.
-    void land(std::vector<Work*>& landed);
+    // A device's worker reports here that these launches have completed. The caller must retire
+    // those that stay in the list; the others are retired by the worker that is still in their
+    // body.
+    void complete_launches(std::vector<Work*>& launches);
     // Ends work whose outcome was deferred. True if the caller must retire it.
-    bool resume(Work& work, Fault fault);
-    // For a thread that is not a worker. The second is true if the caller must retire the work.
+    bool complete_deferred(Work& work, Fault fault);
+    // The program's thread calls these two to run the runtime's own tasks, such as sends, when no
+    // worker may be free for them. It takes one, runs it, and hands in the outcome.
     Work* take_urgent();
+    // True if the work has finished, in which case the caller must retire it.
     bool finish_urgent(Work& work, Outcome& outcome);
     // Makes one idle CPU worker call `Host::poll`, and not sleep, while any work is deferred.
     void set_polling(bool wanted);
@@ -103,7 +108,7 @@ class Executor {
     // False if it has already started.
     bool cancel(Work& work);
     void cancel_unstarted();
-    void watch(Work& work);
+    void expect_callbacks(Work& work);
 
     // Use a Wait to learn when it is granted. Releasing frees it, granted or not.
     Hold& request(std::span<const Access> accesses);
@@ -112,10 +117,10 @@ class Executor {
     void revoke_holds(bool of_all_threads);
     bool this_thread_holds();
 
-    // Work that finished without the interpreter's lock.
+    // Hands over the work that finished without the interpreter's lock, for the caller to retire.
     void take_unretired(std::vector<Work*>& into);
     size_t unretired_count() const { return unretired_count_.load(std::memory_order_relaxed); }
-    void summon_collector();
+    void wake_collector();
 
     // Workers that have a task to run and are waiting for the interpreter's lock.
     int interpreter_waiters() const { return interpreter_waiters_.load(std::memory_order_relaxed); }
@@ -148,14 +153,15 @@ class Executor {
     using Lock = std::unique_lock<std::mutex>;
 
     struct Worker {
-        std::thread thread;
-        std::thread::id id;
-        std::condition_variable bell;
+        std::thread thread;  // belongs to the thread that starts and stops the executor
+        int place = kHost;   // constant
         std::atomic<bool> woken{false};
+        // Guarded by the mutex.
+        std::thread::id id;
+        std::condition_variable wakeup;
         Work* running = nullptr;
-        int place = kHost;
         bool parked = false;
-        // For the recorder.
+        // For the recorder. They belong to the worker's own thread.
         int64_t idle_since = 0;
         int64_t interpreter_asked = 0;
         int64_t interpreter_got = 0;
@@ -171,9 +177,9 @@ class Executor {
     void note_taken(Work& work);
     void review();
     Work* start_next(int index, Clock::time_point just_read = {});
-    // False if the work is not over yet.
-    bool complete(Work& work, int index, Outcome& outcome, Clock::time_point end);
-    void conclude(Work& work, Clock::time_point end);
+    // A worker is back from the body. False if the work has not finished yet.
+    bool apply_outcome(Work& work, int index, Outcome& outcome, Clock::time_point end);
+    void note_finished(Work& work, Clock::time_point end, bool launched);
     bool needs_poller() const { return deferred_ && polling_wanted_ && !polling_; }
     bool needs_decider() { return !deciding_ && engine_.policy().awaits_decision(); }
     void wake(Worker& worker);
@@ -186,28 +192,34 @@ class Executor {
     void notify_waits(const Task* settled);
     void announce_attached();
 
-    Host& host_;
-    std::mutex mutex_;
-    Engine engine_;
+    // Constant from the first task on.
+    Host* host_ = nullptr;  // null in a simulation
     Recorder* const recorder_;
     std::function<Clock::time_point()> virtual_now_;
     const bool assigns_to_workers_;
-    bool threaded_ = false;
+    const int cpus_;
+    std::vector<Worker> workers_;
+
+    // They belong to the thread that starts and stops the executor.
+    std::thread collector_;
+    std::thread reviewer_;
+
+    // The mutex guards every field from here on that is not atomic.
+    std::mutex mutex_;
+    Engine engine_;
     bool deciding_ = false;
     Clock::time_point just_read_;  // if set, it saves the policy a look at the clock
     int64_t event_ns_ = 0;         // when the tasks that now become ready did so, if recording
-    std::vector<Worker> workers_;
-    const int cpus_;
     std::vector<Worker*> parked_;  // CPU workers
     size_t searching_ = 0;         // CPU workers that will look at the queue before they park
-    size_t running_ = 0;           // in flight too
+    size_t running_ = 0;           // tasks that have started and not finished
     size_t deferred_ = 0;
     bool polling_wanted_ = false;
     bool polling_ = false;
     std::atomic<int> interpreter_waiters_{0};
     bool stopping_ = false;
     size_t attached_ = 0;
-    std::condition_variable attached_bell_;
+    std::condition_variable attached_wakeup_;
 
     std::vector<Wait*> waits_;
     std::vector<Hold*> holds_;
@@ -215,17 +227,15 @@ class Executor {
     uint64_t pending_weight_ = 0;
     uint64_t cancel_before_ = 0;  // a sequence number
 
-    std::thread collector_;
-    std::condition_variable collector_bell_;
+    std::condition_variable collector_wakeup_;
     std::vector<Work*> unretired_;
     std::atomic<size_t> unretired_count_{0};
     bool collector_idle_ = false;
-    bool collector_summoned_ = false;
+    bool collection_requested_ = false;
     uint64_t collections_started_ = 0;
     uint64_t collections_ended_ = 0;
 
-    std::thread reviewer_;
-    std::condition_variable reviewer_bell_;
+    std::condition_variable reviewer_wakeup_;
     bool reviewer_idle_ = false;
 
     Counts counts_;

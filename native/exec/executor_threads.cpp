@@ -15,16 +15,16 @@ constexpr auto kSpinBeforeSleep = 50us;
 constexpr auto kLongestInterpreterHold = 5ms;
 // Lets finished work pile up, so that the collector seldom disturbs the workers.
 constexpr auto kCollectorDelay = 10ms;
-constexpr auto kTidyingInterval = 500ms;
+constexpr auto kFreeingInterval = 500ms;
 
-// The reviewer sleeps through changes, so it may not sleep for long.
+// Nothing wakes the reviewer when the policy moves its next review forward, so it looks this often.
 constexpr double kLongestReviewWaitS = 0.02;
 
 }  // namespace
 
 void Executor::work(int index) {
     Worker& self = workers_[index];
-    auto interpreter = host_.attach(index);
+    auto interpreter = host_->attach(index);
     Clock::time_point last_offered;
     const bool on_device = self.place != kHost;
 
@@ -58,7 +58,7 @@ void Executor::work(int index) {
         wake_workers();
         guard.unlock();
 
-        if (finished) host_.retire(*std::exchange(finished, nullptr));
+        if (finished) host_->retire(*std::exchange(finished, nullptr));
         if (!lock_first && !(next && (next->interpreted || on_device))) {
             interpreter->set_locked(false);
         } else if (!interpreter->locked()) {
@@ -69,7 +69,7 @@ void Executor::work(int index) {
             continue;
         }
 
-        Outcome outcome = host_.run(*next, index, *interpreter);
+        Outcome outcome = host_->run(*next, index, *interpreter);
         const bool timed = !on_device && next->end_ns;
         const Clock::time_point end = timed ? time_point(next->end_ns) : Clock::now();
         if (interpreter->locked() && end - last_offered > kLongestInterpreterHold) {
@@ -86,7 +86,7 @@ void Executor::work(int index) {
         }
 
         guard = lock();
-        if (!complete(*next, index, outcome, end)) continue;
+        if (!apply_outcome(*next, index, outcome, end)) continue;
         if (interpreter->locked()) {
             finished = next;
         } else {
@@ -123,7 +123,7 @@ bool Executor::decide(Lock& guard, Worker& worker, Host::Interpreter& interprete
     searching_ -= worker.place == kHost;
     guard.unlock();
     if (!interpreter.locked()) lock_interpreter(worker, interpreter);
-    host_.decide();
+    host_->decide();
     guard = lock();
     searching_ += worker.place == kHost;
     deciding_ = false;
@@ -136,7 +136,7 @@ void Executor::poll(Lock& guard, Worker& worker, Host::Interpreter& interpreter)
     guard.unlock();
     std::this_thread::yield();
     lock_interpreter(worker, interpreter);
-    host_.poll();
+    host_->poll();
     guard = lock();
     ++searching_;
     polling_ = false;
@@ -145,24 +145,25 @@ void Executor::poll(Lock& guard, Worker& worker, Host::Interpreter& interpreter)
 // No wake-up is lost: a worker parks only after finding nothing under the mutex, and whoever
 // makes a task available calls this before unlocking.
 void Executor::wake_workers() {
-    if (!threaded_) return;
+    if (!host_) return;
     // Tasks that are held back need a worker to time them, and undecided ones a worker to ask.
-    const bool chores = engine_.backlog().holds_tasks() || (assigns_to_workers_ && needs_decider());
+    const bool needs_any_worker =
+        engine_.backlog().holds_tasks() || (assigns_to_workers_ && needs_decider());
     for (size_t i = assigns_to_workers_ ? 0 : cpus_; i < workers_.size(); ++i) {
         Worker& worker = workers_[i];
         if (!worker.parked) continue;
         const bool on_cpu = worker.place == kHost;
         if (on_cpu ? engine_.policy().assigned(i)
                    : engine_.has_work_for(i) ||
-                         (chores && (!cpus_ || (parked_.empty() && needs_decider()))))
+                         (needs_any_worker && (!cpus_ || (parked_.empty() && needs_decider()))))
             wake(worker);
     }
     if (reviewer_idle_ && engine_.policy().review_after() != kNever) {
         reviewer_idle_ = false;
-        reviewer_bell_.notify_one();
+        reviewer_wakeup_.notify_one();
     }
     if (parked_.empty()) return;
-    const size_t wanted = std::max<size_t>(engine_.available(), chores || needs_poller());
+    const size_t wanted = std::max<size_t>(engine_.available(), needs_any_worker || needs_poller());
     // The last to park may still be spinning.
     while (!parked_.empty() && searching_ < wanted) wake(*parked_.back());
 }
@@ -174,7 +175,7 @@ void Executor::wake(Worker& worker) {
     }
     worker.parked = false;
     worker.woken.store(true, std::memory_order_relaxed);
-    worker.bell.notify_one();
+    worker.wakeup.notify_one();
 }
 
 void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
@@ -199,22 +200,22 @@ void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter)
         }
         Seconds stalled = Clock::now() - std::max(last_progress_, parked_at);
         if (stalled.count() >= backlog.patience_s()) {
-            backlog.stretch();
+            backlog.double_allowance();
             break;
         }
-        worker.bell.wait_for(guard, Seconds(backlog.patience_s()) - stalled);
+        worker.wakeup.wait_for(guard, Seconds(backlog.patience_s()) - stalled);
     }
     if (!woken()) wake(worker);
 }
 
-// It may return for no reason. A worker stays parked while it tidies, so the trace shows it as
-// idle.
+// It may return without having been woken. The worker stays parked while it frees objects, so the
+// trace shows it as idle.
 void Executor::sleep(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
-    if (!host_.wants_tidying()) return worker.bell.wait(guard);
-    if (worker.bell.wait_for(guard, kTidyingInterval) != std::cv_status::timeout) return;
+    if (!host_->frees_objects_when_idle()) return worker.wakeup.wait(guard);
+    if (worker.wakeup.wait_for(guard, kFreeingInterval) != std::cv_status::timeout) return;
     guard.unlock();
     interpreter.set_locked(true);
-    host_.tidy();
+    host_->free_objects();
     interpreter.set_locked(false);
     guard = lock();
 }
@@ -222,22 +223,22 @@ void Executor::sleep(Lock& guard, Worker& worker, Host::Interpreter& interpreter
 // Native tasks leave references that only the interpreter can drop. A thread of its own does that,
 // so that no worker has to queue for the interpreter's lock.
 void Executor::collect() {
-    auto interpreter = host_.attach(kNoWorker);
+    auto interpreter = host_->attach(kNoWorker);
     Lock guard = lock();
     announce_attached();
-    auto urgent = [&] { return stopping_ || collector_summoned_; };
+    auto urgent = [&] { return stopping_ || collection_requested_; };
     for (bool last = false; !last;) {
         collector_idle_ = true;
-        collector_bell_.wait(guard, [&] { return urgent() || !unretired_.empty(); });
+        collector_wakeup_.wait(guard, [&] { return urgent() || !unretired_.empty(); });
         collector_idle_ = false;
-        collector_bell_.wait_for(guard, kCollectorDelay, urgent);
+        collector_wakeup_.wait_for(guard, kCollectorDelay, urgent);
         if (!urgent() && unretired_.empty()) continue;
         last = stopping_;
-        collector_summoned_ = false;
+        collection_requested_ = false;
         ++collections_started_;
         guard.unlock();
         interpreter->set_locked(true);
-        host_.collect();
+        host_->collect();
         interpreter->set_locked(false);
         guard = lock();
         ++collections_ended_;
@@ -252,10 +253,10 @@ void Executor::review() {
         const double seconds = engine_.policy().review_after();
         reviewer_idle_ = seconds == kNever;
         if (reviewer_idle_) {
-            reviewer_bell_.wait(guard);
+            reviewer_wakeup_.wait(guard);
             continue;
         }
-        reviewer_bell_.wait_for(guard, Seconds(std::min(seconds, kLongestReviewWaitS)));
+        reviewer_wakeup_.wait_for(guard, Seconds(std::min(seconds, kLongestReviewWaitS)));
         engine_.policy().review();
         wake_workers();
     }

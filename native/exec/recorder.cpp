@@ -84,10 +84,9 @@ bool Recorder::is_named(const Layout& written) {
     return !everything_ || (region && named_.contains(region->traced_as));
 }
 
-void Recorder::concluded(const Work& work) {
-    const bool on_cpu = work.worker == kNoWorker || !work.in_flight;
+void Recorder::finished(const Work& work, bool launched) {
     const uint8_t flags =
-        (work.interpreted && on_cpu ? NeedsInterpreter : 0) | (work.estimated ? Estimated : 0);
+        (work.interpreted && !launched ? NeedsInterpreter : 0) | (work.estimated ? Estimated : 0);
     add(Tasks, work.sequence, work.submitted_ns, work.ready_ns, work.taken_ns, work.start_ns,
         work.end_ns, work.priority, work.predicted_s, work.cpu_s,
         work.option ? work.option->id : uint32_t{0}, work.site_number, work.sleeps,

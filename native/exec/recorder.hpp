@@ -43,7 +43,8 @@ class Recorder {
     uint32_t undeclared(uint64_t task, const Layout& written, bool awaited);
     // Whether it has been given to `undeclared` before.
     bool is_named(const Layout& written);
-    void concluded(const Work& work);
+    // `launched` says that it ran on a device.
+    void finished(const Work& work, bool launched);
     void paused(uint32_t thread, Pause why, int64_t start, int64_t end);
     void transferred(uint32_t from, uint32_t to, int64_t bytes, int64_t start, int64_t end,
                      uint64_t task);

@@ -17,6 +17,7 @@ class Probe {
     virtual void after(int worker, uint64_t task, uint32_t entry) noexcept = 0;
 };
 
+// Constant from the first task on.
 struct Instruments {
     Probe* probe = nullptr;
     bool thread_times = false;
@@ -24,6 +25,7 @@ struct Instruments {
     static inline thread_local const Instruments* of_this_thread = nullptr;
 };
 
+// Lives on the worker's stack.
 class Stopwatch {
   public:
     // Does nothing for work that is not on a CPU worker, such as a call inside another task.

@@ -12,20 +12,20 @@ Wait::Wait(Executor& executor, For what, Task* target, uint64_t weight)
         limit_ = weight;
     } else if (what == For::Collection) {
         limit_ = executor.collections_started_ + 1;
-        executor.collector_summoned_ = true;
-        executor.collector_bell_.notify_one();
+        executor.collection_requested_ = true;
+        executor.collector_wakeup_.notify_one();
     } else {
         limit_ = executor.engine_.next_sequence();
         remaining_ = executor.pending_;
     }
     executor.waits_.push_back(this);
-    for (size_t i = 0; executor.threaded_ && i < executor.workers_.size(); ++i) {
+    for (size_t i = 0; executor.host_ && i < executor.workers_.size(); ++i) {
         if (executor.workers_[i].id != thread_ || !executor.workers_[i].running) continue;
         executor.engine_.policy().stalled(i);
         executor.wake_workers();
     }
     if (what == For::Finish && executor.engine_.demand(*target)) executor.wake_workers();
-    bool settled = target && (target->state == Task::State::Finished || target->cancelled);
+    bool settled = target && (target->state() == Task::State::Finished || target->cancelled);
     update(settled ? target : nullptr);
 }
 
@@ -41,7 +41,7 @@ void Wait::update(const Task* settled) {
             done_ = settled == target_;
             break;
         case For::Grant:
-            done_ = target_->state != Task::State::Waiting;
+            done_ = target_->state() != Task::State::Waiting;
             break;
         case For::Drain:
             done_ = remaining_ == 0;
@@ -56,7 +56,7 @@ void Wait::update(const Task* settled) {
             done_ = executor_.collections_ended_ >= limit_ || executor_.stopping_;
             break;
     }
-    if (done_) bell_.notify_one();
+    if (done_) wakeup_.notify_one();
 }
 
 bool Wait::is_done() {
@@ -70,7 +70,7 @@ Wait::Status Wait::sleep(Seconds longest) {
         gave_up_ = true;
         return Status::Deadlock;
     }
-    return bell_.wait_for(guard, longest, [&] { return done_; }) ? Status::Done : Status::NotYet;
+    return wakeup_.wait_for(guard, longest, [&] { return done_; }) ? Status::Done : Status::NotYet;
 }
 
 Seconds Wait::stalled_for() {
@@ -81,7 +81,7 @@ Seconds Wait::stalled_for() {
 bool Wait::needs(const Task& task) const {
     if (done_ || gave_up_) return false;
     if (what_ == For::Drain) return !task.on_host && task.sequence < limit_;
-    return &task == target_ && !(what_ == For::Grant && task.state != Task::State::Waiting);
+    return &task == target_ && !(what_ == For::Grant && task.state() != Task::State::Waiting);
 }
 
 // Follows what this thread keeps from finishing (its holds and its task), then what the threads
@@ -94,7 +94,7 @@ bool Wait::can_never_end() const {
     };
     auto add_kept_by = [&](std::thread::id thread) {
         for (const Hold* hold : executor_.holds_) {
-            if (hold->owner == thread && hold->state == Task::State::Running) add(*hold);
+            if (hold->owner == thread && hold->state() == Task::State::Running) add(*hold);
         }
         for (const auto& worker : executor_.workers_) {
             if (worker.id == thread && worker.running) add(*worker.running);

@@ -39,16 +39,19 @@ class Wait {
     bool needs(const Task& task) const;
     bool occupies_last_worker() const;
 
+    // Constant.
     Executor& executor_;
     const For what_;
     const Task* const target_;  // may be freed once `done_`
     const std::thread::id thread_ = std::this_thread::get_id();
     const Clock::time_point began_ = Clock::now();
+
+    // Guarded by the executor's mutex.
     uint64_t limit_ = 0;  // a sequence number, weight or collection number
     uint64_t remaining_ = 0;
     bool done_ = false;
     bool gave_up_ = false;
-    std::condition_variable bell_;
+    std::condition_variable wakeup_;
 };
 
 }  // namespace starloom

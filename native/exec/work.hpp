@@ -18,27 +18,26 @@ inline Clock::time_point time_point(int64_t nanoseconds) {
     return Clock::time_point(std::chrono::nanoseconds(nanoseconds));
 }
 
-// A task that a worker runs.
+// A task that a worker runs. The submitter owns its fields until it is submitted, and its worker
+// while it is Running. At all other times, and always for `state`, `cancelled` and `has_callbacks`,
+// the executor's mutex guards them.
 struct Work : Task {
-    std::atomic<bool> finished{false};  // readable without the mutex
-    bool watched = false;               // retire it without delay
+    std::atomic<bool> finished{false};  // says without the mutex that its state is Finished
+    bool has_callbacks = false;         // so retire it without delay
     bool skipped = false;               // set by the host if it did not run the body
     bool counted = true;                // the user's own, not the runtime's bookkeeping
-    // Work in flight ends when its worker has let go of it and it has landed, in either order.
-    bool let_go = false;
-    bool landed = false;
 
     int64_t start_ns = 0;  // of its body; zero if unknown
     int64_t end_ns = 0;
 
     // For a simulation.
-    bool needs_futures = false;  // which may have been cancelled
+    bool needs_futures = false;  // so the host must check that none of them was cancelled
     bool on_every_node = false;
-    Places replayed_on = 0;  // where it is known to take this long
+    Places replayed_on = 0;  // the places where it is known to take `replayed_s`
     float replayed_s = kUnknown;
 
     // Filled in only while it is being recorded.
-    bool estimated = false;  // `start_ns` and `end_ns`
+    bool estimated = false;  // `start_ns` and `end_ns` were not measured
     uint32_t site_number = 0;
     uint32_t sleeps = 0;
     float predicted_s = kUnknown;

@@ -19,8 +19,8 @@ void bind_counters(nb::module_& module) {
                  }
                  new (self) CounterProbe(std::move(groups), workers);
              })
-        .def("attach",
-             [](std::shared_ptr<CounterProbe> self, Session& session) { session.set_probe(self); })
+        .def("attach", [](std::shared_ptr<CounterProbe> self,
+                          Session& session) { session.recording().set_probe(self); })
         .def("take_rows",
              [](CounterProbe& self) {
                  std::vector<uint64_t> rows = self.take_rows();

@@ -26,7 +26,7 @@ struct Party {
     nb::object code;
     int instruction = 0;
     nb::object future;
-    nb::object label = nb::none();  // for an obstacle: the argument that it holds up
+    nb::object label = nb::none();  // for a blocker: the argument that it holds up
 };
 
 // It calls no Python, so the job stays.
@@ -49,17 +49,17 @@ nb::tuple describe(const Party& party) {
 }
 
 nb::list census(Session& session) {
-    const auto entries = Census::take(session.usable_executor(), [](const Work& work) {
+    const auto entries = Census::take(session.core().usable_executor(), [](const Work& work) {
         const Job& job = static_cast<const Job&>(work);
         return Census::Origin(job.body, job.code.ptr(), job.instruction);
     });
     std::deque<Party> parties;
     for (const Census::Entry& entry : entries) {
         parties.emplace_back(entry.who);
-        for (const Census::Obstacle& obstacle : entry.obstacles) {
-            Party& first = parties.emplace_back(obstacle.first);
+        for (const Census::Blocker& blocker : entry.blockers) {
+            Party& first = parties.emplace_back(blocker.first);
             first.label =
-                label_of(entry.who, obstacle.data.value_or(Layout::identity(first.future.ptr())));
+                label_of(entry.who, blocker.data.value_or(Layout::identity(first.future.ptr())));
         }
     }
 
@@ -67,14 +67,14 @@ nb::list census(Session& session) {
     auto next = parties.begin();
     for (const Census::Entry& entry : entries) {
         const Party& party = *next++;
-        nb::list obstacles;
-        for (const Census::Obstacle& obstacle : entry.obstacles) {
+        nb::list blockers;
+        for (const Census::Blocker& blocker : entry.blockers) {
             const Party& first = *next++;
-            obstacles.append(nb::make_tuple(describe(first), obstacle.others,
-                                            obstacle.data ? int(obstacle.mode) : -1, first.label));
+            blockers.append(nb::make_tuple(describe(first), blocker.others,
+                                           blocker.data ? int(blocker.mode) : -1, first.label));
         }
         all.append(nb::make_tuple(describe(party), int(entry.doing), entry.worker,
-                                  entry.predicted_s, entry.alike, obstacles));
+                                  entry.predicted_s, entry.alike, blockers));
     }
     return all;
 }
@@ -84,7 +84,7 @@ nb::list census(Session& session) {
 void bind_stalls(nb::module_& module) {
     module.def("census", census, locked);
     module.def("progress",
-               [](Session& session) { return Census::progress(session.usable_executor()); });
+               [](Session& session) { return Census::progress(session.core().usable_executor()); });
 }
 
 }  // namespace starloom

@@ -7,11 +7,9 @@ namespace starloom {
 namespace thread_limits {
 namespace {
 
-namespace nb = nanobind;
-
 thread_local bool is_worker = false;
 
-// Stands in for `builtins.__import__`; `self` holds that function and a callback. In Python it
+// Replaces `builtins.__import__`; `self` holds that function and a callback. In Python it
 // would add a frame to tracebacks, and be named by the warnings that modules give on import.
 PyObject* import_and_report(PyObject* self, PyObject* const* arguments, Py_ssize_t count,
                             PyObject* keywords) {
@@ -43,6 +41,7 @@ nb::object reporting_import(nb::object original, nb::object callback) {
 struct NumbaLayer {
     using Kernel = void (*)(char** arguments, size_t* sizes, size_t* steps, void* data);
 
+    // Constant once Numba has started.
     static inline int (*real_get)();
     static inline void (*real_set)(int);
     static inline void (*real_for)(Kernel, char**, size_t*, size_t*, void*, size_t, size_t, int);
@@ -77,8 +76,18 @@ nb::tuple wrap_numba_layer(uintptr_t get, uintptr_t set, uintptr_t parallel_for)
 }  // namespace
 }  // namespace thread_limits
 
-void bind_thread_limits(nanobind::module_& module) {
-    module.def("announce_thread_limits", [] { ++thread_limits_version; });
+void ThreadLimits::apply(int worker) {
+    modules_seen_[worker - kNoWorker] = PyDict_GET_SIZE(modules_.ptr());
+    try {
+        limit_(worker != kNoWorker);
+    } catch (nb::python_error& error) {
+        if (worker == kNoWorker) throw;
+        error.discard_as_unraisable(limit_);
+    }
+}
+
+void bind_thread_limits(nb::module_& module) {
+    module.def("announce_thread_limits", ThreadLimits::announce);
     module.def("mark_as_worker", [] { thread_limits::is_worker = true; });
     module.def("reporting_import", thread_limits::reporting_import);
     module.def("wrap_numba_layer", thread_limits::wrap_numba_layer);

@@ -2,24 +2,45 @@
 // import statement or parallel loop.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <atomic>
-#include <cstdint>
-#include <utility>
+#include <vector>
+
+#include "engine/platform.hpp"
+#include "python/python.hpp"
 
 namespace starloom {
 
-// Some libraries have a limit for each thread, which only that thread can set.
-inline std::atomic<uint64_t> thread_limits_version = 0;
+// Tells Python when to limit the threads of BLAS and its like again: an import may have loaded
+// another library, and some libraries have a limit for each thread, which only that thread can set.
+class ThreadLimits {
+  public:
+    ThreadLimits(nb::object limit, int workers)
+        : limit_(std::move(limit)), modules_seen_(workers + 1) {}
 
-// True once on each thread after Python has announced new limits. It needs no GIL.
-inline bool thread_limits_changed() {
-    thread_local uint64_t seen = 0;
-    const uint64_t now = thread_limits_version.load(std::memory_order_relaxed);
-    return std::exchange(seen, now) != now;
-}
+    // Both are called on the thread in question; on one that submits, with kNoWorker.
+    void apply(int worker);
+    void apply_after_imports(int worker) {
+        if (PyDict_GET_SIZE(modules_.ptr()) != modules_seen_[worker - kNoWorker]) apply(worker);
+    }
 
-void bind_thread_limits(nanobind::module_& module);
+    // Python announces that the limits have changed. Each worker then gets true once, and needs no
+    // GIL to ask.
+    static void announce() { ++announced_; }
+    static bool take_announcement() {
+        thread_local uint64_t seen = 0;
+        const uint64_t now = announced_.load(std::memory_order_relaxed);
+        return std::exchange(seen, now) != now;
+    }
+
+  private:
+    static inline std::atomic<uint64_t> announced_ = 0;
+
+    const nb::object limit_;
+    const nb::object modules_ = nb::borrow(PyImport_GetModuleDict());
+    std::vector<Py_ssize_t>
+        modules_seen_;  // by submitters, then by each worker; guarded by the GIL
+};
+
+void bind_thread_limits(nb::module_& module);
 
 }  // namespace starloom

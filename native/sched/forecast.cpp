@@ -43,7 +43,7 @@ Forecast::Fetch Forecast::fetch(const Task& task, int place, double now) const {
         if (is_placed(region)) {
             const Region::Copies& copies = region.copies;
             places = copies.places;
-            if (copies.launch > flights_[copies.writer].landed) {
+            if (copies.launch > flights_[copies.writer].completed) {
                 fetch.in_flight = true;
                 if (copies.writer != place) {
                     fetch.blocked = true;
@@ -152,9 +152,9 @@ void Forecast::finished(Task& task, int index, bool in_flight) {
     }
 }
 
-void Forecast::landed(int index, double now) {
+void Forecast::completed(int index, double now) {
     Flights& flights = flights_[platform_.place_of(index)];
-    ++flights.landed;
+    ++flights.completed;
     flights.queue.pop_front();
     if (flights.queue.empty()) return;
     flights.first_end = now + flights.queue.front();

@@ -12,10 +12,10 @@ class Forecast {
   public:
     // What it takes to have a task's data at a place.
     struct Fetch {
-        double ready_at = 0;     // when the launches elsewhere that write it end
-        double seconds = 0;      // of copying, on idle links
-        double shared_s = 0;     // the same, with each copy split among the data's pending users
-        bool blocked = false;    // some of it is written by a launch elsewhere that has not landed
+        double ready_at = 0;   // when the launches elsewhere that write it end
+        double seconds = 0;    // of copying, on idle links
+        double shared_s = 0;   // the same, with each copy split among the data's pending users
+        bool blocked = false;  // some of it is written by a launch elsewhere that has not completed
         bool in_flight = false;  // the same, or by one at this place
     };
 
@@ -40,7 +40,7 @@ class Forecast {
     void claim(const Task& task, int place);
     void started(Task& task, int worker, double now);
     void finished(Task& task, int worker, bool in_flight);
-    void landed(int worker, double now);
+    void completed(int worker, double now);
     void stalled(int worker) { workers_[worker].stalled = workers_[worker].task; }
 
     template <class Visit>
@@ -62,7 +62,7 @@ class Forecast {
         double first_end = 0;
         double rest_s = 0;
         uint64_t launched = 0;
-        uint64_t landed = 0;
+        uint64_t completed = 0;
         double launched_s = 0;  // all durations so far
 
         double end_of(double its_launched_s, double now) const;

@@ -21,7 +21,7 @@ class ForecastingPolicy : public Policy {
     void finished(Task& task, int worker, bool in_flight) override {
         forecast_.finished(task, worker, in_flight);
     }
-    void landed(Task&, int worker) override { forecast_.landed(worker, platform_.now()); }
+    void completed(Task&, int worker) override { forecast_.completed(worker, platform_.now()); }
     void stalled(int worker) override { forecast_.stalled(worker); }
 
   protected:

@@ -21,8 +21,8 @@ class HeteroPrio final : public OfferingPolicy {
         changed();
     }
 
-    void landed(Task& task, int worker) override {
-        OfferingPolicy::landed(task, worker);
+    void completed(Task& task, int worker) override {
+        OfferingPolicy::completed(task, worker);
         for (Task* early : std::exchange(early_, {})) push(*early, kNoWorker);
     }
 
@@ -107,7 +107,7 @@ class HeteroPrio final : public OfferingPolicy {
 
     Buckets buckets_;
     size_t size_ = 0;
-    std::vector<Task*> early_;  // their predecessors have not landed
+    std::vector<Task*> early_;  // their predecessors have not completed
 };
 
 }  // namespace starloom

@@ -23,8 +23,8 @@ class OfferingPolicy : public ForecastingPolicy {
         ForecastingPolicy::finished(task, worker, in_flight);
         changed();
     }
-    void landed(Task& task, int worker) override {
-        ForecastingPolicy::landed(task, worker);
+    void completed(Task& task, int worker) override {
+        ForecastingPolicy::completed(task, worker);
         changed();
     }
     void stalled(int worker) override {

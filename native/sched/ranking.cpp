@@ -102,10 +102,10 @@ float Ranking::rank(Task& task) {
 
 void Ranking::refresh_if_stale() {
     const uint64_t submitted = platform_.submissions - submissions_;
-    const bool news = submitted || platform_.cost_jumps != cost_jumps_;
+    const bool has_changed = submitted || platform_.cost_jumps != cost_jumps_;
     if (submitted + starts_since_ < size_ / 4 + 16) {
         const double patience_s = kWalkPatience * kWalkSPerTask * (size_ + submitted + 32);
-        if (!news || platform_.now() - time_ < patience_s) return;
+        if (!has_changed || platform_.now() - time_ < patience_s) return;
     }
     ++epoch_;
     const Visit visit = [&](Task& task) { walk(task); };
@@ -135,7 +135,7 @@ int Ranking::bin_of(float rank) const {
 }
 
 void Ranking::count_work(Task& task) {
-    task.work_s = task.state == Task::State::Running ? 0 : static_cast<float>(least_priced_s(task));
+    task.work_s = task.has_started() ? 0 : static_cast<float>(least_priced_s(task));
     work_by_rank_[bin_of(task.rank)] += task.work_s;
     work_s_ += task.work_s;
     pending_ += task.work_s > 0;

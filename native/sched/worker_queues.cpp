@@ -55,8 +55,8 @@ void WorkerQueues::finished(Task& task, int worker, bool in_flight) {
     place_waiting();
 }
 
-void WorkerQueues::landed(Task& task, int worker) {
-    ForecastingPolicy::landed(task, worker);
+void WorkerQueues::completed(Task& task, int worker) {
+    ForecastingPolicy::completed(task, worker);
     Queue& queue = queues_[worker];
     queue.begun_s -= queue.begun.front();
     queue.begun.pop_front();

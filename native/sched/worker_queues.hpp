@@ -15,7 +15,7 @@ class WorkerQueues : public ForecastingPolicy {
     bool assigns_to_workers() const override { return true; }
     void started(Task& task, int worker) override;
     void finished(Task& task, int worker, bool in_flight) override;
-    void landed(Task& task, int worker) override;
+    void completed(Task& task, int worker) override;
     void stalled(int worker) override;
 
     // When the worker will have run all that it has been given.

@@ -32,8 +32,8 @@ class NodePolicies final : public Policy {
     void finished(Task& task, int worker, bool in_flight) override {
         changing(task.node).finished(task, worker % workers_, in_flight);
     }
-    void landed(Task& task, int worker) override {
-        changing(task.node).landed(task, worker % workers_);
+    void completed(Task& task, int worker) override {
+        changing(task.node).completed(task, worker % workers_);
     }
 
     // The nodes where a worker may have become able to start something.

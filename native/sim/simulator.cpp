@@ -81,10 +81,11 @@ bool Simulator::start_next(Lock& guard, int index) {
 
     if (!work->option || work->cancelled || work->fault || work->needs_futures) {
         guard.unlock();
-        Outcome outcome = host_->pretend(*work);
+        Outcome outcome = host_->simulate(*work);
         guard.lock();
         if (outcome.fault || !work->option) {
-            if (executor_->complete(*work, index, outcome, now)) executor_->defer_retirement(*work);
+            if (executor_->apply_outcome(*work, index, outcome, now))
+                executor_->defer_retirement(*work);
             return true;
         }
     }
@@ -105,7 +106,7 @@ bool Simulator::start_next(Lock& guard, int index) {
     worker.load += place == kHost ? kMaxLoad : load_of(*step);
     if (place != kHost) {
         Outcome launched{.in_flight = true};
-        executor_->complete(*work, index, launched, now);
+        executor_->apply_outcome(*work, index, launched, now);
     }
     return true;
 }
@@ -131,11 +132,11 @@ void Simulator::end(const Step& step) {
     }
     if (place == kHost) {
         Outcome outcome;
-        executor_->complete(work, work.worker, outcome, executor_->now());
+        executor_->apply_outcome(work, work.worker, outcome, executor_->now());
     } else {
         executor_->event_ns_ = work.end_ns;
-        executor_->engine_.land(work);
-        executor_->conclude(work, executor_->now());
+        executor_->engine_.complete(work);
+        executor_->note_finished(work, executor_->now(), true);
     }
     executor_->defer_retirement(work);
 }

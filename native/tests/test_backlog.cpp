@@ -254,7 +254,7 @@ TEST_CASE("a producer that is waited for is not held back") {
     CHECK(before < 10);
     CHECK(run.engine->demand(*made.back()));
     run.go();
-    CHECK(made.back()->state == Task::State::Finished);
+    CHECK(made.back()->state() == Task::State::Finished);
     CHECK(run.finished == before + 1);
     run.ends.emplace(run.now, 0);
     run.go();

@@ -51,7 +51,7 @@ TEST_CASE("the mean and deviation are exact where sums of squares would cancel")
     Estimator estimator;
     estimator.add(1e9);
     for (int i = 0; i < 1000; ++i) estimator.add(1e9 + (i % 2 ? 1 : -1));
-    const Moments all = estimator.take_news(true).samples;
+    const Moments all = estimator.take_updates(true).samples;
     CHECK(all.count == 1000);
     CHECK(all.mean - 1e9 == Approx(0).epsilon(1e-3));
     CHECK(all.variance() == Approx(1).epsilon(1e-3));
@@ -68,7 +68,7 @@ TEST_CASE("a first call is believed only until a second") {
     next_run.seed({10, 1, 0});
     next_run.add(5);
     next_run.add(1);
-    CHECK(next_run.take_news(true).samples.mean == 1);
+    CHECK(next_run.take_updates(true).samples.mean == 1);
 }
 
 TEST_CASE("isolated spikes barely count") {
@@ -97,7 +97,7 @@ TEST_CASE("a lasting change is followed, however small, and replaces what was st
         const bool large = std::abs(after - 1) > 0.3;
         add(estimator, large ? 10 : 200, after);
         CHECK(estimator.recent().mean == Approx(after).epsilon(0.02));
-        CHECK(estimator.take_news(true).replaces == large);
+        CHECK(estimator.take_updates(true).replaces == large);
     }
 }
 

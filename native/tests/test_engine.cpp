@@ -15,10 +15,10 @@ struct Graph {
         : policy(std::move(make_policies(policy, platform)[0])) {}
     ~Graph() {
         for (Task& task : tasks) {
-            if (task.state == Task::State::Running) engine.finish(task, 0);
+            if (task.state() == Task::State::Running) engine.finish(task, 0);
         }
         while (Task* task = engine.take(0)) engine.finish(*task, 0);
-        for (Task& task : tasks) CHECK(task.state == Task::State::Finished);
+        for (Task& task : tasks) CHECK(task.state() == Task::State::Finished);
     }
 
     Task* submit(std::vector<Access> accesses, int priority = 0, TaskKind* kind = nullptr) {
@@ -139,7 +139,7 @@ TEST_CASE("random programs keep every order and spread failures byte by byte") {
             const size_t index = task.sequence - 1;
             REQUIRE(bool(task.fault) == should_skip[index]);
             for (size_t other = 0; other < uses.size(); ++other) {
-                const Task::State state = graph.tasks[other].state;
+                const Task::State state = graph.tasks[other].state();
                 if (other == index || state == Task::State::Finished) continue;
                 if (other > index && state != Task::State::Running) continue;
                 for (const Use& a : uses[index]) {
@@ -193,6 +193,6 @@ TEST_CASE("a task stays with the device that has its data, unless that device is
     CHECK_FALSE(graph.engine.take(kFirstDevice));
     CHECK(graph.engine.take(kSecondDevice) == reader);
     CHECK(graph.take_all() == std::vector{other_reader});
-    graph.engine.land(*first);
+    graph.engine.complete(*first);
     CHECK(graph.take_all() == std::vector{&follower});
 }

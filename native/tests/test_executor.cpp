@@ -30,8 +30,8 @@ struct Driver final : Host {
     Driver(int workers, const char* name, int devices = 0)
         : platform(Platform::of(workers, devices)) {
         policy = std::move(make_policies(name, platform)[0]);
-        executor = std::make_unique<Executor>(*this, platform, *policy, &recorder);
-        executor->start();
+        executor = std::make_unique<Executor>(platform, *policy, &recorder);
+        executor->start(*this);
     }
     ~Driver() override {
         CHECK(wait(Wait::For::Drain) == Wait::Status::Done);
@@ -49,13 +49,13 @@ struct Driver final : Host {
         if (place != kHost) in_flight.push_back(&work);
         return {.in_flight = place != kHost};
     }
-    void land_oldest() {
+    void complete_oldest() {
         std::lock_guard locked(gil);
         if (in_flight.empty()) return;
-        std::vector landed{in_flight.front()};
+        std::vector completed{in_flight.front()};
         in_flight.pop_front();
-        executor->land(landed);
-        for (Work* work : landed) retire(*work);
+        executor->complete_launches(completed);
+        for (Work* work : completed) retire(*work);
     }
     void retire(Work& work) override {
         ++retired;
@@ -153,7 +153,7 @@ TEST_CASE("every policy runs everything, whatever the tasks cost and wherever th
             std::vector<unsigned> cells(30, 1), expected = cells;
             Driver driver(cpus, policy, devices);
             std::jthread lander([&](std::stop_token stop) {
-                for (; !stop.stop_requested(); std::this_thread::yield()) driver.land_oldest();
+                for (; !stop.stop_requested(); std::this_thread::yield()) driver.complete_oldest();
             });
             Random random(cpus + 10 * devices);
             for (int step = 0; step < 1500; ++step) {

@@ -30,7 +30,7 @@ class Logger(Extension):
         self.note(f"abort: {error}")
 
     @contextmanager
-    def hold(self, lease, mode):
+    def hold(self, held, mode):
         self.note(f"hold {mode}")
         yield
         self.note("let go")

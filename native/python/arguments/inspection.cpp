@@ -2,6 +2,7 @@
 
 #include "python/arguments/captures.hpp"
 #include "python/arguments/results.hpp"
+#include "python/session/hold.hpp"
 #include "python/session/session.hpp"
 
 namespace starloom {
@@ -41,10 +42,10 @@ Inspection* survey(PyObject* owner, Open&& open) {
             made = std::make_unique<Inspection>();
             Opener opener(made->description, session, Opener::Purpose::Survey);
             open(*made, opener, session);
-            if (session && opener.met_stray()) {
-                session->wait_for_strays();
+            if (session && opener.met_moved_data()) {
+                session->wait_for_submitted();
                 is_first = true;
-            } else if (!session || !session->wait_for_holders(made->description, is_first)) {
+            } else if (!session || !wait_for_holders(*session, made->description, is_first)) {
                 return nb::none();
             }
         }

@@ -150,7 +150,7 @@ void Opener::arrive(int index, const Route& route) {
     Mode mode = route.mode;
     // Later tasks have it too, and may have run already, so this one must leave it as it is.
     if (earlier_ && !(route.flags & kStray) &&
-        session_->pending_writes().is_lent(node, sequence_)) {
+        session_->moved_data().is_read_only(node, sequence_)) {
         const Node* earlier = in_earlier(index);
         if (!earlier || (writes(mode) && !writes(earlier->mode)))
             return arrive(index, {Mode::In, kPinned | kWatched | kStray, route.parameter});
@@ -340,8 +340,9 @@ void Opener::open_future(int index) {
     if (purpose_ == Purpose::Inspect) {
         is_pending = !future.done();
     } else if (purpose_ == Purpose::Call && ours) {
-        is_pending = !future.done() || (future.used_by_identity && !future.exposed &&
-                                        !future.snapshots && session_->is_in_use(future.object()));
+        is_pending =
+            !future.done() || (future.used_by_identity && !future.exposed && !future.snapshots &&
+                               session_->core().is_in_use(future.object()));
     } else {
         future.wait();
     }
@@ -397,8 +398,8 @@ void Opener::open_foreign(int index) {
 }
 
 void Opener::finish() {
-    const bool has_strays = session_ && session_->pending_writes().has_strays();
-    if (is_ordinary_ && !has_strays) return;
+    const bool has_moved_data = session_ && !session_->moved_data().empty();
+    if (is_ordinary_ && !has_moved_data) return;
     if (has_code()) {
         add_members();
         decide_on_copies();
@@ -407,8 +408,8 @@ void Opener::finish() {
     for (int i = 0; i < into_.size(); ++i) {
         const Node& node = into_.nodes[i];
         into_.binds_late |= node.has(kPending) || (node.has(kLate) && node.is_mutable());
-        if (has_strays && purpose_ != Purpose::Start)
-            met_stray_ |= session_->pending_writes().is_stray(node, into_);
+        if (has_moved_data && purpose_ != Purpose::Start)
+            met_moved_data_ |= session_->moved_data().is_unordered(node, into_);
         check(i);
         reduces |= node.mode == Mode::Reduce;
     }

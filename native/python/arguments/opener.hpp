@@ -47,7 +47,7 @@ class Opener {
     // A tuple of the program's classes that it has met, or null if there are none.
     nb::object classes() const;
     // Whether unfinished tasks may touch some of it unannounced; see PendingWrites.
-    bool met_stray() const { return met_stray_; }
+    bool met_moved_data() const { return met_moved_data_; }
 
   private:
     struct Route {
@@ -114,7 +114,7 @@ class Opener {
     SmallVector<int32_t, 4> functions_;
     std::vector<Class> classes_;
     SmallVector<int32_t, 2> first_writes_;
-    bool met_stray_ = false;
+    bool met_moved_data_ = false;
     bool is_ordinary_ = true;  // so far it has only numbers, and arrays that need no checks
 };
 

@@ -91,19 +91,20 @@ const Plan& Call::collect(PyObject* args, PyObject* kwargs) {
 nb::object dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Session* chosen,
                     const Routing& routing) {
     Callable& callable = initialised(self);
-    if (Session* session = chosen ? nullptr : Session::active(); session && session->router) {
-        nb::object router = session->router;
+    if (Session* session = chosen ? nullptr : Activation::active();
+        session && session->cluster().router) {
+        nb::object router = session->cluster().router;
         return router(nb::handle(self), nb::handle(args), nb::handle(kwargs ? kwargs : Py_None));
     }
     Call request(self, args, kwargs);
     request.routing = routing;
     if (chosen) {
-        if (nb::object future = chosen->closed() ? nb::object() : chosen->submit(request))
+        if (nb::object future = chosen->core().closed() ? nb::object() : chosen->submit(request))
             return future;
         throw std::runtime_error("this runtime has closed");
     }
     // A runtime can close while a call is being prepared for it.
-    while (Session* session = Session::active()) {
+    while (Session* session = Activation::active()) {
         if (nb::object future = session->submit(request)) return future;
     }
     const Kinds kinds = callable.body->kinds & callable.allowed_kinds;

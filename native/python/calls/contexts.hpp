@@ -49,6 +49,7 @@ class Contexts {
         return found;
     }
 
+    // Guarded by the GIL.
     nb::object latest_;
     nb::object spare_;
 };

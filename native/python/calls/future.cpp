@@ -4,6 +4,7 @@
 
 #include "python/calls/job.hpp"
 #include "python/references.hpp"
+#include "python/session/hold.hpp"
 #include "python/session/session.hpp"
 
 namespace starloom {
@@ -38,14 +39,15 @@ std::optional<double> parse_timeout(PyObject* args, PyObject* kwargs) {
 
 Future& inquired(PyObject* object) {
     Future& future = self_of(object);
-    if (future.session && future.session->on_inquiry) nb::object(future.session->on_inquiry)();
+    if (future.session && future.session->cluster().on_inquiry)
+        nb::object(future.session->cluster().on_inquiry)();
     return future;
 }
 
 void wait_for_program(Future& future, std::optional<double> timeout_s) {
     future.wait(timeout_s);
     if (!future.session) return;
-    future.session->record([&](Recorder& recorder, Engine& engine) {
+    future.session->recording().record_request([&](Recorder& recorder, Engine& engine) {
         const uint64_t distance = engine.next_sequence() - future.sequence;
         if (distance >> 32 == 0) recorder.requested(Recorder::Request::Outcome, distance);
     });
@@ -53,15 +55,16 @@ void wait_for_program(Future& future, std::optional<double> timeout_s) {
 
 // Waits, and returns the exception or None.
 nb::object outcome(Future& future, std::optional<double> timeout_s) {
-    if (future.session && future.session->before_outcome && !future.session->runs_this_thread()) {
-        nb::object(future.session->before_outcome)(
+    Session* session = future.session;
+    if (session && session->cluster().before_outcome && !session->activation().runs_this_thread()) {
+        nb::object(session->cluster().before_outcome)(
             future.object(), timeout_s ? nb::object(nb::float_(*timeout_s)) : nb::none());
     }
     wait_for_program(future, timeout_s);
     if (future.state == State::Cancelled) raise(hook("cancelled")(nb::handle(future.cause)));
     if (future.state == State::Succeeded) return nb::none();
     if (!PyExceptionInstance_Check(future.value)) raise(nb::handle(future.value)(future.object()));
-    if (future.session) future.session->mark_seen(future.cause);
+    if (session) session->failures().mark_seen(future.cause);
     return nb::borrow(future.value);
 }
 
@@ -72,7 +75,8 @@ PyObject* result(PyObject* self, PyObject* args, PyObject* kwargs) {
         nb::object exception = outcome(future, timeout_s);
         if (!exception.is_none()) raise(exception);
         future.settle_value(timeout_s);
-        if (future.written_on_device && !in_task()) future.session->show_writes(future);
+        if (future.written_on_device && !in_task())
+            future.session->runner().launcher().show_writes(future);
         return nb::borrow(future.value);
     });
 }
@@ -85,7 +89,7 @@ PyObject* done(PyObject* self, PyObject*) {
     return from_python([&] {
         Future& future = inquired(self);
         // Virtual time stands still until the program waits, so it could poll for ever.
-        if (!future.done() && future.session->simulator()) wait_for_program(future, {});
+        if (!future.done() && future.session->simulation()) wait_for_program(future, {});
         return nb::bool_(future.done());
     });
 }
@@ -115,8 +119,8 @@ PyObject* add_done_callback(PyObject* self, PyObject* callback) {
             call_back(callback, future);
             return nb::none();
         }
-        future.session->expect_callbacks();
-        future.session->usable_executor().watch(*future.job);
+        future.session->core().usable_executor();  // raises in a forked child
+        future.session->retirement().expect_callbacks(*future.job);
         if (!future.callbacks) future.callbacks = spare.release().ptr();
         track(future);
         if (PyList_Append(future.callbacks, callback) < 0) throw nb::python_error();
@@ -228,17 +232,17 @@ void Future::set(State outcome, nb::object result, nb::object why) {
 }
 
 void Future::wait(std::optional<double> timeout_s) {
-    // A turn may end with the job marked cancelled, just before the canceller says so here.
+    // A wait may end with the job marked cancelled, just before the canceller says so here.
     while (!done()) {
-        Wait finish(session->usable_executor(), Wait::For::Finish, job);
-        session->block(finish, timeout_s);
+        Wait finish(session->core().usable_executor(), Wait::For::Finish, job);
+        session->waiter().block(finish, timeout_s);
     }
 }
 
 void Future::settle_value(std::optional<double> timeout_s) {
     if (!session) return;
     session->expose(*this);
-    if (given_for_writing && !in_task()) session->wait_for_writers(value, timeout_s);
+    if (given_for_writing && !in_task()) wait_for_writers(*session, value, timeout_s);
 }
 
 void Future::run_callbacks() {

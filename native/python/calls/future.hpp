@@ -14,6 +14,8 @@ class Session;
 struct Future {
     enum class State : uint8_t { Pending, Succeeded, Failed, Skipped, Cancelled };
 
+    // The GIL guards all fields. A worker may read `cause` without it, but only for a task that
+    // waited for this future's job, and by then it no longer changes.
     PyObject ob_base;
     Job* job;             // until the job is retired
     Session* session;     // a strong reference; null after an inline call

@@ -16,17 +16,17 @@
 namespace starloom {
 namespace {
 
-// Never destroyed: a job may outlive static destructors.
+// Guarded by the GIL. It is never destroyed: a job may outlive static destructors.
 Pool<Job>& job_pool = *new Pool<Job>;
 
 struct FaultRecord {
     nb::object cause;
     std::vector<nb::object> pinned;
-    FaultRecord* next_dead = nullptr;
+    FaultRecord* next = nullptr;
 };
 
 // The engine drops faults under the executor's mutex and without the GIL, so they wait here.
-std::atomic<FaultRecord*> dead_faults{nullptr};
+std::atomic<FaultRecord*> dropped_faults{nullptr};
 
 thread_local int current_kind = -1;
 
@@ -90,14 +90,20 @@ void Job::begin(const Call& call) {
     plan = &call.plan;
     on_result = nb::borrow(call.routing.on_result);
     on_one_rank = call.routing.on_one_rank;
+    kind = &body->kind;
+    counted = !body->internal;
+    urgent = body->internal;
+    priority = call.callable.priority;
+    pinned_implementation = call.callable.pinned_implementation;
     read_call_site(code, instruction);
 }
 
-void Job::reopen(Session* session) {
+void Job::reopen() {
     if (!description.binds_late) return;
     auto is_pending = [](const Node& node) { return node.has(kPending); };
     if (std::ranges::none_of(description.nodes, is_pending) && !late_holders_changed(description))
         return;
+    Session* session = this->session();
     auto again = std::make_unique<Description>();
     Opener opener(*again, session, Opener::Purpose::Start);
     opener.continue_from(description, sequence);
@@ -132,11 +138,16 @@ void Job::share_references() const {
     }
 }
 
-PyObject* Job::obstacle() const {
+PyObject* Job::failed_dependency() const {
     for (Future* needed : needs) {
         if (needed->cause) return needed->cause;
     }
     return fault ? cause_of(fault) : nullptr;
+}
+
+void Job::skip_because_of(nb::handle cause) const {
+    Future& skipped = future();  // the job may be retired while Python runs
+    skipped.set(Future::State::Skipped, hook("dependency_error")(site(), cause), nb::borrow(cause));
 }
 
 void Job::report_skip() const {
@@ -155,9 +166,9 @@ Fault Job::make_fault(nb::handle cause) const {
         if (root.node < 0 && writes(root.parameter->mode))
             record->pinned.push_back(nb::borrow(root.object));
     }
-    return std::shared_ptr<FaultRecord>(record, [](FaultRecord* dead) {
-        dead->next_dead = dead_faults.load();
-        while (!dead_faults.compare_exchange_weak(dead->next_dead, dead)) {
+    return std::shared_ptr<FaultRecord>(record, [](FaultRecord* dropped) {
+        dropped->next = dropped_faults.load();
+        while (!dropped_faults.compare_exchange_weak(dropped->next, dropped)) {
         }
     });
 }
@@ -166,14 +177,14 @@ PyObject* cause_of(const Fault& fault) {
     return static_cast<FaultRecord*>(fault.get())->cause.ptr();
 }
 
-void bury_faults() {
-    if (!dead_faults.load(std::memory_order_relaxed)) return;
-    for (FaultRecord* dead = dead_faults.exchange(nullptr); dead;) {
-        delete std::exchange(dead, dead->next_dead);
+void free_dropped_faults() {
+    if (!dropped_faults.load(std::memory_order_relaxed)) return;
+    for (FaultRecord* dropped = dropped_faults.exchange(nullptr); dropped;) {
+        delete std::exchange(dropped, dropped->next);
     }
 }
 
-nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& result_bytes) {
+nb::object Job::invoke(Delivery& delivery, int kind, int64_t& result_bytes) {
     verify_definitions(*this);
     if (on_one_rank) refuse_shared_generators(delivery.description);
     delivery.prepare();
@@ -181,20 +192,20 @@ nb::object Job::invoke(Delivery& delivery, int kind, Session* session, int64_t& 
     Results results(delivery);
     nb::object value;
     try {
-        value = call_body(delivery, kind, session);
+        value = call_body(delivery, kind);
     } catch (nb::python_error& error) {
         // What it changed before it raised stays changed, as in any function.
-        if (!is_flat) exception_from([&] { keep_changes(delivery, results, session); });
+        if (!is_flat) exception_from([&] { keep_changes(delivery, results); });
         if (const nb::object explained = delivery.explain(error.value())) raise(explained);
         throw;
     }
     if (!is_flat) {
-        keep_changes(delivery, results, session);
+        keep_changes(delivery, results);
         delivery.verify();
     }
     delivery.verify_shapes();
     verify_definitions(*this);
-    if (!value.is_none()) value = keep_result(value, delivery, results, session);
+    if (!value.is_none()) value = keep_result(value, delivery, results);
     result_bytes = results.bytes;
     share_reference(value);
     return value;
@@ -207,7 +218,7 @@ nb::handle Job::function(const Delivery& delivery, int kind) const {
                     : delivery.root(plan->parameters.size() + index);
 }
 
-nb::object Job::call_body(const Delivery& delivery, int kind, Session* session) {
+nb::object Job::call_body(const Delivery& delivery, int kind) {
     SmallVector<PyObject*, 8> values;
     for (size_t i = 0; i < plan->parameters.size(); ++i) values.push_back(delivery.root(i));
 
@@ -230,7 +241,7 @@ nb::object Job::call_body(const Delivery& delivery, int kind, Session* session) 
                                      survey(delivery.description, &delivery));
     }
 
-    nb::object own_context = context ? session->contexts().copy_of(context) : nb::object();
+    nb::object own_context = context ? session()->contexts().copy_of(context) : nb::object();
     if (context && PyContext_Enter(own_context.ptr()) < 0) throw nb::python_error();
     PyObject* returned = [&] {
         Unlocked parallel;
@@ -241,39 +252,42 @@ nb::object Job::call_body(const Delivery& delivery, int kind, Session* session) 
     }();
     if (context) PyContext_Exit(own_context.ptr());
     nb::object value = checked(returned);
-    if (context) session->contexts().recycle(std::move(own_context));
+    if (context) session()->contexts().recycle(std::move(own_context));
     return value;
 }
 
-void Job::keep_changes(const Delivery& delivery, Results& results, Session* session) {
+void Job::keep_changes(const Delivery& delivery, Results& results) {
+    Session* session = this->session();
     for (const Delivery::Change& change : delivery.finish()) {
         const Node& node = delivery.description.nodes[change.node];
         nb::list added;
         nb::object parts = results.write_back(change, added);
         if (!session) continue;
         session->pending_writes().update(node, std::move(parts));
-        if (added.size()) session->pending_writes().note_move();
+        if (added.size()) session->moved_data().note_move();
         // Tasks that find it through something else are not counted as its users.
         const auto [is_used, is_written] = description.find(node.key()) >= 0
                                                ? session->pending_writes().other_users(node)
                                                : std::pair(true, true);
         if ((is_used || reopened) && added.size())
-            session->note_strays(*this, node.key(), added, is_written);
+            session->moved_data().note(*this, session->core().executor(), node.key(), added,
+                                       is_written);
     }
 }
 
-nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results& results,
-                            Session* session) {
+nb::object Job::keep_result(nb::handle value, const Delivery& delivery, Results& results) {
+    Session* session = this->session();
     const bool is_awaited = session && future().used_by_identity;
     nb::object kept = results.detach(value, is_awaited, is_awaited && future().given_for_writing);
     if (!session || !results.has_aliases) return kept;
-    session->pending_writes().note_move();
+    session->moved_data().note_move();
     // From here on, later calls see the value itself. Earlier ones must not see the program's
     // later changes to what this task only read, unless tasks make those.
     nb::dict snapshots;
     future().snapshots = Py_NewRef(snapshots.ptr());
     if (!future().used_by_identity && !reopened) return kept;
-    if (session->note_strays(*this, &future(), nb::make_tuple(kept), future().given_for_writing) ||
+    if (session->moved_data().note(*this, session->core().executor(), &future(),
+                                   nb::make_tuple(kept), future().given_for_writing) ||
         !future().used_by_identity)
         return kept;
     for (int i = 0; i < delivery.description.size(); ++i) {
@@ -310,7 +324,7 @@ void Job::publish_result() {
 }
 
 int running_kind() {
-    return current_kind < 0 && Session::that_started_this_thread() ? kCpuKind : current_kind;
+    return current_kind < 0 && Activation::starter_of_this_thread() ? kCpuKind : current_kind;
 }
 
 InsideTask::InsideTask(int kind) : outer_kind_(std::exchange(current_kind, kind)) {}
@@ -327,14 +341,14 @@ nb::object run_inline(const Call& call) {
         if (call.callable.after) {
             for (nb::handle future : call.callable.after) claims.add_after(*as_future(future));
         }
-        if (PyObject* cause = job->obstacle())
+        if (PyObject* cause = job->failed_dependency())
             raise(hook("dependency_error")(job->site(), nb::handle(cause)));
     }
     opener.commit();
     InsideTask inside(kCpuKind);
     Delivery delivery(job->description, job.get(), nullptr, nullptr);
     int64_t result_bytes = 0;
-    return done_future(job->invoke(delivery, kCpuKind, nullptr, result_bytes));
+    return done_future(job->invoke(delivery, kCpuKind, result_bytes));
 }
 
 }  // namespace starloom

@@ -15,6 +15,8 @@ namespace starloom {
 class Delivery;
 class Results;
 
+// Its life is a TaskState. The GIL guards the fields, but while it runs a native body its worker
+// alone uses `c_call` and `c_result`, and reads what was set before the submission.
 struct Job : Work {
     struct BufferUse {
         const void* owner;
@@ -36,12 +38,12 @@ struct Job : Work {
     nb::object context;  // the submitter's context variables, NumPy's error state among them
     nb::object code;     // with `instruction`, where it was submitted
     int instruction = 0;
-    nb::object refusal;    // what a policy written in Python raised for it
-    nb::object on_result;  // if set, it turns a CPU body's result into the task's, and may defer
+    nb::object policy_error;  // what a policy written in Python raised for it
+    nb::object on_result;     // if set, it turns a CPU body's result into the task's, and may defer
     Kinds kinds = 0;
     int pinned_implementation = -1;
     bool on_one_rank = false;  // of several
-    bool deferred = false;     // its body has taken a ticket that has not been used
+    bool has_ticket = false;   // its body has called `defer`, and the ticket has not been used
 
     Description description;                // at the call
     std::unique_ptr<Description> reopened;  // at the start, if some of it was not known before
@@ -59,18 +61,24 @@ struct Job : Work {
     const Description& current() const { return reopened ? *reopened : description; }
     nb::object site() const;
     void begin(const Call& call);
-    // When it starts. `session` is null for a call that runs at once, here and below.
-    void reopen(Session* session);
+    // Null for a call that runs inline.
+    Session* session() const { return future_object ? future().session : nullptr; }
+    // Describes the arguments again as it starts, if earlier tasks may have changed them.
+    void reopen();
     // Before it goes to a worker; see references.hpp.
     void share_references() const;
     // The cause of whatever keeps it from running, or null. Needs no GIL.
-    PyObject* obstacle() const;
+    PyObject* failed_dependency() const;
+    bool may_run() const { return !cancelled && !failed_dependency() && !policy_error; }
+    // Ends its future with the error for a failed dependency.
+    void skip_because_of(nb::handle cause) const;
+    // Calls an internal body's `on_skip`.
     void report_skip() const;
     // Makes what the job was to write bad, and keeps that memory from being reused meanwhile.
     Fault make_fault(nb::handle cause) const;
 
     // Calls the body with the GIL held, and returns its result or throws its exception.
-    nb::object invoke(Delivery& delivery, int kind, Session* session, int64_t& result_bytes);
+    nb::object invoke(Delivery& delivery, int kind, int64_t& result_bytes);
     // Calls a prepared native body without the GIL. False means it failed: see `native_result`.
     bool invoke_native() noexcept;
     nb::object native_result() const;
@@ -84,17 +92,16 @@ struct Job : Work {
     }
     // Null for a native body.
     nb::handle function(const Delivery& delivery, int kind) const;
-    nb::object call_body(const Delivery& delivery, int kind, Session* session);
-    void keep_changes(const Delivery& delivery, Results& results, Session* session);
-    nb::object keep_result(nb::handle value, const Delivery& delivery, Results& results,
-                           Session* session);
+    nb::object call_body(const Delivery& delivery, int kind);
+    void keep_changes(const Delivery& delivery, Results& results);
+    nb::object keep_result(nb::handle value, const Delivery& delivery, Results& results);
 
     bool out_of_memory_ = false;
 };
 
 PyObject* cause_of(const Fault& fault);
-// Drops the references of faults that the engine has let go of.
-void bury_faults();
+// Drops the references of faults that the engine no longer has.
+void free_dropped_faults();
 
 // The kind of device whose task body this thread is inside, or -1.
 int running_kind();

@@ -108,11 +108,11 @@ nb::tuple Profiles::add(int64_t bytes, bool learns, double worker_watts, nb::lis
     return nb::make_tuple(number, first);
 }
 
-std::vector<std::pair<uint32_t, Estimator::News>> Profiles::take_news(bool last) {
-    std::vector<std::pair<uint32_t, Estimator::News>> all;
+std::vector<std::pair<uint32_t, Estimator::Update>> Profiles::take_updates(bool last) {
+    std::vector<std::pair<uint32_t, Estimator::Update>> all;
     for (Option& option : options_) {
-        const Estimator::News news = option.time.take_news(last);
-        if (news.samples.count > 0) all.emplace_back(option.id, news);
+        const Estimator::Update update = option.time.take_updates(last);
+        if (update.samples.count > 0) all.emplace_back(option.id, update);
     }
     return all;
 }

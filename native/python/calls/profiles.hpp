@@ -1,4 +1,4 @@
-// Finds the profile of a call. Python describes each one once; see starloom.runtime.learning.
+// Finds the profile of a call. Python describes each one once; see starloom.costs.
 #pragma once
 
 #include <deque>
@@ -18,14 +18,24 @@ class Profiles {
   public:
     explicit Profiles(nb::object describe) : describe_(std::move(describe)) {}
 
-    // While some argument is unknown, the profile only stands in for the real one.
+    // While some argument is unknown, the profile is provisional.
     Profile& of(const Job& job, bool all_known);
+    // Once the job has started and all is known, gives it the real one.
+    void bind_late(Job& job, Executor& executor) {
+        if (!job.description.binds_late || !job.profile) return;
+        Profile& actual = of(job, true);
+        if (&actual == job.chosen_from) return;
+        executor.with_engine([&](Engine& engine) {
+            engine.reprofile(job, actual);
+            if (job.option) job.predicted_s = job.option->predicted_s();
+        });
+    }
 
     // For `describe`. An option is (hardware, implementation, family, fixed, prior, least, joules,
     // count, mean, m2). Returns the profile's number and that of its first option.
     nb::tuple add(int64_t bytes, bool learns, double worker_watts, nb::list options);
     // Both need the executor's mutex.
-    std::vector<std::pair<uint32_t, Estimator::News>> take_news(bool last);
+    std::vector<std::pair<uint32_t, Estimator::Update>> take_updates(bool last);
     const Moments& recent(uint32_t option) const { return options_.at(option - 1).time.recent(); }
 
     void close() { drop(describe_); }
@@ -38,6 +48,7 @@ class Profiles {
 
     Profile& describe(const Job& job, bool by_size_only);
 
+    // The GIL guards these containers, and the executor's mutex the estimates in them.
     nb::object describe_;
     std::deque<Profile> profiles_;
     std::deque<BoundOption> options_;

@@ -42,7 +42,7 @@ class Buffers {
         return added_since_check_ >= std::max(MemoryAllowance::kBytes / 8, held_bytes_ / 64);
     }
 
-    bool exceed_allowance(int stretch) {
+    bool exceed_allowance(int doublings) {
         added_since_check_ = 0;
         int64_t bytes = 0, count = 0;
         for (const auto& [owner, held] : held_) {
@@ -50,7 +50,7 @@ class Buffers {
             bytes += held.bytes;
             ++count;
         }
-        return allowance_.exceeded_by(bytes, count, stretch);
+        return allowance_.exceeded_by(bytes, count, doublings);
     }
 
   private:
@@ -126,6 +126,7 @@ class Buffers {
         return bytes_kept(array, layout_of(array));
     }
 
+    // Guarded by the GIL.
     MemoryAllowance allowance_;
     std::unordered_map<const void*, Held> held_;
     int64_t held_bytes_ = 0;

@@ -70,6 +70,7 @@ class GilSharing {
         if (is_long) typical_ = std::min(duration, typical_ * 1.25);
     }
 
+    // Guarded by the GIL.
     int bodies_running_ = 0;
     int long_votes_ = kMaxVotes / 2;
     unsigned untimed_ = 0;

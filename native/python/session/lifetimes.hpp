@@ -54,10 +54,11 @@ class Lifetimes {
         nb::object reference;
     };
 
+    // Guarded by the GIL.
     nb::object on_death_;
     std::unordered_map<PyObject*, Watched> by_reference_;
     std::unordered_set<PyObject*> owners_;
-    PyObject* last_ = nullptr;  // one of those
+    PyObject* last_ = nullptr;  // the owner that was seen last
 };
 
 }  // namespace starloom

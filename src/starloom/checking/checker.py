@@ -169,8 +169,8 @@ class Checker(Extension):
         self._ledger.release(arrays)
 
     @contextmanager
-    def hold(self, lease: _core.Lease, mode: Mode) -> Iterator[None]:
-        arrays = _arrays_in(lease.arrays)
+    def hold(self, held: _core.Hold, mode: Mode) -> Iterator[None]:
+        arrays = _arrays_in(held.arrays)
         self._release_objects()
         self._note(self._ledger.verify(arrays))
         loan = object()

@@ -100,7 +100,7 @@ class LearnedCosts(Costs):
         with self._saving:
             self._saved_at = time.monotonic()
             updates = []
-            for number, count, mean, m2, replaces in self.session.take_news(last):
+            for number, count, mean, m2, replaces in self.session.take_updates(last):
                 key, footprint, _ = self.entries[number]
                 if self._afresh and (key, footprint) not in self._replaced:
                     self._replaced.add((key, footprint))

@@ -64,8 +64,8 @@ class DeviceMemory(Extension):
                 self.offload.record_to(run.trace)
 
     @contextmanager
-    def hold(self, lease: _core.Lease, mode: Mode) -> Iterator[None]:
-        if residents := [array for array in lease.arrays if isinstance(array, Resident)]:
+    def hold(self, held: _core.Hold, mode: Mode) -> Iterator[None]:
+        if residents := [array for array in held.arrays if isinstance(array, Resident)]:
             interruptible(self.fetch)(residents)
         yield
 

@@ -81,7 +81,7 @@ class Offload:
     def _land(
         self, tokens: list[int], error: BaseException | None, seconds: float, typical: bool
     ) -> None:
-        self.session.land(tokens, error, seconds, typical)
+        self.session.complete(tokens, error, seconds, typical)
 
     def _pending(self) -> int:
         submitted, finished, _, _ = self.session.counts()

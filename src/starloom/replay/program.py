@@ -103,7 +103,7 @@ class Program:
         if what == layout.DRAIN:
             session.drain()
         elif what == layout.HAND_BACK:
-            session.forgive()
+            session.hand_back()
         elif what == layout.OUTCOME:
             if (future := self._futures[next_id - values[0]]) is not None:
                 future.done()  # which waits, in a simulation
@@ -112,7 +112,7 @@ class Program:
             if what == layout.REDUCE and not all(isinstance(one, np.ndarray) for one in data):
                 what = layout.COMMUTE
             with suppress(DependencyError):
-                session.lease(data, MODE_OF[what], "acquire()", checked=False).release()
+                session.hold(data, MODE_OF[what], "acquire()", checked=False).release()
 
     def _call(
         self, id: int, price: Price | None, priority: int, span: slice, stand_ins: StandIns

@@ -109,7 +109,7 @@ class Extension:
     def record(self, records: Records) -> None:
         """With `setup.records` or `setup.traces`: ten times a second, and at the end."""
 
-    def hold(self, lease: _core.Lease, mode: Mode) -> AbstractContextManager[object]:
+    def hold(self, held: _core.Hold, mode: Mode) -> AbstractContextManager[object]:
         """Surrounds the program's own access to some data."""
         return nullcontext()
 

@@ -96,12 +96,12 @@ def close_run(run: Run, error: BaseException | None, at_exit: bool = False) -> N
 
 def suspend(run: Run) -> None:
     """Until `resume`, the program is as if this idle, unshared run had closed."""
-    run.session.set_resting(True)
+    run.session.set_suspended(True)
     limits.release(run)
 
 
 def resume(run: Run) -> None:
-    run.session.set_resting(False)
+    run.session.set_suspended(False)
     limits.acquire(run)
     limits.apply(on_worker=False)
 

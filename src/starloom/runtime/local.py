@@ -32,18 +32,18 @@ class LocalOperations:
                 self._session.wait_for_callbacks()
             else:
                 self._drain()
-                self._session.forgive()
+                self._session.hand_back()
                 self.hand_back(None)
         except DataLostError as loss:
             raise first_of(self._session.take_failure(), loss)  # noqa: B904
 
     def wait_for(self, data: object, mode: Mode, stand_ins: StandIns = None) -> None:
         """Wait as a task would, and hand the data back. Bad data raises, but Out makes it good."""
-        lease = self._session.lease(data, mode, "the result", checked=False, stand_ins=stand_ins)
+        held = self._session.hold(data, mode, "the result", checked=False, stand_ins=stand_ins)
         try:
-            self.hand_back(lease.arrays)
+            self.hand_back(held.arrays)
         finally:
-            lease.release()
+            held.release()
 
     def hand_back(self, arrays: Sequence[Any] | None, written: bool = True) -> None:
         for extension in reversed(self._run.extensions):
@@ -60,17 +60,17 @@ class LocalOperations:
 
     @shielded_contextmanager
     def acquire(self, data: object, mode: Mode, stand_ins: StandIns = None) -> Iterator[Any]:
-        lease = interruptible(self._session.lease)(
+        held = interruptible(self._session.hold)(
             data, mode, "acquire()", checked=True, stand_ins=stand_ins
         )
         with ExitStack() as stack:
-            stack.callback(lease.release)
-            for array in lease.arrays:
+            stack.callback(held.release)
+            for array in held.arrays:
                 if isinstance(array, Resident):  # waiting tasks must follow what the block enqueued
                     stack.callback(adopt, array.original)
             for extension in self._run.extensions:
-                stack.enter_context(extension.hold(lease, mode))
-            yield lease.value
+                stack.enter_context(extension.hold(held, mode))
+            yield held.value
 
     def gather(self, data: object, root: int) -> Any:
         if root != 0:

@@ -1,9 +1,8 @@
-// Running a job on an accelerator. Launching it releases the tasks that follow its data, which the
-// device's events keep in order; its future, and the tasks that need that, wait until it lands.
+#include "python/session/launcher.hpp"
+
 #include "engine/launches.hpp"
 #include "python/arguments/delivery.hpp"
 #include "python/arguments/overlaps.hpp"
-#include "python/session/session.hpp"
 
 namespace starloom {
 namespace {
@@ -36,7 +35,7 @@ class Staging {
         for (size_t i = 0; i < placed_.size(); ++i) placed_[i].on_device = delivery.keep(arrays[i]);
     }
 
-    // `token` is 0 if the body raised. Otherwise the job may land at any time from here on.
+    // `token` is 0 if the body raised. Otherwise the job may complete at any time from here on.
     void end(uintptr_t token) {
         nb::object number = nb::int_(token);
         if (!staged_) {
@@ -116,8 +115,8 @@ nb::object footprint_of(const Layout& layout) {
 
 }  // namespace
 
-void Session::show_writes(Future& future) {
-    if (!closed_ && !inherited() && devices_.hold_anything()) {
+void Launcher::show_writes(Future& future) const {
+    if (core_.is_usable() && devices_.hold_anything()) {
         nb::list arrays;
         for (const Layout& layout : std::vector(*future.written_on_device))
             arrays.append(footprint_of(layout));
@@ -126,11 +125,11 @@ void Session::show_writes(Future& future) {
     delete std::exchange(future.written_on_device, nullptr);
 }
 
-void Session::launch(Job& job, int place, Outcome& outcome) {
+void Launcher::launch(Job& job, int place, Outcome& outcome) {
     InsideTask inside(devices_.kind_of(place));
     nb::handle worker = devices_.worker(place);
     if (job.description.binds_late) {
-        job.reopen(this);
+        job.reopen();
         const Places places = devices_.narrow(job.places, job.current(), job.body->name);
         if (!(places & place_bit(place))) {
             outcome.retry_at = places;
@@ -138,11 +137,11 @@ void Session::launch(Job& job, int place, Outcome& outcome) {
         }
     }
 
-    bind_profile(job);
+    profiles_.bind_late(job, core_.executor());
     Delivery delivery(job.current(), &job, &reductions_, &devices_);
     Staging staging(worker, devices_.streak(place), job, delivery, place);
     try {
-        job.result = job.invoke(delivery, devices_.kind_of(place), this, outcome.result_bytes);
+        job.result = job.invoke(delivery, devices_.kind_of(place), outcome.result_bytes);
         note_written(job);
     } catch (const std::exception&) {
         staging.end(0);
@@ -154,8 +153,8 @@ void Session::launch(Job& job, int place, Outcome& outcome) {
 
 // A device says how long a task took, but not when. So the tasks of a launch are laid end to end
 // before the moment that it was seen to finish.
-void Session::note_device_times(std::span<Work* const> jobs, double first_s) {
-    int64_t& busy_until = device_busy_until_[executor_->place_of(jobs.front()->worker)];
+void Launcher::note_device_times(std::span<Work* const> jobs, double first_s) {
+    int64_t& busy_until = busy_until_ns_[core_.executor().place_of(jobs.front()->worker)];
     const int64_t now = nanoseconds(Clock::now());
     int64_t end = now;
     for (size_t i = jobs.size(); i-- > 0;) {
@@ -171,7 +170,7 @@ void Session::note_device_times(std::span<Work* const> jobs, double first_s) {
     busy_until = now;
 }
 
-void Session::land(nb::list tokens, nb::handle error, double seconds, bool typical) {
+void Launcher::complete(nb::list tokens, nb::handle error, double seconds, bool typical) {
     std::vector<Work*> jobs;
     jobs.reserve(tokens.size());
     for (nb::handle token : tokens) {
@@ -179,10 +178,10 @@ void Session::land(nb::list tokens, nb::handle error, double seconds, bool typic
         prefetch(jobs.back(), sizeof(Job));
     }
     if (!error.is_none()) {
-        for (Work* job : jobs) fail(static_cast<Job&>(*job), error);
+        for (Work* job : jobs) failures_.add(static_cast<Job&>(*job), error);
     }
     if (jobs.empty()) return;
-    if (recorder_) note_device_times(jobs, seconds);
+    if (core_.recorder()) note_device_times(jobs, seconds);
     if (typical && seconds >= 0) {
         jobs.front()->seconds = static_cast<float>(seconds);
         BoundOption& option = option_of(*jobs.front());
@@ -190,8 +189,8 @@ void Session::land(nb::list tokens, nb::handle error, double seconds, bool typic
         option.timings = std::min(option.timings, kTimingsBeforeSampling);
         option.short_s = is_short ? seconds : kUnknown;
     }
-    executor_->land(jobs);
-    retire_all(jobs);
+    core_.executor().complete_launches(jobs);
+    retirement_.retire_all(jobs);
 }
 
 }  // namespace starloom

@@ -1,10 +1,8 @@
-// Keeps the order when a body hands on data that waiting tasks were not ordered by; see
-// pending_writes.hpp.
+#include "python/arguments/moved_data.hpp"
+
 #include <unordered_set>
 
 #include "python/arguments/opener.hpp"
-#include "python/arguments/overlaps.hpp"
-#include "python/session/session.hpp"
 
 namespace starloom {
 namespace {
@@ -70,7 +68,7 @@ class Surroundings {
     }
 
     // Whether a task has one of the holders, but is not ordered by all that they now lead to.
-    bool has_blind_user(const Regions& holders, const Regions& needed) const {
+    bool has_unordered_user(const Regions& holders, const Regions& needed) const {
         bool found = false;
         for_each_user(holders, [&](const Task& task, bool changes) {
             if (found) return;
@@ -115,30 +113,31 @@ class Surroundings {
 
 }  // namespace
 
-bool Session::note_strays(const Job& job, const void* identity, nb::handle values,
-                          bool may_be_written) {
+bool MovedData::note(const Job& job, Executor& executor, const void* identity, nb::handle values,
+                     bool may_be_written) {
     Description found;
     Opener opener(found, nullptr, Opener::Purpose::Inspect);
     opener.add_argument(values, plain_parameter());
     opener.finish();
     if (const void* anchor = anchor_of(job, identity)) identity = anchor;
-    std::vector<PendingWrites::Stray> strays(found.size());
+    std::vector<Entry> entries(found.size());
 
-    const bool is_reordered = executor_->with_engine([&](Engine& engine) {
+    const bool is_reordered = executor.with_engine([&](Engine& engine) {
         const Surroundings around(engine, job);
         const Region* holder = around.holder(identity);
         // No task waits to look here, but some may wait to look where this one found the data.
         for (int i = 1; !holder && i < found.size(); ++i) {
             const void* anchor = anchor_of(job, found.nodes[i].key());
             if (!anchor || !is_data(found.nodes[i]) || !around.holder(anchor)) continue;
-            strays[i] = {
+            entries[i] = {
                 .may_be_written = true, .known_from = engine.next_sequence(), .holders = {anchor}};
         }
         for (const Node& node : found.nodes) {
-            pending_writes_.forget_holders(node, [&](const void* other) {
+            auto is_unused = [&](const void* other) {
                 const Region* region = other ? engine.find(Layout::identity(other)) : nullptr;
                 return other && !(region && region->users);
-            });
+            };
+            for (Entry* known : entries_at(node)) std::erase_if(known->holders, is_unused);
         }
         if (!holder) return false;
         Regions needed;  // besides this holder: others that lead there too, and the job's own data
@@ -147,16 +146,16 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
         for (int i = 1; i < found.size(); ++i) {
             const Node& node = found.nodes[i];
             if (!is_data(node)) continue;
-            PendingWrites::Stray& stray = strays[i];
-            stray = {.may_be_written = may_be_written || node.is_written(),
+            Entry& entry = entries[i];
+            entry = {.may_be_written = may_be_written || node.is_written(),
                      .known_from = engine.next_sequence(),
                      .holders = {identity}};
-            std::vector<const void*> others = pending_writes_.holders_of(node);
+            std::vector<const void*> others = holders_of(node);
             others.push_back(anchor_of(job, node.key()));
             for (const void* other : others) {
                 const Region* region = other ? around.holder(other) : nullptr;
-                if (!region || std::ranges::count(stray.holders, other)) continue;
-                stray.holders.push_back(other);
+                if (!region || std::ranges::count(entry.holders, other)) continue;
+                entry.holders.push_back(other);
                 needed.insert(region);
             }
             around.for_each_own_access(node, [&](const Group& group) {
@@ -166,7 +165,7 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
                     node.array() ? engine.overlapping(claimed_by(node)) : std::vector{group.region};
                 for (const Region* region : regions) {
                     if (region->last_task > job.sequence)
-                        stray.lent_until = std::max(stray.lent_until, region->last_task);
+                        entry.read_only_until = std::max(entry.read_only_until, region->last_task);
                     if (region->users > (region == group.region)) shared.insert(region);
                 }
             });
@@ -174,12 +173,12 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
         }
 
         Regions holders{holder};
-        for (const PendingWrites::Stray& stray : strays) {
-            for (const void* other : stray.holders) holders.insert(around.holder(other));
+        for (const Entry& entry : entries) {
+            for (const void* other : entry.holders) holders.insert(around.holder(other));
         }
         if (holders.size() > 1) needed.insert(holder);
         if (!shared.empty()) around.put_writers_behind_readers(holders, shared);
-        if (!shared.empty() || (!needed.empty() && around.has_blind_user(holders, needed)))
+        if (!shared.empty() || (!needed.empty() && around.has_unordered_user(holders, needed)))
             return engine.keep_program_order(), true;
         if (!has_generator) return false;
 
@@ -192,46 +191,97 @@ bool Session::note_strays(const Job& job, const void* identity, nb::handle value
         });
         if (!has_reader) return false;
         Engine::run_in_order(users);
-        for (PendingWrites::Stray& stray : strays) {
-            if (stray.may_be_written) stray.holders.push_back(nullptr);
+        for (Entry& entry : entries) {
+            if (entry.may_be_written) entry.holders.push_back(nullptr);
         }
         return false;
     });
 
     for (int i = 0; i < found.size(); ++i) {
-        if (strays[i].known_from) pending_writes_.add_stray(found.nodes[i], std::move(strays[i]));
+        if (entries[i].known_from) add(found.nodes[i], std::move(entries[i]));
     }
-    pending_writes_.note_move();  // a call that is being opened may have looked for them too early
+    note_move();  // a call that is being opened may have looked for them too early
     return is_reordered;
 }
 
-bool Session::wait_for_holders(const Description& description, bool with_arrays) {
-    if (description.edges.empty() && !description.binds_late) return false;
-    std::vector<Access> accesses;
-    for (const Node& node : description.nodes) {
-        if (node.has(kLate) && node.is_mutable())
-            accesses.push_back({claimed_by(node), Mode::In, nullptr});
-        if (with_arrays && node.kind == Kind::Array && PyArray_SIZE(node.array()) &&
-            PyDataType_REFCHK(PyArray_DESCR(node.array())))
-            accesses.push_back({claimed_by(node), Mode::In, nullptr});
+std::vector<MovedData::Entry*> MovedData::entries_at(const Node& node) {
+    std::vector<Entry*> found;
+    if (node.array()) {
+        for (Directory::Id id : memory_.overlapping(layout_of(node.array())))
+            found.push_back(by_memory_.at(id));
+    } else if (auto entry = entries_.find(node.object); entry != entries_.end()) {
+        found.push_back(&entry->second);
     }
-    if (accesses.empty()) return false;
-    struct Release {
-        Executor& executor;
-        Hold& hold;
-        ~Release() { executor.release(hold, false); }
-    } held{usable_executor(), executor_->request(accesses)};
-    Wait grant(*executor_, Wait::For::Grant, &held.hold);
-    block(grant);
-    return true;
+    return found;
 }
 
-void Session::wait_for_strays() {
-    const uint64_t next =
-        executor_->with_engine([](Engine& engine) { return engine.next_sequence(); });
-    Wait all(*executor_, Wait::For::Drain);
-    block(all);
-    pending_writes_.forget_strays(next);
+bool MovedData::is_unordered(const Node& node, const Description& call) {
+    // Reading a holder does not order the call after that holder's other readers. Nor does an
+    // update that commutes with theirs, unless that is all that the call does here.
+    const bool must_write = node.is_written() && node.kind != Kind::Generator;
+    auto is_missing = [&](const void* holder) {
+        const int at = call.find(holder);
+        if (at < 0) return true;
+        const Mode mode = call.nodes[at].mode;
+        return (must_write && !writes(mode)) || (mode == Mode::Commute && node.mode != mode);
+    };
+    return std::ranges::any_of(entries_at(node), [&](const Entry* entry) {
+        return (entry->may_be_written || node.is_written()) &&
+               std::ranges::any_of(entry->holders, is_missing);
+    });
+}
+
+std::vector<const void*> MovedData::holders_of(const Node& node) {
+    std::vector<const void*> holders;
+    for (const Entry* entry : entries_at(node))
+        holders.insert(holders.end(), entry->holders.begin(), entry->holders.end());
+    return holders;
+}
+
+template <class Test>
+void MovedData::drop_if(Test&& test) {
+    std::vector<nb::object> dropped;
+    std::erase_if(entries_, [&](auto& entry) {
+        if (!test(entry.second)) return false;
+        if (by_memory_.erase(entry.second.memory)) memory_.remove(entry.second.memory);
+        dropped.push_back(std::move(const_cast<Entry&>(entry.second).object));
+        return true;
+    });
+}
+
+// Moved data is kept alive so that nothing else gets its address, but only while others keep it
+// too.
+void MovedData::add(const Node& node, Entry entry) {
+    for (PyObject* object : {node.owner(), node.object}) {
+        const uint64_t read_only_until = object == node.object ? entry.read_only_until : 0;
+        if (object != node.owner() && !read_only_until) continue;
+        Entry& known = entries_[object];
+        known.object = nb::borrow(object);
+        if (node.array() && object == node.owner() && !known.memory) {
+            const Layout layout =
+                layout_of(node.kind == Kind::Array ? as_array(object) : node.array());
+            if (!layout.empty()) by_memory_.emplace(known.memory = memory_.add(layout), &known);
+        }
+        known.may_be_written |= entry.may_be_written;
+        known.read_only_until = std::max(known.read_only_until, read_only_until);
+        known.known_from = entry.known_from;
+        for (const void* holder : entry.holders) {
+            if (!std::ranges::count(known.holders, holder)) known.holders.push_back(holder);
+        }
+    }
+    weight_ += 1 + (node.kind == Kind::Array ? PyArray_NBYTES(node.array()) >> 10 : 0);
+    if (weight_ < entries_.size() / 2) return;
+    weight_ = 0;
+    drop_if([](const Entry& old) {
+        // The end of an array that only borrows its memory says nothing about that memory.
+        PyArrayObject* array = as_array(old.object);
+        const bool borrows = array ? !PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA) : old.memory != 0;
+        return !borrows && Py_REFCNT(old.object.ptr()) == 1;
+    });
+}
+
+void MovedData::forget_before(uint64_t sequence) {
+    if (!empty()) drop_if([&](const Entry& old) { return old.known_from <= sequence; });
 }
 
 }  // namespace starloom
