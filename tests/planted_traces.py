@@ -36,7 +36,7 @@ class Plan:
             for index, kind in enumerate(workers)
         )
         self.writer.memories([("host", None), *((f"{workers[d]}{d}", capacity) for d in devices)])
-        self.writer.site(0, "/home/user/main.py:7")
+        self.writer.declare("site", id=0, where="/home/user/main.py:7")
         self.clock = 0.0  # the submitter's
         self.free = [0.0] * len(workers)
         self.ends = {}
@@ -59,7 +59,9 @@ class Plan:
         self.free[worker] = self.start + (takes(worker) if callable(takes) else takes)
         if name not in self._entries:
             self._entries[name] = len(self._entries)
-            self.writer.entry(self._entries[name], name, footprint="1", flops=flops)
+            self.writer.declare(
+                "entry", id=self._entries[name], name=name, footprint="1", flops=flops
+            )
         fields = {"predicted_s": np.nan, "cpu_s": np.nan, "entry": self._entries[name], **fields}
         times = self.clock, ready, self.taken, self.start, self.free[worker]
         return self._add(times, after, uses, worker=worker, **fields)
@@ -103,7 +105,7 @@ def many_tasks(folder, count, workers=8):
     with Writer(folder) as writer:
         writer.workers((f"cpu{w}", "cpu", 0) for w in range(workers))
         for entry in range(5):
-            writer.entry(entry, f"step{entry}")
+            writer.declare("entry", id=entry, name=f"step{entry}")
         start = (end - takes).ravel()
         tasks = records("tasks", len(ids), id=ids, start=start, end=end.ravel(), cpu_s=np.nan)
         tasks["ready"] = tasks["taken"] = start - 2000

@@ -9,9 +9,7 @@ from support import ROOT
 
 # Temporary. Delete a line when you mend its fault, and add none.
 NOT_YET_MENDED = (
-    "circle: starloom.cli.",
     "circle: starloom.simulation.",
-    "circle: starloom.trace.",
     "starloom.simulation.costs uses another package's private _add_profile",
     "starloom.simulation.costs uses another package's private _profiles",
     #

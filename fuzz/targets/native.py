@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from starloom.trace.readers._fxt import Field, Sieve
+from starloom.trace.readers._fxt import EventFilter, Field
 from starloom.trace.recording import _native
 from targets import fxt
 from targets.case import Case
@@ -29,10 +29,10 @@ def seeds(folder: Path) -> Iterator[bytes]:
 
 
 def _sieve(data: np.ndarray, setting: int) -> None:
-    sieve = Sieve([(code, _PICKS) for code in (0, 0x512B, 0xFFFF)])
-    assert sieve.feed(data.tobytes()) <= len(data)
-    assert sum(map(len, sieve.take())) <= sieve.events * len(_PICKS) * 8
-    assert all(text in data.tobytes() for text in sieve.texts())
+    events = EventFilter([(code, _PICKS) for code in (0, 0x512B, 0xFFFF)])
+    assert events.feed(data.tobytes()) <= len(data)
+    assert sum(map(len, events.take())) <= events.events * len(_PICKS) * 8
+    assert all(text in data.tobytes() for text in events.texts())
 
 
 def _codec(data: np.ndarray, setting: int) -> None:

@@ -74,7 +74,8 @@ def ranks(folder: Path) -> list[Path]:
         with Writer(folder, rank, 2, "run") as file:
             file.workers([("cpu0", "cpu", 0), ("cuda0", "cuda", 1)])
             file.memories([("host", None), ("cuda0", 4096)])
-            file.entry(1, "step", "step", "float64[8]", 64, 1e6)
+            sizes = {"footprint": "float64[8]", "bytes": 64, "flops": 1e6}
+            file.declare("entry", id=1, name="step", implementation="step", **sizes)
             file.metric(0, "energy", "J")
             tasks = np.zeros(3, layout.RECORDS["tasks"][1])
             tasks["id"], tasks["entry"], tasks["worker"] = (1, 3, 5), 1, (0, 1, 0)

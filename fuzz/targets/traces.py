@@ -17,7 +17,7 @@ def check_trace(case: Case, paths: list[Path]) -> bool:
             trace.table(name).validate(full=True)
     except sl.trace.TraceError:
         return False
-    with patch.object(command, "load_or_fail", lambda *_: trace):
+    with patch.object(command, "load", lambda *_: trace):
         attempt(command.summary, paths)
     totals = sl.trace.summary(trace)
     json.dumps(totals, allow_nan=False)

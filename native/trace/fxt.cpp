@@ -38,16 +38,16 @@ uint64_t word_at(const char* event, size_t index) {
     return word;
 }
 
-class Sieve {
+class EventFilter {
   public:
-    explicit Sieve(const std::vector<std::tuple<uint16_t, std::vector<Pick>>>& wanted)
+    explicit EventFilter(const std::vector<std::tuple<uint16_t, std::vector<Pick>>>& wanted)
         : selections_(wanted.size()), by_code_(kCodes) {
         for (size_t i = 0; i < wanted.size(); ++i) {
             selections_[i].picks = std::get<1>(wanted[i]);
             by_code_[std::get<0>(wanted[i])] = &selections_[i];
         }
     }
-    Sieve(const Sieve&) = delete;
+    EventFilter(const EventFilter&) = delete;
 
     // Returns how many bytes were whole events.
     size_t feed(const nb::bytes& buffer) {
@@ -140,12 +140,12 @@ NB_MODULE(_fxt, module) {
         .value("NUMBER", Field::kNumber)
         .value("TEXT", Field::kText);
 
-    nb::class_<Sieve>(module, "Sieve")
+    nb::class_<EventFilter>(module, "EventFilter")
         .def(nb::init<const std::vector<std::tuple<uint16_t, std::vector<Pick>>>&>(), "wanted"_a)
-        .def("feed", &Sieve::feed, "buffer"_a)
-        .def("take", &Sieve::take)
-        .def("texts", &Sieve::texts)
-        .def_ro("events", &Sieve::events)
-        .def_ro("first_time", &Sieve::first_time)
-        .def_ro("damaged", &Sieve::damaged);
+        .def("feed", &EventFilter::feed, "buffer"_a)
+        .def("take", &EventFilter::take)
+        .def("texts", &EventFilter::texts)
+        .def_ro("events", &EventFilter::events)
+        .def_ro("first_time", &EventFilter::first_time)
+        .def_ro("damaged", &EventFilter::damaged);
 }

@@ -1,6 +1,7 @@
 """Users' text, made safe to show."""
 
 import re
+from collections.abc import Container, Sequence
 
 # Controls, line separators, the marks that reorder text, and what UTF-8 or XML can't hold.
 UNPRINTABLE = (
@@ -19,3 +20,21 @@ def escape(found: re.Match[str]) -> str:
 def printable(text: str) -> str:
     """With escapes in place of the characters that a terminal would act on."""
     return _UNPRINTABLE.sub(escape, text)
+
+
+def encodable(text: object, encoding: str = "utf-8") -> str:
+    """With escapes in place of what the encoding lacks. UTF-8 lacks lone surrogates."""
+    return str(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def table(rows: Sequence[Sequence[object]], right: Container[int], widest: int = 1000) -> list[str]:
+    """Lines in aligned columns. A cell beyond `widest` moves only the rest of its own line."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), widest) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
+            for at, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    ]

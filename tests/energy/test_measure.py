@@ -92,7 +92,7 @@ def test_both_ends_wait_for_pending_work(meter, monkeypatch):
     def finish():
         meter.counter += pending.pop(0)
 
-    monkeypatch.setattr(barriers, "barriers", [finish])
+    monkeypatch.setattr("starloom.barriers.barriers", [finish])
     with energy.measure() as m:
         pass
     assert m.joules == 7

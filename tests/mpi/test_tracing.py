@@ -48,7 +48,7 @@ def skew(path, offset_s, drift):
     with Writer(path.parent, head["rank"], head["ranks"], head["run_id"], old.metadata) as new:
         new.workers((w["name"], w["kind"], w["memory"]) for w in old.declared("worker").values())
         for entry in old.declared("entry").values():
-            new.entry(entry["id"], entry["name"])
+            new.declare("entry", id=entry["id"], name=entry["name"])
         for kind in layout.RECORDS:
             rows = old.records(kind)
             for name in TIMES.intersection(rows.dtype.names):

@@ -21,7 +21,7 @@ from trace_samples import (
 )
 
 import starloom as sl
-from starloom.trace import readers
+from starloom.trace import loading
 from starloom.trace.recording.writer import Writer
 from starloom.trace.schemas import SCHEMAS
 
@@ -117,7 +117,7 @@ def test_an_outside_reader(tmp_path, monkeypatch):
         tasks = {"id": [1], "name": ["job"], "start": [start], "end": [end]}
         return sl.trace.Trace(sl.trace.Metadata("mine", start_ns=100), tasks=tasks)
 
-    monkeypatch.setattr(readers, "_registered", [])
+    monkeypatch.setattr(loading, "_readers", [*loading._readers])
     sl.trace.register_reader(SimpleNamespace(recognises=lambda s: s.head[:4] == b"mine", read=read))
     (tmp_path / "a").write_bytes(gzip.compress(b"mine 110 150"))
     assert rows(sl.trace.load(tmp_path).tasks, "rank", "start", "end", "worker") == [
@@ -193,7 +193,7 @@ def test_recording_does_not_load_arrow():
 
 def test_every_name_table_and_column_is_in_the_manual():
     page = (ROOT / "docs" / "trace-files.md").read_text() + (ROOT / "docs/traces.md").read_text()
-    names = [name for name, home in sl.trace._HOMES.items() if home != "analysis"]
+    names = sl.trace.__all__
     assert [name for name in names if f"sl.trace.{name}" not in page] == []
     for name, schema in SCHEMAS.items():
         columns = re.search(

@@ -21,8 +21,8 @@ from trace_samples import (
 
 import starloom as sl
 from starloom.text import printable
-from starloom.trace import writers
-from starloom.trace.paje_words import unspell
+from starloom.trace import writing
+from starloom.trace.paje_names import unescaped
 from starloom.trace.schemas import SCHEMAS
 
 QUICK = ("starpu/fxt/mpi11_cholesky", "kineto/mi250_rocm.json.gz")
@@ -176,7 +176,7 @@ def check_paje(trace, folder):
         return int(name.split("_")[0]) if name[0].isdigit() else 0
 
     tasks = Counter(
-        (rank_of(r[1]), unspell(r[7].strip('"')), ns(r[3]), ns(r[4]))
+        (rank_of(r[1]), unescaped(r[7].strip('"')), ns(r[3]), ns(r[4]))
         for r in dump
         if r[0] == "State" and r[2] == "Worker State" and len(r) > 8
     )
@@ -287,7 +287,7 @@ def test_names_stay_text_in_paje_and_its_companions(tmp_path):
     check_paje(chain_of(AWKWARD_NAMES), tmp_path)
     for name in ("tasks.rec", "data.rec"):
         table = csv.DictReader(io.StringIO(run("rec2csv", tmp_path / name)))
-        assert [unspell(row["Name"]) for row in table] == AWKWARD_NAMES
+        assert [unescaped(row["Name"]) for row in table] == AWKWARD_NAMES
     for file in tmp_path.iterdir():
         assert file.read_text().replace("\n", "").replace("\t", "").isprintable()
 
@@ -342,7 +342,7 @@ def test_an_outside_writer_that_fails_leaves_the_old_file(tmp_path, monkeypatch)
         yield b"half"
         raise OSError(28, os.strerror(28))
 
-    monkeypatch.setattr(writers, "_registered", {})
+    monkeypatch.setattr(writing, "_writers", {**writing._writers})
     sl.trace.register_writer("mine", lambda trace, path: {path: content()})
     (tmp_path / "out").write_text("old")
     with pytest.raises(sl.trace.TraceError, match="No space left"):

@@ -3,12 +3,8 @@ import sys
 
 import yaml
 from in_process import invoke
-from typer import Typer
 
-from starloom.cli.validate import register
-
-app = Typer(rich_markup_mode=None)
-register(app)
+from starloom.cli import app
 
 COMMAND = [sys.executable, "-m", "starloom", "validate"]
 SIZE = 100  # at 1 GFLOP/s, a simulated call takes 2 ms
@@ -32,7 +28,7 @@ def write(folder, *actions):
 
 
 def validate(*arguments, status=0):
-    return invoke(app, *arguments, status=status)
+    return invoke(app, "validate", *arguments, status=status)
 
 
 def report(*arguments, status=0):

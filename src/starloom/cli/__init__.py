@@ -37,9 +37,15 @@ def _options(
 
 
 app.command(epilog="Example: starloom info --json")(info.info)
-app.add_typer(demo.app, name="demo")
-for commands in (models, trace, explain, simulate, energy, counters, validate):
-    commands.register(app)
+app.command(epilog="Example: starloom explain run -o report.html")(explain.explain)
+app.command(epilog="Example: starloom simulate run --cpus 32 --scheduler dmdas")(simulate.simulate)
+app.command(epilog=f"Example: {energy.EXAMPLE}", context_settings=energy.SETTINGS)(energy.energy)
+app.command(epilog=counters.EXAMPLES, cls=counters.Command, context_settings=energy.SETTINGS)(
+    counters.counters
+)
+app.command(epilog=validate.EXAMPLES, cls=validate.Command)(validate.validate)
+for name, group in (("demo", demo.app), ("models", models.app), ("trace", trace.app)):
+    app.add_typer(group, name=name, no_args_is_help=True)
 
 
 def main() -> None:

@@ -6,21 +6,29 @@ from typing import Annotated, Any
 
 import typer
 
-from starloom.cli.energy import SETTINGS, CommandArgument, run_command
-from starloom.cli.output import BAD_INPUT, NOT_MEASURED, NOTHING_FOUND, JsonOption, fail, print_json
+from starloom.cli.energy import CommandArgument, run_command
+from starloom.cli.output import (
+    BAD_INPUT,
+    NOT_MEASURED,
+    NOTHING_FOUND,
+    JsonOption,
+    fail,
+    failing_on,
+    print_json,
+)
+from starloom.counters import Catalogue, CounterError, Counts, Sampler
+from starloom.counters.events import is_gpu_metric, split
+from starloom.counters.listing import catalogue_of, cpu_events
+from starloom.counters.window import DEFAULT_EVENTS, explained
 
-_EXAMPLES = """Example: starloom counters -e page-faults,task-clock -- python solve.py
+EXAMPLES = """Example: starloom counters -e page-faults,task-clock -- python solve.py
 
 Example: starloom counters list
 
 Example: starloom counters list --chip GH100 -e dram__bytes_read,sm__inst_executed"""
 
 
-def register(app: typer.Typer) -> None:
-    app.command(epilog=_EXAMPLES, cls=_Command, context_settings=SETTINGS)(counters)
-
-
-class _Command(typer.core.TyperCommand):
+class Command(typer.core.TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """`list` takes options after it, and `-- list` is a program."""
         takes_value = {o for p in self.params if not getattr(p, "is_flag", 0) for o in p.opts}
@@ -55,8 +63,6 @@ def counters(
     as_json: JsonOption = False,
 ) -> None:
     """Count a command's events. With `list` in its place, show what can be counted."""
-    from starloom.counters import CounterError
-    from starloom.counters.events import split
 
     names = split(events or [])
     if events and not names:
@@ -67,13 +73,11 @@ def counters(
         fail("give a command to measure, as in: starloom counters -e faults -- ls", BAD_INPUT)
     if command and (chip or sampling):
         fail("--chip and --sampling go with `list`, not with a command", BAD_INPUT)
-    try:
+    with failing_on(ValueError, CounterError):
         if command:
             report = _count(command, names, device, (sample_s, rotate_s, report_s), as_json)
         else:
             report = _list(names, chip, device, sampling)
-    except (ValueError, CounterError) as error:
-        fail(str(error), BAD_INPUT)
     if as_json:
         print_json(report)
     else:
@@ -95,9 +99,6 @@ def _count(
     periods: tuple[float, float, float],
     as_json: bool,
 ) -> dict[str, Any]:
-    from starloom.counters import CounterError, Counts, Sampler
-    from starloom.counters.events import is_gpu_metric
-    from starloom.counters.window import DEFAULT_EVENTS, explained
 
     names = names or list(DEFAULT_EVENTS)
     metrics = list(filter(is_gpu_metric, names))
@@ -155,10 +156,6 @@ def _missing_lines(missing: list[dict[str, str]]) -> list[str]:
 
 
 def _list(names: list[str], chip: str | None, device: int, sampling: bool) -> dict[str, Any]:
-    from starloom.counters import Catalogue, CounterError
-    from starloom.counters.events import is_gpu_metric
-    from starloom.counters.listing import catalogue_of, cpu_events
-    from starloom.counters.window import explained
 
     metrics = list(filter(is_gpu_metric, names))
     events = [name for name in names if name not in metrics]

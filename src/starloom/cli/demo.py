@@ -10,10 +10,8 @@ from typing import Annotated, NoReturn
 import numpy as np
 import typer
 
-from starloom import mpi
 from starloom.api.runtime import Runtime
 from starloom.cli.output import BAD_INPUT, CHECK_FAILED, JsonOption, fail, print_json
-from starloom.linalg import demo
 from starloom.runtime.options import SCHEDULERS
 
 _EXAMPLE = (
@@ -25,8 +23,6 @@ _TOLERANCE_IN_EPSILONS = 100
 app = typer.Typer(
     help="Run a built-in program and check its answer.",
     epilog=_EXAMPLE,
-    no_args_is_help=True,
-    rich_markup_mode=None,
 )
 
 
@@ -51,6 +47,9 @@ def cholesky(
     as_json: JsonOption = False,
 ) -> None:
     """Factorise a random positive definite matrix on all cores, GPUs and MPI ranks."""
+    from starloom import mpi
+    from starloom.linalg import demo
+
     comm = None
 
     def stop(message: str, status: int) -> NoReturn:
@@ -60,13 +59,13 @@ def cholesky(
 
     try:
         comm = mpi.world()
-        speaks = comm is None or comm.rank == 0
+        is_root = comm is None or comm.rank == 0
         runtime = Runtime(
             opencl=opencl,
             scheduler=scheduler,
             trace=trace,
             comm=comm,
-            progress=speaks and not as_json,
+            progress=is_root and not as_json,
         )
         if comm is None:
             outcome = demo.on_one_process(runtime, n, tile, np.dtype(dtype.value))
@@ -84,7 +83,7 @@ def cholesky(
     tolerance = _TOLERANCE_IN_EPSILONS * float(np.finfo(dtype.value).eps)
     gflops = n**3 / 3 / seconds / 1e9
     passed = residual <= tolerance
-    if speaks and as_json:
+    if is_root and as_json:
         print_json(
             {
                 "n": n,
@@ -99,7 +98,7 @@ def cholesky(
                 "messages_sent": messages,
             }
         )
-    elif speaks:
+    elif is_root:
         workers = f"{sum(cpus for cpus, _ in shares)} CPU worker(s)"
         spread = "" if comm is None else f" on {len(shares)} ranks, {messages} messages"
         typer.echo(f"Cholesky, n = {n}, {dtype.value}, {workers}{spread}")

@@ -5,14 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import starloom as sl
 from starloom.cli.output import BAD_INPUT, NOT_MEASURED, JsonOption, fail, print_json
-
-if TYPE_CHECKING:
-    from starloom.energy import Energy
 
 CommandArgument = Annotated[
     list[str] | None,
@@ -24,20 +22,14 @@ SETTINGS = {"allow_interspersed_args": False}
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)  # the command gets these by itself
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
-_EXAMPLE = "starloom energy -- python solve.py"
-
-
-def register(app: typer.Typer) -> None:
-    app.command(epilog=f"Example: {_EXAMPLE}", context_settings=SETTINGS)(energy)
+EXAMPLE = "starloom energy -- python solve.py"
 
 
 def energy(command: CommandArgument = None, as_json: JsonOption = False) -> None:
     """Run a command, and show the energy used meanwhile."""
-    from starloom.energy import measure
-
     if not command:
-        fail(f"give a command to measure, as in: {_EXAMPLE}", BAD_INPUT)
-    with measure() as measured:
+        fail(f"give a command to measure, as in: {EXAMPLE}", BAD_INPUT)
+    with sl.energy.measure() as measured:
         status = run_command(command, as_json)
     if as_json:
         print_json({"command": command, "exit_status": status, **measured.as_dict()})
@@ -48,7 +40,7 @@ def energy(command: CommandArgument = None, as_json: JsonOption = False) -> None
     raise typer.Exit(status)
 
 
-def _lines(found: "Energy") -> list[str]:
+def _lines(found: "sl.energy.Energy") -> list[str]:
     def row(name: str, joules: float | None, note: str = "") -> str:
         if joules is None:
             return f"{name:<20}{'not measured':>14}"

@@ -1,29 +1,33 @@
 """`starloom models`."""
 
-from __future__ import annotations
-
 import difflib
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from starloom.cli.output import BAD_INPUT, NOTHING_FOUND, JsonOption, fail, print_json
+from starloom.cli.output import (
+    NOTHING_FOUND,
+    JsonOption,
+    fail,
+    failing_on,
+    note,
+    print_json,
+    warnings_as,
+)
+from starloom.models import Key, Store, report
+from starloom.models.series import Series, file_series, stored_series
+from starloom.models.starpu.exporting import export_models
+from starloom.models.starpu.importing import import_files
+from starloom.models.textfile import file_name, write_text
 from starloom.text import printable
-
-if TYPE_CHECKING:
-    from starloom.models import Key, Store
-    from starloom.models.series import Series
 
 app = typer.Typer(
     help="Inspect and exchange the learned performance models.",
     epilog="Example: starloom models show gemm",
-    no_args_is_help=True,
-    rich_markup_mode=None,
 )
 
 Target = Annotated[
@@ -35,14 +39,9 @@ Hardware = Annotated[
 ]
 
 
-def register(main: typer.Typer) -> None:
-    main.add_typer(app, name="models")
-
-
 @app.command("list", epilog="Example: starloom models list --json")
 def list_(as_json: JsonOption = False) -> None:
     """List the stored models and links."""
-    from starloom.models import report
 
     with _store() as store:
         found = report.listing(store)
@@ -56,13 +55,12 @@ def show(
     target: Target, hardware: Hardware = "", energy: Energy = False, as_json: JsonOption = False
 ) -> None:
     """Show the entries of a stored model or of a StarPU model file."""
-    from starloom.models import report
 
     with _store() as store:
         series, facts = _series(store, target, hardware, energy)
     _print(facts | report.shown(series), report.shown_lines(series), as_json)
     if not any(one.rows or one.regressions for one in series):
-        fail(printable(f"{target} has no entries and no regressions"), NOTHING_FOUND)
+        fail(f"{target} has no entries and no regressions", NOTHING_FOUND)
 
 
 @app.command(epilog="Example: starloom models plot gemm -o gemm.svg")
@@ -77,11 +75,10 @@ def plot(
     as_json: JsonOption = False,
 ) -> None:
     """Plot cost against size, with the predictions between the sizes seen."""
-    from starloom.models.textfile import file_name
 
     with _store() as store:
         series, facts = _series(store, target, hardware, energy)
-        from starloom.models.plot import plot
+        from starloom.models.plot import plot  # Matplotlib is slow to import
 
         output = output or Path(f"{file_name(facts['name'])}.png")
         curves = plot(facts["name"], series, output)
@@ -101,7 +98,6 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Bring StarPU model files into the store."""
-    from starloom.models.starpu.importing import import_files
 
     with _store() as store:
         files = [file for path in paths for file in _files(path)]
@@ -133,8 +129,6 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a stored model as a StarPU model file of version 45."""
-    from starloom.models.starpu.exporting import export_models
-    from starloom.models.textfile import file_name, write_text
 
     path = Path(output)
     with _store() as store:
@@ -142,7 +136,7 @@ def export(
         text, named, entries, notes = export_models(store, keys, gpus, fortran)
         if not entries:
             why = "; ".join([f"{name!r} has no entry that a StarPU file can hold", *notes])
-            fail(printable(why), NOTHING_FOUND)
+            fail(why, NOTHING_FOUND)
         if output.endswith(os.sep) or path.is_dir():
             path.mkdir(parents=True, exist_ok=True)
             host = host or os.environ.get("STARPU_HOSTNAME") or os.uname().nodename.split(".")[0]
@@ -174,28 +168,14 @@ def reset(
             store.clear()
     _print({"removed": len(keys)}, [f"Removed {len(keys)} model(s)"], as_json)
     if hardware and not keys:
-        fail(printable(f"no model's hardware contains {hardware!r}"), NOTHING_FOUND)
+        fail(f"no model's hardware contains {hardware!r}", NOTHING_FOUND)
 
 
 @contextmanager
 def _store() -> Iterator[Store]:
     """Turns bad input, and a store that cannot be used, into the command's failure."""
-    from starloom.models import Store, StoreWarning
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", StoreWarning)
-        warnings.showwarning = lambda message, *_, **__: _note(str(message))
-        try:
-            yield Store(strict=True)
-        except OSError as error:
-            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-            fail(printable(cause), BAD_INPUT)
-        except ValueError as error:
-            fail(printable(str(error)), BAD_INPUT)
-
-
-def _note(text: str) -> None:
-    typer.echo(f"Note: {printable(text)}", err=True)
+    with warnings_as("Note"), failing_on(ValueError):
+        yield Store(strict=True)
 
 
 def _print(
@@ -206,8 +186,8 @@ def _print(
         return
     for line in lines:
         typer.echo(printable(line))
-    for note in notes or ():
-        _note(note)
+    for text in notes or ():
+        note(text)
 
 
 def _quantity(energy: bool) -> str:
@@ -241,12 +221,11 @@ def _series(
     store: Store, target: str, hardware: str, energy: bool
 ) -> tuple[list[Series], dict[str, Any]]:
     """A stored task wins over a file of the same name, unless that is written as a path."""
-    from starloom.models.series import file_series, stored_series
 
     as_path, exists = os.sep in target, os.path.exists(target)
     if (as_path and exists) or ((as_path or exists) and not store.models(target)):
         series, facts = file_series(Path(target), _quantity(energy))
         if facts["trailing_lines"]:
-            _note(f"{target}: ignored what follows the declared combinations, as StarPU does")
+            note(f"{target}: ignored what follows the declared combinations, as StarPU does")
         return series, {"name": Path(target).name, **facts}
     return stored_series(store, _keys(store, target, hardware, _quantity(energy))), {"name": target}

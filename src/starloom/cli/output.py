@@ -1,16 +1,53 @@
-"""What all commands share: `--json`, and how they fail."""
+"""What all commands share: `--json`, notes, and how they fail."""
 
 import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, NoReturn
 
 import typer
+
+from starloom.models import StoreWarning
+from starloom.text import encodable, printable
 
 CHECK_FAILED = 1
 NOTHING_FOUND = 1
 BAD_INPUT = 2
 NOT_MEASURED = 125  # a wrapper's own failure, as with `env` and `timeout`
 
+NEW_FILE = "\0"  # stands for the file after a bare `validate -j`; no path can be this
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+@contextmanager
+def failing_on(*errors: type[Exception]) -> Iterator[None]:
+    """Turns these errors, and a file that can't be used, into the status for bad input."""
+    try:
+        yield
+    except OSError as error:
+        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), BAD_INPUT)
+    except errors as error:
+        fail(str(error), BAD_INPUT)
+
+
+@contextmanager
+def warnings_as(label: str) -> Iterator[None]:
+    """Shows each warning as one line of standard error."""
+    with warnings.catch_warnings(action="default", category=StoreWarning):
+        warnings.showwarning = lambda message, *_, **__: note(str(message), label)
+        yield
+
+
+def note(text: str, label: str = "Note") -> None:
+    typer.echo(f"{label}: {printable(text)}", err=True)
+
+
+def print_text(text: str) -> None:
+    """For text that may hold more than the terminal's encoding does."""
+    typer.echo(encodable(text, sys.stdout.encoding or "utf-8"))
 
 
 def print_json(report: dict[str, Any]) -> None:
@@ -18,5 +55,5 @@ def print_json(report: dict[str, Any]) -> None:
 
 
 def fail(message: str, status: int) -> NoReturn:
-    typer.echo(f"Error: {message}", err=True)
+    note(message, "Error")
     raise typer.Exit(status)

@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-def register(app: typer.Typer) -> None:
-    app.command(epilog="Example: starloom simulate run --cpus 32 --scheduler dmdas")(simulate)
-
-
 def _count(help: str, most: int) -> Any:
     return typer.Option(min=0, max=most, metavar="N", help=help)
 
@@ -66,9 +62,9 @@ def simulate(
             trace=trace,
         )
     except (TraceError, ValueError, MemoryError) as error:
-        fail(printable(str(error)), BAD_INPUT)
+        fail(str(error), BAD_INPUT)
     except OSError as error:
-        fail(printable(f"{error.filename}: {error.strerror}"), BAD_INPUT)
+        fail(f"{error.filename}: {error.strerror}", BAD_INPUT)
     for note in result.notes:
         typer.echo(f"Note: {printable(note)}", err=True)
     if as_json:

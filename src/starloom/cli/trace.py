@@ -1,27 +1,35 @@
 """`starloom trace`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from starloom.cli.output import BAD_INPUT, NOTHING_FOUND, JsonOption, fail, print_json
-from starloom.text import printable
+import starloom as sl
+from starloom.cli.output import (
+    NOTHING_FOUND,
+    JsonOption,
+    fail,
+    failing_on,
+    note,
+    print_json,
+)
+from starloom.text import printable, table
 from starloom.trace.errors import TraceError
 from starloom.trace.text import duration, size
 
-if TYPE_CHECKING:
-    from starloom.trace.model import Trace
-
 _SUMMARY_EXAMPLE = "Example: starloom trace summary /tmp/prof_file_*"
-_CONVERT_EXAMPLE = "Example: starloom trace convert run --to perfetto -o run.pftrace"
 _EVENTS = ("tasks", "transfers", "marks", "sends", "receives", "metrics")
 _SHOWN = 20
 _NAME_WIDTH = 60
 
+app = typer.Typer(
+    help="Summarise and convert traces. Starloom's, StarPU's FxT, Paje and PyTorch's are read.",
+    epilog=_SUMMARY_EXAMPLE,
+)
 Paths = Annotated[
     list[Path],
     typer.Argument(metavar="PATH...", help="Trace files or folders. Several files are ranks."),
@@ -38,44 +46,20 @@ class Format(StrEnum):
     dot = "dot"
 
 
-def register(app: typer.Typer) -> None:
-    group = typer.Typer(
-        help="Summarise and convert traces. Starloom's, StarPU's FxT, Paje and PyTorch's are read.",
-        epilog=_SUMMARY_EXAMPLE,
-        no_args_is_help=True,
-        rich_markup_mode=None,
-    )
-    group.command(epilog=_SUMMARY_EXAMPLE)(summary)
-    group.command(epilog=_CONVERT_EXAMPLE)(convert)
-    app.add_typer(group, name="trace")
-
-
-@contextmanager
-def failing_on_bad_traces() -> Iterator[None]:
-    """Tables load on first use, so this must cover their use as well as `load`."""
-    try:
-        yield
-    except TraceError as error:
-        fail(printable(str(error)), BAD_INPUT)
-
-
-def load_or_fail(paths: Sequence[Path], repair: bool = True) -> "Trace":
-    """Loads a trace, and prints its notes on standard error."""
-    from starloom.trace.loading import load
-
-    with failing_on_bad_traces():
-        trace = load(*paths, repair=repair)
-    for note in trace.notes:
-        typer.echo(f"Note: {printable(note.message)}", err=True)
+def load(paths: Sequence[Path], repair: bool = True) -> "sl.trace.Trace":
+    """Loads a trace, and prints its notes. Tables load on first use, so that can fail too."""
+    trace = sl.trace.load(*paths, repair=repair)
+    for each in trace.notes:
+        note(each.message)
     return trace
 
 
+@app.command(epilog=_SUMMARY_EXAMPLE)
 def summary(paths: Paths, repair: Repair = True, as_json: JsonOption = False) -> None:
     """Print the makespan, the time in each kind of task, and the messages."""
-    from starloom.trace import summarising
 
-    with failing_on_bad_traces():
-        report = summarising.summary(load_or_fail(paths, repair))
+    with failing_on(TraceError):
+        report = sl.trace.summary(load(paths, repair))
     if as_json:
         print_json(report)
     else:
@@ -95,6 +79,7 @@ def _print_summary(report: dict[str, Any]) -> None:
     _print_messages(report["messages"])
 
 
+@app.command(epilog="Example: starloom trace convert run --to perfetto -o run.pftrace")
 def convert(
     paths: Paths,
     to: Annotated[Format, typer.Option(help="The format to write.")],
@@ -106,17 +91,16 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Merge the ranks of a run, and write it for another tool."""
-    from starloom.trace.writers import write
 
-    with failing_on_bad_traces():
-        trace = load_or_fail(paths, repair)
+    with failing_on(TraceError):
+        trace = load(paths, repair)
         # Our own workers have states even when they do nothing.
         events = _EVENTS if trace.metadata.format == "starloom" else (*_EVENTS, "states")
         if not any(len(trace.table(name)) for name in events):
             fail("the trace holds no events, so nothing was written", NOTHING_FOUND)
-        files = [str(file) for file in write(trace, output, to.value)]
+        files = [str(file) for file in sl.trace.write(trace, output, to.value)]
     if as_json:
-        notes = [{"kind": note.kind, "message": note.message} for note in trace.notes]
+        notes = list(map(asdict, trace.notes))
         print_json({"to": to, "files": files, "ranks": len(trace.metadata.ranks), "notes": notes})
     else:
         for file in files:
@@ -126,7 +110,7 @@ def convert(
 def _print_tasks(tasks: dict[str, dict[str, Any]]) -> None:
     rows = []
     for name, each in tasks.items():
-        shown = printable(name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}...")
+        shown = name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}..."
         total = each["total_s"] * 1e9
         rows.append((shown, each["count"], duration(total), duration(total / each["count"])))
     _print_table(("task", "count", "total", "mean"), rows, len(rows))
@@ -163,10 +147,6 @@ def _route(message: dict[str, Any]) -> str:
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[Any]], total: int) -> None:
     if not rows:
         return
-    cells = [list(map(str, row)) for row in (header, *rows[:_SHOWN])]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    typer.echo()
-    for first, *rest in cells:
-        typer.echo("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+    typer.echo("\n".join(["", *table([header, *rows[:_SHOWN]], right=range(1, len(header)))]))
     if total > _SHOWN:
         typer.echo(f"... and {total - _SHOWN} more (see --json)")

@@ -7,18 +7,17 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from starloom.cli.output import BAD_INPUT, JsonOption, fail
+from starloom.cli.output import BAD_INPUT, NEW_FILE, JsonOption, fail
 from starloom.devices.base import KINDS
 
-_EXAMPLES = """\b
+EXAMPLES = """\b
 Example: starloom validate
 Example: starloom validate gst_single.conf --device cuda -t 10 --junit node.xml
 Example: mpiexec -n 16 starloom validate
 """
-NEW_FILE = "\0"  # the value of -j without one; no path can be this
 
 
-class _Command(TyperCommand):
+class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """RVS's -p and -j may have a value or none, which Typer can't express."""
         has_config = any(word.partition("=")[0] in ("-c", "--config") for word in args)
@@ -31,11 +30,6 @@ class _Command(TyperCommand):
             elif word == "-j" and not has_value:
                 words.append(NEW_FILE)
         return super().parse_args(ctx, words)
-
-
-def register(app: typer.Typer) -> None:
-    settings = {"help_option_names": ["-h", "--help"]}  # RVS has both, in whichever app this is
-    app.command(cls=_Command, epilog=_EXAMPLES, context_settings=settings)(validate)
 
 
 def _option(*names: str, help: str, **settings: Any) -> Any:

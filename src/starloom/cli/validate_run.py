@@ -7,7 +7,6 @@ import sys
 import tempfile
 import threading
 import traceback
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -17,9 +16,16 @@ from typing import Any, TextIO
 
 import typer
 
-from starloom.cli.output import BAD_INPUT, CHECK_FAILED, fail, print_json
-from starloom.cli.validate import NEW_FILE
-from starloom.models import StoreWarning
+from starloom.cli.output import (
+    BAD_INPUT,
+    CHECK_FAILED,
+    NEW_FILE,
+    fail,
+    failing_on,
+    note,
+    print_json,
+    warnings_as,
+)
 from starloom.text import printable
 from starloom.validate import config, junit, rvs_output, table
 from starloom.validate.cluster import Cluster
@@ -78,10 +84,8 @@ def describe(version: bool, tests: bool, kinds: Sequence[str] | None, as_json: b
         facts["modules"] = RVS_MODULES
         lines += RVS_MODULES
     if kinds is not None:
-        try:
+        with failing_on(BadInput):
             engines = discovery.find(kinds, cpu_beside_gpus=True)
-        except BadInput as error:
-            fail(str(error), BAD_INPUT)
         facts["devices"] = [
             {"index": e.index, "gpu_id": e.gpu_id, "device": e.label, "name": e.name}
             for e in engines
@@ -96,7 +100,7 @@ def describe(version: bool, tests: bool, kinds: Sequence[str] | None, as_json: b
 def run(choices: Choices, times: int, outputs: Outputs) -> None:
     stop, cluster = Stop(), None
     try:
-        with _stopped_by_signals(stop), _plain_warnings():
+        with _stopped_by_signals(stop), warnings_as("Warning"):
             cluster = Cluster()
             session, report = prepare(choices, cluster, stop)
             is_root = cluster.rank == 0
@@ -113,7 +117,7 @@ def run(choices: Choices, times: int, outputs: Outputs) -> None:
     except BadInput as error:
         if cluster and cluster.rank:
             raise typer.Exit(BAD_INPUT) from None
-        fail(printable(str(error)), BAD_INPUT)
+        fail(str(error), BAD_INPUT)
     except Exception:
         if cluster and cluster.size > 1:
             traceback.print_exc()
@@ -141,18 +145,6 @@ def _stopped_by_signals(stop: Stop) -> Iterator[None]:
             for number in (signal.SIGINT, signal.SIGTERM):
                 undo.callback(signal.signal, number, signal.signal(number, request))
         yield
-
-
-@contextmanager
-def _plain_warnings() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", StoreWarning)
-        warnings.showwarning = lambda message, *_, **__: _warn(str(message))
-        yield
-
-
-def _warn(message: str) -> None:
-    typer.echo(f"Warning: {printable(message)}", err=True)
 
 
 def _open_files(choices: Choices, outputs: Outputs, opened: ExitStack) -> dict[str, _File]:
@@ -200,21 +192,21 @@ def _run_and_show(
     files: dict[str, _File],
 ) -> None:
     console = table.console()
-    speaks = not (outputs.as_json or outputs.quiet)
+    shows_text = not (outputs.as_json or outputs.quiet)
     if not outputs.quiet:
         for warning in report.warnings:
-            _warn(warning)
+            note(warning, "Warning")
 
     if not choices.dry_run:
         # A script that runs one of RVS's files expects RVS's lines.
         scripted = choices.config is not None and not console.is_terminal
-        prints_lines = speaks and (scripted if outputs.level is None else outputs.level > 0)
+        prints_lines = shows_text and (scripted if outputs.level is None else outputs.level > 0)
         targets = [_File(sys.stdout)] * prints_lines + ([files["-l"]] if "-l" in files else [])
         level = rvs_output.DEFAULT_LEVEL if outputs.level is None else outputs.level
         log = rvs_output.Log(level, [file.write for file in targets], choices.rules.rvs)
         listeners: list[Listener] = [log]
         with ExitStack() as live:
-            if speaks and console.is_terminal and not prints_lines:
+            if shows_text and console.is_terminal and not prints_lines:
                 listeners.append(progress := table.LiveTable(report))
                 live.enter_context(progress.shown(console))
             session.run(report, times, listeners)
@@ -227,9 +219,9 @@ def _run_and_show(
 
     if outputs.as_json:
         print_json(report.as_dict())
-    elif speaks:
+    elif shows_text:
         table.show(report, console)
-    if not (report.passed or (speaks and console.is_terminal)):
+    if not (report.passed or (shows_text and console.is_terminal)):
         failed = [o for o in report.outcomes if o.status == "failed"]
         if report.strict:
             failed += [o for o in report.outcomes if o.reason]

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any, Self
 
+from starloom.barriers import wait_at_barriers
 from starloom.counters import events, perf
-from starloom.counters.barriers import barriers
 from starloom.counters.cupti.ranges import RangeProfiler
 from starloom.counters.errors import CounterError
 from starloom.signals import interruptible, shielded
@@ -91,8 +91,7 @@ class Counts:
 
     def _wait(self) -> None:
         if self._scope == "process":
-            for barrier in list(barriers):
-                barrier()
+            wait_at_barriers()
 
     def _open_gpu(self, names: list[str], closing: ExitStack) -> None:
         try:

@@ -3,15 +3,12 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable
 
-# The runtime adds one that waits for its tasks and devices.
-barriers: list[Callable[[], None]] = []
+from starloom.barriers import wait_at_barriers
 
 
 def synchronize() -> None:
-    for barrier in list(barriers):
-        barrier()
+    wait_at_barriers()
     try:
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)  # only if the program loaded it
     except OSError:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar, cast, overload
 
-from starloom.energy import agreement, barriers
+from starloom.energy.agreement import warn_once
+from starloom.energy.barriers import synchronize
 from starloom.energy.discovery import Found, find
 from starloom.energy.meter import Meter, Missing
 from starloom.energy.odometer import Odometer, doubts_of
@@ -138,7 +139,7 @@ class Measurement:
             raise RuntimeError("this measurement is already open: call measure() again to nest")
         try:
             found = find() if self._meters is None else Found(self._meters, [])
-            interruptible(barriers.synchronize)()
+            interruptible(synchronize)()
             self._window = Window(found)
         except BaseException:
             self._in_use.release()
@@ -159,10 +160,10 @@ class Measurement:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             if error_type is None or issubclass(error_type, Exception):  # Ctrl-C does not wait
-                interruptible(barriers.synchronize)()
+                interruptible(synchronize)()
         finally:
             result = self._close()
-        agreement.warn_once(result.doubts, stacklevel=2)
+        warn_once(result.doubts, stacklevel=2)
         if self._on_result:
             interruptible(self._on_result)(result)
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from starloom import _core
-from starloom.counters.barriers import barriers as counter_barriers
+from starloom.barriers import barriers
 from starloom.devices.base import Device
 from starloom.devices.cpu import sysfs_mount
-from starloom.energy.barriers import barriers as energy_barriers
 from starloom.errors import DeadlockError
 from starloom.signals import interruptible
 
@@ -37,5 +36,4 @@ def _wait_for_tasks() -> None:
             interruptible(session.drain)()
 
 
-energy_barriers.append(_wait_for_tasks)
-counter_barriers.append(_wait_for_tasks)
+barriers.append(_wait_for_tasks)

@@ -7,38 +7,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from starloom.trace.analysis import Explanation, Finding, explain
+    from starloom.trace.analysis.findings import Finding
     from starloom.trace.errors import TraceError, TraceWarning
+    from starloom.trace.explanation import Explanation, explain
     from starloom.trace.graph import task_graph
-    from starloom.trace.loading import load
+    from starloom.trace.loading import load, register_reader
     from starloom.trace.merging import merge
     from starloom.trace.model import Metadata, Note, Trace
-    from starloom.trace.readers import Reader, register_reader
-    from starloom.trace.source import Source
+    from starloom.trace.source import Reader, Source
     from starloom.trace.summarising import summary
     from starloom.trace.traffic import bandwidth, communication_matrix
-    from starloom.trace.writers import register_writer, write
+    from starloom.trace.writing import register_writer, write
 
-_HOMES = {
-    "Explanation": "analysis",
-    "Finding": "analysis",
-    "Metadata": "model",
-    "Note": "model",
-    "Reader": "readers",
-    "Source": "source",
-    "Trace": "model",
-    "TraceError": "errors",
-    "TraceWarning": "errors",
-    "bandwidth": "traffic",
-    "communication_matrix": "traffic",
-    "explain": "analysis",
-    "load": "loading",
-    "merge": "merging",
-    "register_reader": "readers",
-    "register_writer": "writers",
-    "summary": "summarising",
-    "task_graph": "graph",
-    "write": "writers",
+_MODULES = {
+    "analysis.findings": ["Finding"],
+    "errors": ["TraceError", "TraceWarning"],
+    "explanation": ["Explanation", "explain"],
+    "graph": ["task_graph"],
+    "loading": ["load", "register_reader"],
+    "merging": ["merge"],
+    "model": ["Metadata", "Note", "Trace"],
+    "source": ["Reader", "Source"],
+    "summarising": ["summary"],
+    "traffic": ["bandwidth", "communication_matrix"],
+    "writing": ["register_writer", "write"],
 }
 
 __all__ = [
@@ -65,9 +57,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -14,20 +14,16 @@ from starloom.trace.plausibility import MAX_SHIFT_NS
 HOUR_NS = 3600 * 10**9
 
 
-def _no_times() -> Array:
-    return np.zeros(0, np.int64)
-
-
 @dataclass
 class Clock:
     """Maps a rank's own times to common ones."""
 
     offset: int
     # The offset changes linearly between barriers, and holds outside them.
-    barriers: Array = field(default_factory=_no_times)
-    drifts: Array = field(default_factory=_no_times)
+    barriers: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    drifts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # The repair adds `delays[i]` from the aligned time `steps[i - 1]` on.
-    steps: Array = field(default_factory=_no_times)
+    steps: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     delays: Array = field(default_factory=lambda: np.zeros(1, np.int64))
 
     def align(self, times: Array) -> Array:
@@ -73,11 +69,11 @@ def align(traces: Sequence[Trace], notes: list[Note]) -> list[Clock]:
     for at, clock in clocks.items():
         clock.offset -= origin
         facts = traces[at].metadata
-        require_believable(facts.ranks, facts.start_ns + clock.offset, *clock.drifts.tolist())
+        require_plausible(facts.ranks, facts.start_ns + clock.offset, *clock.drifts.tolist())
     return [clocks[at] for at in range(len(traces))]
 
 
-def require_believable(ranks: Sequence[int], *shifts: int) -> None:
+def require_plausible(ranks: Sequence[int], *shifts: int) -> None:
     if max(map(abs, shifts)) >= MAX_SHIFT_NS:
         raise TraceError(
             f"The clock of {describe_ranks(ranks)} is over a year from the others, so a file is "

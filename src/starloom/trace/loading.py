@@ -14,10 +14,11 @@ from starloom.trace.errors import TraceError
 from starloom.trace.merging import merge
 from starloom.trace.model import Note, Trace, numbers
 from starloom.trace.plausibility import check_metadata, checked_table
-from starloom.trace.readers import Reader, readers
+from starloom.trace.readers import fxt, kineto, paje
+from starloom.trace.recording import reader as recording
 from starloom.trace.recording.runs import latest_run
 from starloom.trace.schemas import SCHEMAS
-from starloom.trace.source import Source
+from starloom.trace.source import Reader, Source
 
 _FORMATS = "Starloom reads its own traces, StarPU's FxT files, Paje and PyTorch's Kineto JSON."
 _OTHER_KINDS = {
@@ -30,6 +31,14 @@ _OTHER_KINDS = {
     rb"\s*[\[{]": "JSON without `traceEvents`",
     rb"\s*<": "HTML or XML",
 }
+
+
+_readers: list[Reader] = [recording, fxt, kineto, paje]  # in order of preference
+
+
+def register_reader(reader: Reader) -> None:
+    """Makes `load` try `reader` before the built-in ones."""
+    _readers.insert(0, reader)
 
 
 def load(*paths: str | os.PathLike[str], repair: bool = True) -> Trace:
@@ -76,7 +85,7 @@ def _read(path: Path, reader: Reader) -> Trace:
 
 
 def _recognise(source: Source) -> Reader | None:
-    return next((reader for reader in readers() if reader.recognises(source)), None)
+    return next((reader for reader in _readers if reader.recognises(source)), None)
 
 
 def _reader_for(path: Path) -> Reader:
@@ -107,7 +116,7 @@ def _in_folder(folder: Path, notes: list[Note]) -> list[tuple[Path, Reader]]:
             found.append((path, reader))
     if not found:
         raise TraceError(f"The folder {folder} holds no trace. {_FORMATS}")
-    best = next(reader for reader in readers() if any(reader is other for _, other in found))
+    best = next(reader for reader in _readers if any(reader is other for _, other in found))
     if others := [path.name for path, reader in found if reader is not best]:
         message = (
             f"{folder} also holds another format, which was not read: {', '.join(others[:5])}."

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from starloom.trace import clocks as clock_fitting
 from starloom.trace.arrays import NOWHERE, Array, groups, null_if_negative, pair_in_order
 from starloom.trace.clocks import Clock, describe_ranks, describe_runs
-from starloom.trace.model import Metadata, Note, Trace, conform, numbers, text_column
+from starloom.trace.model import Metadata, Note, Trace, conform, matched, numbers, text_column
 from starloom.trace.schemas import SCHEMAS, time_columns
 from starloom.trace.text import duration
 
@@ -39,7 +39,7 @@ def merge(traces: Sequence[Trace], notes: Sequence[Note] = (), repair: bool = Tr
         ends = (numbers(whole[name]) for name in ("from_rank", "to_rank", "sent", "received"))
         clock_fitting.repair(clocks, *ends)
         for rank, clock in clocks.items():
-            clock_fitting.require_believable([rank], int(clock.delays[-1]))
+            clock_fitting.require_plausible([rank], int(clock.delays[-1]))
         messages = _on_common_clock("messages", unaligned, clocks)
         size = max(int(clock.delays[-1]) for clock in clocks.values())
         metadata = replace(metadata, repair_ns=size)
@@ -63,10 +63,6 @@ def merge(traces: Sequence[Trace], notes: Sequence[Note] = (), repair: bool = Tr
 
     tables = {name: partial(joined, name) for name in SCHEMAS}
     return Trace(metadata, notes, **{**tables, "messages": messages})
-
-
-def matched(messages: pa.Table) -> pa.Table:
-    return messages.filter(pc.and_(messages["sent"].is_valid(), messages["received"].is_valid()))
 
 
 def non_causal(messages: pa.Table) -> int:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from starloom.trace.schemas import SCHEMAS, TEXT
@@ -44,37 +46,12 @@ class Note:
     message: str
 
 
-class _Table:
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trace: "Trace | None", owner: type) -> pa.Table:
-        return self if trace is None else trace.table(self._name)
-
-
 class Trace:
-    """A run as Arrow tables. `schemas.py` lists their columns.
+    """A run as Arrow tables. Each one in `schemas.py` is an attribute.
 
     Each table is given as an Arrow table, as a mapping of columns, or as a function that returns
     either and is called on first use. A table left out is empty.
     """
-
-    workers = _Table()
-    memories = _Table()
-    tasks = _Table()
-    dependencies = _Table()
-    accesses = _Table()
-    data = _Table()
-    transfers = _Table()
-    evictions = _Table()
-    states = _Table()
-    marks = _Table()
-    sends = _Table()
-    receives = _Table()
-    messages = _Table()
-    clock_syncs = _Table()
-    tracks = _Table()
-    metrics = _Table()
 
     def __init__(self, metadata: Metadata, notes: Iterable[Note] = (), **tables: Supplier) -> None:
         if unknown := tables.keys() - SCHEMAS.keys():
@@ -91,6 +68,12 @@ class Trace:
             self._tables[name] = conform(name, columns, self.metadata.ranks[0])
             self._suppliers.pop(name, None)
         return self._tables[name]
+
+    def __getattr__(self, name: str) -> pa.Table:
+        return self.table(name) if name in SCHEMAS else object.__getattribute__(self, name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *SCHEMAS]
 
     def __repr__(self) -> str:
         ranks = len(self.metadata.ranks)
@@ -152,3 +135,26 @@ def numbers(column: pa.ChunkedArray, null: float = 0) -> NDArray[Any]:
     """A column as a NumPy array, which may be read-only, with `null` in place of each null."""
     filled = column.fill_null(pa.scalar(null).cast(column.type)) if column.null_count else column
     return np.asarray(filled.to_numpy(zero_copy_only=False))
+
+
+def texts(table: pa.Table, column: str, absent: str = "") -> tuple[NDArray[np.int32], list[str]]:
+    """A text column as indices into a list, with `absent` for a null."""
+    codes, names = text_codes(table[column]) if len(table) else (np.zeros(0, np.int32), [])
+    if (codes < 0).any():
+        return np.where(codes < 0, len(names), codes), [*names, absent]
+    return codes, names
+
+
+def known(table: pa.Table, *columns: str) -> pa.Table:
+    """The rows in which none of these columns is null."""
+    valid = [table[column].is_valid() for column in columns if table[column].null_count]
+    return table.filter(reduce(pc.and_, valid)) if valid else table
+
+
+def matched(messages: pa.Table) -> pa.Table:
+    return known(messages, "sent", "received")
+
+
+def names_by(table: pa.Table, key: str) -> dict[tuple[int, int], str]:
+    """The names of workers or memories, by rank and number."""
+    return {(row["rank"], row[key]): row["name"] for row in table.to_pylist() if row["name"]}

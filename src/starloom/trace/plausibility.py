@@ -1,4 +1,4 @@
-"""What every loaded trace is held to, whichever reader made it, so that no later sum overflows."""
+"""Limits on every loaded trace, whichever reader made it, so that no later sum overflows."""
 
 from pathlib import Path
 

@@ -1,13 +1,14 @@
-"""A file to read, gzipped or not."""
+"""What a reader is, and the file that it is given, gzipped or not."""
 
 import codecs
 import gzip
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 from starloom.trace.errors import TraceError
-from starloom.trace.model import Note
+from starloom.trace.model import Note, Trace
 
 HEAD_BYTES = 1 << 16
 
@@ -64,3 +65,13 @@ class Source:
         except FileNotFoundError:
             return None
         return status.st_size, status.st_mtime_ns
+
+
+class Reader(Protocol):
+    """A module or object that reads one format."""
+
+    def recognises(self, source: Source) -> bool:
+        """Whether `source.head` begins a file of this format."""
+
+    def read(self, source: Source) -> Trace:
+        """The file's tables, on its own clock. Raises `TraceError` if it can't be read."""

@@ -3,26 +3,18 @@
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from starloom.trace.merging import matched, non_causal
-from starloom.trace.model import Trace, numbers, text_codes
+from starloom.trace.merging import non_causal
+from starloom.trace.model import Trace, known, matched, numbers, texts
 from starloom.trace.traffic import communication_matrix
 
 MAX_LISTED = 1000
 
 
-def finished(tasks: pa.Table) -> pa.Table:
-    """The tasks that have a start and an end."""
-    if not tasks["start"].null_count and not tasks["end"].null_count:
-        return tasks
-    return tasks.filter(pc.and_(tasks["start"].is_valid(), tasks["end"].is_valid()))
-
-
 def makespan_ns(trace: Trace) -> int:
     """To the last end, from the first submission in our traces, and the first start in others."""
-    tasks = finished(trace.tasks.select(["submitted", "start", "end"]))
+    tasks = known(trace.tasks.select(["start", "end"]), "start", "end")
     if not len(tasks):
         return 0
     first = pc.min(tasks["start"]).as_py()
@@ -50,10 +42,8 @@ def summary(trace: Trace) -> dict[str, Any]:
 
 
 def _tasks(trace: Trace) -> dict[str, dict[str, Any]]:
-    tasks = finished(trace.tasks.select(["name", "start", "end"]))
-    codes, names = text_codes(tasks["name"])
-    if tasks["name"].null_count:
-        codes, names = np.where(codes < 0, len(names), codes), [*names, "(unnamed)"]
+    tasks = known(trace.tasks.select(["name", "start", "end"]), "start", "end")
+    codes, names = texts(tasks, "name", "(unnamed)")
     counts, totals = np.zeros((2, len(names)), np.int64)
     np.add.at(counts, codes, 1)
     np.add.at(totals, codes, numbers(tasks["end"]) - numbers(tasks["start"]))

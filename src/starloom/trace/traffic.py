@@ -4,8 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from starloom.trace.arrays import Array, groups, load_curve
-from starloom.trace.merging import matched
-from starloom.trace.model import Trace, conform, numbers, text_column
+from starloom.trace.model import Trace, conform, matched, numbers, text_column
 
 INCOMING = "bandwidth in"
 OUTGOING = "bandwidth out"
@@ -34,11 +33,11 @@ def rate_curves(
     """For each owner, the times at which its bytes per second change, and the new values."""
     sizes = np.maximum(sizes, 0).astype(np.float64)
     span = end - start
-    # A repaired message has no believable duration, so it goes at the best rate of the others.
-    believable = span > 1
-    best = (sizes[believable] / span[believable]).max(initial=0)
+    # A repaired message has no plausible duration, so it goes at the best rate of the others.
+    plausible = span > 1
+    best = (sizes[plausible] / span[plausible]).max(initial=0)
     assumed = np.clip(sizes / best, 1, 1e15).astype(np.int64) if best else _FALLBACK_NS
-    span = np.where(believable, span, assumed)
+    span = np.where(plausible, span, assumed)
     rates = sizes / span * 1e9
     curves = []
     for (who,), rows in groups(owner):

@@ -44,9 +44,9 @@ class TraceRecorder(Extension):
         trace = self._trace
         self._declare_entries()
         for number, code, instruction in records.sites:
-            trace.site(number, source_line(code, instruction))
+            trace.declare("site", id=number, where=source_line(code, instruction))
         for name, state, number in records.regions:
-            trace.name_region(number, _region_name(name, state))
+            trace.declare("region", id=number, name=_region_name(name, state))
         for table, data in records.tables.items():
             trace.write_records(table, data)
         for memory, time, nbytes in records.memory_uses:
@@ -59,9 +59,10 @@ class TraceRecorder(Extension):
             return
         for number in sorted(set(entries) - self._declared):
             key, footprint, flops = entries[number]
-            text = str(footprint)
-            trace.entry(number, key.task, key.implementation, text, footprint.size_bytes, flops)
-            trace.way(number, **self._costs.ways[number])
+            names = {"name": key.task, "implementation": key.implementation}
+            sizes = {"footprint": str(footprint), "bytes": footprint.size_bytes, "flops": flops}
+            trace.declare("entry", id=number, **names, **sizes)
+            trace.declare("way", id=number, **self._costs.ways[number])
             self._declared.add(number)
 
 

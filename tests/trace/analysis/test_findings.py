@@ -6,7 +6,7 @@ import random
 import pytest
 from planted_traces import Plan, ns, records
 
-from starloom.trace.analysis import explain
+from starloom.trace.explanation import explain
 from starloom.trace.recording import layout
 
 

@@ -9,8 +9,8 @@ from outside import shared_data
 from planted_traces import Plan, ns, records
 
 import starloom as sl
-from starloom.trace.analysis.groups import number_keys
 from starloom.trace.analysis.spans import Spans
+from starloom.trace.arrays import number_keys
 from starloom.trace.recording import layout
 
 

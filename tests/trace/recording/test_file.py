@@ -71,9 +71,10 @@ def write_everything(folder):
         writer.write_records("metrics", records("metrics", 1, task=2, metric=6, value=12.0))
         writer.workers([("cpu0", "cpu", 0), ("cuda0", "cuda", 1)])
         writer.memories([("host", None), ("cuda0", 4096)])
-        writer.entry(8, "fill")
-        writer.entry(9, 'a "b"\n\udc80é', "cuda", "8xf8", 64, 1e9)
-        writer.site(5, "main.py:3")
+        writer.declare("entry", id=8, name="fill")
+        sizes = {"footprint": "8xf8", "bytes": 64, "flops": 1e9}
+        writer.declare("entry", id=9, name='a "b"\n\udc80é', implementation="cuda", **sizes)
+        writer.declare("site", id=5, where="main.py:3")
         writer.metric(6, "page-faults")
         writer.transfer(0, 1, 64, 201, 209, task=2)
         writer.eviction(1, 64, 400, True)

@@ -4,25 +4,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from starloom.trace.analysis.run import texts
-from starloom.trace.analysis.study import Study
-from starloom.trace.analysis.wording import counted, short
+from starloom.trace.analysis.measurements import Analysis
+from starloom.trace.model import texts
+from starloom.trace.text import counted, short
 
 
-def caveats(study: Study) -> Iterator[str]:
-    run = study.run
+def caveats(analysis: Analysis) -> Iterator[str]:
+    run = analysis.run
     trace = run.trace
     yield from (note.message for note in trace.notes)
     if trace.metadata.simulated:
         yield "This run was simulated: its times are predictions."
-    if study.why_no_order:
-        yield study.why_no_order
+    if analysis.why_no_order:
+        yield analysis.why_no_order
     if run.streams:
         yield (
             "This trace shows GPU kernels, and each GPU counts as one worker. It holds no order "
             "between streams, so the critical path follows one stream and may be too short."
         )
-    if not (study.order or run.has("ready")):
+    if not (analysis.order or run.has("ready")):
         yield "The trace does not say when tasks became ready, so idle time is unexplained."
     elif not run.has("submitted"):
         yield "The trace holds no submission times, so a slow submitter can't be seen."
@@ -41,8 +41,8 @@ def caveats(study: Study) -> Iterator[str]:
     if stopped:
         yield f"The run did not do all its work: {', '.join(stopped)}."
 
-    off_cpu = np.maximum(study.work - run.reals("cpu_s") * 1e9, 0)[run.kind_is("cpu")]
-    share = float(np.nansum(off_cpu)) / max(float(study.work.sum()), 1)
+    off_cpu = np.maximum(analysis.work - run.reals("cpu_s") * 1e9, 0)[run.kind_is("cpu")]
+    share = float(np.nansum(off_cpu)) / max(float(analysis.work.sum()), 1)
     if share >= 0.25:
         yield (
             f"For {share:.0%} of what counts as computing, bodies were not on a CPU: "

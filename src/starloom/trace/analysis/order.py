@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starloom.trace.analysis.groups import number_keys
-from starloom.trace.analysis.run import Run, known, texts
-from starloom.trace.analysis.spans import Ints
-from starloom.trace.model import numbers
+from starloom.trace.analysis.run import Run
+from starloom.trace.arrays import Ints, number_keys
+from starloom.trace.model import known, numbers, texts
 from starloom.trace.recording._native import Graph
 
 _PASS_ON = np.iinfo(np.int64).min
@@ -58,7 +57,7 @@ def find_order(run: Run, work: Ints, without: str | None = None) -> Order | str:
         return np.minimum(graph.released(by_node(run.end, _PASS_ON), floor)[tasks], run.start)
 
     path = by_node(np.arange(len(run)), -1)[graph.longest_path(by_node(work, 0))]
-    # We send as soon as the program has asked, so a late send is the sender's lateness. In other
-    # tools it is mostly their communication thread's.
-    produced = released("sent" if run.trace.metadata.format == "starloom" else None)
+    # Starloom sends as soon as the program has asked, so a late send means a late sender. In
+    # other tools it mostly means a slow communication thread.
+    produced = released("sent" if run.is_native else None)
     return Order(path[path >= 0], produced, released("received") if len(messages) else produced)

@@ -10,11 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from starloom.trace.analysis.groups import number_keys, rows_by_group
-from starloom.trace.analysis.spans import NEVER, Flags, Ints, Reals, Spans
-from starloom.trace.arrays import find_rows
+from starloom.trace.analysis.spans import NEVER, Spans
+from starloom.trace.arrays import (
+    Flags,
+    Ints,
+    Reals,
+    find_rows,
+    number_keys,
+    rows_by_group,
+    rows_by_key,
+)
 from starloom.trace.errors import TraceError
-from starloom.trace.model import Trace, numbers, text_codes
+from starloom.trace.model import Trace, known, names_by, numbers, texts
 from starloom.trace.schemas import HOST
 from starloom.trace.summarising import makespan_ns
 
@@ -28,22 +35,6 @@ class Worker:
     kind: str
     memory: int
     lanes: tuple[tuple[int, str], ...]  # numbers and names in the trace; a GPU's streams are one
-
-
-def known(table: pa.Table, *columns: str) -> pa.Table:
-    """The rows that have all these columns."""
-    for column in columns:
-        if table[column].null_count:
-            table = table.filter(pc.is_valid(table[column]))
-    return table
-
-
-def texts(table: pa.Table, column: str, absent: str = "") -> tuple[NDArray[np.int32], list[str]]:
-    """A text column as indices into a list, with `absent` for a null."""
-    codes, names = text_codes(table[column]) if len(table) else (np.zeros(0, np.int32), [])
-    if (codes < 0).any():
-        return np.where(codes < 0, len(names), codes), [*names, absent]
-    return codes, names
 
 
 class Run:
@@ -63,7 +54,9 @@ class Run:
         self.submitted = np.minimum(self.times(tasks, "submitted"), self.start)
         self.rank, self.id = numbers(tasks["rank"]), numbers(tasks["id"])
         self.name, self.names = texts(tasks, "name", "(unnamed)")
+        self.is_native = trace.metadata.format == "starloom"  # so remedies may name our options
         self.streams = trace.metadata.format == "kineto"
+        self.memory_names = names_by(trace.memories, "memory")
         self.workers = self._find_workers()
         self.ranks = sorted({worker.rank for worker in self.workers})
         self.worker = self._worker_of_tasks()
@@ -122,10 +115,9 @@ class Run:
         states = known(states.filter(np.isin(codes, wanted)), "start", "end", "worker")
         ranks, threads = numbers(states["rank"]), numbers(states["worker"])
         starts, ends = self.spans(states)
-        keys = number_keys(ranks, threads)
         return SpansByThread(
             ((int(ranks[rows[0]]), int(threads[rows[0]])), Spans.of(starts[rows], ends[rows]))
-            for rows in rows_by_group(keys, int(keys.max(initial=-1)) + 1)
+            for rows in rows_by_key(ranks, threads)
         )
 
     @cached_property
@@ -178,10 +170,9 @@ class Run:
             units.setdefault((rank, row.get("memory") or 0 if self.streams else number), []).append(
                 {**row, "name": row.get("name") or f"worker {number}"}
             )
-        memories = self.memory_names
         workers = []
         for (rank, unit), lanes in units.items():
-            name = memories.get((rank, unit), "GPU") if self.streams else lanes[0]["name"]
+            name = self.memory_names.get((rank, unit), "GPU") if self.streams else lanes[0]["name"]
             workers.append(
                 Worker(
                     rank=rank,
@@ -192,11 +183,6 @@ class Run:
                 )
             )
         return workers
-
-    @cached_property
-    def memory_names(self) -> dict[tuple[int, int], str]:
-        rows = self.trace.memories.to_pylist()
-        return {(row["rank"], row["memory"]): row["name"] for row in rows if row["name"]}
 
     def memory_name(self, rank: int, memory: int) -> str:
         usual = "host" if memory == HOST else "?" if memory < 0 else f"memory {memory}"

@@ -1,14 +1,12 @@
 """Sets of time, and rates over time, as sorted arrays."""
 
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints: TypeAlias = NDArray[np.int64]
-Reals: TypeAlias = NDArray[np.float64]
-Flags: TypeAlias = NDArray[np.bool_]
+from starloom.trace.arrays import Flags, Ints, Reals
 
 _FOREVER = np.array([2**62])
 

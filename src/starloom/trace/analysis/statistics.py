@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from starloom.trace.analysis.groups import number_keys, quantiles
-from starloom.trace.analysis.run import Run, known, texts
-from starloom.trace.analysis.spans import Ints, Reals
-from starloom.trace.analysis.study import Study
+from starloom.trace.analysis.measurements import Analysis
+from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.tracks import Track, joules_shared_out
-from starloom.trace.model import numbers
+from starloom.trace.arrays import Ints, Reals, number_keys, quantiles
+from starloom.trace.model import known, numbers, texts
 
 
-def task_statistics(study: Study, tracks: list[Track]) -> list[dict[str, Any]]:
+def task_statistics(analysis: Analysis, tracks: list[Track]) -> list[dict[str, Any]]:
     """The costliest first. A figure that is not known is `None`."""
-    run = study.run
+    run = analysis.run
     group = number_keys(run.name, run.kind)
     count, seconds = int(group.max()) + 1, run.duration / 1e9
     example = np.zeros(count, np.int64)
@@ -39,8 +38,10 @@ def task_statistics(study: Study, tracks: list[Track]) -> list[dict[str, Any]]:
         "total_s": total,
         "mean_s": total / sizes,
         **dict(zip(("min_s", "median_s", "p95_s", "max_s"), levels, strict=True)),
-        "critical_path_s": np.bincount(group[study.path], study.work[study.path] / 1e9, count)
-        + (0.0 if study.order else np.nan),
+        "critical_path_s": np.bincount(
+            group[analysis.path], analysis.work[analysis.path] / 1e9, count
+        )
+        + (0.0 if analysis.order else np.nan),
         "predicted_mean_s": ratio(run.reals("predicted_s"), 1.0),
         "gflops": ratio(gflop, seconds),
         "mean_joules": ratio(joules, 1.0),

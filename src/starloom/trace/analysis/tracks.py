@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from starloom.trace.analysis.groups import number_keys, rows_by_group
-from starloom.trace.analysis.run import Run, known, texts
-from starloom.trace.analysis.spans import Ints, Rate, Reals
-from starloom.trace.model import numbers
+from starloom.trace.analysis.run import Run
+from starloom.trace.analysis.spans import Rate
+from starloom.trace.arrays import Ints, Reals, rows_by_key
+from starloom.trace.model import known, numbers, texts
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Track:
 def read_tracks(run: Run, table: pa.Table) -> list[Track]:
     samples = known(table, "time", "value")
     samples = samples.filter(np.isfinite(numbers(samples["value"]))).sort_by("time")
-    ranks, times, values = numbers(samples["rank"]), run.times(samples, "time"), samples["value"]
+    ranks, values = numbers(samples["rank"]), numbers(samples["value"])
     (name, names), (unit, units) = texts(samples, "name", "unnamed"), texts(samples, "unit")
-    keys, values = number_keys(ranks, name), numbers(values)
+    times = run.times(samples, "time")
     tracks = [
         Track(int(ranks[r[0]]), names[name[r[0]]], units[unit[r[0]]], times[r], values[r])
-        for r in rows_by_group(keys, int(keys.max(initial=-1)) + 1)
+        for r in rows_by_key(ranks, name)
     ]
     return sorted(tracks, key=lambda track: (track.name, track.rank))
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
+from starloom.text import encodable
 from starloom.trace.arrays import Array
 from starloom.trace.model import text_column
 
@@ -23,9 +24,7 @@ class Numbering(dict[Key, int]):
         return number
 
     def column(self, codes: Array) -> pa.Array:
-        # JSON can spell a lone surrogate, and Arrow can't hold one.
-        names = (str(key).encode(errors="backslashreplace").decode() for key in self)
-        return text_column(codes, names)
+        return text_column(codes, map(encodable, self))
 
 
 class Rows:

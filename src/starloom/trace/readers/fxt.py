@@ -76,9 +76,9 @@ def read(source: Source) -> Trace:
         run_id=str(barriers["key"][0]) if len(barriers["key"]) else None,
         ranks=(rank,),
         world_size=world_size,
-        start_ns=scan.sieve.first_time,
+        start_ns=scan.filter.first_time,
         max_drift=None,  # so that times equal those of StarPU's own tools
-        extra={"layout": layout.name, "events": scan.sieve.events},
+        extra={"layout": layout.name, "events": scan.filter.events},
     )
     tasks = _tasks(events, scan.texts(), source, notes)
     nodes = np.union1d(events[codes.MEMORY]["node"], workers["memory"])

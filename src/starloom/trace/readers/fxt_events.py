@@ -9,7 +9,7 @@ import numpy as np
 
 from starloom.trace.arrays import Array
 from starloom.trace.errors import TraceError
-from starloom.trace.readers._fxt import Field, Sieve
+from starloom.trace.readers._fxt import EventFilter, Field
 from starloom.trace.source import Source
 
 # A number stands for the parameter at that position. An event too short to have it gives -1.
@@ -51,7 +51,7 @@ class Scan:
         self._chunks = source.chunks()
         self._buffer = b""
         self.problem: str | None = None  # why the pass ended early
-        self.sieve = Sieve(
+        self.filter = EventFilter(
             [
                 (code, [(Field.NUMBER, at) if isinstance(at, int) else at for at in picks.values()])
                 for code, picks in wanted.items()
@@ -63,15 +63,15 @@ class Scan:
         rest = b""
         for chunk in self._event_bytes():
             rest += chunk
-            rest = rest[self.sieve.feed(rest) :]
-            if self.sieve.damaged:
+            rest = rest[self.filter.feed(rest) :]
+            if self.filter.damaged:
                 break
             fed += len(chunk)
             if fed >= _BATCH_BYTES:
                 fed = 0
                 yield self._take()
         if rest and not self.problem:
-            self.problem = f"is damaged after event {self.sieve.events}"
+            self.problem = f"is damaged after event {self.filter.events}"
         yield self._take()
 
     def columns(self) -> dict[int, Columns]:
@@ -86,14 +86,14 @@ class Scan:
         }
 
     def texts(self) -> list[str]:
-        return [text.decode(errors="replace") for text in self.sieve.texts()]
+        return [text.decode(errors="replace") for text in self.filter.texts()]
 
     def _take(self) -> dict[int, Columns]:
         return {
             code: dict(
                 zip(picks, np.frombuffer(rows, np.int64).reshape(-1, len(picks)).T, strict=True)
             )
-            for (code, picks), rows in zip(self._wanted.items(), self.sieve.take(), strict=True)
+            for (code, picks), rows in zip(self._wanted.items(), self.filter.take(), strict=True)
         }
 
     def _event_bytes(self) -> Iterator[bytes]:

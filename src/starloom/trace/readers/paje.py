@@ -9,7 +9,7 @@ import numpy as np
 
 from starloom.trace.arrays import NOWHERE, Array
 from starloom.trace.model import Metadata, Note, Trace, text_column
-from starloom.trace.paje_words import COPY_LINKS, SIMULATED, WORKER_STATES, state_name
+from starloom.trace.paje_names import COPY_LINKS, SIMULATED, WORKER_STATES, state_name
 from starloom.trace.readers.building import Numbering, Rows
 from starloom.trace.readers.paje_entities import Container, Entities, Link, State
 from starloom.trace.schemas import COMMUNICATOR, HOST, SUBMITTER

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from starloom.trace.paje_words import SIGNATURE, unspell
+from starloom.trace.paje_names import SIGNATURE, unescaped
 from starloom.trace.readers.building import Numbering, Rows, scaled
 from starloom.trace.readers.paje_lines import Lines
 from starloom.trace.source import Source
@@ -93,7 +93,7 @@ class Entities:
         self.truncated = lines.truncated or (self.from_starpu and (left or ends_mid_line))
 
     def text(self, written: str) -> str:
-        return unspell(written) if self._escaped else written
+        return unescaped(written) if self._escaped else written
 
     def value_names(self) -> list[str]:
         return [self.text(self._value_names.get(key, key[1])) for key in self.values]

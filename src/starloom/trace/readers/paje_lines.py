@@ -1,5 +1,6 @@
 """The lines of a Paje file, whoever wrote it."""
 
+import io
 import re
 from collections.abc import Iterator
 
@@ -67,16 +68,12 @@ class Lines:
         return defining
 
     def _lines(self) -> Iterator[str]:
-        rest = ""
+        rest, newlines = "", io.IncrementalNewlineDecoder(None, translate=True)
         for text in self._source.text():
-            text = rest + text
-            held = "\r" * text.endswith("\r")  # its line feed may come with the next piece
-            text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
-            *lines, rest = text.split("\n")
-            rest += held
+            *lines, rest = (rest + newlines.decode(text)).split("\n")
             yield from lines
             if len(rest) > MAX_LINE_CHARACTERS:
                 self.number += 1
                 self.refuse("the line is longer than 16 MiB")
-        self.last = not rest.endswith("\r")
+        self.last = not newlines.decode("", final=True)  # it holds back a final carriage return
         yield rest

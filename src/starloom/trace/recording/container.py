@@ -57,6 +57,17 @@ class Recording:
                 _native.unpack_into(payload, record.itemsize, target)
         return self._records[kind]
 
+    def accesses(self) -> tuple[NDArray[np.int64], NDArray[Any], NDArray[np.uint8]]:
+        """The task, value and mode of each access, in order of task."""
+        records = self.records("accesses")
+        packed = np.ascontiguousarray(records["task_and_mode"])
+        task, value = (packed >> 3).view(np.int64), np.ascontiguousarray(records["value"])
+        mode = (packed & 7).astype(np.uint8)
+        if (task[1:] < task[:-1]).any():
+            order = task.argsort(kind="stable")
+            return task[order], value[order], mode[order]
+        return task, value, mode
+
     def declared(self, what: str) -> dict[int, dict[str, Any]]:
         """Each "worker", "memory", "entry", "site", "metric", "mark" or "track", by its id."""
         return self._declared[what]

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from starloom.text import encodable
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Metadata, Note, Trace, text_column
 from starloom.trace.recording import _native, layout
@@ -44,7 +45,7 @@ def read(source: Source) -> Trace:
         start_ns=_first_time(file),
         unix_ns=None if simulated or not all(clocks) else clocks[0] - clocks[1],  # type: ignore[operator]
         simulated=simulated,
-        scheduler=_text(facts["scheduler"]) if facts.get("scheduler") else None,
+        scheduler=encodable(facts["scheduler"]) if facts.get("scheduler") else None,
         extra={
             **facts,
             "host": header.get("host"),
@@ -76,11 +77,6 @@ def _first_time(file: Recording) -> int:
         if times := [int(column.min()) for column in columns if len(column)]:
             return min(times)
     return 0
-
-
-def _text(value: object) -> str:
-    """Python's strings may hold lone surrogates, and Arrow's may not."""
-    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _nullable(values: NDArray[Any], absent: NDArray[np.bool_]) -> pa.Array:
@@ -117,14 +113,14 @@ class _Lookup:
         known = [row for row, value in enumerate(values) if value is not None]
         codes = np.full(len(values), -1, np.int32)
         codes[known] = range(len(known))
-        return text_column(codes[self._rows], [_text(values[row]) for row in known])
+        return text_column(codes[self._rows], [encodable(values[row]) for row in known])
 
     def numbers(self, values: list[Any], kind: pa.DataType) -> pa.Array:
         return pa.array(values, kind).take(self._rows)
 
 
 def _hashed(footprint: object) -> int:
-    return int.from_bytes(hashlib.blake2b(_text(footprint).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(encodable(footprint).encode(), digest_size=8).digest())
 
 
 def _by_field(records: NDArray[np.void], rows: NDArray[Any]) -> dict[str, NDArray[Any]]:
@@ -177,19 +173,8 @@ def _tasks(file: Recording) -> Columns:
     return columns
 
 
-def _split_accesses(file: Recording) -> tuple[NDArray[np.int64], NDArray[Any], NDArray[np.uint8]]:
-    records = file.records("accesses")
-    packed = np.ascontiguousarray(records["task_and_mode"])
-    task, value = (packed >> 3).view(np.int64), np.ascontiguousarray(records["value"])
-    mode = (packed & 7).astype(np.uint8)
-    if (task[1:] < task[:-1]).any():
-        order = task.argsort(kind="stable")
-        return task[order], value[order], mode[order]
-    return task, value, mode
-
-
 def _accesses(file: Recording) -> Columns:
-    task, value, mode = _split_accesses(file)
+    task, value, mode = file.accesses()
     data = mode < layout.AFTER
     return {
         "task": task[data],
@@ -199,7 +184,7 @@ def _accesses(file: Recording) -> Columns:
 
 
 def _dependencies(file: Recording) -> Columns:
-    task, value, mode = _split_accesses(file)
+    task, value, mode = file.accesses()
     data, after = mode < layout.AFTER, mode == layout.AFTER
     overlaps = file.records("overlaps")
     named = [file.records(kind)["task"] for kind in ("sends", "receives")]
@@ -258,7 +243,7 @@ def _data(file: Recording) -> Columns:
     return {
         "region": ids.astype(np.int64),
         "bytes": regions["bytes"][first],
-        "name": text_column(codes, [_text(declared[id]["name"]) for id in ids[named].tolist()]),
+        "name": text_column(codes, [encodable(declared[id]["name"]) for id in ids[named].tolist()]),
     }
 
 
@@ -266,8 +251,8 @@ def _workers(file: Recording) -> Columns:
     workers = sorted(file.declared("worker").items())
     return {
         "worker": [id for id, _ in workers],
-        "name": [_text(worker["name"]) for _, worker in workers],
-        "kind": [_text(worker["kind"]) for _, worker in workers],
+        "name": [encodable(worker["name"]) for _, worker in workers],
+        "kind": [encodable(worker["kind"]) for _, worker in workers],
         "memory": [worker["memory"] for _, worker in workers],
     }
 
@@ -276,7 +261,7 @@ def _memories(file: Recording) -> Columns:
     memories = sorted(file.declared("memory").items())
     return {
         "memory": [id for id, _ in memories],
-        "name": [_text(memory["name"]) for _, memory in memories],
+        "name": [encodable(memory["name"]) for _, memory in memories],
         "capacity": [memory.get("capacity") or None for _, memory in memories],
     }
 

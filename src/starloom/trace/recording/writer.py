@@ -22,8 +22,6 @@ from starloom.trace.errors import TraceWarning
 from starloom.trace.recording import _native, layout
 from starloom.trace.recording.layout import PROGRAM
 
-__all__ = ["PROGRAM", "TraceWarning", "Writer"]
-
 _BUFFER_BYTES = 32 << 20  # beyond this, the buffer goes to the file without waiting for a flush
 _WORTH_A_CHUNK = 4096  # bytes; smaller batches are copied together
 _REMEMBERED_NAMES = 4096
@@ -105,48 +103,19 @@ class Writer:
     def workers(self, workers: Iterable[tuple[str, str, int]]) -> None:
         """Each worker's name, kind and memory, in the order of their numbers."""
         for index, (name, kind, memory) in enumerate(workers):
-            self._declare("worker", id=index, name=name, kind=kind, memory=memory)
+            self.declare("worker", id=index, name=name, kind=kind, memory=memory)
 
     def memories(self, memories: Iterable[tuple[str, int | None]]) -> None:
         """Each memory's name and capacity in bytes. The host's comes first."""
         for index, (name, capacity) in enumerate(memories):
-            self._declare("memory", id=index, name=name, capacity=capacity)
-
-    def entry(
-        self,
-        id: int,
-        name: str,
-        implementation: str = "",
-        footprint: str = "",
-        bytes: int | None = None,
-        flops: float | None = None,
-    ) -> None:
-        self._declare(
-            "entry",
-            id=id,
-            name=name,
-            implementation=implementation,
-            footprint=footprint,
-            bytes=bytes,
-            flops=flops,
-        )
-
-    def way(self, entry: int, **fields: Any) -> None:
-        """What a replay needs to know of an entry."""
-        self._declare("way", id=entry, **fields)
-
-    def site(self, id: int, where: str) -> None:
-        self._declare("site", id=id, where=where)
-
-    def name_region(self, id: int, name: str) -> None:
-        self._declare("region", id=id, name=name)
+            self.declare("memory", id=index, name=name, capacity=capacity)
 
     def metric(self, id: int, name: str, unit: str = "") -> None:
-        self._declare("metric", id=id, name=name, unit=unit)
+        self.declare("metric", id=id, name=name, unit=unit)
 
     def note(self, key: str, value: Any) -> None:
         """Add to the metadata. A later value replaces an earlier one."""
-        self._declare("note", key=key, value=value)
+        self.declare("note", key=key, value=value)
 
     def transfer(
         self, source: int, target: int, bytes: int, start: int, end: int, task: int | None = None
@@ -224,7 +193,8 @@ class Writer:
         if self._buffered > _BUFFER_BYTES:
             self.flush()
 
-    def _declare(self, what: str, **fields: Any) -> None:
+    def declare(self, what: str, **fields: Any) -> None:
+        """Adds one of the declarations that docs/trace-format.md lists."""
         if self.active:
             text = _to_json({"is": what, **fields})
             with self._lock:
@@ -242,7 +212,7 @@ class Writer:
                     self._names.clear()
                 number = self._next_name
                 self._next_name += 1
-                self._declare(what, id=number, **fields)
+                self.declare(what, id=number, **fields)
                 self._names[key] = number  # last, so that Ctrl-C leaves no name undeclared
             return number
 

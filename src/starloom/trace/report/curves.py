@@ -4,21 +4,22 @@ from typing import Any
 
 import numpy as np
 
+from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.spans import Rate
-from starloom.trace.analysis.study import Study
 from starloom.trace.analysis.tracks import read_tracks
-from starloom.trace.analysis.wording import short
 from starloom.trace.report.lanes import links
+from starloom.trace.text import short
 from starloom.trace.traffic import bandwidth, rate_curves
 
 _MOST_STEPS = 4000  # beyond this, a curve is averaged over as many equal stretches
 _MOST_SERIES = 16
 _MOST_CHARTS = 24
 _MOST_POINTS = 4000
+_FIRST = ("Ready tasks", "Memory", "Transfer bandwidth", "Bandwidth out", "Bandwidth in", "Power")
 
 
-def charts(study: Study) -> list[dict[str, Any]]:
-    run = study.run
+def charts(analysis: Analysis) -> list[dict[str, Any]]:
+    run = analysis.run
     several = len(run.ranks) > 1
     found: dict[tuple[str, str], dict[str, Rate]] = {}
 
@@ -29,27 +30,24 @@ def charts(study: Study) -> list[dict[str, Any]]:
     def on(rank: int, name: str) -> str:
         return f"r{rank} {name}".strip() if several else name
 
-    if study.order or run.has("ready"):
-        add("Ready tasks", "", "", Rate.summing(study.split.runnable, run.start, np.ones(len(run))))
+    if analysis.order or run.has("ready"):
+        add(
+            "Ready tasks",
+            "",
+            "",
+            Rate.summing(analysis.breakdown.runnable, run.start, np.ones(len(run))),
+        )
     for track in read_tracks(run, run.trace.tracks):
         shared = {"B": "Memory", "W": "Power"}.get(track.unit)
         name = on(track.rank, track.name if shared else "")
         add(shared or track.name, track.unit, name, track.until(run.makespan))
-    for rank, name, starts, ends, sizes in links(study):
+    for rank, name, starts, ends, sizes in links(analysis):
         for _, times, rates in rate_curves(np.zeros(len(sizes), np.int8), starts, ends, sizes):
             add("Transfer bandwidth", "B/s", on(rank, name), Rate(times, rates[:-1]))
     for track in read_tracks(run, bandwidth(run.trace)):
         add(track.name.capitalize(), track.unit, f"r{track.rank}", track.until(run.makespan))
 
-    first = (
-        "Ready tasks",
-        "Memory",
-        "Transfer bandwidth",
-        "Bandwidth out",
-        "Bandwidth in",
-        "Power",
-    )
-    ordered = sorted(found, key=lambda key: first.index(key[0]) if key[0] in first else len(first))
+    ordered = sorted(found, key=lambda key: (*_FIRST, key[0]).index(key[0]))
     return [
         {
             "title": short(title)
@@ -74,9 +72,9 @@ def _steps(rate: Rate, makespan: int) -> dict[str, list[float]]:
     return {"edges": edges.tolist(), "values": [float(f"{value:.4g}") for value in values]}
 
 
-def predictions(study: Study) -> dict[str, Any]:
+def predictions(analysis: Analysis) -> dict[str, Any]:
     """An even sample of the tasks that have a prediction, with each name at least once."""
-    run = study.run
+    run = analysis.run
     predicted = run.reals("predicted_s") * 1e9
     rows = np.flatnonzero((predicted > 0) & (run.duration > 0))
     count = len(rows)

@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.trace.analysis.groups import number_keys, rows_by_group
-from starloom.trace.analysis.run import known, texts
-from starloom.trace.analysis.spans import Ints
-from starloom.trace.analysis.study import Study
-from starloom.trace.analysis.wording import short
-from starloom.trace.model import numbers
+from starloom.trace.analysis.measurements import Analysis
+from starloom.trace.arrays import Ints, rows_by_key
+from starloom.trace.model import known, matched, numbers, texts
 from starloom.trace.recording import reader
 from starloom.trace.schemas import SUBMITTER
+from starloom.trace.text import short
 
 _DEEPEST_MARK = 3
 _MARK_LANES_PER_RANK = 6
@@ -20,19 +18,19 @@ _LONGEST_LABEL = 300
 
 
 class Lanes:
-    def __init__(self, study: Study) -> None:
-        self._study, self._run = study, study.run
-        self.labels = [short(name, _LONGEST_LABEL) for name in study.run.names]
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis, self._run = analysis, analysis.run
+        self.labels = [short(name, _LONGEST_LABEL) for name in analysis.run.names]
         self._bars: list[tuple[Ints, Ints, Ints, Ints]] = []
         self._count = 0
         self._rows: list[dict[str, Any]] = []
         run = self._run
-        if len(study.path):
-            self._row(-1, "critical path", self._tasks(study.path, "path"))
+        if len(analysis.path):
+            self._row(-1, "critical path", self._tasks(analysis.path, "path"))
         self._add_marks()
         self._add_workers()
         self._add_transfers()
-        self.messages = known(run.trace.messages, "sent", "received").sort_by("sent")
+        self.messages = matched(run.trace.messages).sort_by("sent")
         if len(self.messages):
             for rank in run.ranks:
                 self._row(rank, "messages", [], network=True)
@@ -42,7 +40,7 @@ class Lanes:
         run, messages = self._run, self.messages
         starts, ends, labels, details = map(np.concatenate, zip(*self._bars, strict=True))
         on_path = np.zeros(len(run), np.uint8)
-        on_path[self._study.path] = 1
+        on_path[self._analysis.path] = 1
         return {
             "step": _steps(starts),
             "length": (ends - starts).astype(np.float64),
@@ -50,7 +48,7 @@ class Lanes:
             "detailStep": _steps(details),  # a task's row, or a transfer's bytes
             "idStep": _steps(run.id),
             "source": run.sources[0].astype(np.uint32),
-            "queued": (run.start - self._study.split.runnable).astype(np.float32),
+            "queued": (run.start - self._analysis.breakdown.runnable).astype(np.float32),
             "predicted": (run.reals("predicted_s") * 1e9).astype(np.float32),
             "onPath": on_path,
             "sent": run.times(messages, "sent").astype(np.float64),
@@ -114,10 +112,9 @@ class Lanes:
         labels = codes + len(self.labels)
         self.labels += [short(name, _LONGEST_LABEL) for name in names]
         ranks, (starts, ends) = numbers(marks["rank"]), run.spans(marks)
-        threads = number_keys(ranks, numbers(marks["worker"], -9), texts(marks, "thread")[0])
+        threads = rows_by_key(ranks, numbers(marks["worker"], -9), texts(marks, "thread")[0])
         room = dict.fromkeys(run.ranks, _MARK_LANES_PER_RANK)
-        groups = rows_by_group(threads, int(threads.max(initial=-1)) + 1)
-        for rows in sorted(groups, key=lambda rows: -(ends[rows] - starts[rows]).sum()):
+        for rows in sorted(threads, key=lambda rows: -(ends[rows] - starts[rows]).sum()):
             rank = int(ranks[rows[0]])
             rows = rows[np.lexsort((-ends[rows], starts[rows]))]
             ended = np.sort(ends[rows]).searchsorted(starts[rows], "right")
@@ -129,19 +126,19 @@ class Lanes:
                 room[rank] -= 1
 
     def _add_transfers(self) -> None:
-        for rank, name, starts, ends, sizes in links(self._study):
+        for rank, name, starts, ends, sizes in links(self._analysis):
             layer = self._layer("transfer", starts, ends, self._label(name), sizes)
             self._row(rank, name, layer, thin=True)
 
 
-def links(study: Study) -> list[tuple[int, str, Ints, Ints, Ints]]:
+def links(analysis: Analysis) -> list[tuple[int, str, Ints, Ints, Ints]]:
     """For each direction between two memories: its rank and name, and its copies."""
-    run = study.run
+    run = analysis.run
     copies = known(run.trace.transfers, "start", "end")
     columns = [numbers(copies[name], -1) for name in ("rank", "from_memory", "to_memory")]
-    keys, sizes, (starts, ends) = number_keys(*columns), numbers(copies["bytes"]), run.spans(copies)
+    sizes, (starts, ends) = numbers(copies["bytes"]), run.spans(copies)
     found = []
-    for rows in rows_by_group(keys, int(keys.max(initial=-1)) + 1):
+    for rows in rows_by_key(*columns):
         rank, source, target = (int(column[rows[0]]) for column in columns)
         name = " → ".join(run.memory_name(rank, memory) for memory in (source, target))
         found.append((rank, name, starts[rows], ends[rows], sizes[rows]))

@@ -1,10 +1,9 @@
 """Fills the page's template."""
 
-import html
 from functools import cache
 from importlib import resources
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 import numpy as np
@@ -12,44 +11,30 @@ from markupsafe import Markup
 
 from starloom.text import printable
 from starloom.trace import text
-from starloom.trace.analysis import wording
-from starloom.trace.analysis.split import PARTS
-from starloom.trace.analysis.study import Study
-from starloom.trace.analysis.text import headline_figures, task_columns
+from starloom.trace.analysis.breakdown import PARTS
+from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.report import curves
+from starloom.trace.report.figures import Figures, headline_figures, task_columns
 from starloom.trace.report.lanes import Lanes
 from starloom.trace.report.packing import pack
 
-if TYPE_CHECKING:
-    from starloom.trace.analysis import Explanation
-
 _SCRIPTS = ("common.js", "bars.js", "gantt.js", "charts.js", "main.js")
-_COLOURS = (
-    "6f9fd3",
-    "f28e2b",
-    "6db562",
-    "c290b5",
-    "76b7b2",
-    "edc948",
-    "ff9da7",
-    "b8937d",
-    "c5dff0",
-)
+_COLOURS = "#6f9fd3 #f28e2b #6db562 #c290b5 #76b7b2 #edc948 #ff9da7 #b8937d #c5dff0"
 _OTHER = "#a9afb6"
 _MOST_BARS = 32
 _MOST_TASK_ROWS = 500
 _MOST_RANKS_IN_MATRIX = 64
 
 
-def render(result: "Explanation", study: Study) -> str:
-    run, lanes = study.run, Lanes(study)
+def render(result: Figures, analysis: Analysis) -> str:
+    run, lanes = analysis.run, Lanes(analysis)
     by_time = np.argsort(-np.bincount(run.name, run.duration, len(run.names)), kind="stable")
-    colours = {int(code): f"#{colour}" for code, colour in zip(by_time, _COLOURS, strict=False)}
+    colours = dict(zip(by_time.tolist(), _COLOURS.split(), strict=False))
     colour_of = {run.names[code]: colour for code, colour in colours.items()}
-    points = curves.predictions(study)
+    points = curves.predictions(analysis)
     return _template().render(
         result=result,
-        subject=_subject(study),
+        subject=_subject(analysis),
         figures=headline_figures(result),
         parts=PARTS,
         bars=_time_bars(result),
@@ -69,19 +54,11 @@ def render(result: "Explanation", study: Study) -> str:
             "labels": lanes.labels,
             "colours": colours,
             "other": _OTHER,
-            "sources": [wording.short(source, 300) for source in run.sources[1]],
-            "charts": curves.charts(study),
+            "sources": [text.short(source, 300) for source in run.sources[1]],
+            "charts": curves.charts(analysis),
             "points": points,
             "packed": pack(lanes.columns()),
         },
-    )
-
-
-def framed(page: str) -> str:
-    """For a notebook, where the frame keeps the page's styles and scripts to itself."""
-    return (
-        f'<iframe title="Starloom report" sandbox="allow-scripts" srcdoc="{html.escape(page)}" '
-        'style="width:100%;height:900px;border:0"></iframe>'
     )
 
 
@@ -91,7 +68,7 @@ def _template() -> jinja2.Template:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters.update(
-        seconds=wording.seconds, size=text.size, short=wording.short, text=printable
+        seconds=text.seconds, size=text.size, short=text.short, text=printable
     )
     return environment.from_string(_asset("page.html"))
 
@@ -100,8 +77,8 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _subject(study: Study) -> str:
-    facts = study.run.trace.metadata
+def _subject(analysis: Analysis) -> str:
+    facts = analysis.run.trace.metadata
     program = PurePath(str(facts.extra.get("program") or "")).name
     words = [
         "" if program.startswith(("-", "__main__")) else program,
@@ -109,10 +86,10 @@ def _subject(study: Study) -> str:
         "simulated" if facts.simulated else "",
         f"{facts.format} trace" if facts.format != "starloom" else "",
     ]
-    return " · ".join(wording.short(word) for word in words if word)
+    return " · ".join(text.short(word) for word in words if word)
 
 
-def _time_bars(result: "Explanation") -> list[tuple[str, dict[str, float]]]:
+def _time_bars(result: Figures) -> list[tuple[str, dict[str, float]]]:
     """A bar for each worker, or if they are many, for each kind on each rank, or each kind."""
     for label in ("{name}", "rank {rank} {device}", "{device}"):
         bars: dict[str, dict[str, float]] = {}
@@ -125,7 +102,7 @@ def _time_bars(result: "Explanation") -> list[tuple[str, dict[str, float]]]:
     return list(bars.items()) if len(bars) > 1 else []
 
 
-def _matrix(result: "Explanation") -> dict[str, Any] | None:
+def _matrix(result: Figures) -> dict[str, Any] | None:
     cells = {(pair["from_rank"], pair["to_rank"]): pair for pair in result.messages}
     ranks = sorted({rank for pair in cells for rank in pair})
     if not cells:

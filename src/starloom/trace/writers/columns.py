@@ -1,6 +1,7 @@
 """Builds the bytes of a file a column at a time, so that no Python runs for each event."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from starloom.trace.arrays import Array
 from starloom.trace.model import text_codes
 
 Part: TypeAlias = "str | bytes | Array | pa.Array | pa.ChunkedArray"
+Content: TypeAlias = "Iterable[bytes | pa.Buffer]"
 BYTES = pa.large_binary()
 BATCH_ROWS = 1 << 16
 
@@ -33,11 +35,11 @@ def optional(part: Part, default: str = "") -> pa.Array:
     return as_bytes(part).fill_null(as_bytes(default))
 
 
-def spelled(column: pa.ChunkedArray, spell: Callable[[str], str | bytes]) -> pa.Array:
-    """A text column with `spell` applied, once for each distinct text."""
+def map_text(column: pa.ChunkedArray, encode: Callable[[str], str | bytes]) -> pa.Array:
+    """A text column with `encode` applied, once for each distinct text."""
     codes, names = text_codes(column)
     used, rows = np.unique(codes, return_inverse=True)
-    return pa.array([None if at < 0 else spell(names[at]) for at in used], BYTES).take(rows)
+    return pa.array([None if at < 0 else encode(names[at]) for at in used], BYTES).take(rows)
 
 
 def _offsets(rows: pa.Array) -> Array:
@@ -85,3 +87,8 @@ def hexadecimal(values: Array, digits: int) -> pa.Array:
 def batches(table: pa.Table) -> Iterator[tuple[slice, pa.Table]]:
     for first in range(0, len(table), BATCH_ROWS):
         yield slice(first, first + BATCH_ROWS), table.slice(first, BATCH_ROWS)
+
+
+def names_folder(path: Path) -> bool:
+    """For formats of several files: whether `path` is the folder for them, or the main one."""
+    return path.is_dir() or (not path.suffix and not path.exists())

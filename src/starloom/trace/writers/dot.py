@@ -14,8 +14,15 @@ from starloom.text import printable
 from starloom.trace.arrays import groups
 from starloom.trace.graph import task_graph
 from starloom.trace.model import Trace, numbers
-from starloom.trace.writers import Content
-from starloom.trace.writers.columns import as_bytes, batches, flat, join, optional, spelled
+from starloom.trace.writers.columns import (
+    Content,
+    as_bytes,
+    batches,
+    flat,
+    join,
+    map_text,
+    optional,
+)
 
 FIRST_LINE = b"digraph starloom {\n"
 MAX_LABEL = 200
@@ -59,7 +66,7 @@ def content(trace: Trace) -> Iterator[Any]:
     for (rank,), rows in groups(numbers(tasks["rank"])):
         yield f'\tsubgraph cluster_{rank} {{\n\tlabel="rank {rank}"\n'.encode() * several
         for at, some in batches(names.take(rows)):
-            style = optional(spelled(some["name"], _style))
+            style = optional(map_text(some["name"], _style))
             yield flat(join("\t", nodes.take(rows[at]), style, "\n"))
         yield b"\t}\n" * several
     yield flat(join("\t", nodes[len(tasks) :], " [shape=point]\n"))

@@ -8,14 +8,13 @@ import pyarrow.compute as pc
 
 from starloom.trace.arrays import Array, groups, lanes
 from starloom.trace.errors import TraceError
-from starloom.trace.merging import matched
-from starloom.trace.model import Trace, numbers, text_codes
-from starloom.trace.paje_words import COPY_LINKS
+from starloom.trace.model import Trace, known, matched, numbers, text_codes
+from starloom.trace.paje_names import COPY_LINKS
 from starloom.trace.schemas import COMMUNICATOR, SUBMITTER
 from starloom.trace.traffic import INCOMING, bandwidth, rate_curves
-from starloom.trace.writers import Content, dot, names_folder, rec
+from starloom.trace.writers import dot, rec
 from starloom.trace.writers import paje_header as ids
-from starloom.trace.writers.columns import join, optional, spelled
+from starloom.trace.writers.columns import Content, join, map_text, names_folder, optional
 from starloom.trace.writers.paje_file import PajeFile, each_container, quoted, tabs
 from starloom.trace.writers.paje_workers import add_workers
 from starloom.trace.writers.timeline import READY, bounds, series, spans, task_counts
@@ -63,7 +62,7 @@ def _push_and_pop(file: PajeFile, container: str, kind: str, table: pa.Table, na
     table = table.sort_by([("start", "ascending"), ("end", "ascending")])
 
     def render(rows: Array) -> pa.Array:
-        value = tabs(optional(spelled(table[name].take(rows // 2), quoted), "unknown"))
+        value = tabs(optional(map_text(table[name].take(rows // 2), quoted), "unknown"))
         return join(f"\t{container}\t{kind}", optional(pc.if_else(rows % 2 == 0, value, None)))
 
     times = np.stack(bounds(table), axis=1).ravel()
@@ -94,14 +93,11 @@ def _add_marks(file: PajeFile, trace: Trace) -> None:
 
 
 def _add_copies(file: PajeFile, trace: Trace) -> None:
-    copies = spans(trace.transfers)
-    copies = copies.filter(
-        pc.and_(copies["from_memory"].is_valid(), copies["to_memory"].is_valid())
-    )
+    copies = spans(known(trace.transfers, "from_memory", "to_memory"))
     rank, sizes = numbers(copies["rank"]), numbers(copies["bytes"])
     source, target = numbers(copies["from_memory"]), numbers(copies["to_memory"])
     start, end = bounds(copies)
-    kind = optional(spelled(copies["kind"], lambda kind: _LINK_TYPES.get(kind, "F")), "F")
+    kind = optional(map_text(copies["kind"], lambda kind: _LINK_TYPES.get(kind, "F")), "F")
     link = tabs(kind, each_container(file.program, rank), optional(copies["bytes"], "-"))
     key = join("com_", np.arange(len(copies)) + 1)
     leaves = tabs(each_container(file.manager, rank, source), key, '0\t"-"\t0\t0')

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from starloom.trace.arrays import Array, groups
 from starloom.trace.model import Trace
-from starloom.trace.paje_words import SIMULATED, spell
+from starloom.trace.paje_names import SIMULATED, escaped
 from starloom.trace.writers.columns import BATCH_ROWS, Part, flat, join, milliseconds
 from starloom.trace.writers.paje_header import DESTROY, SET_VARIABLE, header
 from starloom.trace.writers.timeline import extent
@@ -20,7 +20,7 @@ Render = Callable[[Array], pa.Array]
 
 
 def quoted(text: str) -> str:
-    return f'"{spell(text)}"'
+    return f'"{escaped(text)}"'
 
 
 def tabs(*fields: Part) -> pa.Array:

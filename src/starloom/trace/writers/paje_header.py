@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from starloom.trace.paje_words import SIGNATURE, WORKER_STATES
+from starloom.trace.paje_names import SIGNATURE, WORKER_STATES
 
 DESTROY, EVENT, SET_STATE, PUSH_STATE, POP_STATE, SET_VARIABLE = range(8, 14)
 END_LINK, SET_TASK, START_MESSAGE, START_COPY = 19, 20, 23, 24

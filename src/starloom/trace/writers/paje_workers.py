@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from starloom.trace.arrays import Array, groups, lanes
 from starloom.trace.model import Trace, numbers, text_codes
-from starloom.trace.paje_words import WORKER_STATES, state_name
+from starloom.trace.paje_names import WORKER_STATES, state_name
 from starloom.trace.schemas import HOST, SUBMITTER
 from starloom.trace.writers import rec
-from starloom.trace.writers.columns import join, optional, spelled
+from starloom.trace.writers.columns import join, map_text, optional
 from starloom.trace.writers.dot import job_ids
 from starloom.trace.writers.paje_file import PajeFile, quoted, tabs
 from starloom.trace.writers.paje_header import SET_STATE, SET_TASK
@@ -117,5 +117,5 @@ def _task_lines(trace: Trace, container: str, tasks: pa.Table, detailed: Array) 
         numbers(tasks["flops"]) / 1e9,
         '0\t0\t-1\t-1\t"-1"',
     )
-    name = optional(spelled(tasks["name"], _task_name), "unknown")
+    name = optional(map_text(tasks["name"], _task_name), "unknown")
     return join(tabs(container, "WS", name), optional(pc.if_else(detailed, details, None)))

@@ -7,12 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from starloom.trace.model import Trace
 from starloom.trace.schemas import SCHEMAS
 from starloom.trace.traffic import bandwidth, communication_matrix
-from starloom.trace.writers import Content, names_folder
+from starloom.trace.writers.columns import Content, names_folder
 
 VERSION = 1
 _FACTS = ("format", "run_id", "ranks", "world_size", "unix_ns", "simulated", "scheduler")
@@ -30,6 +29,8 @@ def files(trace: Trace, path: Path) -> dict[Path, Content]:
 
 
 def _content(trace: Trace, make: Callable[[], pa.Table]) -> Iterator[pa.Buffer]:
+    import pyarrow.parquet as pq  # slow to import, and the other formats need not wait for it
+
     about = {
         "version": VERSION,
         **{fact: getattr(trace.metadata, fact) for fact in (*_FACTS, "repair_ns")},

@@ -13,13 +13,20 @@ import pyarrow.compute as pc
 
 from starloom.trace.arrays import Array, find_rows, groups, lanes, pick_or_null
 from starloom.trace.graph import task_graph
-from starloom.trace.model import Trace, numbers, text_codes
+from starloom.trace.model import Trace, known, names_by, numbers, text_codes
 from starloom.trace.schemas import COMMUNICATOR, SUBMITTER
 from starloom.trace.traffic import bandwidth
-from starloom.trace.writers import Content
-from starloom.trace.writers.columns import BATCH_ROWS, flat, gather, join, optional, spelled
+from starloom.trace.writers.columns import (
+    BATCH_ROWS,
+    Content,
+    flat,
+    gather,
+    join,
+    map_text,
+    optional,
+)
 from starloom.trace.writers.protobuf import fixed, present, sized, whole
-from starloom.trace.writers.timeline import bounds, extent, names_by, series, spans, task_counts
+from starloom.trace.writers.timeline import bounds, extent, series, spans, task_counts
 
 _PACKET = 1
 _TIMESTAMP, _SEQUENCE, _EVENT, _SEQUENCE_FLAGS, _DESCRIPTOR = 8, 10, 11, 13, 60
@@ -45,13 +52,12 @@ def files(trace: Trace, path: Path) -> dict[Path, Content]:
 
 
 def _annotations(rows: pa.Table, *names: str) -> list[Any]:
-    known = [name for name in names if rows[name].null_count < len(rows)]
-    return [_annotation(name, rows[name]) for name in known]
+    return [_annotation(name, rows[name]) for name in names if rows[name].null_count < len(rows)]
 
 
 def _annotation(name: str, values: Any) -> Any:
     if pa.types.is_dictionary(values.type):
-        value = spelled(values, lambda text: sized(_STRING, text))
+        value = map_text(values, lambda text: sized(_STRING, text))
     elif pa.types.is_floating(values.type):
         value = fixed(_DOUBLE, values, "<f8")
     else:
@@ -60,7 +66,7 @@ def _annotation(name: str, values: Any) -> Any:
 
 
 def _named(column: pa.ChunkedArray, field: int = _NAME) -> Any:
-    return spelled(column, lambda text: sized(field, text))
+    return map_text(column, lambda text: sized(field, text))
 
 
 class _Timeline:
@@ -68,11 +74,10 @@ class _Timeline:
         self._trace = trace
         self._tracks: dict[tuple[int, str | None, Any], int] = {}
         self._descriptors: list[bytes] = []
-        self._zero = 0
+        self._zero = extent(trace)[0]
 
     def packets(self) -> Iterator[Any]:
         trace = self._trace
-        self._zero = extent(trace)[0]
         yield sized(_PACKET, whole(_SEQUENCE, 1), whole(_SEQUENCE_FLAGS, _STATE_CLEARED))
         for rank in trace.metadata.ranks:
             self._track(rank, None)
@@ -109,8 +114,6 @@ class _Timeline:
 
     def _events(self, kind: int, times: Array, tracks: Any, *fields: Any) -> pa.Array:
         event = sized(_EVENT, whole(_TYPE, kind), whole(_TRACK, tracks), *present(*fields))
-        if isinstance(event, bytes):
-            event = pa.array([event] * len(times), pa.large_binary())
         return sized(_PACKET, whole(_TIMESTAMP, times - self._zero), whole(_SEQUENCE, 1), event)
 
     def _slices(
@@ -254,7 +257,7 @@ class _Timeline:
                 fixed(field, some["flow"], "<u8"),
             ]
 
-        sends = messages.filter(messages["sent"].is_valid())
+        sends = known(messages, "sent")
         start = numbers(sends["sent"])
         end = np.maximum(start, numbers(pc.coalesce(sends["received"], sends["sent"])))
         yield from self._slices(
@@ -264,7 +267,7 @@ class _Timeline:
             lambda _: "sends",
             describe("send to rank ", "to_rank", _FLOW),
         )
-        receives = messages.filter(messages["received"].is_valid())
+        receives = known(messages, "received")
         yield from self._slices(
             receives,
             (numbers(receives["received"]), None),

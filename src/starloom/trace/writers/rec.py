@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from starloom.trace.arrays import NOWHERE, Array, find_rows, pick, pick_or_null
 from starloom.trace.graph import task_graph
-from starloom.trace.merging import matched
-from starloom.trace.model import Trace, numbers
-from starloom.trace.paje_words import spell
+from starloom.trace.model import Trace, matched, numbers
+from starloom.trace.paje_names import escaped
 from starloom.trace.writers.columns import (
     as_bytes,
     batches,
@@ -19,9 +18,9 @@ from starloom.trace.writers.columns import (
     gather,
     hexadecimal,
     join,
+    map_text,
     milliseconds,
     optional,
-    spelled,
 )
 from starloom.trace.writers.dot import count_nodes, job_ids, node_names
 
@@ -33,9 +32,9 @@ def _records(**fields: Any) -> pa.Buffer:
     return flat(join(*lines, "\n"))
 
 
-def _spelled(column: pa.ChunkedArray) -> pa.Array:
+def _escaped(column: pa.ChunkedArray) -> pa.Array:
     # A line that ends in a backslash would continue on the next.
-    return spelled(column, lambda text: spell(text).replace("\\\\", r"\x5c"))
+    return map_text(column, lambda text: escaped(text).replace("\\\\", r"\x5c"))
 
 
 def _times(column: pa.ChunkedArray, zero: int) -> pa.Array:
@@ -76,7 +75,7 @@ def tasks_rec(trace: Trace, zero: int) -> Iterator[Any]:
     sizes = pick(
         numbers(data["bytes"]), find_rows(keys(data, "region"), keys(accesses, "region")), 0
     )
-    modes = optional(spelled(accesses["mode"], lambda mode: _MODES.get(mode, "RW")), "RW")
+    modes = optional(map_text(accesses["mode"], lambda mode: _MODES.get(mode, "RW")), "RW")
     lists = {
         "DependsOn": _lists(earlier, numbers(graph["after"]), len(tasks)),
         "Handles": _lists(_handles(*keys(accesses, "region")), owner, len(tasks)),
@@ -88,8 +87,8 @@ def tasks_rec(trace: Trace, zero: int) -> Iterator[Any]:
     order = submit_order(tasks)
     for at, some in batches(tasks):
         yield _records(
-            Name=_spelled(some["name"]),
-            Model=_spelled(some["name"]),
+            Name=_escaped(some["name"]),
+            Model=_escaped(some["name"]),
             JobId=job_ids(trace, some["rank"], some["id"]),
             SubmitOrder=order[at],
             Priority=numbers(some["priority"]),
@@ -112,7 +111,7 @@ def data_rec(trace: Trace) -> Iterator[Any]:
             Handle=_handles(numbers(some["rank"]), numbers(some["region"])),
             HomeNode=numbers(some["home"], NOWHERE),
             MPIRank=some["rank"],
-            Name=_spelled(some["name"]),
+            Name=_escaped(some["name"]),
             Size=some["bytes"],
             Description=join("V", some["bytes"], "x1"),  # a vector of bytes: no shape is recorded
         )

@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from starloom.trace.arrays import Array, groups, load_curve
-from starloom.trace.model import Trace, numbers, text_codes
+from starloom.trace.model import Trace, known, numbers, text_codes
 from starloom.trace.schemas import SCHEMAS, time_columns
-from starloom.trace.summarising import finished
 
 SUBMITTED = "submitted tasks"
 READY = "ready tasks"
@@ -26,10 +25,9 @@ def extent(trace: Trace) -> tuple[int, int]:
 
 def task_counts(trace: Trace) -> Iterator[tuple[int, str, Array, Array]]:
     """For each rank, how many tasks are submitted and unfinished, and how many ready to start."""
-    tasks = finished(trace.tasks)
+    tasks = known(trace.tasks, "start", "end")
     for name, since, until in ((SUBMITTED, "submitted", "end"), (READY, "ready", "start")):
-        known = tasks.select(["rank", since, until]).drop_null()
-        rank, start, end = map(numbers, known.columns)
+        rank, start, end = map(numbers, tasks.select(["rank", since, until]).drop_null().columns)
         for (who,), rows in groups(rank):
             spans = start[rows], np.maximum(start[rows], end[rows])
             yield who, name, *load_curve(*spans, np.ones(len(rows), np.int64))
@@ -47,14 +45,9 @@ def series(tracks: pa.Table) -> Iterator[tuple[int, str, str, Array, Array]]:
 
 def spans(table: pa.Table) -> pa.Table:
     """The rows with a start and an end, in one piece: `take` would join the pieces every time."""
-    return finished(table).combine_chunks()
+    return known(table, "start", "end").combine_chunks()
 
 
 def bounds(table: pa.Table) -> tuple[Array, Array]:
     starts = numbers(table["start"])
     return starts, np.maximum(starts, numbers(table["end"]))
-
-
-def names_by(table: pa.Table, key: str) -> dict[tuple[int, int], str]:
-    """The names of workers or memories, by rank and number."""
-    return {(row["rank"], row[key]): row["name"] for row in table.to_pylist() if row["name"]}

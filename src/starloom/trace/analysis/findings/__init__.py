@@ -2,23 +2,23 @@
 
 from dataclasses import replace
 
-from starloom.trace.analysis.findings import data, pace, sharing, speed, structure
+from starloom.trace.analysis.findings import data, dispatch, sharing, speed, structure
 from starloom.trace.analysis.findings.base import Finding
-from starloom.trace.analysis.study import Study
+from starloom.trace.analysis.measurements import Analysis
 
 __all__ = ["Finding", "diagnose"]
 
 
-def diagnose(study: Study) -> list[Finding]:
+def diagnose(analysis: Analysis) -> list[Finding]:
     """A cause is looked for before its symptoms, which get only the time that is left."""
-    if not study.run.makespan:
+    if not analysis.run.makespan:
         return []
-    small = pace.small_tasks(study)
-    thrash = data.eviction_thrash(study)
-    slow_ranks = speed.straggling_rank(study)
-    slow_workers = speed.straggling_worker(study, slow_ranks)
-    misplaced = speed.slow_device(study)
-    shared = sharing.shared_state(study)
+    small = dispatch.small_tasks(analysis)
+    thrash = data.eviction_thrash(analysis)
+    slow_ranks = speed.straggling_rank(analysis)
+    slow_workers = speed.straggling_worker(analysis, slow_ranks)
+    misplaced = speed.slow_device(analysis)
+    shared = sharing.shared_state(analysis)
 
     def taken(*causes: list[Finding]) -> float:
         return sum(finding.cost_s for found in causes for finding in found) * 1e9
@@ -30,13 +30,13 @@ def diagnose(study: Study) -> list[Finding]:
         *slow_workers,
         *misplaced,
         *shared,
-        *pace.gil(study, taken(small)),
-        *pace.submitter(study, taken(small), taken(shared)),
-        *pace.overhead(study, taken(small, thrash)),
-        *data.transfer_bound(study, taken(thrash)),
-        *structure.serial(study, taken(slow_ranks, slow_workers, misplaced, shared)),
-        *structure.idle_workers(study, taken(small, slow_workers)),
-        *speed.wrong_model(study),
+        *dispatch.gil(analysis, taken(small)),
+        *dispatch.submitter(analysis, taken(small), taken(shared)),
+        *dispatch.overhead(analysis, taken(small, thrash)),
+        *data.transfer_bound(analysis, taken(thrash)),
+        *structure.serial(analysis, taken(slow_ranks, slow_workers, misplaced, shared)),
+        *structure.idle_workers(analysis, taken(small, slow_workers)),
+        *speed.wrong_model(analysis),
     ]
     findings = [replace(finding, cost_s=float(finding.cost_s)) for finding in findings]
     return sorted(findings, key=lambda finding: -finding.cost_s)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starloom.trace.analysis.run import Run
-from starloom.trace.analysis.spans import Flags, Ints
-from starloom.trace.analysis.wording import short
+from starloom.trace.arrays import Flags, Ints
+from starloom.trace.text import short
 
 NOTABLE = 0.15  # of the makespan
 
@@ -26,7 +26,7 @@ class Finding:
     facts: Mapping[str, Any] = field(default_factory=dict)  # the figures behind `evidence`
 
 
-def culprits(run: Run, rows: Ints | Flags, weights: NDArray[Any]) -> tuple[list[str], str]:
+def heaviest_names(run: Run, rows: Ints | Flags, weights: NDArray[Any]) -> tuple[list[str], str]:
     """The names with the most weight among these tasks, and a phrase with their source lines."""
     names = run.name[rows]
     totals = np.bincount(names, weights, len(run.names))
@@ -39,8 +39,3 @@ def culprits(run: Run, rows: Ints | Flags, weights: NDArray[Any]) -> tuple[list[
         where = f" ({short(source.rpartition('/')[2])})" if source else ""
         phrases.append(short(run.names[code]) + where)
     return [run.names[code] for code in top], ", ".join(phrases) or "several tasks"
-
-
-def ours(run: Run) -> bool:
-    """Whether remedies may name Starloom's options."""
-    return run.trace.metadata.format == "starloom"

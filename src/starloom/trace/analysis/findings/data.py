@@ -2,41 +2,40 @@
 
 import numpy as np
 
-from starloom.trace.analysis.findings.base import NOTABLE, Finding, ours
-from starloom.trace.analysis.run import Run, known
+from starloom.trace.analysis.findings.base import NOTABLE, Finding
+from starloom.trace.analysis.measurements import Analysis
+from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import Spans
-from starloom.trace.analysis.study import Study
-from starloom.trace.analysis.wording import counted, lasting, short
 from starloom.trace.arrays import find_rows
-from starloom.trace.model import numbers
-from starloom.trace.text import size
+from starloom.trace.model import known, numbers
+from starloom.trace.text import counted, ns_text, short, size
 
 _MOST_FETCHES = 1.5  # of each byte, before it counts as thrash
 
 
-def transfer_bound(study: Study, explained: float) -> list[Finding]:
-    run = study.run
-    cost = study.cost("transfers") - explained
+def transfer_bound(analysis: Analysis, explained: float) -> list[Finding]:
+    run = analysis.run
+    cost = analysis.cost("transfers") - explained
     if cost < NOTABLE * run.makespan:
         return []
-    waited = float(study.parts["transfers"].sum())
+    waited = float(analysis.parts["transfers"].sum())
     evidence = (
-        f"Workers waited {lasting(waited)} for data, and computed for "
-        f"{lasting(study.parts['computing'].sum())}."
+        f"Workers waited {ns_text(waited)} for data, and computed for "
+        f"{ns_text(analysis.parts['computing'].sum())}."
     )
     collectives = run.occupied(run.collective).total
     copies = known(run.trace.transfers, "start", "end")
     copying = Spans.of(*run.spans(copies)).total
     moved = int(numbers(copies["bytes"]).sum())
     title = "The run is bound by transfers"
-    if study.cost("messages") > study.cost("transfers") / 2:
+    if analysis.cost("messages") > analysis.cost("transfers") / 2:
         messages = known(run.trace.messages, "sent", "received")
         moved = int(numbers(messages["bytes"]).sum())
         delay = np.median(run.times(messages, "received") - run.times(messages, "sent"))
         title += " between ranks"
         evidence += (
             f" {counted(len(messages), 'message')} carried {size(moved)}, and took "
-            f"{lasting(delay)} each at the median."
+            f"{ns_text(delay)} each at the median."
         )
         remedy = (
             "Choose owners so that tasks find their inputs on their own rank, such as a 2-D "
@@ -44,7 +43,7 @@ def transfer_bound(study: Study, explained: float) -> list[Finding]:
         )
     elif collectives > copying:
         title += " between GPUs"
-        evidence += f" Collective kernels ran for {lasting(collectives)}, waits for peers included."
+        evidence += f" Collective kernels ran for {ns_text(collectives)}, waits for peers included."
         remedy = (
             "Overlap the collectives with computing, accumulate gradients over more steps, "
             "or send them in a narrower type. Look for a slow peer too."
@@ -52,11 +51,11 @@ def transfer_bound(study: Study, explained: float) -> list[Finding]:
     else:
         if copying:
             evidence += (
-                f" {counted(len(copies), 'transfer')} moved {size(moved)} in {lasting(copying)}, "
+                f" {counted(len(copies), 'transfer')} moved {size(moved)} in {ns_text(copying)}, "
                 f"at {size(moved / copying * 1e9)}/s."
             )
         remedy = "Keep data on the device for several tasks in a row, or do more work per byte."
-        if ours(run):
+        if run.is_native:
             remedy += (
                 " Declare sl.Out for what is only written, avoid wait() between tasks, and run "
                 'light tasks where their data is, with on="cpu".'
@@ -65,9 +64,9 @@ def transfer_bound(study: Study, explained: float) -> list[Finding]:
     return [Finding("transfer_bound", title, evidence, remedy, cost / 1e9, facts)]
 
 
-def eviction_thrash(study: Study) -> list[Finding]:
+def eviction_thrash(analysis: Analysis) -> list[Finding]:
     """Streaming through a small memory once is not thrash. Fetching the same bytes again is."""
-    run = study.run
+    run = analysis.run
     evictions = known(run.trace.evictions, "memory")
     places = evictions.group_by(["rank", "memory"]).aggregate([("bytes", "sum"), ([], "count_all")])
     capacities = {(m["rank"], m["memory"]): m["capacity"] for m in run.trace.memories.to_pylist()}
@@ -87,13 +86,13 @@ def eviction_thrash(study: Study) -> list[Finding]:
         # Data that another memory changed is fetched again too, whatever the capacity.
         wasted = min(fetched - needed, evicted) / fetched
         moving = Spans.of(starts[inward | outward], ends[inward | outward]).total
-        spare = run.makespan - study.parts["computing"][workers].mean()
-        cost = min(wasted * max(moving, study.parts["transfers"][workers].mean()), spare)
+        spare = run.makespan - analysis.parts["computing"][workers].mean()
+        cost = min(wasted * max(moving, analysis.parts["transfers"][workers].mean()), spare)
         if wasted < 1 - 1 / _MOST_FETCHES or cost < NOTABLE / 2 * run.makespan:
             continue
         name, capacity = run.memory_name(rank, memory), capacities.get((rank, memory))
         name = short(name) + (f" on rank {rank}" if len(run.ranks) > 1 else "")
-        more = "Raise Runtime(device_memory=)" if ours(run) else "Allow more device memory"
+        more = "Raise Runtime(device_memory=)" if run.is_native else "Allow more device memory"
         found.append(
             Finding(
                 "eviction_thrash",

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starloom.trace.analysis.blocking import switch_interval
-from starloom.trace.analysis.findings.base import NOTABLE, Finding, culprits, ours
-from starloom.trace.analysis.groups import number_keys, quantiles
-from starloom.trace.analysis.spans import Ints
-from starloom.trace.analysis.study import Study
-from starloom.trace.analysis.wording import counted, lasting, seconds, short
+from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
+from starloom.trace.analysis.gil import switch_interval
+from starloom.trace.analysis.measurements import Analysis
+from starloom.trace.arrays import Ints, number_keys, quantiles
+from starloom.trace.text import counted, ns_text, seconds, short
 
 _SLOWER = 1.75  # cores of a healthy machine differ by half when their neighbours are busy
 _WRONG = 2.0
@@ -24,13 +23,13 @@ class _Straggler:
     excess: float  # nanoseconds, beyond what its peers would have taken
 
 
-def _slowest(study: Study, unit: Ints, eligible: Ints) -> _Straggler | None:
+def _slowest(analysis: Analysis, unit: Ints, eligible: Ints) -> _Straggler | None:
     """The worker or rank that lost most time by running the same tasks more slowly than others."""
-    run, units = study.run, int(unit.max()) + 1
-    rows = eligible[(study.work[eligible] > 0) & ~run.collective[eligible]]
+    run, units = analysis.run, int(unit.max()) + 1
+    rows = eligible[(analysis.work[eligible] > 0) & ~run.collective[eligible]]
     if units < 2 or not len(rows):
         return None
-    variant, unit, work = run.variant[rows], unit[rows], study.work[rows]
+    variant, unit, work = run.variant[rows], unit[rows], analysis.work[rows]
     cell = number_keys(variant, unit)
     cells, variants = int(cell.max()) + 1, int(variant.max()) + 1
     variant_of_cell = np.zeros(cells, np.int64)
@@ -52,32 +51,32 @@ def _slowest(study: Study, unit: Ints, eligible: Ints) -> _Straggler | None:
     return None
 
 
-def _comparison(study: Study, slow: _Straggler, peers: str) -> str:
-    _, phrase = culprits(study.run, slow.rows, study.work[slow.rows])
+def _comparison(analysis: Analysis, slow: _Straggler, peers: str) -> str:
+    _, phrase = heaviest_names(analysis.run, slow.rows, analysis.work[slow.rows])
     return (
         f"It took {slow.slowdown:.1f} times as long as other {peers} for the same tasks, at the "
         f"median of {counted(len(slow.rows), 'task')}: mostly {phrase}."
     )
 
 
-def straggling_rank(study: Study) -> list[Finding]:
-    run = study.run
+def straggling_rank(analysis: Analysis) -> list[Finding]:
+    run = analysis.run
     if len(run.ranks) < 2:
         return []
     of_worker = np.searchsorted(run.ranks, [worker.rank for worker in run.workers])
-    power = np.bincount(of_worker, study.weights)
-    load = np.bincount(of_worker, study.weights * study.parts["computing"]) / power
+    power = np.bincount(of_worker, analysis.weights)
+    load = np.bincount(of_worker, analysis.weights * analysis.parts["computing"]) / power
     unit, level = of_worker[run.worker], float(load @ power)
-    slow = _slowest(study, unit, np.arange(len(run)))
+    slow = _slowest(analysis, unit, np.arange(len(run)))
     if slow:
-        own = slow.excess / max(study.work[unit == slow.unit].sum(), 1) * load[slow.unit]
+        own = slow.excess / max(analysis.work[unit == slow.unit].sum(), 1) * load[slow.unit]
         if own >= NOTABLE * run.makespan:
             rank = run.ranks[slow.unit]
             return [
                 Finding(
                     "straggling_rank",
                     f"Rank {rank} is a straggler",
-                    _comparison(study, slow, "ranks"),
+                    _comparison(analysis, slow, "ranks"),
                     "Check its node for other jobs, throttling, or ranks bound to the same cores. "
                     "If it is simply slower, give it less of the data.",
                     own / 1e9,
@@ -92,8 +91,8 @@ def straggling_rank(study: Study) -> list[Finding]:
         Finding(
             "straggling_rank",
             f"Rank {rank} straggles with more than its share of the work",
-            f"Its workers computed for {lasting(load[worst])} each, and the average is "
-            f"{lasting(level)}. It ran {int((unit == worst).sum()):,} of "
+            f"Its workers computed for {ns_text(load[worst])} each, and the average is "
+            f"{ns_text(level)}. It ran {int((unit == worst).sum()):,} of "
             f"{counted(len(run), 'task')}.",
             "Spread the data more evenly over the ranks, such as block-cyclically.",
             (load[worst] - level) / 1e9,
@@ -102,21 +101,23 @@ def straggling_rank(study: Study) -> list[Finding]:
     ]
 
 
-def straggling_worker(study: Study, slow_ranks: list[Finding]) -> list[Finding]:
-    run = study.run
+def straggling_worker(analysis: Analysis, slow_ranks: list[Finding]) -> list[Finding]:
+    run = analysis.run
     blamed = [finding.facts["rank"] for finding in slow_ranks if "slowdown" in finding.facts]
-    slow = _slowest(study, run.worker, np.flatnonzero(~np.isin(run.rank, blamed)))
+    slow = _slowest(analysis, run.worker, np.flatnonzero(~np.isin(run.rank, blamed)))
     if not slow or slow.excess < 1.5 * NOTABLE * run.makespan:
         return []
     name = run.workers[slow.unit].name
-    on_path = study.work[np.intersect1d(study.path, slow.rows)].sum() * (1 - 1 / slow.slowdown)
+    on_path = analysis.work[np.intersect1d(analysis.path, slow.rows)].sum() * (
+        1 - 1 / slow.slowdown
+    )
     # Its own share of the machine is lost, and more if the others had to wait for it.
-    cost = max(slow.excess * study.weights[slow.unit], min(on_path, study.cost("serial")))
+    cost = max(slow.excess * analysis.weights[slow.unit], min(on_path, analysis.cost("serial")))
     return [
         Finding(
             "straggling_worker",
             f"Worker {short(name)} is a straggler",
-            _comparison(study, slow, "workers"),
+            _comparison(analysis, slow, "workers"),
             "Check whether it shares a core, is throttled, or is far from its memory. "
             "If it is simply slower, leave it out.",
             cost / 1e9,
@@ -125,16 +126,16 @@ def straggling_worker(study: Study, slow_ranks: list[Finding]) -> list[Finding]:
     ]
 
 
-def slow_device(study: Study) -> list[Finding]:
+def slow_device(analysis: Analysis) -> list[Finding]:
     """A slow worker's help is welcome, unless faster ones end up waiting for it."""
-    run, path = study.run, study.path
+    run, path = analysis.run, analysis.path
     if len(run.kinds) < 2 or not len(path):
         return []
-    means = study.jobs_by_kind[1][run.job[path]]
+    means = analysis.jobs_by_kind[1][run.job[path]]
     usual = means[np.arange(len(path)), run.kind[path]]
     means = np.where(means > 0, means, np.inf)
     saving = np.where(usual > _WRONG * means.min(axis=1), usual - means.min(axis=1), 0)
-    cost = min(saving.sum(), study.cost("serial"))
+    cost = min(saving.sum(), analysis.cost("serial"))
     if cost < 1.5 * NOTABLE * run.makespan:
         return []
     worst, misplaced = int(saving.argmax()), int(np.count_nonzero(saving))
@@ -145,8 +146,8 @@ def slow_device(study: Study) -> list[Finding]:
             "slow_device",
             "Fast workers wait for tasks on slow ones",
             f"On the critical path, {counted(misplaced, 'task')} ran on a slower "
-            f"kind of worker than need be. {short(name)} takes {lasting(usual[worst])} on "
-            f"{short(here)}, and {lasting(means[worst].min())} on {short(there)}.",
+            f"kind of worker than need be. {short(name)} takes {ns_text(usual[worst])} on "
+            f"{short(here)}, and {ns_text(means[worst].min())} on {short(there)}.",
             "Use a scheduler that goes by the models, such as dmdas, once they are calibrated. "
             "Or allow that task only on the faster kind.",
             cost / 1e9,
@@ -155,8 +156,8 @@ def slow_device(study: Study) -> list[Finding]:
     ]
 
 
-def wrong_model(study: Study) -> list[Finding]:
-    run = study.run
+def wrong_model(analysis: Analysis) -> list[Finding]:
+    run = analysis.run
     predicted = run.reals("predicted_s") * 1e9
     rows = np.flatnonzero(predicted > 0)
     if not len(rows):
@@ -164,9 +165,9 @@ def wrong_model(study: Study) -> list[Finding]:
     predicted, variant = predicted[rows], run.variant[rows]
     # Time lost to the GIL or to other processes says nothing about the model.
     preempted = run.reals("sleeps")[rows] == 0
-    own = np.where(preempted, np.fmin(run.reals("cpu_s")[rows] * 1e9, study.work[rows]), np.inf)
-    least, most = np.minimum(study.work[rows], own), run.duration[rows]
-    if study.cost("gil") >= 0.05 * run.makespan:  # then each sleep may end in a wait for it
+    own = np.where(preempted, np.fmin(run.reals("cpu_s")[rows] * 1e9, analysis.work[rows]), np.inf)
+    least, most = np.minimum(analysis.work[rows], own), run.duration[rows]
+    if analysis.cost("gil") >= 0.05 * run.makespan:  # then each sleep may end in a wait for it
         least = least - np.nan_to_num(run.reals("sleeps")[rows]) * switch_interval(run)
     totals = np.bincount(variant)
     wrong = np.zeros(len(rows), bool)
@@ -174,7 +175,7 @@ def wrong_model(study: Study) -> list[Finding]:
         misses = np.bincount(variant, off)
         wrong |= off & ((misses >= _ENOUGH_TASKS - 1) & (3 * misses >= totals))[variant]
     error = np.abs(most - predicted) * wrong
-    if error.sum() < max(0.25 * study.work.sum(), NOTABLE * run.makespan):
+    if error.sum() < max(0.25 * analysis.work.sum(), NOTABLE * run.makespan):
         return []
     # With one kind of worker no task was misplaced, so none cost more than it took.
     loss = error if len(run.kinds) > 1 else np.minimum(error, most)
@@ -185,7 +186,7 @@ def wrong_model(study: Study) -> list[Finding]:
     others = len(np.unique(variant[wrong])) - 1
     again = (
         "If the code or the machine changed, run `starloom models reset` for it."
-        if ours(run)
+        if run.is_native
         else "Calibrate the model again."
     )
     return [
@@ -198,7 +199,8 @@ def wrong_model(study: Study) -> list[Finding]:
             + (" So is one other model." if others == 1 else ""),
             f"{again} If its time depends on more than the size of its data, give the different "
             "cases different task names.",
-            min(loss @ study.weights[run.worker[rows]], run.makespan - study.work_bound) / 1e9,
+            min(loss @ analysis.weights[run.worker[rows]], run.makespan - analysis.work_bound)
+            / 1e9,
             {"task": name, "device": kind, "predicted_s": expected, "measured_s": measured},
         )
     ]

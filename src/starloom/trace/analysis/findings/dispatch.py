@@ -2,51 +2,54 @@
 
 import numpy as np
 
-from starloom.trace.analysis.blocking import MANY_TASKS, SMALL_NS
-from starloom.trace.analysis.findings.base import NOTABLE, Finding, culprits, ours
-from starloom.trace.analysis.run import Run, known, texts
-from starloom.trace.analysis.spans import Reals, Spans
-from starloom.trace.analysis.study import Study
-from starloom.trace.analysis.wording import counted, lasting, short
-from starloom.trace.model import numbers
+from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
+from starloom.trace.analysis.gil import MANY_TASKS, SMALL_NS
+from starloom.trace.analysis.measurements import Analysis
+from starloom.trace.analysis.run import Run
+from starloom.trace.analysis.spans import Spans
+from starloom.trace.arrays import Reals
+from starloom.trace.model import known, numbers, texts
 from starloom.trace.recording import reader
 from starloom.trace.schemas import SUBMITTER
+from starloom.trace.text import counted, ns_text, short
 
 
-def _handling_ns(study: Study) -> Reals:
+def _handling_ns(analysis: Analysis) -> Reals:
     """For each worker, the usual time from being able to start a task to starting it."""
-    run = study.run
+    run = analysis.run
     usual = np.zeros(len(run.workers))
     for worker, rows in enumerate(run.rows_of_worker):
         if len(rows) >= MANY_TASKS // 5:
             rows = rows[run.start[rows].argsort(kind="stable")]
-            able = np.maximum(run.end[rows[:-1]], study.split.runnable[rows[1:]])
+            able = np.maximum(run.end[rows[:-1]], analysis.breakdown.runnable[rows[1:]])
             gap = np.median(np.maximum(run.start[rows[1:]] - able, 0))
-            usual[worker] = min(gap, study.parts["overhead"][worker] / len(rows))
+            usual[worker] = min(gap, analysis.parts["overhead"][worker] / len(rows))
     return usual
 
 
-def small_tasks(study: Study) -> list[Finding]:
-    run = study.run
-    limit = np.maximum(SMALL_NS, 3 * _handling_ns(study)).astype(np.int64)[run.worker]
+def small_tasks(analysis: Analysis) -> list[Finding]:
+    run = analysis.run
+    limit = np.maximum(SMALL_NS, 3 * _handling_ns(analysis)).astype(np.int64)[run.worker]
     small = (run.duration < limit) & ~run.collective
     count = int(small.sum())
     if count < MANY_TASKS:
         return []
     # The stretches in which small tasks follow each other, less what was computed in them.
     dense = Spans.of(np.maximum(run.start - limit, 0)[small], run.end[small])
-    computed = float(dense.within(run.start, run.start + study.work) @ study.weights[run.worker])
+    computed = float(
+        dense.within(run.start, run.start + analysis.work) @ analysis.weights[run.worker]
+    )
     # They may also run in bursts, between which the program submits them or the GIL changes hands.
     call = float(np.median(np.diff(np.sort(run.submitted[small]))))
-    symptoms = sum(map(study.cost, ("submitter", "gil", "overhead", "placement")))
+    symptoms = sum(map(analysis.cost, ("submitter", "gil", "overhead", "placement")))
     handling = min(count * min(10 * call, SMALL_NS) / len(run.ranks), symptoms)
-    cost = min(max(dense.total - computed, handling), run.makespan - study.lower_bound)
+    cost = min(max(dense.total - computed, handling), run.makespan - analysis.lower_bound)
     # Pauses of any cause dilute the cost, so less is asked of a run of nothing but tiny tasks.
     median = float(np.median(run.duration[small]))
     only_these = count >= 0.99 * len(run) and median / 5 < call < SMALL_NS
     if cost < (0.5 if only_these else 2) * NOTABLE * run.makespan:
         return []
-    names, phrase = culprits(run, small, np.ones(count))
+    names, phrase = heaviest_names(run, small, np.ones(count))
     remedy = (
         "Fuse small kernels, use larger batches, or launch them together in a CUDA graph."
         if run.streams
@@ -58,8 +61,8 @@ def small_tasks(study: Study) -> list[Finding]:
             "small_tasks",
             "Tasks are too small",
             f"{count:,} of {counted(len(run), 'task')} are tiny, with a median of "
-            f"{lasting(median)}: mostly {phrase}. Together they are only "
-            f"{lasting(study.work[small].sum())} of work, so most of their time goes to "
+            f"{ns_text(median)}: mostly {phrase}. Together they are only "
+            f"{ns_text(analysis.work[small].sum())} of work, so most of their time goes to "
             "submitting and starting them.",
             remedy,
             cost / 1e9,
@@ -68,23 +71,23 @@ def small_tasks(study: Study) -> list[Finding]:
     ]
 
 
-def gil(study: Study, explained: float) -> list[Finding]:
-    run = study.run
-    cost = study.cost("gil") - study.cost("gil_of_program") - explained
+def gil(analysis: Analysis, explained: float) -> list[Finding]:
+    run = analysis.run
+    cost = analysis.cost("gil") - analysis.cost("gil_of_program") - explained
     if cost < NOTABLE * run.makespan:
         return []
     python = numbers(run.tasks["interpreted"], True)
-    held = study.gil_inside.astype(float)  # bodies that share the GIL hold each other up alike
+    held = analysis.gil_inside.astype(float)  # bodies that share the GIL hold each other up alike
     for rank, workers in run.workers_of_rank().items():
         rows = run.rows_of(workers)
-        held[rows] += study.split.waits_for_gil[rank].within(run.start[rows], run.end[rows])
-    names, phrase = culprits(run, python, held[python])
-    waited = study.parts["gil"].sum()
+        held[rows] += analysis.breakdown.waits_for_gil[rank].within(run.start[rows], run.end[rows])
+    names, phrase = heaviest_names(run, python, held[python])
+    waited = analysis.parts["gil"].sum()
     return [
         Finding(
             "gil",
             "Task bodies hold the GIL",
-            f"Workers waited {lasting(waited)} for the GIL, "
+            f"Workers waited {ns_text(waited)} for the GIL, "
             f"{waited / run.makespan / len(run.workers):.0%} of their time, while others ran "
             f"{phrase}. Bodies that hold it run one at a time.",
             "Use calls that release the GIL: NumPy's `@` and ufuncs on large arrays, sl.linalg, "
@@ -96,14 +99,14 @@ def gil(study: Study, explained: float) -> list[Finding]:
     ]
 
 
-def submitter(study: Study, explained: float, explained_waits: float) -> list[Finding]:
-    run = study.run
-    held, waits = study.cost("held_back"), study.cost("program_waits")
-    slow = study.cost("submitter") - held - waits + study.cost("gil_of_program")
+def submitter(analysis: Analysis, explained: float, explained_waits: float) -> list[Finding]:
+    run = analysis.run
+    held, waits = analysis.cost("held_back"), analysis.cost("program_waits")
+    slow = analysis.cost("submitter") - held - waits + analysis.cost("gil_of_program")
     waits -= explained_waits
     findings = []
     if (cost := slow - explained) >= NOTABLE * run.makespan:
-        findings.append(_slow_submitter(study, cost))
+        findings.append(_slow_submitter(analysis, cost))
     if waits >= NOTABLE * run.makespan:
         count, total = _stops(run, reader.PROGRAM_WAIT)
         names, phrase = _late_tasks(run)
@@ -112,7 +115,7 @@ def submitter(study: Study, explained: float, explained_waits: float) -> list[Fi
                 "early_wait",
                 "The program waits before it submits more",
                 f"The program stopped {counted(count, 'time')} in result(), wait(), drain() or "
-                f"acquire(), for {lasting(total)}, while workers were idle and later tasks could "
+                f"acquire(), for {ns_text(total)}, while workers were idle and later tasks could "
                 f"have run. The longest pauses came before {phrase}.",
                 "Submit all the tasks first and collect results afterwards. "
                 "Pass a future to the next task in place of its result().",
@@ -127,7 +130,7 @@ def submitter(study: Study, explained: float, explained_waits: float) -> list[Fi
                 "window",
                 "The program could not run far enough ahead",
                 f"The bound on pending tasks or their memory held the program back "
-                f"{counted(count, 'time')}, for {lasting(total)}, while workers were idle and "
+                f"{counted(count, 'time')}, for {ns_text(total)}, while workers were idle and "
                 "later tasks could have run.",
                 "Raise Runtime(window=), or interleave independent tasks in the program.",
                 (held - explained) / 1e9,
@@ -147,22 +150,22 @@ def _stops(run: Run, state: str) -> tuple[int, int]:
 def _late_tasks(run: Run) -> tuple[list[str], str]:
     order = np.lexsort((run.submitted, run.rank))
     pauses = np.maximum(np.diff(run.submitted[order]), 0)
-    return culprits(run, order[1:], pauses)
+    return heaviest_names(run, order[1:], pauses)
 
 
-def _slow_submitter(study: Study, cost: float) -> Finding:
-    run = study.run
+def _slow_submitter(analysis: Analysis, cost: float) -> Finding:
+    run = analysis.run
     names, phrase = _late_tasks(run)
     interval = int(run.submitted.max()) * len(run.ranks) / max(len(run) - len(run.ranks), 1)
-    appetite = float(study.work.mean()) * len(run.ranks) / len(run.workers)
+    service = float(analysis.work.mean()) * len(run.ranks) / len(run.workers)
     evidence = (
-        f"A task was submitted every {lasting(interval)} on average, and the workers can finish "
-        f"one every {lasting(appetite)}. The longest pauses came before {phrase}."
+        f"A task was submitted every {ns_text(interval)} on average, and the workers can finish "
+        f"one every {ns_text(service)}. The longest pauses came before {phrase}."
     )
     region = _region_of_pauses(run)
     if region is not None:
         evidence += f" Most of the idle time is in the region {short(region)}."
-    if study.cost("gil_of_program") >= 0.05 * run.makespan:
+    if analysis.cost("gil_of_program") >= 0.05 * run.makespan:
         evidence += " The program also held the GIL while tasks waited to start."
     remedy = "Move the work between the calls into tasks, or do it before the first call."
     if run.streams:
@@ -194,15 +197,15 @@ def _region_of_pauses(run: Run) -> str | None:
     return min(chosen)[1] if chosen else None
 
 
-def overhead(study: Study, explained: float) -> list[Finding]:
-    run = study.run
-    cost = study.cost("overhead") - explained
+def overhead(analysis: Analysis, explained: float) -> list[Finding]:
+    run = analysis.run
+    cost = analysis.cost("overhead") - explained
     if cost < 2 * NOTABLE * run.makespan or len(run) < MANY_TASKS // 5:
         return []
-    each = study.parts["overhead"].sum() / len(run)
+    each = analysis.parts["overhead"].sum() / len(run)
     remedy = (
         "Check that each worker has a core to itself and that nothing else is running. "
-        + ("The first use of a device also compiles its kernels. " if ours(run) else "")
+        + ("The first use of a device also compiles its kernels. " if run.is_native else "")
         + "Larger tasks make the delay matter less."
     )
     if run.streams:
@@ -214,8 +217,8 @@ def overhead(study: Study, explained: float) -> list[Finding]:
         Finding(
             "overhead",
             "Ready tasks were slow to start",
-            f"Workers spent {lasting(each)} per task between being able to start it and starting "
-            f"it, and a task takes {lasting(study.work.mean())} on average.",
+            f"Workers spent {ns_text(each)} per task between being able to start it and starting "
+            f"it, and a task takes {ns_text(analysis.work.mean())} on average.",
             remedy,
             cost / 1e9,
             {"per_task_s": each / 1e9},

@@ -7,9 +7,9 @@ preempted does not sleep at all, and one in `time.sleep` or I/O sleeps once, for
 
 import numpy as np
 
-from starloom.trace.analysis.groups import quantiles
 from starloom.trace.analysis.run import Run
-from starloom.trace.analysis.spans import Ints, Rate, Reals
+from starloom.trace.analysis.spans import Rate
+from starloom.trace.arrays import Ints, Reals, quantiles
 from starloom.trace.model import numbers
 
 SMALL_NS = 50_000  # tens of times what a task costs to submit and run
@@ -36,18 +36,18 @@ def gil_inside_bodies(run: Run) -> Ints:
         if not len(rows := rows[python[rows]]):
             continue
         starts, ends = run.start[rows], run.end[rows]
-        company = Rate.summing(starts, ends, np.ones(len(rows))).over(starts, ends) - (
-            ends - starts
+        overlap = (
+            Rate.summing(starts, ends, np.ones(len(rows))).over(starts, ends) - run.duration[rows]
         )
         blocked[rows] = np.maximum(
-            _by_thread_times(run, rows, company, cpu[rows], sleeps[rows]),
-            np.minimum(_excess_of_tiny_bodies(run, rows), company),
+            _by_thread_times(run, rows, overlap, cpu[rows], sleeps[rows]),
+            np.minimum(_excess_of_tiny_bodies(run, rows), overlap),
         ).clip(0)
     return blocked
 
 
-def _by_thread_times(run: Run, rows: Ints, company: Reals, cpu: Reals, sleeps: Reals) -> Reals:
-    """`company` is how long other Python bodies were under way during each, in all."""
+def _by_thread_times(run: Run, rows: Ints, overlap: Reals, cpu: Reals, sleeps: Reals) -> Reals:
+    """`overlap` is how long other Python bodies were under way during each, in all."""
     starts, ends, wall = run.start[rows], run.end[rows], run.duration[rows]
     cpu, switch = np.fmin(cpu, wall), switch_interval(run)
     stopped = wall - cpu
@@ -55,9 +55,9 @@ def _by_thread_times(run: Run, rows: Ints, company: Reals, cpu: Reals, sleeps: R
         return stopped
     others_cpu = Rate.summing(starts, ends, cpu / wall).over(starts, ends) - cpu
     # That is too low a bound when the holder itself was preempted.
-    others = np.where(sleeps >= _MANY_SLEEPS, company, others_cpu)
+    others = np.where(sleeps >= _MANY_SLEEPS, overlap, others_cpu)
     waited = np.fmin(np.minimum(stopped, others), sleeps * 1.25 * switch)
-    had_turns = cpu * (wall + company) >= 0.05 * wall * wall
+    had_turns = cpu * (wall + overlap) >= 0.05 * wall * wall
     polled = (sleeps >= 2) & (np.abs(stopped - sleeps * switch) <= 0.5 * stopped)
     return np.where(had_turns | polled, waited, 0)
 

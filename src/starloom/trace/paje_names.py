@@ -1,4 +1,4 @@
-"""StarPU's words in Paje, and how any text is spelled there."""
+"""StarPU's names for states and links in Paje, and the escapes for other text."""
 
 import re
 
@@ -34,11 +34,11 @@ def state_name(starpu_name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", starpu_name).lower()
 
 
-def spell(text: str) -> str:
+def escaped(text: str) -> str:
     return _UNSAFE.sub(escape, text) or r"\-"  # pj_dump crashes on an empty field
 
 
-def unspell(text: str) -> str:
+def unescaped(text: str) -> str:
     def character(found: re.Match[str]) -> str:
         code = found[1]
         return _PLAIN[code] if code in _PLAIN else chr(int(code[1:], 16))

@@ -4,16 +4,16 @@ from functools import cached_property
 
 import numpy as np
 
-from starloom.trace.analysis.blocking import gil_inside_bodies
+from starloom.trace.analysis.breakdown import DETAILS, STALLING_PARTS, Breakdown
+from starloom.trace.analysis.gil import gil_inside_bodies
 from starloom.trace.analysis.nodes import nodes_as_ranks
 from starloom.trace.analysis.order import Order, find_order
 from starloom.trace.analysis.run import Run
-from starloom.trace.analysis.spans import Ints, Reals
-from starloom.trace.analysis.split import DETAILS, STOPPERS, split_time
+from starloom.trace.arrays import Ints, Reals
 from starloom.trace.model import Trace
 
 
-class Study:
+class Analysis:
     """Times are in nanoseconds."""
 
     def __init__(self, trace: Trace) -> None:
@@ -23,8 +23,8 @@ class Study:
         order = find_order(run, self.work)
         self.order = order if isinstance(order, Order) else None
         self.why_no_order = order if isinstance(order, str) else None
-        self.split = split_time(run, self.order, self.gil_inside)
-        self.parts = self.split.by_worker
+        self.breakdown = Breakdown(run, self.order, self.gil_inside)
+        self.parts = self.breakdown.parts
         self.work_bound = min(self._weighted("computing"), float(run.makespan))
         self.path: Ints = self.order.path if self.order else np.zeros(0, np.int64)
         # Estimated times on a device may overlap, and then count once.
@@ -39,10 +39,10 @@ class Study:
         the others, so their time is charged to that.
         """
         whole, own = DETAILS.get(part, part), self._weighted(part)
-        if whole not in STOPPERS or not (alone := self._weighted(f"{whole} alone")) > 0:
+        if whole not in STALLING_PARTS or not (alone := self._weighted(f"{whole} alone")) > 0:
             return own
         knock_on = self._weighted("dependencies") - self._weighted("serial")
-        share = alone / sum(self._weighted(f"{other} alone") for other in STOPPERS)
+        share = alone / sum(self._weighted(f"{other} alone") for other in STALLING_PARTS)
         return own + knock_on * share * own / self._weighted(whole)
 
     def _weighted(self, part: str) -> float:

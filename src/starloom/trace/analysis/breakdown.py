@@ -1,20 +1,17 @@
 """Splits each worker's time into parts that add up to the makespan.
 
-A worker's own records settle some of its time: its tasks, its waits, and the time between a task
+A worker's own records explain some of its time: its tasks, its waits, and the time between a task
 being ready for it and starting. For the rest it was free. Free workers are then matched, instant
 by instant, with the tasks that might have kept them busy, and take the reason why those did not.
 """
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
-from starloom.trace.analysis.groups import rows_by_group
 from starloom.trace.analysis.order import Order
-from starloom.trace.analysis.run import Run, known
-from starloom.trace.analysis.spans import NEVER, Ints, Rate, Reals, Spans, count_open
-from starloom.trace.arrays import find_rows
-from starloom.trace.model import numbers
+from starloom.trace.analysis.run import Run
+from starloom.trace.analysis.spans import NEVER, Rate, Spans, count_open
+from starloom.trace.arrays import Ints, find_rows, rows_by_group
+from starloom.trace.model import known, numbers
 from starloom.trace.recording import reader
 from starloom.trace.schemas import HOST, SUBMITTER
 
@@ -36,27 +33,19 @@ DETAILS = {
     "messages": "transfers",
     "gil_of_program": "gil",
 }
-# What can stop the whole run. "<part> alone" is its share while nothing at all was computing.
-STOPPERS = ("transfers", "submitter", "overhead")
+# The parts that can stall the whole run. "<part> alone" is the share in which nothing computed.
+STALLING_PARTS = ("transfers", "submitter", "overhead")
 
 _FETCHING = rf"{reader.TRANSFER_WAIT}|fetching ?input|allocating.*|reclaiming|writing ?back.*"
-_HOUSEKEEPING = r"scheduling|overhead|callback|pushing ?output|progressing"
+_OVERHEAD = r"scheduling|overhead|callback|pushing ?output|progressing"
 
 
-@dataclass
-class Split:
-    """Nanoseconds of each worker, by part or detail."""
+class Breakdown:
+    """`parts` has each worker's nanoseconds by part or detail, and `waits_for_gil` is by rank.
 
-    by_worker: dict[str, Reals]
-    runnable: Ints  # when each task had all that it needed from other tasks and the submitter
-    waits_for_gil: dict[int, Spans] = field(default_factory=dict)  # by rank
+    `runnable` is when each task had all that it needed from other tasks and from the submitter.
+    """
 
-
-def split_time(run: Run, order: Order | None, gil_inside: Ints) -> Split:
-    return _Splitter(run, order, gil_inside).split
-
-
-class _Splitter:
     def __init__(self, run: Run, order: Order | None, gil_inside: Ints) -> None:
         self.run, self.order, self.gil_inside = run, order, gil_inside
         self.whole = Spans.of([0], [run.makespan])
@@ -64,11 +53,11 @@ class _Splitter:
         runnable = np.maximum(run.submitted, run.times(run.tasks, "ready"))
         runnable = np.maximum(runnable, order.arrived) if order else runnable
         self.runnable = np.minimum(runnable, run.start) if self.knows_readiness else run.start
-        names = (*PARTS, *DETAILS, *(f"{part} alone" for part in STOPPERS))
+        names = (*PARTS, *DETAILS, *(f"{part} alone" for part in STALLING_PARTS))
         self.parts = {name: np.zeros(len(run.workers)) for name in names}
-        self.split = Split(self.parts, self.runnable)
+        self.waits_for_gil = dict.fromkeys(run.ranks, NEVER)
         self.gil, self.fetching = run.in_state(reader.GIL_WAIT), run.in_state(_FETCHING)
-        self.chores = run.in_state(reader.BOOKKEEPING if self.knows_readiness else _HOUSEKEEPING)
+        self.internal = run.in_state(reader.BOOKKEEPING if self.knows_readiness else _OVERHEAD)
         self.held, self.waiting = run.in_state(reader.HELD_BACK), run.in_state(reader.PROGRAM_WAIT)
         self.copies = self._copies_by_worker()
         self.anyone_computing = run.occupied(~run.collective)
@@ -76,7 +65,9 @@ class _Splitter:
         for rank, workers in run.workers_of_rank().items():
             rows = run.rows_of(workers)
             bodies = run.occupied(rows) if self.gil else NEVER
-            free, stalled = zip(*(self._settle(worker, bodies) for worker in workers), strict=True)
+            free, stalled = zip(
+                *(self._attribute(worker, bodies) for worker in workers), strict=True
+            )
             if self.knows_readiness:
                 for name, rate in self._reasons(rank, rows, free, stalled).items():
                     self.parts[name][workers] += [rate.across(spans) for spans in free]
@@ -97,8 +88,8 @@ class _Splitter:
                     moving[memory] |= Spans.of(starts[rows], ends[rows])
         return [moving[worker.rank, worker.memory] for worker in run.workers]
 
-    def _settle(self, index: int, bodies: Spans) -> tuple[Spans, Spans]:
-        """Books what the worker's own records show. Gives when it was free, and when stalled."""
+    def _attribute(self, index: int, bodies: Spans) -> tuple[Spans, Spans]:
+        """Adds what the worker's own records show to `parts`. Returns its free and stalled time."""
         run, worker, rows = self.run, self.run.workers[index], self.run.rows_of_worker[index]
         busy = run.occupied(rows[~run.collective[rows]])
         due = Spans.of(self.runnable[rows], run.start[rows])
@@ -112,7 +103,7 @@ class _Splitter:
         fetching = self.fetching.of(worker) & due if self.order else self.fetching.of(worker)
         transfers = rest & (fetching | copies | collectives)
         rest -= transfers
-        overhead = rest & (due | self.chores.of(worker))
+        overhead = rest & (due | self.internal.of(worker))
         inside = min(int(self.gil_inside[rows].sum()), busy.total)
         self.parts["computing"][index] = busy.total - inside
         self.parts["gil"][index] = gil.total + inside
@@ -121,8 +112,7 @@ class _Splitter:
             self.parts[part][index] = spans.total
             computing = self.computing.across(spans)
             self.parts[f"{part} alone"][index] = spans.total - computing
-        waits = self.split.waits_for_gil
-        waits[worker.rank] = waits.get(worker.rank, NEVER) | gil
+        self.waits_for_gil[worker.rank] |= gil
         return rest - overhead, gil | transfers | overhead
 
     def _reasons(
