@@ -65,7 +65,7 @@ Router::Router(int rank, const std::vector<int64_t>& budgets, nb::object mover)
       send_(mover.attr("send")),
       receive_(mover.attr("receive")),
       spares_(mover.attr("spares")),
-      empty_array_(nb::module_::import_("starloom.data.pool").attr("reserve")),
+      empty_array_(mover.attr("reserve")),
       not_here_(hook("not_here")),
       elsewhere_(hook("ELSEWHERE")) {}
 

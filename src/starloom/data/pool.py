@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from starloom import _core, keep_alive
 from starloom.signals import shielded_contextmanager
+
+T = TypeVar("T")
 
 
 class Usage(NamedTuple):
@@ -30,9 +32,14 @@ _IMMEDIATE.run(_core.use_pool_for_numpy, False)
 _RESERVING.run(_core.use_pool_for_numpy, True)
 
 
+def call(function: Callable[..., T], *args: object) -> T:
+    """Call a function whose arrays should come from the pool. It sees no context variables."""
+    return _IMMEDIATE.copy().run(function, *args)
+
+
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An array that the caller is about to write."""
-    return _IMMEDIATE.copy().run(np.empty, shape, dtype)
+    return call(np.empty, shape, dtype)
 
 
 def empty_like(array: NDArray[Any]) -> NDArray[Any]:
@@ -40,7 +47,7 @@ def empty_like(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    return _IMMEDIATE.copy().run(np.zeros, shape, dtype)
+    return call(np.zeros, shape, dtype)
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:

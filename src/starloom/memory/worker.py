@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
 from starloom._core import LONG_LOAD, MAX_LOAD
+from starloom.data import pool
 from starloom.devices.base import Device, DeviceArray, Event
 from starloom.memory.coherence import Coherence, Wanted
 from starloom.memory.memory import Memory
@@ -168,7 +169,7 @@ class DeviceWorker:
         """A result as the host needs it."""
         if not self.device.is_array(result):
             return result
-        values = self.device.read(result)
+        values = pool.call(self.device.read, result)
         self._coherence.count_bytes(values.nbytes)
         return values if values.ndim else values[()]
 

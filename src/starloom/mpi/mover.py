@@ -73,7 +73,7 @@ class Mover:
 
         # The router uses all the public names.
         self.submit = submit = session.submit_here
-        self.session, self.on_broken = session, on_broken
+        self.session, self.on_broken, self.reserve = session, on_broken, pool.reserve
         self.send = internal_task("send", mailbox.send, report, first=In)
         self.receive = internal_task("receive", mailbox.receive, first=Out)
         self.spares = Spares(min(budget, MOST_SPARE_BYTES), lambda *data: submit(_ORDER, data))
