@@ -15,7 +15,6 @@ NOT_YET_MENDED = (
     #
     "circle: starloom.memory.memory -> starloom.memory.replicas -> starloom.memory.memory",
     #
-    "starloom.checking.ports uses another package's private _array",
     #
     "starloom.api.runtime uses another package's private _contents",
     "starloom.linalg.demo uses another package's private _written_array",

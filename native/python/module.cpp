@@ -10,7 +10,6 @@
 #include "kernels/tiles.hpp"
 #include "python/arguments/holders.hpp"
 #include "python/arguments/inspection.hpp"
-#include "python/arguments/survey.hpp"
 #include "python/pooled_arrays.hpp"
 #include "python/session/session.hpp"
 #include "python/thread_limits.hpp"
@@ -121,7 +120,6 @@ NB_MODULE(native, module) {
     module.def("clone_set", clone_set);
     bind_rules(module);
     bind_inspection(module);
-    bind_survey(module);
     bind_future(module);
     bind_callable(module);
     bind_offload(module);

@@ -17,14 +17,14 @@ def rt():
 @pytest.fixture
 def impatient(monkeypatch):
     """A call gives up at once on a task that waits for the program."""
-    monkeypatch.setattr("starloom.checking.checker.IDLE_PATIENCE_S", 0.01)
-    monkeypatch.setattr("starloom.checking.checker._TURN_S", 0.01)
+    monkeypatch.setattr("starloom.checking.pacing.IDLE_PATIENCE_S", 0.01)
+    monkeypatch.setattr("starloom.checking.pacing.POLL_S", 0.01)
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """On a loaded machine, a body that is kept off the CPU looks like one that waits."""
-    monkeypatch.setattr("starloom.checking.checker.IDLE_PATIENCE_S", 30)
+    monkeypatch.setattr("starloom.checking.pacing.IDLE_PATIENCE_S", 30)
 
 
 @pytest.fixture(params=["opencl", "cuda"])

@@ -89,7 +89,7 @@ def test_an_array_that_was_dropped_meanwhile(rt):
 
 
 def test_dropped_arrays_are_freed_before_the_wait(monkeypatch):
-    monkeypatch.setattr("starloom.checking.ledger._FIRST_SWEEP_BYTES", 32 << 10)
+    monkeypatch.setattr("starloom.checking.caller_changes._FIRST_SWEEP_BYTES", 32 << 10)
     references = []
     with sl.Runtime(1, 0, 0, check=True):
         for _ in range(30):

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import pickle
-import random
 import threading
 import types
 from dataclasses import dataclass
@@ -12,11 +11,9 @@ import numpy as np
 import pytest
 from checking.found import finding, verdict
 from device_tasks import bump, counting, on_device, runtime_with
-from support import fill, random_view, total
+from support import fill, total
 
 import starloom as sl
-from starloom.checking.byte_sets import address_of, bytes_of
-from starloom.checking.company import _may_touch_data
 
 TABLE = np.zeros(4)
 UNDECLARED = "undeclared write"
@@ -268,7 +265,7 @@ def test_device_bodies(kind):
         assert verdict(writes_closure, counting(4)) == (UNDECLARED, "resident")
 
 
-def test_a_change_that_another_thread_may_have_made_is_only_a_warning(rt):
+def test_a_change_that_another_thread_may_have_made_is_not_blamed_on_the_body(rt):
     shared, asked, answered = np.zeros(2), threading.Event(), threading.Event()
 
     def writer():
@@ -286,33 +283,7 @@ def test_a_change_that_another_thread_may_have_made_is_only_a_warning(rt):
     thread.start()
     assert read(shared[:1]).result() == 0
     thread.join()
-    with pytest.warns(RuntimeWarning, match="can't tell whether the task wrote it"):
-        rt.wait()
-
-
-def test_the_watchdog_of_pytest_is_not_taken_for_a_thread_of_the_program():
-    (watchdog,) = (t for t in threading.enumerate() if t.name.startswith("pytest_timeout"))
-    assert not _may_touch_data(watchdog)
-    assert _may_touch_data(threading.Timer(1, fill))
-
-
-def test_sets_of_bytes_equal_those_of_python():
-    def addresses(byte_set):
-        return {
-            at for run in zip(byte_set.starts, byte_set.ends, strict=True) for at in range(*run)
-        }
-
-    rng, base = random.Random(0), np.zeros((7, 8, 9), np.uint8)
-    labels = np.arange(base.size).reshape(base.shape) + address_of(base)
-    for _ in range(200):
-        seeds = rng.random(), rng.random()
-        a, b = (random_view(random.Random(seed), base) for seed in seeds)
-        in_a, in_b = (set(random_view(random.Random(seed), labels).flat) for seed in seeds)
-        rest = bytes_of(a).minus(bytes_of(b))
-        assert addresses(rest) == in_a - in_b
-        before, at = rest.checksum(), rng.choice(sorted(in_a | in_b) or [address_of(base)])
-        base.flat[at - address_of(base)] += 1
-        assert (rest.checksum() != before) == (at in in_a - in_b)
+    rt.wait()
 
 
 def test_without_the_option_nothing_is_found():

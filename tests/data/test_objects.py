@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from data.sequential import are_ordered, each, interleave, sequential, step
+from support import run_python
 
 import starloom as sl
 
@@ -356,3 +357,13 @@ def test_a_list_of_numbers_may_be_refilled(run):
 def test_a_key_of_a_weak_dict_is_found(run):
     key = Plain(1)
     return run.task(lambda table, key: table.get(key))(weakref.WeakKeyDictionary({key: 2}), key)
+
+
+def test_a_registered_type_is_not_replaced_by_the_built_in_rule():
+    run_python("""
+        import collections
+        sl.register_type(collections.deque, lambda items: [])
+        items = collections.deque()
+        with sl.Runtime(1, 0, 0):
+            assert sl.task(lambda items: id(items))(items).result() == id(items)
+    """)

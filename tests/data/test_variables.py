@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import threading
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -283,6 +284,78 @@ def test_a_class_that_holds_settings(run):
     for Settings.dt in range(3):
         seen.append(read())
     return seen
+
+
+class Tuned:
+    rate = 0
+    options: ClassVar = {}
+    log: ClassVar = []
+    calls = 0
+
+    def from_module(self):
+        return settings.scale
+
+    @classmethod
+    def from_class(cls):
+        return cls.rate
+
+    def count(self):
+        type(self).calls += 1
+        self.log.append(self.rate)
+
+
+def tuned_helper():
+    return tuned_helper.rate
+
+
+def retuning(run, body):
+    task, seen = run.task(body), []
+    for k in range(3):
+        Tuned.rate = Tuned.options["rate"] = settings.scale = tuned_helper.rate = k
+        seen.append(task(Tuned()))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "body",
+    each(
+        attribute=lambda tuned: tuned.rate,
+        item=lambda tuned: tuned.options["rate"],
+        by_name=lambda tuned: getattr(tuned, "rate"),  # noqa: B009
+        constructed=lambda _: Tuned().rate,
+        class_method=lambda _: Tuned.from_class(),
+        module=lambda tuned: tuned.from_module(),
+        imported=lambda _: imports_inside(),
+        function=lambda _: tuned_helper(),
+    ),
+)
+@sequential(or_refuses="changed between the call and the task's end")
+def test_an_attribute_that_no_copy_can_show_is_never_seen_late(run, body):
+    return retuning(run, body)
+
+
+@sequential
+def test_a_class_attribute_beside_an_instance_is_as_at_the_call(run):
+    return retuning(run, lambda tuned: Tuned.rate)
+
+
+@sequential
+def test_an_item_of_a_class_attribute_is_as_at_the_call(run):
+    task, seen = run.task(lambda: Tuned.options["rate"]), []
+    for Tuned.options["rate"] in range(3):
+        seen.append(task())
+    return seen
+
+
+@sequential
+def test_a_method_may_change_its_class_attributes(run):
+    Tuned.calls, Tuned.log = 0, []
+    for k in range(3):
+        tuned = Tuned()
+        tuned.rate = k
+        run.task(lambda tuned: tuned.count())(tuned)
+    run.wait()
+    return Tuned.calls, Tuned.log
 
 
 @sequential

@@ -402,8 +402,7 @@ void Delivery::verify_holder(int index) const {
     if (surely_has_parts(node, holder, before)) return;
     const nb::object after = read_parts(node, holder);
     if (!has_own_test && same_parts(before, after)) return;
-    hook("check_change")(description.entry(index), description.name_of(index), is_copy, before,
-                         after);
+    hook("check_change")(description.to_python(index), is_copy, before, after);
 }
 
 nb::object Delivery::explain(nb::handle exception) const {

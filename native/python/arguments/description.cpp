@@ -1,5 +1,7 @@
 #include "python/arguments/description.hpp"
 
+#include "python/arguments/holders.hpp"
+
 namespace starloom {
 namespace {
 
@@ -16,26 +18,33 @@ nb::handle Description::resolved(size_t root) const {
     return object;
 }
 
-nb::object Description::entry(int index) const {
+nb::object Description::to_python(int index, nb::handle parent, nb::handle given) const {
     const Node node = nodes[index];
     const nb::handle detail = node.rule()                   ? nb::handle(node.rule()->source)
                               : node.kind == Kind::Function ? nb::handle(as_code(node.extra).source)
                               : node.kind == Kind::Variable || node.kind == Kind::Generator
                                   ? nb::handle(node.extra)
                                   : nb::handle(Py_None);
-    return nb::make_tuple(int(node.kind), nb::handle(node.object), or_none(node.parts), detail,
-                          int(node.mode), node.flags, node.parent, node.part,
-                          node.parameter ? or_none(node.parameter->label.ptr()) : or_none(nullptr));
+    nb::object label = nb::none(), reduction = nb::none(), holder = nb::none();
+    if (node.parent < 0) label = roots[node.part].parameter->label;
+    if (node.mode == Mode::Reduce) reduction = node.parameter->reduction;
+    if (is_assignable(node))
+        holder = nb::cast(Holder{nb::borrow(given), nb::borrow(node.extra), node.kind});
+    return hook("Node")(int(node.kind), nb::handle(node.object), given, or_none(node.parts), detail,
+                        holder, parent, node.part, label, writes(node.mode), node.mode == Mode::Out,
+                        reduction, node.has(kArgument), node.has(kDirect), node.has(kDeclared),
+                        node.has(kHostOnly | kPinned), node.has(kFixed));
 }
 
-nb::object Description::name_of(int node) const {
-    nb::list trail;
-    int root = 0;
-    for (int at = node; at >= 0; at = nodes[at].parent) {
-        trail.append(entry(at));
-        root = nodes[at].part;
-    }
-    return hook("name_of")(roots[root].parameter->label, trail);
+nb::object Description::to_python(int node) const {
+    SmallVector<int, 8> trail;
+    for (int at = node; at >= 0; at = nodes[at].parent) trail.push_back(at);
+    nb::object made = nb::none();
+    for (size_t i = trail.size(); i-- > 0;)
+        made = to_python(trail[i], made, nodes[trail[i]].object);
+    return made;
 }
+
+nb::object Description::name_of(int node) const { return to_python(node).attr("name"); }
 
 }  // namespace starloom

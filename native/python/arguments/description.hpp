@@ -34,6 +34,7 @@ enum Reach : uint32_t {
     kCounted = 1 << 16,  // by PendingWrites
     kIsBody = 1 << 17,
     kVaries = 1 << 18,  // a function that has to be copied for its variables to stay as they are
+    kShared = 1 << 19,  // an attribute of a module or class that the code changes, with no order
     kFixed = 1 << 30,   // a holder whose parts are written, but which must itself stay as it is
 };
 
@@ -209,8 +210,10 @@ class Description {
     nb::handle resolved(size_t root) const;
     // Such as "step() argument 'state' (state.h)".
     nb::object name_of(int node) const;
-    // The node in the form of starloom.data.arguments.names.Entry.
-    nb::object entry(int node) const;
+    // A starloom.data.arguments.nodes.Node, with the chain of its parents.
+    nb::object to_python(int node) const;
+    // The same, where its parent has been made already. `given` is what the body gets for it.
+    nb::object to_python(int node, nb::handle parent, nb::handle given) const;
 
   private:
     static constexpr size_t kMostUnindexed = 12;

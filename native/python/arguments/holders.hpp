@@ -33,4 +33,23 @@ void clone_set(nb::handle target, nb::handle source);
 nb::object copy_tuple(nb::handle tuple);
 void replace_item(nb::handle tuple, Py_ssize_t i, nb::handle item);
 
+// `_core.Holder`: a list, object or variable whose parts Python can read and put back.
+struct Holder {
+    nb::object object, extra;
+    Kind kind;
+
+    Node node() const {
+        Node made{};
+        made.object = object.ptr();
+        made.extra = extra.ptr();
+        made.kind = kind;
+        return made;
+    }
+    nb::object read() const { return read_parts(node(), object); }
+    bool holds(nb::tuple parts) const { return same_parts(read(), parts); }
+    void restore(nb::tuple parts) const {
+        if (!holds(parts)) assign_parts(node(), object, parts);
+    }
+};
+
 }  // namespace starloom

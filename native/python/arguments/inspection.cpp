@@ -1,6 +1,7 @@
 #include "python/arguments/inspection.hpp"
 
 #include "python/arguments/captures.hpp"
+#include "python/arguments/holders.hpp"
 #include "python/arguments/results.hpp"
 #include "python/session/hold.hpp"
 #include "python/session/session.hpp"
@@ -8,29 +9,39 @@
 namespace starloom {
 namespace {
 
-Inspection* describe_call(nb::pointer_and_handle<Callable> task, nb::tuple args, nb::handle kwargs,
-                          bool opens_data) {
-    const Call call(task.h.ptr(), args.ptr(), PyDict_Check(kwargs.ptr()) ? kwargs.ptr() : nullptr);
-    auto made = std::make_unique<Inspection>();
-    made->callable = nb::borrow(task.h);
-    made->parameter_count = call.plan.parameters.size();
-    Opener opener(made->description, nullptr,
-                  opens_data ? Opener::Purpose::Inspect : Opener::Purpose::Survey);
+template <class Read>
+nb::object inspect_call(nb::handle task, nb::tuple args, nb::handle kwargs, Read&& read) {
+    const Call call(task.ptr(), args.ptr(), PyDict_Check(kwargs.ptr()) ? kwargs.ptr() : nullptr);
+    Description found;
+    Opener opener(found, nullptr, Opener::Purpose::Inspect);
     open_whole_call(opener, call);
-    return made.release();
+    return read(found, call.plan.parameters.size());
 }
 
-// Each is a label, a value and a mode or None.
-Inspection* describe_values(nb::iterable values, bool opens_data) {
-    auto made = std::make_unique<Inspection>();
-    Opener opener(made->description, nullptr,
-                  opens_data ? Opener::Purpose::Inspect : Opener::Purpose::Survey);
-    for (nb::handle each : values) {
-        opener.add_argument(each[1], made->description.own(make_parameter(each[0], each[2])));
-        ++made->parameter_count;
-    }
+nb::object describe_call(nb::pointer_and_handle<Callable> task, nb::tuple args, nb::handle kwargs) {
+    return inspect_call(task.h, args, kwargs,
+                        [](const Description& found, size_t) { return nodes_of(found); });
+}
+
+nb::object sizes_of_call(nb::pointer_and_handle<Callable> task, nb::tuple args, nb::handle kwargs) {
+    return inspect_call(task.h, args, kwargs, sizes_of);
+}
+
+nb::list describe_value(nb::handle value, bool opens_data) {
+    Description found;
+    Opener opener(found, nullptr, opens_data ? Opener::Purpose::Inspect : Opener::Purpose::Survey);
+    opener.add_argument(value, found.own(make_parameter(nb::str("a value"), nb::none())));
     opener.finish();
-    return made.release();
+    return nodes_of(found);
+}
+
+nb::object replace_arrays(nb::handle value, nb::callable replace) {
+    Description found;
+    Opener opener(found, nullptr, Opener::Purpose::Result);
+    opener.add_argument(value, plain_parameter());
+    Delivery delivery(found, nullptr, nullptr, nullptr);
+    delivery.prepare_with(replace);
+    return nb::borrow(delivery.root(0));
 }
 
 template <class Open>
@@ -79,12 +90,17 @@ Surveyor surveyor{survey_call, survey_values, [](const Description& description,
                       return translate_errors([&] { return description.name_of(node); });
                   }};
 
-int checked_node(const Inspection& self, int node) {
-    if (node < 0 || node >= self.description.size()) throw nb::index_error();
-    return node;
-}
-
 }  // namespace
+
+nb::list nodes_of(const Description& description, const Delivery* delivery) {
+    nb::list made;
+    for (int i = 0; i < description.size(); ++i) {
+        const Node& node = description.nodes[i];
+        const nb::object parent = node.parent < 0 ? nb::none() : nb::object(made[node.parent]);
+        made.append(description.to_python(i, parent, delivery ? delivery->given(i) : node.object));
+    }
+    return made;
+}
 
 nb::object sizes_of(const Description& description, size_t parameter_count) {
     nb::list values, arrays;
@@ -105,19 +121,15 @@ nb::object sizes_of(const Description& description, size_t parameter_count) {
 
 void bind_inspection(nb::module_& module) {
     using namespace nb::literals;
-    LockedClass<Inspection>(module, "Description")
-        .def("__len__", [](Inspection& self) { return self.description.size(); })
-        .def("entry", [](Inspection& self,
-                         int node) { return self.description.entry(checked_node(self, node)); })
-        .def("name_of", [](Inspection& self,
-                           int node) { return self.description.name_of(checked_node(self, node)); })
-        .def("sizes",
-             [](Inspection& self) { return sizes_of(self.description, self.parameter_count); });
+    LockedClass<Holder>(module, "Holder")
+        .def("read", [](Holder& self) { return self.read(); })
+        .def("holds", [](Holder& self, nb::tuple parts) { return self.holds(parts); })
+        .def("restore", [](Holder& self, nb::tuple parts) { self.restore(parts); });
     module.attr("surveyor") = nb::capsule(&surveyor);
-    module.def("describe_call", describe_call, "task"_a, "args"_a, "kwargs"_a.none(),
-               "opens_data"_a = true, nb::rv_policy::take_ownership, locked);
-    module.def("describe_values", describe_values, "values"_a, "opens_data"_a = true,
-               nb::rv_policy::take_ownership, locked);
+    module.def("describe_call", describe_call, "task"_a, "args"_a, "kwargs"_a.none(), locked);
+    module.def("sizes_of_call", sizes_of_call, "task"_a, "args"_a, "kwargs"_a.none(), locked);
+    module.def("describe_value", describe_value, "value"_a.none(), "opens_data"_a = true, locked);
+    module.def("replace_arrays", replace_arrays, nb::arg().none(), nb::arg(), locked);
 }
 
 }  // namespace starloom

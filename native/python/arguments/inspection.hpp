@@ -1,14 +1,17 @@
 // Descriptions for Python: for costs, for checking, and for layers over several processes.
 #pragma once
 
-#include "python/arguments/description.hpp"
+#include "python/arguments/delivery.hpp"
 
 namespace starloom {
 
 // What a call's cost may depend on, as a starloom.costs.calls.Sizes.
 nb::object sizes_of(const Description& description, size_t parameter_count);
 
-// `_core.Description`.
+// A starloom.data.arguments.nodes.Node for each node. With a delivery, they have what a body gets.
+nb::list nodes_of(const Description& description, const Delivery* delivery = nullptr);
+
+// A description that belongs to no task.
 struct Inspection {
     nb::object callable;  // it keeps the parameters alive
     size_t parameter_count = 0;

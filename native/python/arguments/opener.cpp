@@ -403,6 +403,7 @@ void Opener::finish() {
     if (has_code()) {
         add_members();
         decide_on_copies();
+        watch_attributes();
     }
     bool reduces = false;
     for (int i = 0; i < into_.size(); ++i) {
@@ -462,9 +463,7 @@ void Opener::check(int index) {
     if (node.mode == Mode::Reduce && !node.has(kPending) && node.kind != Kind::Resident) {
         const bool is_usual = node.kind == Kind::Array && !node.parameter->reduction_is_special &&
                               PyArray_ISNUMBER(node.array());
-        if (!is_usual && node.kind != Kind::Data)
-            hook("check_reducible")(into_.entry(index), into_.name_of(index),
-                                    node.parameter->reduction);
+        if (!is_usual && node.kind != Kind::Data) hook("check_reducible")(into_.to_python(index));
     }
 }
 

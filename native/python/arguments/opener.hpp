@@ -93,6 +93,7 @@ class Opener {
     void note_class(int node, nb::handle type, nb::object rule);
     void add_members();
     void decide_on_copies();
+    void watch_attributes();
 
     struct Class {
         int node;
@@ -113,6 +114,8 @@ class Opener {
     SmallVector<int32_t, 16> queue_;
     SmallVector<int32_t, 4> functions_;
     std::vector<Class> classes_;
+    // The variables that are attributes of a module, class or function, each after its owner.
+    std::vector<std::pair<int, int>> attributes_;
     SmallVector<int32_t, 2> first_writes_;
     bool met_moved_data_ = false;
     bool is_ordinary_ = true;  // so far it has only numbers, and arrays that need no checks

@@ -118,6 +118,8 @@ void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t fla
     const bool is_shared = into_.nodes[from].kind == Kind::Namespace;
     const int variable = add_variable(from, container, use.name, flags, use.rebinds && !is_shared);
     const size_t edge = into_.edges.size() - 1;
+    if (is_shared) attributes_.emplace_back(from, variable);
+    if (is_shared && use.rebinds) into_.nodes[variable].flags |= kShared;
     if (!into_.nodes[variable].part_count()) return;
     const nb::handle value = into_.nodes[variable].part_at(0);
     if (is_scalar(value)) return link_value(variable);
@@ -128,14 +130,18 @@ void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t fla
     const Kind kind = into_.nodes[into_.edges[into_.nodes[variable].last_edge].node].kind;
     const nb::object used = kind == Kind::Local ? value.attr("value") : nb::borrow(value);
     if (verdict(use, rule_of_type(Py_TYPE(used.ptr())), "changes", used).is(Py_True))
-        into_.edges[edge].flags |= is_shared && !as_array(used) ? kPinned : kChanges;
+        into_.edges[edge].flags |= is_shared && !as_array(used) ? kPinned | kShared : kChanges;
     if (use.may_be_pickled && PyFunction_Check(value.ptr()))
         add_capture(from, value.ptr(), kPinned);
     // A function or task that keeps data in attributes of its own.
     if (use.attributes.empty() || !PyCallable_Check(value.ptr())) return;
     const nb::object attributes = hook("attributes_of_function")(value);
     if (attributes.is_none()) return;
-    for (const Use& attribute : use.attributes) add_use(from, attributes.ptr(), attribute, kPinned);
+    for (const Use& attribute : use.attributes) {
+        add_use(from, attributes.ptr(), attribute, kPinned);
+        attributes_.emplace_back(
+            from, into_.find(Node::variable_key(attributes.ptr(), attribute.name.ptr())));
+    }
 }
 
 // If code only ever reads attributes of a module or class, it can be given a stand-in that has
@@ -187,6 +193,9 @@ nb::object Opener::classes() const {
 void Opener::add_members() {
     for (bool is_done = false; !std::exchange(is_done, true);) {
         for (size_t i = 0; i < classes_.size(); ++i) {
+            // A stand-in for a class has just the attributes that the code takes from it by name.
+            const bool is_class = into_.nodes[classes_[i].node].kind == Kind::Namespace;
+            if (is_class && !into_.nodes[classes_[i].node].has(kPinned)) continue;
             // One round is for the methods that need no mention.
             while (classes_[i].functions_done <= functions_.size()) {
                 const size_t turn = classes_[i].functions_done++;
@@ -196,18 +205,18 @@ void Opener::add_members() {
                 nb::dict& cache = as_rule(known.rule).members;
                 nb::object members = nb::borrow(PyDict_GetItem(cache.ptr(), code.ptr()));
                 if (!members) {
-                    const bool is_class = into_.nodes[known.node].kind == Kind::Namespace;
                     members = hook("members")(known.type, code, is_class);
                     if (cache.size() > 1024) cache.clear();
                     cache[code] = members;
                 }
                 for (nb::handle member : members) {
                     PyObject* value = read_variable(known.type.ptr(), member[0].ptr());
-                    const bool is_array = value && as_array(value);
-                    const uint32_t flags =
-                        kPinned | (member[1].is(Py_True) && is_array ? +kChanges : 0);
+                    uint32_t flags = kPinned | (member[2].is(Py_True) ? +kShared : 0);
+                    if (member[1].is(Py_True))
+                        flags |= !is_class || (value && as_array(value)) ? kChanges : kShared;
                     const int variable =
                         add_variable(known.node, known.type.ptr(), member[0], flags, false);
+                    attributes_.emplace_back(known.node, variable);
                     const Route route = route_from(into_.nodes[known.node], into_.edges.back());
                     link_value(variable);
                     arrive(variable, route);
@@ -253,6 +262,33 @@ void Opener::decide_on_copies() {
     for (int function : functions_) {
         const Node& node = into_.nodes[function];
         if (pins_all || !node.has(kVaries)) arrive(function, {Mode::In, kPinned, node.parameter});
+    }
+    run();
+}
+
+// A body reads these attributes from the real module, class or function, and so when it runs and
+// not at its call. A change in between must be an error, unless it is the code's own.
+void Opener::watch_attributes() {
+    auto has_stand_in = [&](int owner) {
+        return into_.nodes[owner].kind == Kind::Namespace && !into_.nodes[owner].has(kPinned);
+    };
+    std::vector<int> copied;
+    for (const auto& [owner, variable] : attributes_) {
+        if (has_stand_in(owner)) copied.push_back(variable);
+    }
+    for (const auto& [owner, variable] : attributes_) {
+        const Node& node = into_.nodes[variable];
+        const bool is_handle =
+            into_.nodes[owner].kind == Kind::Namespace && into_.nodes[owner].has(kArgument);
+        if (is_handle || has_stand_in(owner) || node.has(kShared) || !node.part_count()) continue;
+        // Properties and slots are left out, since they would keep a body off the fast path.
+        PyObject* value = node.part_at(0).ptr();
+        if (Py_TYPE(value)->tp_descr_get && !PyCallable_Check(value)) continue;
+        // If a stand-in has it too, the program may assign to it, but not change its value.
+        const bool is_copied = std::ranges::count(copied, variable);
+        if (is_copied && node.last_edge < 0) continue;
+        arrive(is_copied ? into_.edges[node.last_edge].node : variable,
+               {Mode::In, kPinned | kWatched, node.parameter});
     }
     run();
 }

@@ -86,7 +86,7 @@ nb::object rule_of_namespace(nb::handle object) {
 nb::object code_of(PyObject* function) {
     const nb::object key = nb::borrow(PyFunction_GET_CODE(function));
     return cached(codes, key.ptr(), [&] {
-        nb::object source = hook("study")(nb::handle(function));
+        nb::object source = hook("analyse")(nb::handle(function));
         Code code{.source = source,
                   .is_own = flag(source, "is_own"),
                   .is_dynamic = flag(source, "is_dynamic"),

@@ -5,10 +5,10 @@
 #include "python/arguments/captures.hpp"
 #include "python/arguments/claims.hpp"
 #include "python/arguments/holders.hpp"
+#include "python/arguments/inspection.hpp"
 #include "python/arguments/marshal.hpp"
 #include "python/arguments/placement.hpp"
 #include "python/arguments/results.hpp"
-#include "python/arguments/survey.hpp"
 #include "python/calls/call_site.hpp"
 #include "python/references.hpp"
 #include "python/session/session.hpp"
@@ -238,7 +238,7 @@ nb::object Job::call_body(const Delivery& delivery, int kind) {
         for (size_t i = 0; i < delivery.description.roots.size(); ++i)
             roots.append(nb::handle(delivery.root(i)));
         intercepted = nb::make_tuple(implementation_for(kind), roots,
-                                     survey(delivery.description, &delivery));
+                                     nodes_of(delivery.description, &delivery));
     }
 
     nb::object own_context = context ? session()->contexts().copy_of(context) : nb::object();

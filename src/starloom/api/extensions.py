@@ -48,6 +48,6 @@ def extensions_for(
         yield StallWatch(options.stall_s)
     yield from own
     if is_real and options.check:  # last, so that it gets each call before any other router
-        from starloom.checking.checker import Checker
+        from starloom.checking.extension import Checker
 
         yield Checker(memory.fetch if memory else None)

@@ -1,11 +1,11 @@
 """Sets of host addresses, and checksums of what is stored there."""
 
-import mmap
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, final
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from starloom.data.host_view import array_at
@@ -15,8 +15,6 @@ Addresses = NDArray[np.int64]
 
 _LONG_RUN = 4096  # shorter runs are gathered by NumPy, not visited one by one
 _LARGEST_COPY = 8 << 20
-_BESIDE = 64  # bytes watched on either side of each run
-_NARROWEST_MARGIN, _WIDEST_MARGIN = 4096, 1 << 20
 _BYTE = np.dtype(np.uint8)
 
 
@@ -34,7 +32,7 @@ class ByteSet:
         return self.low != self.high
 
     def minus(self, other: "ByteSet") -> "ByteSet":
-        """This very object, if they have nothing in common."""
+        """The addresses that are not in `other`. If that is all of them, it returns `self`."""
         if other.high <= self.low or self.high <= other.low:
             return self
         if len(other.starts) == 1 and other.low <= self.low and self.high <= other.high:
@@ -58,7 +56,7 @@ class ByteSet:
         return checksum
 
     def fingerprint(self) -> object:
-        """For keeping briefly: a copy is several times faster to make than a checksum."""
+        """Like `checksum`, for keeping briefly: a copy is several times faster to make."""
         is_small = (self.ends - self.starts).sum() <= _LARGEST_COPY
         return list(map(bytes, self._chunks())) if is_small else self.checksum()
 
@@ -84,29 +82,17 @@ def bytes_at(low: int, high: int) -> NDArray[np.uint8]:
     return array_at(low, (high - low,), (1,), _BYTE, None).view(_BYTE)
 
 
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-def span_of(array: Array) -> tuple[int, int]:
-    """The first address, and the one after the last."""
-    low = high = address_of(array)
-    for size, stride in zip(array.shape, array.strides, strict=True):
-        low, high = low + min(stride, 0) * (size - 1), high + max(stride, 0) * (size - 1)
-    return (low, high + array.itemsize) if array.nbytes else (0, 0)
-
-
 def bytes_of(array: Array) -> ByteSet:
     if not array.nbytes:
         return NO_BYTES
     axes = zip(map(abs, array.strides), array.shape, strict=True)
-    starts, width = np.array([span_of(array)[0]]), array.itemsize
+    starts, width = np.array([byte_bounds(array)[0]]), array.itemsize
     for stride, size in sorted(axes):
         if stride <= width and len(starts) == 1:
             width += stride * (size - 1)
         elif size > 1:
             starts = (np.arange(size)[:, None] * stride + starts).ravel()
-    return _merged(starts, starts + width)
+    return merged(starts, starts + width)
 
 
 def union(sets: Iterable[ByteSet]) -> ByteSet:
@@ -114,36 +100,10 @@ def union(sets: Iterable[ByteSet]) -> ByteSet:
     if len(parts) <= 1:
         return parts[0] if parts else NO_BYTES
     starts, ends = zip(*((part.starts, part.ends) for part in parts), strict=True)
-    return _merged(np.concatenate(starts), np.concatenate(ends))
+    return merged(np.concatenate(starts), np.concatenate(ends))
 
 
-def owner_of(array: Array) -> Array:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
-
-
-def is_mapped(array: Array) -> bool:
-    """Whether other processes may share its memory."""
-    base: Any = owner_of(array).base
-    return isinstance(base.obj if isinstance(base, memoryview) else base, mmap.mmap)
-
-
-def margin_of(array: Array) -> int:
-    """How far before or after a view an index that is off by one lands."""
-    pitch = max(map(abs, array.strides), default=0)
-    return min(max(pitch + _BESIDE, _NARROWEST_MARGIN), _WIDEST_MARGIN)
-
-
-def surroundings(array: Array, own: ByteSet) -> ByteSet:
-    """The view's `own` bytes, and those nearby in the array that it is part of."""
-    low, high = span_of(owner_of(array))
-    starts, ends = own.starts - _BESIDE, own.ends + _BESIDE
-    starts[0], ends[-1] = own.low - margin_of(array), own.high + margin_of(array)
-    return _merged(np.maximum(starts, low), np.minimum(ends, high))
-
-
-def _merged(starts: Addresses, ends: Addresses) -> ByteSet:
+def merged(starts: Addresses, ends: Addresses) -> ByteSet:
     if len(starts) > 1 and not (starts[1:] > ends[:-1]).all():
         order = starts.argsort(kind="stable")
         starts, ends = starts[order], np.maximum.accumulate(ends[order])

@@ -1,4 +1,4 @@
-"""What an `Out` array is filled with before its body runs, and finding it again afterwards."""
+"""Values to fill an `Out` array with before its body runs, and a search for them afterwards."""
 
 import functools
 import math
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from starloom.checking.byte_sets import Array
 
-# "poison" is NaN with random bits, or else just random. In a narrow type a body might write that by
-# chance, and what it left could not be told apart and put back. So there it is the array's own
-# values. "opposite" differs from it everywhere.
+# The real run gets "poison": NaNs with random bits, or else just random bits. A body might write a
+# narrow type's poison by chance, so there the array keeps its own values instead. Extra runs get
+# the other fills, of which "opposite" differs from the poison everywhere.
 Fill = Literal["poison", "opposite", "zero", "high", "low"]
 Mask = NDArray[np.bool_]
 
@@ -59,7 +59,7 @@ def still_filled(array: Array, fill: Array) -> list[Mask]:
 
 
 def surely_unwritten(array: Array, poison: Array) -> list[Mask]:
-    """Those matches that can't be chance."""
+    """Like `still_filled`, but only for the parts in which a match can't be chance."""
     masks = zip(still_filled(array, poison), parts_of(array), strict=True)
     return [mask & _is_wide(part.dtype) for mask, part in masks]
 

@@ -37,7 +37,7 @@ class Call:
         if not isinstance(task, Task):
             raise TypeError(f"expected a task made with sl.task, not {task!r}")
         outline = task.definition.planner(len(args), tuple(kwargs)).outline
-        return cls(task, outline, _core.describe_call(task, tuple(args), kwargs).sizes())
+        return cls(task, outline, _core.sizes_of_call(task, tuple(args), kwargs))
 
     def footprint(self, by_size_only: bool = False) -> Footprint:
         arrays = tuple((array.shape, _type_name(array.dtype)) for array in self._arrays)

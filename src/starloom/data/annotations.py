@@ -13,7 +13,7 @@ from typing import Any
 from starloom.data.modes import MODES, Mode
 
 _MENTIONS_MODE = re.compile(rf"\b({'|'.join(MODES)}|reduction)\b")
-_MAX_QUOTING = 8
+_MAX_QUOTING = 8  # levels of text within text, or of aliases, which might be circular
 
 
 class _Unknown:
@@ -34,6 +34,8 @@ class _Unknown:
 
 
 class _Names(dict[str, Any]):
+    """A scope for `eval` in which every name exists."""
+
     def __missing__(self, name: str) -> Any:
         if name == "Annotated":
             return typing.Annotated
@@ -41,6 +43,7 @@ class _Names(dict[str, Any]):
 
 
 def globals_of(function: object) -> dict[str, Any]:
+    """The names by which its annotations are evaluated."""
     while isinstance(function, functools.partial):
         function = function.func
     if not callable(function):

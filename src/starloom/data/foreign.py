@@ -24,8 +24,8 @@ class Resident:
 
     def __init__(self, original: object, adopted: Adopted) -> None:
         self.original = original
-        self.home, self._array, address = adopted
-        array = self._array
+        self.home, self.array, address = adopted
+        array = self.array
         # Only for finding overlaps: these addresses are not the host's.
         self.footprint = array_at(address or 1, array.shape, array.strides, array.dtype, None)
         self._lent_to: Device | None = None
@@ -35,8 +35,8 @@ class Resident:
         """The array as a body on `device`, or else on the host, needs it."""
         self._lent_to, self._traffic = device, traffic
         if device is self.home:
-            return device.contiguous(self._array)
-        values = self.home.read(self._array)
+            return device.contiguous(self.array)
+        values = self.home.read(self.array)
         self._count(values)
         if device is None:
             return values
@@ -46,13 +46,13 @@ class Resident:
         return lent
 
     def take_back(self, lent: DeviceArray) -> None:
-        if lent is self._array:
+        if lent is self.array:
             return
         if self._lent_to is self.home:
-            self.home.assign(self._array, lent)
+            self.home.assign(self.array, lent)
             return
         values = lent if self._lent_to is None else self._lent_to.read(lent)
-        self.home.write(self._array, values)
+        self.home.write(self.array, values)
         self._count(values)
 
     def _count(self, values: NDArray[Any]) -> None:

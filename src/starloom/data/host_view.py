@@ -1,4 +1,4 @@
-"""Host memory as the source and target of copies."""
+"""Where arrays lie in host memory, for copies to devices and for comparing addresses."""
 
 import weakref
 from collections.abc import Callable
@@ -38,14 +38,23 @@ def array_at(
     return np.asarray(_Memory(interface, owner))
 
 
+def address_of(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def owner_of(array: NDArray[Any]) -> NDArray[Any]:
+    """The outermost array that this one is a view of, or else itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
 class HostView:
     """Remembers where a view is without keeping its memory alive, so dropped data is freed."""
 
     def __init__(self, array: NDArray[Any], when_freed: Callable[[object], None]) -> None:
-        owner = array
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        # The end of an array that only borrows its memory says nothing about that memory.
+        owner = owner_of(array)
+        # An array that only borrows its memory is kept, since that memory may outlive it.
         self.owner: Callable[[], NDArray[Any] | None]
         self.owner = weakref.ref(owner, when_freed) if owner.flags.owndata else lambda: owner
         self.owner_id, self.owner_nbytes = id(owner), owner.nbytes
@@ -62,7 +71,7 @@ class HostView:
         return array_at(self._address, self.shape, self._strides, self.dtype, owner)
 
     def rows(self, owner: NDArray[Any]) -> Rows | None:
-        """The view as a 2-D copy in C order, if it is one."""
+        """The view as evenly spaced rows, which a device can copy at once, if it has that form."""
         axes = [axis for axis in zip(self.shape, self._strides, strict=True) if axis[0] != 1]
         width = self.dtype.itemsize
         while axes and axes[-1][1] == width:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from starloom._core import describe_values
-from starloom.data.arguments.kinds import ARGUMENT, Entry, Kind, Rule
+from starloom._core import describe_value
+from starloom.data.arguments.kinds import Kind, Rule
 from starloom.data.arguments.objects import attributes, flat, set_attributes, slots_of
 from starloom.data.host_view import array_at
 from starloom.mpi.encoding import Array, Decoder, Encoder, Payload, address_of
@@ -24,14 +24,13 @@ _CHANGEABLE = (Kind.LIST, Kind.DICT, Kind.INSTANCE, Kind.CUSTOM, Kind.HANDLE, Ki
 
 def _reached(value: object) -> Iterator[tuple[Any, Rule | None]]:
     """The objects in it that can change, each with its rule if that can refill it."""
-    description = describe_values([("a result", value, None)], False)
-    for entry in (Entry(*description.entry(i)) for i in range(len(description))):
-        if entry.kind == Kind.GENERATOR:
-            yield entry.detail, None
-        elif entry.kind in _CHANGEABLE and entry.flags & ARGUMENT:
-            rule = entry.detail if entry.kind == Kind.CUSTOM else None
-            if not type(entry.object).__module__.startswith("starloom."):
-                yield entry.object, rule if rule and rule.assign else None
+    for node in describe_value(value, opens_data=False):
+        if node.kind == Kind.GENERATOR:
+            yield node.detail, None
+        elif node.kind in _CHANGEABLE and node.is_argument:
+            rule = node.detail if node.kind == Kind.CUSTOM else None
+            if not type(node.object).__module__.startswith("starloom."):
+                yield node.object, rule if rule and rule.assign else None
 
 
 def _items(holder: Any, rule: Rule | None) -> Sequence[object]:

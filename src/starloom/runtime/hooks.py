@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from starloom import _core
 from starloom._core.setup import DeviceSetup
 from starloom.data.arguments.callers import program_draws_from as program_draws_from
-from starloom.data.arguments.code import study as study
+from starloom.data.arguments.code import analyse as analyse
 from starloom.data.arguments.members import attributes_of_function as attributes_of_function
 from starloom.data.arguments.members import members as members
 from starloom.data.arguments.misuse import cannot_replace as cannot_replace
@@ -23,7 +23,7 @@ from starloom.data.arguments.misuse import check_reducible as check_reducible
 from starloom.data.arguments.misuse import is_about_read_only as is_about_read_only
 from starloom.data.arguments.misuse import not_reducible as not_reducible
 from starloom.data.arguments.misuse import wrote_read_only as wrote_read_only
-from starloom.data.arguments.names import name_of as name_of
+from starloom.data.arguments.nodes import Node as Node
 from starloom.data.arguments.objects import slots_of as slots_of
 from starloom.data.arguments.rules import rule_of_namespace as rule_of_namespace
 from starloom.data.arguments.rules import rule_of_type as rule_of_type

@@ -1,7 +1,7 @@
 """Writes the trace of a run."""
 
 from starloom._core.setup import NO_LIMIT
-from starloom.data.arguments.names import Name
+from starloom.data.arguments.nodes import Name
 from starloom.data.arguments.origins import package_of
 from starloom.runtime.extension import Extension, Run
 from starloom.runtime.hooks import source_line

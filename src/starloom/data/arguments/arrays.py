@@ -15,14 +15,14 @@ from starloom.data.arguments.objects import (
     set_attributes,
 )
 from starloom.data.arguments.registry import register
-from starloom.data.host_view import array_at
+from starloom.data.host_view import address_of, array_at
 
 # All views of an array share these, so ordering by them would keep its tiles from running together.
 _SHARED_BY_VIEWS = ("_fill_value", "_mmap")
 
 
 class _Elements:
-    """The objects in an array. Its bytes order the tasks that replace them."""
+    """Stands for the objects in an array. Tasks that replace them are ordered by its bytes."""
 
     def __init__(self, array: NDArray[Any]) -> None:
         self.array = array
@@ -46,15 +46,11 @@ def _array_parts(array: NDArray[Any]) -> tuple[object, ...]:
     return (elements, objects, *flat(_own_attributes(array)))
 
 
-def _is_same_memory(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    return bool(a.__array_interface__["data"][0] == b.__array_interface__["data"][0])
-
-
 def _rebuild_array(original: NDArray[Any], parts: Sequence[Any]) -> object:
     elements = parts[0]
     if not isinstance(elements, np.ndarray):  # on a device
         return elements
-    if _is_same_memory(original, elements):
+    if address_of(original) == address_of(elements):
         made = np.ndarray.view(original)
         made.flags.writeable = elements.flags.writeable
     else:
@@ -80,12 +76,12 @@ def _elements_of(buffer: Any) -> NDArray[Any]:
 
 
 def _buffer_parts(buffer: Any) -> tuple[object, ...]:
-    """It keeps no export, which would stop the buffer from being resized or closed."""
+    """An array at the buffer's address. A real view would stop it from being resized or closed."""
     try:
         elements = _elements_of(buffer)
     except (ValueError, BufferError, TypeError):  # it is closed, or has nothing that NumPy can see
         return ()
-    address = elements.__array_interface__["data"][0]
+    address = address_of(elements)
     place = array_at(address or 1, elements.shape, elements.strides, elements.dtype, None)
     if not elements.flags.writeable:
         place.flags.writeable = False
@@ -93,7 +89,7 @@ def _buffer_parts(buffer: Any) -> tuple[object, ...]:
 
 
 def _rebuild_view(original: memoryview, parts: Sequence[Any]) -> memoryview:
-    if _is_same_memory(_elements_of(original), parts[0]):
+    if address_of(_elements_of(original)) == address_of(parts[0]):
         return original.toreadonly()
     copy = np.ascontiguousarray(parts[0]).reshape(-1).view(np.uint8).data
     return copy.cast(original.format, original.shape or ()) if copy.nbytes else copy  # type: ignore[call-overload]

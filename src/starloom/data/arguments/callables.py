@@ -16,12 +16,11 @@ from starloom.data.arguments.objects import attributes, flat, paired
 from starloom.data.arguments.registry import register
 from starloom.data.modes import MODES, Mode
 
-_REST = "*"  # the key for further positional arguments; for further keywords it is twice this
 _declared: WeakKeyDictionary[Any, dict[str | int, tuple[str, Mode | None]]] = WeakKeyDictionary()
 
 
 def _declared_by(function: Any) -> dict[str | int, tuple[str, Mode | None]]:
-    """Each parameter's name and mode, by its name and by its position."""
+    """Each parameter's name and mode, by its name and its position, or else by "*" or "**"."""
     if not isinstance(function, FunctionType | _core.Callable):
         return {}
     if function not in _declared:
@@ -32,7 +31,7 @@ def _declared_by(function: Any) -> dict[str | int, tuple[str, Mode | None]]:
         for position, (name, each) in enumerate(signature_of(function).parameters.items()):
             mode = modes.get(name) or mode_in(each.annotation, globals_of(function), name)
             if each.kind is each.VAR_POSITIONAL or each.kind is each.VAR_KEYWORD:
-                found[_REST * (1 + (each.kind is each.VAR_KEYWORD))] = name, mode
+                found["**" if each.kind is each.VAR_KEYWORD else "*"] = name, mode
                 continue
             found[name] = name, mode
             if each.kind is not each.KEYWORD_ONLY:
@@ -42,22 +41,19 @@ def _declared_by(function: Any) -> dict[str | int, tuple[str, Mode | None]]:
 
 
 def _mode_for(function: Any, key: str | int, value: object) -> object:
+    """An entry for `Rule.modes`, for a value that is bound to this parameter of the function."""
     if isinstance(function, MethodType):
         return _mode_for(function.__func__, key + 1 if isinstance(key, int) else key, value)
     if is_own_function(call := inspect.getattr_static(type(function), "__call__", None)):
         return _mode_for(MethodType(call, function), key, value)
+    title = getattr(function, "__name__", "a function")
     if key == "out" and not is_own_function(function) and not isinstance(function, _core.Callable):
-        return (
-            f"{getattr(function, '__name__', 'a function')}() argument 'out'",
-            MODES["InOut"],
-            True,
-        )
+        return f"{title}() argument 'out'", MODES["InOut"], True
     declared = _declared_by(function)
-    name, mode = declared.get(key) or declared.get(_REST * (1 + isinstance(key, str)), ("", None))
+    name, mode = declared.get(key) or declared.get("**" if type(key) is str else "*", ("", None))
     if mode is None and not changes_parameter(function, key, value):
         return None
-    label = f"{getattr(function, '__name__', 'a function')}() argument {name!r}"
-    return label, mode or MODES["InOut"], mode is None
+    return f"{title}() argument {name!r}", mode or MODES["InOut"], mode is None
 
 
 def _partial_parts(call: Any) -> tuple[object, ...]:
@@ -121,7 +117,7 @@ for _kind in (BuiltinMethodType, MethodWrapperType):
             host_only=True,
         ),
     )
-# What these keep besides the function is a cache, or nothing.
+# These hold nothing that matters besides the function that they wrap.
 for _wrapper in (
     *(staticmethod, classmethod, property, functools.cached_property, functools.partialmethod),
     *("functools._lru_cache_wrapper", "numpy.vectorize"),

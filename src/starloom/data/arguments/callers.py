@@ -1,4 +1,7 @@
-"""Whether the program itself draws from a generator that its tasks draw from."""
+"""Finds out whether the calling code draws from a random generator that its tasks draw from.
+
+If it does, such a call has to wait for its task, or else the numbers would be drawn out of order.
+"""
 
 import functools
 import inspect
@@ -19,9 +22,9 @@ from typing import Any
 import numpy as np
 
 from starloom.data.arguments import generators
-from starloom.data.arguments.code import Study, Use, is_own_function, is_scalar, study
+from starloom.data.arguments.code import Analysis, Use, analyse, is_own_function, is_scalar
 from starloom.data.arguments.objects import attributes
-from starloom.data.arguments.origins import is_own_class, is_own_file
+from starloom.data.arguments.origins import is_own_class, is_own_frame
 
 _COPY_THEIR_ARGUMENT = frozenset({"copy", "deepcopy", "dump", "dumps"})
 _CALL_THEIR_ARGUMENT = frozenset({"map", "filter", "starmap", "iter"})
@@ -35,8 +38,8 @@ def program_draws_from(states: list[object]) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         code, names = frame.f_code, frame.f_globals
-        if is_own_file(code.co_filename, names.get("__name__")):
-            found = _study_caller(code, names.get("__name__"))
+        if is_own_frame(frame):
+            found = _analyse_caller(code, names.get("__name__"))
             if search.in_code(found, _locals_of(frame), names):
                 return True
         frame = frame.f_back
@@ -44,8 +47,8 @@ def program_draws_from(states: list[object]) -> bool:
 
 
 @functools.lru_cache(256)
-def _study_caller(code: CodeType, module: object) -> Study:
-    return Study(code, module, as_caller=True)
+def _analyse_caller(code: CodeType, module: object) -> Analysis:
+    return Analysis(code, module, as_caller=True)
 
 
 def _locals_of(frame: FrameType) -> Mapping[str, Any]:
@@ -60,7 +63,7 @@ def _locals_of(frame: FrameType) -> Mapping[str, Any]:
 
 
 @functools.cache
-def _draws() -> frozenset[str]:
+def _drawing_methods() -> frozenset[str]:
     import random
 
     import numpy.random
@@ -72,11 +75,13 @@ def _draws() -> frozenset[str]:
 
 
 class _Search:
+    """Follows the variables and calls of some code, looking for a draw from one of these states."""
+
     def __init__(self, states: list[object]) -> None:
         self._wanted = set(map(id, states))
         self._seen: set[tuple[FunctionType, str | int | None, int]] = set()
 
-    def in_code(self, code: Study, own: Mapping[str, Any], names: Mapping[str, Any]) -> bool:
+    def in_code(self, code: Analysis, own: Mapping[str, Any], names: Mapping[str, Any]) -> bool:
         variables = [(use, own.get(use.name)) for use in code.parameters.values()]
         variables += [(use, (names if use.cell < 0 else own).get(use.name)) for use in code.uses]
         scope: Scope = {}
@@ -97,7 +102,9 @@ class _Search:
         if isinstance(value, ModuleType) or (callable(value) and _is_called(use)):
             return any(map(self._is_wanted, use.generators(value)))
         is_copied = any(callee.name in _COPY_THEIR_ARGUMENT for callee, _ in use.passed_to)
-        return (is_copied or not _draws().isdisjoint(use.attributes)) and self._is_wanted(value)
+        return (is_copied or not _drawing_methods().isdisjoint(use.attributes)) and self._is_wanted(
+            value
+        )
 
     def _draws_by_calls(self, use: Use, value: Any, scope: Scope) -> bool:
         if _is_called(use) and self._in_call(value, None, None):
@@ -135,7 +142,7 @@ class _Search:
             own[key] = value
         elif key is not None and key < code.co_argcount:
             own[code.co_varnames[key]] = value
-        return self.in_code(study(function), own, function.__globals__)
+        return self.in_code(analyse(function), own, function.__globals__)
 
 
 def _is_called(use: Use) -> bool:
@@ -143,7 +150,7 @@ def _is_called(use: Use) -> bool:
 
 
 def _inner_uses(use: Use, value: Any) -> list[tuple[Use, Any]]:
-    """What the code takes from this value, as far as that can be had without running any."""
+    """The items and attributes that the code takes from this value, if that runs no code."""
     found: list[tuple[Use, Any]] = []
     if (
         use.item

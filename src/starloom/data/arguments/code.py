@@ -1,7 +1,8 @@
 """Reads from a function's bytecode which variables it uses, and which of them it plainly changes.
 
-A change that this misses is caught when the body runs, as an error. One that it made up would pass
-a value by reference for no reason, so it follows only expressions that start at the variable.
+A change that this misses is caught when the body runs, as an error. A change that it wrongly saw
+would pass a value by reference for no reason, so it follows only expressions that start at the
+variable.
 """
 
 import array
@@ -19,50 +20,24 @@ import numpy as np
 from starloom.data.arguments import generators
 from starloom.data.arguments.origins import is_own_file, package_of
 
-_GLOBAL, _IMPORT = -1, -2  # in place of a cell's number
-_CHANGING_METHODS = frozenset(
-    [
-        "add",
-        "append",
-        "appendleft",
-        "clear",
-        "difference_update",
-        "discard",
-        "extend",
-        "extendleft",
-        "fill",
-        "frombytes",
-        "fromlist",
-        "insert",
-        "intersection_update",
-        "move_to_end",
-        "partition",
-        "pop",
-        "popitem",
-        "popleft",
-        "put",
-        "remove",
-        "reverse",
-        "rotate",
-        "setdefault",
-        "sort",
-        "subtract",
-        "symmetric_difference_update",
-        "update",
-        "__setitem__",
-        "__delitem__",
-        "__iadd__",
-        "__isub__",
-        "__imul__",
-    ]
-)
-_CHANGED_BY_THEM = (list, dict, set, deque, bytearray, array.array, np.ndarray)
-_OF_TEXT_AND_TABLES_TOO = frozenset({"add", "partition", "subtract", "put"})
+_GLOBAL, _IMPORT = -1, -2  # for `Use.cell`, if the variable is not in the closure
+_CHANGING_METHODS = frozenset([
+    "add", "append", "appendleft", "clear", "difference_update", "discard", "extend", "extendleft",
+    "fill", "frombytes", "fromlist", "insert", "intersection_update", "move_to_end", "partition",
+    "pop", "popitem", "popleft", "put", "remove", "reverse", "rotate", "setdefault", "sort",
+    "subtract", "symmetric_difference_update", "update", "__setitem__", "__delitem__", "__iadd__",
+    "__isub__", "__imul__",
+])  # fmt: skip
+_CONTAINERS = (list, dict, set, deque, bytearray, array.array, np.ndarray)
+# On a string, a table or a queue, these methods change nothing that has to be ordered.
+_AMBIGUOUS_METHODS = frozenset({"add", "partition", "subtract", "put"})
 _LOOK_AT_GLOBALS = frozenset({"globals", "eval", "exec"})
 _EVALUATE_TEXT = frozenset({"eval", "evaluate", "query"})  # as in pandas and NumExpr
-_OF_FUTURES = frozenset({"result", "exception", "done", "cancel", "cancelled", "add_done_callback"})
-_SEND_FUNCTIONS = frozenset({"pickle", "Pool", "ProcessPoolExecutor", "imap", "starmap"})
-_LEAVE_NOTHING = ("STORE_", "POP_", "DELETE_", "JUMP", "RETURN", "RAISE", "RERAISE", "END_")
+_FUTURE_METHODS = frozenset(
+    {"result", "exception", "done", "cancel", "cancelled", "add_done_callback"}
+)
+_PICKLERS = frozenset({"pickle", "Pool", "ProcessPoolExecutor", "imap", "starmap"})
+_PUSH_NOTHING = ("STORE_", "POP_", "DELETE_", "JUMP", "RETURN", "RAISE", "RERAISE", "END_")
 _CALLS = ("PRECALL",) if "PRECALL" in dis.opmap else ("CALL", "CALL_KW")
 _MOST_CALLS_DEEP = 8
 
@@ -76,13 +51,13 @@ class Use:
 
     def __init__(self, name: str, cell: int = _GLOBAL) -> None:
         self.name, self.cell = name, cell
-        self.rebinds = False
+        self.rebinds = False  # it assigns to the variable or attribute
         self.escapes = False  # it does more with the value than take its attributes
-        self.stores = False  # into the value
+        self.stores = False  # it assigns to an item of the value, or updates it in place
         self.attributes: dict[str, Use] = {}
-        self.item: Use | None = None
+        self.item: Use | None = None  # what it does with `value[...]`
         self.is_called = False
-        self.may_be_pickled = False  # which fails for a copy of a function
+        self.may_be_pickled = False  # pickle refuses a copy of a function
         self.passed_to: list[tuple[Use, str | int]] = []  # each callee, and the parameter
 
     def attribute(self, name: str) -> "Use":
@@ -96,10 +71,10 @@ class Use:
             return True
         for name, use in self.attributes.items():
             found = inspect.getattr_static(value, name, None)
-            if use.rebinds or (name in _CHANGING_METHODS and isinstance(value, _CHANGED_BY_THEM)):
+            if use.rebinds or (name in _CHANGING_METHODS and isinstance(value, _CONTAINERS)):
                 return True
             if is_own_function(found) and name not in getattr(value, "__dict__", ()):
-                receiver = next(iter(study(found).parameters.values()), None)
+                receiver = next(iter(analyse(found).parameters.values()), None)
                 if receiver and receiver.changes(value, depth + 1):
                     return True
             elif found is None or inspect.isdatadescriptor(found):
@@ -110,32 +85,37 @@ class Use:
         return False
 
     def _changes_anything(self) -> bool:
-        """For a value of unknown type."""
+        """The same as `changes`, for a value whose type is not known."""
         inner = [*self.attributes.values(), *filter(None, [self.item])]
         return (
             self.stores
-            or not (_CHANGING_METHODS - _OF_TEXT_AND_TABLES_TOO).isdisjoint(self.attributes)
+            or not (_CHANGING_METHODS - _AMBIGUOUS_METHODS).isdisjoint(self.attributes)
             or any(use.rebinds or use._changes_anything() for use in inner)
         )
 
     def generators(self, value: object) -> tuple[object, ...]:
         """The global generators that the code draws from through a library's module."""
-        found = generators.behind(value) if self.escapes or not self.attributes else ()
+        found = generators.used_by(value) if self.escapes or not self.attributes else ()
         if isinstance(value, ModuleType):
             for name, use in self.attributes.items():
                 found += use.generators(generators.attribute_of(value, name))
         return found
 
 
-class Study:
-    """All that is known of one code object."""
+class Analysis:
+    """What one code object uses and mentions. The extension reads its public fields."""
 
     def __init__(
         self, code: CodeType, module: object, as_caller: bool = False, defaulted: Iterable[str] = ()
     ) -> None:
-        """`as_caller` takes all local variables for parameters, and leaves out inner functions."""
+        """`defaulted` are the parameters that have defaults.
+
+        `as_caller` is for a frame that is running. Then all local variables count as parameters,
+        and inner functions are left out.
+        """
         self.is_own = is_own_file(code.co_filename, module)
         self.mentions: set[str] = set()  # names of attributes
+        self.assigned: set[str] = set()  # those that it sets on something other than `self`
         self._globals: dict[str, Use] = {}
         self._imports: dict[str, Use] = {}
         self._texts: list[str] = []
@@ -150,21 +130,23 @@ class Study:
         elif package_of(module) == "starloom":
             cells = {}
 
+        if "getattr" in self._globals:
+            self.mentions.update(filter(str.isidentifier, self._texts))
         self.is_dynamic = not _LOOK_AT_GLOBALS.isdisjoint(self._globals)
         if self.is_dynamic or not _EVALUATE_TEXT.isdisjoint({*self.mentions, *self._globals}):
             for name in re.findall(r"[^\W\d]\w*", " ".join(self._texts)):
                 self._globals.setdefault(name, Use(name)).escapes = True
         self.uses = (*cells.values(), *self._globals.values(), *self._imports.values())
-        self.defeats_read_only = "at" in self.mentions  # as `np.add.at` does
-        if not _SEND_FUNCTIONS.isdisjoint({*self.mentions, *self._globals}):
+        self.defeats_read_only = "at" in self.mentions  # `np.add.at` ignores that flag
+        if not _PICKLERS.isdisjoint({*self.mentions, *self._globals}):
             for use in self.uses:
                 use.may_be_pickled = bool(use.passed_to)
-        self.keeps_futures = not _OF_FUTURES.isdisjoint(self.mentions)
+        self.keeps_futures = not _FUTURE_METHODS.isdisjoint(self.mentions)
         self.changes_defaults = any(self.parameters[n]._changes_anything() for n in defaulted)
         self.draws = generators.used_by_libraries({*self.mentions, *self._globals}, self._texts)
 
     def _read(self, code: CodeType, scope: dict[str, Use]) -> None:
-        """Plays the value stack, on which each entry is a use or None."""
+        """Simulates the interpreter's value stack, on which each entry is a use or None."""
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         at_targets: dict[int, list[Use | None]] = {}
         stack: list[Use | None] = []
@@ -175,7 +157,7 @@ class Study:
                 effect = dis.stack_effect(now.opcode, now.arg, jump=True)
                 at_targets[now.argval] = [*stack, *[None] * effect][: max(len(stack) + effect, 0)]
             stack[:0] = [None] * (8 - len(stack))  # a handler starts with entries that we lack
-            if use := self._play(code, before, now, stack, scope):
+            if use := self._step(code, before, now, stack, scope):
                 use.escapes |= after.opname not in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
         for constant in code.co_consts:
             if isinstance(constant, CodeType):
@@ -185,7 +167,7 @@ class Study:
             elif isinstance(constant, str | tuple):
                 self._texts += [text for text in _flat(constant) if isinstance(text, str)]
 
-    def _play(
+    def _step(
         self,
         code: CodeType,
         before: dis.Instruction,
@@ -193,7 +175,7 @@ class Study:
         stack: list[Use | None],
         scope: dict[str, Use],
     ) -> Use | None:
-        """Returns the use that it loads, if any."""
+        """Applies one instruction to the stack, and returns the use that it loads, if any."""
         name, argument, top = now.opname, now.argval, stack[-1]
         effect = dis.stack_effect(now.opcode, now.arg, jump=False)
         if name == "COPY":
@@ -209,7 +191,7 @@ class Study:
             _note_call(stack, argument, before.argval if name == "CALL_KW" else keywords, name)
 
         loaded: Use | None = None
-        taken = (0 if name.startswith(_LEAVE_NOTHING) else 1) - effect
+        taken = (0 if name.startswith(_PUSH_NOTHING) else 1) - effect
         if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             self.mentions.add(argument)
             loaded = top and top.attribute(argument)
@@ -252,6 +234,8 @@ class Study:
             self._globals.setdefault(argument, Use(argument)).rebinds = True
         elif name in ("STORE_ATTR", "DELETE_ATTR"):
             self.mentions.add(argument)
+            if top is None or top.name != "self":
+                self.assigned.add(argument)
             if top:
                 top.attribute(argument).rebinds = True
         elif name.startswith(("STORE_FAST", "STORE_DEREF", "DELETE_DEREF")):
@@ -271,7 +255,7 @@ class Study:
 
 
 def _note_call(stack: list[Use | None], count: int, keywords: tuple[str, ...], name: str) -> None:
-    """Two entries for the callee lie below the arguments."""
+    """Notes which uses are called and passed. The callee takes two entries below the arguments."""
     end = len(stack) - (name == "CALL_KW")
     if end < count + 2:
         return
@@ -296,19 +280,19 @@ def _with_neighbours(items: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
     return zip([items[0], *items], items, [*items[1:], items[-1]], strict=False)
 
 
-# Equal code objects are equal keys, so the file, which tells whose code it is, is one too.
-_studies: WeakKeyDictionary[CodeType, dict[tuple[str, bool], Study]] = WeakKeyDictionary()
+# Code objects from different files can be equal, so each has an entry for each file.
+_analyses: WeakKeyDictionary[CodeType, dict[tuple[str, bool], Analysis]] = WeakKeyDictionary()
 
 
-def study(function: FunctionType) -> Study:
+def analyse(function: FunctionType) -> Analysis:
     code, module = function.__code__, function.__globals__.get("__name__")
-    known = _studies.setdefault(code, {})
+    known = _analyses.setdefault(code, {})
     key = code.co_filename, is_own_file(code.co_filename, module)
     if key not in known:
         positional = code.co_varnames[: code.co_argcount][::-1][: len(function.__defaults__ or ())]
         keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
         defaulted = [*positional, *(n for n in keywords if n in (function.__kwdefaults__ or ()))]
-        known.setdefault(key, Study(code, module, defaulted=defaulted))
+        known.setdefault(key, Analysis(code, module, defaulted=defaulted))
     return known[key]
 
 
@@ -322,7 +306,7 @@ def changes_parameter(function: object, key: str | int, value: object) -> bool:
     """Whether the function plainly changes this value, given as that parameter."""
     if is_scalar(value) or not is_own_function(function):
         return False
-    parameters = study(function).parameters
+    parameters = analyse(function).parameters
     if isinstance(key, int):
         key = function.__code__.co_varnames[key] if key < function.__code__.co_argcount else ""
     return key in parameters and parameters[key].changes(value)

@@ -50,7 +50,7 @@ def _immutable(base: Any) -> Rule:
 
 
 def _mutable(base: Any) -> Rule:
-    """It calls the base's methods alone, so nothing that a subclass adds to them happens twice."""
+    """Copies are filled by the base's methods, so a subclass's side effects don't happen twice."""
 
     def blank(original: Any) -> Any:
         made = base.__new__(type(original))
@@ -66,7 +66,7 @@ def _mutable(base: Any) -> Rule:
         items, named = _split(parts)
         set_attributes(target, named)
         if base is set and _are_same(target, items):
-            return  # and it keeps the original's order
+            return  # refilling it could change its order
         base.clear(target)
         if issubclass(base, dict):
             for key, value in zip(items[::2], items[1::2], strict=True):
@@ -96,13 +96,13 @@ def _set_is_unchanged(copy: set[Any], parts: Sequence[Any]) -> bool:
 
 
 def _referent(reference: weakref.ref[Any]) -> list[object]:
-    """A library's weak references lead to its bookkeeping."""
+    """Only the program's objects count, since a library's weak references lead to its internals."""
     value = reference() if type(reference) is weakref.ref else None
     return [value] if is_own_class(type(value)) else []
 
 
 def _weak_members(container: Any) -> list[object]:
-    """These go to a body as they are, so that it finds them there."""
+    """The members that hold data. They pass by reference, since the container has no copies."""
     is_mapping = not isinstance(container, weakref.WeakSet)
     members = [*container, *(container.values() if is_mapping else ())]
     return [each for each in members if isinstance(each, np.ndarray) or is_own_class(type(each))]

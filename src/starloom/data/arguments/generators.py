@@ -1,4 +1,4 @@
-"""Sources of random numbers. Drawing from one changes it."""
+"""Rules for random generators and iterators, which any use changes."""
 
 import gc
 import sys
@@ -13,38 +13,17 @@ from starloom.data.arguments.kinds import HANDLE, Kind, Rule
 from starloom.data.arguments.registry import register, registered
 from starloom.data.modes import MODES
 
+# These functions use their library's global generator, but are not methods of it.
 _OF_NUMPY = frozenset({"seed", "get_state", "set_state", "set_bit_generator", "sample", "ranf"})
-_OF_TORCH = frozenset(
-    [
-        "bernoulli",
-        "dropout",
-        "manual_seed",
-        "multinomial",
-        "normal",
-        "poisson",
-        "rand",
-        "rand_like",
-        "randint",
-        "randint_like",
-        "randn",
-        "randn_like",
-        "randperm",
-    ]
-)
+_OF_TORCH = frozenset([
+    "bernoulli", "dropout", "manual_seed", "multinomial", "normal", "poisson", "rand", "rand_like",
+    "randint", "randint_like", "randn", "randn_like", "randperm",
+])  # fmt: skip
 _TENSOR_METHODS = frozenset({"bernoulli_", "exponential_", "normal_", "random_", "uniform_"})
-_OF_SCIPY = frozenset(
-    [
-        "basinhopping",
-        "bootstrap",
-        "differential_evolution",
-        "dual_annealing",
-        "kmeans",
-        "kmeans2",
-        "permutation_test",
-        "random_array",
-        "rvs",
-    ]
-)
+_OF_SCIPY = frozenset([
+    "basinhopping", "bootstrap", "differential_evolution", "dual_annealing", "kmeans", "kmeans2",
+    "permutation_test", "random_array", "rvs",
+])  # fmt: skip
 SEED_KEYWORDS = frozenset({"random_state", "rng", "seed"})
 
 
@@ -70,6 +49,8 @@ def _iterator_parts(iterator: object) -> list[object]:
 
 
 class _AllWritten:
+    """As a rule's `modes`, it gives every part the mode InOut."""
+
     def __getitem__(self, part: int) -> object:
         return "an iterator's source", MODES["InOut"], True
 
@@ -98,18 +79,18 @@ def global_of(module: str) -> Any:
 
 
 def state_of(value: object) -> object:
-    """What keeps the state, or None if it is no generator."""
+    """The object that keeps a generator's state, or None if the value is no generator."""
     rule = registered(type(value))
     return rule.parts(value) if rule and rule.parts and rule.kind is Kind.GENERATOR else None
 
 
 def attribute_of(module: ModuleType, name: str) -> object:
-    """Without loading what a library loads on demand, except NumPy's generators."""
+    """Like `getattr`, but it loads no submodule on demand, except `numpy.random`."""
     is_lazy = module.__name__ == "numpy" and name == "random"
     return getattr(module, name) if is_lazy else vars(module).get(name)
 
 
-def behind(value: object) -> tuple[object, ...]:
+def used_by(value: object) -> tuple[object, ...]:
     """The generator that a library's function or module draws from, if any."""
     name = getattr(value, "__name__", None)
     if isinstance(value, ModuleType):

@@ -1,4 +1,4 @@
-"""The words that Python and native/python/arguments/description.hpp share."""
+"""The kinds of thing that a call can reach, and the form of a rule for opening one."""
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
@@ -35,42 +35,31 @@ Rebuild = Callable[[Any, Sequence[Any]], object]
 
 
 class Rule(NamedTuple):
-    """How objects of one type are opened. It must not keep a class alive."""
+    """How objects of one type are opened into their parts: the values that they hold.
+
+    An object with parts is called a holder. Rules are cached weakly by class, so a rule must not
+    refer to its class.
+    """
 
     kind: Kind
-    parts: Callable[[Any], Any] | None = None  # for a generator: what keeps its state
+    parts: Callable[[Any], Any] | None = None  # for a generator, what keeps its state
     # A copy is either rebuilt from parts, or made blank and then assigned to.
     rebuild: Rebuild | None = None
     blank: Callable[[Any], object] | None = None
     assign: Callable[[Any, Sequence[Any]], None] | None = None
-    by_reference: bool = False  # there is no faithful copy
-    is_mutable: bool = False  # it may come to hold other parts
+    by_reference: bool = False  # it can't be copied, so a body gets the object itself
+    is_mutable: bool = False  # its parts can be replaced
     is_live: bool = False  # tasks may change its parts by way of other objects
     is_container: bool = False  # a kind of list, tuple or dict
     wraps_array: bool = False  # its first part is its own elements
-    host_only: bool = False
+    host_only: bool = False  # its parts are never put on a device
     has_dict: bool = False
     has_members: bool = False  # its class is the program's, so its methods may matter
-    # For each part: None, or a label, a mode, and whether that was inferred.
+    # For parts with modes of their own. Each is None, or (label, mode, whether it is inferred).
     modes: Callable[[Any], Any] | None = None
     # Whether a rebuilt copy is still as it was made from these parts.
     is_unchanged: Callable[[Any, Sequence[Any]], bool] | None = None
 
 
-ARGUMENT, FIXED = 1 << 0, 1 << 30  # among an entry's flags
 CONSTANT = Rule(Kind.CONSTANT)
 HANDLE = Rule(Kind.HANDLE)
-
-
-class Entry(NamedTuple):
-    """One node of a description."""
-
-    kind: int
-    object: Any
-    parts: tuple[Any, ...] | None
-    detail: Any  # a holder's rule, a function's study, a variable's name, a generator's state
-    mode: int
-    flags: int
-    parent: int
-    part: int
-    label: str | None  # of the parameter whose mode it has

@@ -68,7 +68,7 @@ def _have_same_bytes(a: Any, b: Any) -> bool:
 
 
 class _Layout:
-    """Where a table's blocks go. Of an axis, only the name can change."""
+    """A pandas table without its values: its axes, and the columns that each block holds."""
 
     def __init__(self, manager: Any) -> None:
         self.manager_type, self.axes = type(manager), [axis.view() for axis in manager.axes]
@@ -128,7 +128,7 @@ def _table_is_unchanged(copy: Any, parts: Sequence[Any]) -> bool:
 
 
 def _own_generator(distribution: Any) -> list[object]:
-    """The global one counts only for code that draws; see `used_by_libraries`."""
+    """A distribution's generator. The global one is left to `generators.used_by_libraries`."""
     generator = attributes(distribution).get("_random_state")
     return [] if generator is global_of("numpy.random") else [generator]
 
@@ -145,9 +145,9 @@ for _name, _rebuild in (("_spbase", _rebuild_sparse), ("_cs_matrix", _rebuild_co
         host_only=True,
         is_unchanged=_sparse_is_unchanged,
     )
-# It is a dict as well.
+# This one is a dict too, so it passes by reference.
 register_type("scipy.sparse._dok_base", _sparse_parts)
-# Their compiled code only reads their arrays, but refuses read-only ones or rounds differently.
+# These pass by reference, since their compiled code refuses read-only arrays or rounds differently.
 for _name in (
     *("sparse._lil_base", "stats.gaussian_kde", "interpolate.RegularGridInterpolator"),
     *("spatial.Rotation", "spatial.RigidTransform"),

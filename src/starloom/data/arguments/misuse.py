@@ -1,4 +1,4 @@
-"""The errors for a call that can't be given the sequential result."""
+"""The errors that the extension raises for a call that can't be given the sequential result."""
 
 import dis
 import re
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from starloom.data.arguments.code import is_scalar
-from starloom.data.arguments.kinds import FIXED, Entry, Kind
-from starloom.data.arguments.names import Name
+from starloom.data.arguments.kinds import Kind
+from starloom.data.arguments.nodes import Name, Node
 from starloom.data.arguments.objects import (
     attributes,
     attributes_in,
@@ -19,8 +19,8 @@ from starloom.data.arguments.objects import (
     paired,
     visible_parts,
 )
-from starloom.data.arguments.origins import is_own_file
-from starloom.data.modes import MODES, Reduction
+from starloom.data.arguments.origins import is_own_frame
+from starloom.data.modes import Reduction
 from starloom.errors import AccessError
 
 _READ_ONLY = re.compile(r"read-?only|not writ(e)?able|must be writ(e)?able", re.IGNORECASE)
@@ -53,7 +53,7 @@ def _complaint(error: BaseException) -> str | None:
 
 def _is_raised_by_program(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
-    return all(is_own_file(f.f_code.co_filename, f.f_globals.get("__name__")) for f in frames)
+    return all(map(is_own_frame, frames))
 
 
 def wrote_read_only(error: BaseException, suspects: list[tuple[Name, Any]]) -> AccessError:
@@ -88,7 +88,7 @@ def _on_failing_line(trace: TracebackType | None) -> tuple[set[str], list[Any]]:
     arrays: list[Any] = []
     while trace:
         frame, line = trace.tb_frame, trace.tb_lineno
-        if is_own_file(frame.f_code.co_filename, frame.f_globals.get("__name__")):
+        if is_own_frame(frame):
             named = [
                 instruction.argval
                 for instruction in dis.get_instructions(frame.f_code)
@@ -104,31 +104,28 @@ def _on_failing_line(trace: TracebackType | None) -> tuple[set[str], list[Any]]:
     return words, arrays
 
 
-def check_change(
-    fields: tuple[Any, ...], name: Name, is_copy: bool, before: Sequence[Any], after: Sequence[Any]
-) -> None:
-    """Raises, unless all that differs is a cache."""
-    entry, what = Entry(*fields), str(name)
-    kind = type(entry.object)
+def check_change(node: Node, is_copy: bool, before: Sequence[Any], after: Sequence[Any]) -> None:
+    """A holder that was to stay as it is has other parts now. That raises, unless it is a cache."""
+    name = node.name
+    what = str(name)
+    kind = type(node.object)
     if name.is_in_cache:
         return
-    if entry.kind == Kind.INSTANCE:
+    if node.kind == Kind.INSTANCE:
         old, new = attributes_in(kind, before), attributes_in(kind, after)
         if not (changed := changes_between(kind, old, new)):
-            return _keep_caches(
-                entry, {key: new[key] for key in new if new[key] is not old.get(key)}
-            )
+            return _keep_caches(node, {k: v for k, v in new.items() if v is not old.get(k)})
         what = f"attribute {changed[0]!r} of {name}"
-    elif isinstance(entry.object, np.ndarray):
+    elif isinstance(node.object, np.ndarray):
         has_same_place = before[0].__array_interface__ == after[0].__array_interface__
         if has_same_place and not changes_between(kind, paired(before[2:]), paired(after[2:])):
             return
-    elif entry.kind == Kind.CUSTOM and entry.detail.parts is visible_parts:
+    elif node.kind == Kind.CUSTOM and node.detail.parts is visible_parts:
         old, new = paired(before[:-2]), paired(after[:-2])
         if not (changed := changes_between(kind, old, new)):
             return
         what = f"attribute {changed[0]!r} of {name}"
-    if entry.flags & FIXED:
+    if node.is_fixed:
         raise AccessError(
             f"the task changed {what}, but it runs on one rank, since that holds only data with an "
             "owner, and so the other ranks would miss the change. Update its arrays in place, and "
@@ -136,12 +133,12 @@ def check_change(
         )
     if not is_copy:
         raise changed_meanwhile(what, name)
-    if entry.mode == MODES["Reduce"].code:
+    if node.reduction:
         raise AccessError(
             f"the task changed {what}, but sl.Reduce combines only what is added to its arrays. "
             "Declare it as sl.Commute."
         )
-    if entry.mode and entry.kind == Kind.CUSTOM:
+    if node.is_written and node.kind == Kind.CUSTOM:
         raise AccessError(
             f"the task changed what {what} holds, but it got a rebuilt copy, so the change would "
             "be lost. Update its arrays in place."
@@ -152,11 +149,11 @@ def check_change(
     )
 
 
-def _keep_caches(entry: Entry, caches: dict[str, Any]) -> None:
-    """As a direct call would, provided that the object is still as the body saw it."""
-    kind, own = type(entry.object), getattr(entry.object, "__dict__", None)
-    at_call = attributes_in(kind, entry.parts or ())
-    if own is not None and not changes_between(kind, at_call, attributes(entry.object)):
+def _keep_caches(node: Node, caches: dict[str, Any]) -> None:
+    """Gives the original the caches that the body filled in its copy, if they are still valid."""
+    kind, own = type(node.object), getattr(node.object, "__dict__", None)
+    at_call = attributes_in(kind, node.parts or ())
+    if own is not None and not changes_between(kind, at_call, attributes(node.object)):
         own.update({key: value for key, value in caches.items() if own.get(key) is None})
 
 
@@ -192,26 +189,25 @@ def not_reducible(label: str, value: object) -> TypeError:
     return TypeError(f"{label} is sl.Reduce, which needs arrays, not {type(value).__name__}")
 
 
-def check_reducible(fields: tuple[Any, ...], name: Name, reduction: Reduction) -> None:
+def check_reducible(node: Node) -> None:
     """Raises if private copies, combined afterwards, would not give what updates in place do."""
-    entry = Entry(*fields)
-    value, parts = entry.object, entry.parts or ()
-    if entry.kind == Kind.ARRAY:
-        return _check_identity(name, value, reduction)
+    name, value, parts = node.name, node.object, node.parts or ()
+    if node.kind == Kind.ARRAY and node.reduction:
+        return _check_identity(name, value, node.reduction)
     if isinstance(value, np.ndarray):
         if type(value) not in (np.memmap, np.matrix, np.recarray) or value.dtype.hasobject:
             raise TypeError(
                 f"{name} is sl.Reduce, but private copies would lose what this "
                 f"{type(value).__name__} holds besides numbers. Declare it as sl.Commute."
             )
-    elif entry.kind in (Kind.FUTURE, Kind.LOCAL, Kind.TUPLE, Kind.LIST, Kind.DICT, Kind.INSTANCE):
-        values = parts[1::2] if entry.kind == Kind.DICT else parts
-        if entry.kind == Kind.INSTANCE:
+    elif node.kind in (Kind.FUTURE, Kind.LOCAL, Kind.TUPLE, Kind.LIST, Kind.DICT, Kind.INSTANCE):
+        values = parts[1::2] if node.kind == Kind.DICT else parts
+        if node.kind == Kind.INSTANCE:
             values = tuple(attributes_in(type(value), parts).values())
         for each in values:
             if isinstance(each, np.generic) or (is_scalar(each) and each is not None):
                 raise not_reducible(name, each)
-    elif entry.kind not in (Kind.FOREIGN, Kind.OPAQUE) and not isinstance(
+    elif node.kind not in (Kind.FOREIGN, Kind.OPAQUE) and not isinstance(
         value, tuple | list | dict
     ):
         raise not_reducible(name, value)

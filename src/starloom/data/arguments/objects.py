@@ -1,4 +1,4 @@
-"""The attributes of ordinary objects."""
+"""Reads, sets and compares the attributes of ordinary objects, without running their code."""
 
 import functools
 import gc
@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from starloom import _core
-from starloom.data.arguments.origins import is_own_class
+from starloom.data.arguments.origins import HEAP_TYPE, is_own_class
 
-_HEAP_TYPE = 1 << 9
 _POINTER_BYTES = 8
 
 
@@ -32,7 +31,7 @@ def has_hidden_state(kind: type) -> bool:
             continue
         added = base.__basicsize__ - base.__base__.__basicsize__
         if (
-            not base.__flags__ & _HEAP_TYPE
+            not base.__flags__ & HEAP_TYPE
             or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
             or added > _POINTER_BYTES * (len(_own_slots(base)) + 2)
         ):
@@ -41,7 +40,7 @@ def has_hidden_state(kind: type) -> bool:
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """It calls none of the object's own code."""
+    """Those in its slots and in its `__dict__`."""
     found = {}
     for slot in slots_of(type(value)):
         with suppress(AttributeError):
@@ -63,6 +62,7 @@ def set_attributes(value: object, new: dict[str, Any]) -> None:
 
 
 def flat(pairs: Any) -> Iterator[Any]:
+    """A mapping as parts: each key, followed by its value. `paired` undoes it."""
     for pair in list(pairs.items()):
         yield from pair
 
@@ -87,7 +87,7 @@ def paired(parts: Sequence[Any]) -> dict[Any, Any]:
 
 
 def attributes_in(kind: type, parts: Sequence[Any]) -> dict[str, Any]:
-    """From the parts that the extension reads: the slots, and then each key and its value."""
+    """An instance's attributes from its parts, which are its slots and then its flat `__dict__`."""
     slots = slots_of(kind)
     named = zip((slot.__name__ for slot in slots), parts, strict=False)
     return {k: v for k, v in named if v is not _core.UNSET} | paired(parts[len(slots) :])

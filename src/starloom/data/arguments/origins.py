@@ -1,13 +1,14 @@
-"""Tells the program's own code from that of installed libraries, whose globals are their affair."""
+"""Tells the program's own code from that of installed libraries, which is not looked into."""
 
 import os
 import sys
+from types import FrameType
 
 from starloom import _core
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _STARLOOM = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_HEAP_TYPE = 1 << 9
+HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 _programs: set[str] = set()  # installed packages that define tasks
 
@@ -17,7 +18,7 @@ def package_of(module: object) -> str:
 
 
 def note_program(module: object) -> None:
-    """This module defines a task, so its package is the program's even if it is installed."""
+    """`sl.task` calls this: a package that defines tasks counts as the program's own."""
     package = package_of(module)
     if package != "starloom" and package not in sys.stdlib_module_names and not is_own(module):
         _programs.add(package)
@@ -31,8 +32,12 @@ def is_own_file(path: str, module: object) -> bool:
     return not installed or module == "__main__" or package_of(module) in _programs
 
 
+def is_own_frame(frame: FrameType) -> bool:
+    return is_own_file(frame.f_code.co_filename, frame.f_globals.get("__name__"))
+
+
 def is_own(module: object) -> bool:
-    """`module` is a name."""
+    """Whether the module with this name is the program's."""
     package = package_of(module)
     loaded = sys.modules.get(str(module)) or sys.modules.get(package)
     path = getattr(loaded, "__dict__", {}).get("__file__")
@@ -43,5 +48,5 @@ def is_own(module: object) -> bool:
 
 def is_own_class(kind: type) -> bool:
     # A class that exec() made, with no module of its own, passes for a built-in one.
-    is_built_in = not kind.__flags__ & _HEAP_TYPE
+    is_built_in = not kind.__flags__ & HEAP_TYPE
     return not is_built_in and (kind.__module__ == "builtins" or is_own(kind.__module__))

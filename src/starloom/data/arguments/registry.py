@@ -1,6 +1,7 @@
-"""`sl.register_type`."""
+"""The rules that were registered for particular classes, as by `sl.register_type`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -55,6 +56,15 @@ def register(cls: type | str, rule: Rule) -> None:
         _by_class[cls] = rule
 
 
+@contextmanager
+def as_defaults() -> Iterator[None]:
+    """Rules that are registered inside this block don't replace those that exist already."""
+    by_class, by_name = _by_class.copy(), _by_name.copy()
+    yield
+    _by_class.update(by_class)
+    _by_name.update(by_name)
+
+
 def registered(kind: type) -> Rule | None:
     """The rule of the nearest base that has one."""
     for base in kind.__mro__:
@@ -66,6 +76,6 @@ def registered(kind: type) -> Rule | None:
 
 
 def _modules_of(kind: type) -> list[str]:
-    """A class is mostly known by a package above the module that defines it."""
+    """Its module and the packages above that, since `pandas.DataFrame` is defined further down."""
     module = str(kind.__module__)
     return [module, *(module[:at] for at in range(len(module)) if module[at] == ".")]

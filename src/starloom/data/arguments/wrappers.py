@@ -1,4 +1,4 @@
-"""Marks that a caller can put on a value."""
+"""`sl.opaque` and `sl.mpi.local`: marks that a caller can put on a value."""
 
 from typing import Any, Generic, TypeVar
 

@@ -1,14 +1,17 @@
-"""Names a node of a description by the way that leads to it."""
+"""A call's description as Python reads it: one node for each thing that the call can reach."""
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 from types import CellType
 from typing import Any, Self
 
-from starloom.data.arguments.kinds import Entry, Kind
+from starloom import _core
+from starloom.data.arguments.kinds import Kind
 from starloom.data.arguments.objects import slots_of
 from starloom.data.arguments.origins import is_own_class
+from starloom.data.modes import Reduction
 
 _MOST_STEPS = 12
 
@@ -18,7 +21,7 @@ class Name(str):
 
     role: str  # "argument", "global", and so on
     path: str  # an expression
-    is_in_cache: bool  # of a library's object
+    is_in_cache: bool  # the path leads through a cache in a library's object
 
     @classmethod
     def make(cls, text: str, role: str, path: str, is_in_cache: bool) -> Self:
@@ -27,16 +30,49 @@ class Name(str):
         return name
 
 
-def name_of(label: str | None, trail: Sequence[tuple[Any, ...]]) -> Name:
-    """`trail` goes from the node up to its root, whose parameter has this label."""
-    entries = [Entry(*fields) for fields in reversed(trail)]
-    label = label or "a result"
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    """The extension makes these in `Description::to_python`, with the fields in this order."""
+
+    kind: int  # a `Kind`
+    object: Any
+    given: Any  # what the body gets in its place, if the task has started
+    parts: tuple[Any, ...] | None  # what it held at the call
+    detail: Any  # a holder's rule, a function's analysis, a variable's name, a generator's state
+    holder: _core.Holder | None  # reads and restores the parts of `given`, if they can be assigned
+    parent: "Node | None"  # the first node that led to it
+    part: int  # which of the parent's parts it is
+    label: str | None  # with no parent, that of its parameter
+    is_written: bool
+    is_out: bool
+    reduction: Reduction | None
+    is_argument: bool  # a parameter leads to it, and not only a closure or a global
+    is_direct: bool  # a parameter leads to it through nothing but lists, tuples and dicts
+    is_declared: bool  # the user gave it a writing mode
+    stays_on_host: bool
+    is_fixed: bool  # its parts are written, but it must itself stay as it is
+
+    def trail(self) -> Iterator["Node"]:
+        """This node, its parent, and so on up to a parameter or a body."""
+        node: Node | None = self
+        while node:
+            yield node
+            node = node.parent
+
+    @property
+    def name(self) -> Name:
+        return _name_of([*self.trail()][::-1])
+
+
+def _name_of(nodes: list[Node]) -> Name:
+    """Names the last node by the way that leads to it from the first."""
+    label = nodes[0].label or "a result"
     task, _, parameter = label.partition(" argument ")
     role = "argument" if parameter else "body"
     start = parameter.strip("'") if parameter[:1] in ("'", "") else f"args[{parameter}]"
     steps: list[str] = []
     is_in_cache = False
-    for outer, inner in pairwise(entries):
+    for outer, inner in pairwise(nodes):
         if inner.kind == Kind.VARIABLE and outer.kind == Kind.FUNCTION:
             role = "closure variable" if isinstance(inner.object, CellType) else "global"
             start, steps = inner.detail, []
@@ -55,13 +91,14 @@ def name_of(label: str | None, trail: Sequence[tuple[Any, ...]]) -> Name:
         text = f"{label} ({path})" if steps else label
     elif role == "body":
         text = f"what {label} is bound to" + (f" ({path.lstrip('.')})" if steps else "")
-        text = text if label.endswith("()") and entries[0].kind == Kind.CUSTOM else label
+        text = text if label.endswith("()") and nodes[0].kind == Kind.CUSTOM else label
     else:
         text = f"{task}'s {role} `{path}`"
     return Name.make(text, role, path, is_in_cache)
 
 
-def _step(outer: Entry, inner: Entry) -> str:
+def _step(outer: Node, inner: Node) -> str:
+    """The index or attribute that leads from one node to the next, such as "[2]" or ".h"."""
     at, parts = inner.part, outer.parts or ()
     if inner.kind == Kind.VARIABLE:
         return f".{inner.detail}"

@@ -40,7 +40,7 @@ EXACT = Tolerance(0.0, list)
 
 
 def difference(first: Any, second: Any, tolerance: Tolerance, depth: int = 0) -> str | None:
-    """In words, or None if they agree. Objects that can't be compared count as agreeing."""
+    """How they differ, in words, or None. Objects that can't be compared count as equal."""
     if first is second or depth > _MOST_NESTING:
         return None
     if isinstance(first, _NUMERIC) and isinstance(second, _NUMERIC):
