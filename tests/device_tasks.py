@@ -6,11 +6,12 @@ from functools import cache
 import numpy as np
 import pytest
 from outside import skip_if_it_needs_the_gil
+from toy_back_end import ToyArray
 
 import starloom as sl
 from starloom.devices import discovery
 
-EVERYWHERE = ("cpu", "cuda", "opencl")
+EVERYWHERE = ("cpu", "cuda", "opencl", "toy")
 
 
 def require(kind):
@@ -20,7 +21,7 @@ def require(kind):
     if not discovery.exists(kind):
         assert kind not in os.environ.get("STARLOOM_TEST_DEVICES", ""), f"no {kind} device"
         pytest.skip(f"no {kind} device")
-    return len(discovery.find(kind))
+    return len(sl.devices.find(kind))
 
 
 def require_played_gpus(count=1):
@@ -30,7 +31,7 @@ def require_played_gpus(count=1):
 
 
 def runtime_with(kind, count=1, cpus=1, **options):
-    return sl.Runtime(cpus, **{"cuda": 0, "opencl": 0, kind: count}, **options)
+    return sl.Runtime(cpus, devices={"cuda": 0, "opencl": 0, kind: count}, **options)
 
 
 SOURCE = """
@@ -73,7 +74,7 @@ def blend_task(mode):
 update, overwrite = blend_task(sl.InOut), blend_task(sl.Out)
 
 
-@sl.task(on=("cpu", "cuda"))
+@sl.task(on=("cpu", "cuda", "toy"))
 def bump(x: sl.InOut, k=1):
     x += np.uint64(k)
 
@@ -94,6 +95,8 @@ def counting(*shape):
 
 def on_device(kind, values):
     """An array of the device's own library, made on a queue of the user's own."""
+    if kind == "toy":
+        return ToyArray(values.copy())
     if kind == "cuda":
         import cupy
 
@@ -105,5 +108,17 @@ def on_device(kind, values):
     )
 
 
+def cl_queue(index=0):
+    """Where the runtime launches on that OpenCL device."""
+    device = sl.devices.find("opencl")[index]
+    device.open()
+    return device.array(None, (0,), np.dtype("u1")).queue
+
+
 def first_cl_device():
-    return discovery.find("opencl")[0]._device
+    return cl_queue().device
+
+
+def hide_device_libraries(monkeypatch):
+    monkeypatch.setattr("starloom.devices.built_in.find_spec", lambda name: None)
+    monkeypatch.setattr(discovery, "_found", {})

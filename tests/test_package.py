@@ -15,7 +15,7 @@ import starloom as sl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = ROOT / "docs" / "api.md"
-SUBPACKAGES = ("counters", "dask", "energy", "linalg", "models", "mpi", "trace")
+SUBPACKAGES = ("counters", "dask", "devices", "energy", "linalg", "models", "mpi", "trace")
 
 
 def python_blocks(page):

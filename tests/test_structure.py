@@ -13,8 +13,6 @@ NOT_YET_MENDED = (
     "starloom.simulation.costs uses another package's private _add_profile",
     "starloom.simulation.costs uses another package's private _profiles",
     #
-    "circle: starloom.memory.memory -> starloom.memory.replicas -> starloom.memory.memory",
-    #
     #
     "starloom.api.runtime uses another package's private _contents",
     "starloom.linalg.demo uses another package's private _written_array",

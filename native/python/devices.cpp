@@ -1,6 +1,7 @@
 #include "python/devices.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "python/arguments/overlaps.hpp"
 
@@ -9,7 +10,7 @@ namespace {
 
 bool is_placed(const Node& node) { return node.kind == Kind::Array && node.has(kArgument); }
 
-// Why no device could stand in for this array, or null.
+// If this array has to stay on the host, the name of the hook that makes the error. Otherwise null.
 const char* reason_for_host(const Node& node) {
     if (!node.array() || !node.has(kArgument)) return nullptr;
     if (node.kind == Kind::Resident) return nullptr;
@@ -24,27 +25,26 @@ const char* reason_for_host(const Node& node) {
 
 Devices::Devices(nb::handle setup) {
     if (nb::cast<int>(setup.attr("cpus"))) places_of_kind_[kCpuKind] = place_bit(kHost);
-    if (nb::object offload = setup.attr("offload"); !offload.is_none()) {
-        offload_ = offload;
-        directory_ = nb::cast<Directory*>(offload.attr("directory"));
+    if (nb::object coherence = setup.attr("coherence"); !coherence.is_none()) {
+        coherence_ = coherence;
+        directory_ = nb::cast<Directory*>(coherence.attr("directory"));
     }
     for (nb::handle device : setup.attr("devices")) {
         const int kind = nb::cast<int>(device.attr("kind_code"));
         nb::object worker = device.attr("worker");
-        devices_.push_back({nb::borrow(device), worker,
-                            worker.is_none() ? nullptr : nb::cast<Streak*>(worker.attr("streak")),
-                            kind, nb::cast<int64_t>(device.attr("capacity")),
-                            nb::cast<int64_t>(device.attr("largest_buffer")),
-                            nb::cast<nb::str>(device.attr("refused_dtypes")).c_str()});
+        devices_.push_back(
+            {nb::borrow(device), worker,
+             worker.is_none() ? nullptr : nb::cast<LaunchBatch*>(worker.attr("batch")), kind,
+             nb::cast<int64_t>(device.attr("capacity")),
+             nb::cast<int64_t>(device.attr("largest_buffer")),
+             nb::cast<nb::str>(device.attr("refused_dtypes")).c_str()});
         places_of_kind_[kind] |= place_bit(count());
     }
 }
 
 Places Devices::places_for(Kinds kinds) const {
     Places places = 0;
-    for (int kind = 0; kind < kKindCount; ++kind) {
-        if (kinds >> kind & 1) places |= places_of_kind_[kind];
-    }
+    for (; kinds; kinds &= kinds - 1) places |= places_of_kind_[std::countr_zero(kinds)];
     return places;
 }
 
@@ -96,7 +96,7 @@ Places Devices::narrow(Places places, const Description& description, nb::handle
         }
         if (is_lent(node)) {
             nb::object home = nb::handle(node.object).attr("home");
-            for (int place = 1; offload_ && place <= count(); ++place) {
+            for (int place = 1; coherence_ && place <= count(); ++place) {
                 if (home.is(nb::object(worker(place).attr("device")))) homes |= place_bit(place);
             }
             continue;
@@ -133,8 +133,8 @@ bool Devices::hold_data_of(const Job& job) const {
 
 void Devices::fetch(PyArrayObject* array, Mode mode, bool is_fresh) const {
     if (!hold_anything() || directory_->overlapping(Layout::of(view_of(array))).empty()) return;
-    offload_.attr("fetch")(nb::handle(reinterpret_cast<PyObject*>(array)), reads(mode),
-                           writes(mode), is_fresh);
+    coherence_.attr("fetch")(nb::handle(reinterpret_cast<PyObject*>(array)), reads(mode),
+                             writes(mode), is_fresh);
 }
 
 nb::object view_key(PyArrayObject* array) {

@@ -6,7 +6,7 @@
 
 #include "python/calls/job.hpp"
 #include "python/directory.hpp"
-#include "python/streak.hpp"
+#include "python/launch_batch.hpp"
 
 namespace starloom {
 
@@ -17,33 +17,34 @@ class Devices {
 
     int count() const { return static_cast<int>(devices_.size()); }
     nb::handle worker(int place) const { return devices_[place - 1].worker; }
-    Streak& streak(int place) const { return *devices_[place - 1].streak; }
+    LaunchBatch& batch(int place) const { return *devices_[place - 1].batch; }
     int kind_of(int place) const { return devices_[place - 1].kind; }
     Places everywhere() const { return places_for(kAllKinds); }
     Places places_for(Kinds kinds) const;
     // Removes the places that can't take these arguments. Raises if none is left.
     Places narrow(Places places, const Description& description, nb::handle task_name) const;
 
-    // Both need no GIL.
+    // Whether a device has a copy of any array, or of one of this job's. Neither needs the GIL.
     bool hold_anything() const { return directory_ && !directory_->empty(); }
     bool hold_data_of(const Job& job) const;
     // Makes the host's copy current and, for a write, the only one.
     void fetch(PyArrayObject* array, Mode mode, bool is_fresh) const;
-    nb::handle offload() const { return offload_; }
+    // The starloom.memory.coherence.Coherence. It is null with no device, and in a simulation.
+    nb::handle coherence() const { return coherence_; }
 
   private:
     struct Device {
         nb::object setup;
-        nb::object worker;  // None in a simulation
-        Streak* streak;     // the worker owns it
+        nb::object worker;   // None in a simulation
+        LaunchBatch* batch;  // the worker owns it
         int kind;
         int64_t capacity;
         int64_t largest_buffer;
         std::string refused_dtypes;
     };
 
-    nb::object offload_;
-    Directory* directory_ = nullptr;  // `offload_` owns it
+    nb::object coherence_;
+    Directory* directory_ = nullptr;  // `coherence_` owns it
     std::vector<Device> devices_;
     Places places_of_kind_[kKindCount] = {};
 };

@@ -30,17 +30,17 @@ PyArrayObject* require_array(nb::handle object) {
     return as_array(object);
 }
 
-void bind_offload(nb::module_& module) {
-    LockedClass<Streak>(module, "Streak")
+void bind_devices(nb::module_& module) {
+    LockedClass<LaunchBatch>(module, "LaunchBatch")
         .def(nb::init<>())
-        .def_rw("time_all", &Streak::time_all)
-        .def_rw("budget", &Streak::budget)
-        .def_rw("estimated_s", &Streak::estimated_s)
-        .def("open", [](Streak& self, nb::list tokens) { self.open(tokens); })
-        .def("join", &Streak::join)
-        .def("close", &Streak::close)
-        .def("forget", &Streak::forget)
-        .def("offer", [](Streak& self, nb::handle array, nb::object device_array,
+        .def_rw("time_all", &LaunchBatch::time_all)
+        .def_rw("budget", &LaunchBatch::budget)
+        .def_rw("estimated_s", &LaunchBatch::estimated_s)
+        .def("open", [](LaunchBatch& self, nb::list tokens) { self.open(tokens); })
+        .def("join", &LaunchBatch::join)
+        .def("close", &LaunchBatch::close)
+        .def("forget", &LaunchBatch::forget)
+        .def("offer", [](LaunchBatch& self, nb::handle array, nb::object device_array,
                          nb::object replica, bool writable) {
             self.offer(require_array(array), device_array, replica, writable);
         });
@@ -122,7 +122,7 @@ NB_MODULE(native, module) {
     bind_inspection(module);
     bind_future(module);
     bind_callable(module);
-    bind_offload(module);
+    bind_devices(module);
     bind_session(module);
     bind_kernels(module);
     bind_pool(module);

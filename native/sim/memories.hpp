@@ -1,4 +1,4 @@
-// Where each region's bytes are in a simulation. The rules are those of runtime/offload: many
+// Where each region's bytes are in a simulation. The rules are those of starloom.memory: many
 // readers or one writer, written back late, and evicted when a device is full.
 #pragma once
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from starloom import devices
 from starloom._core import Future
 from starloom.api.runtime import Runtime
 from starloom.data.arguments.registry import register_type
@@ -51,6 +52,7 @@ __all__ = [
     "Stats",
     "Task",
     "Worker",
+    "devices",
     "empty",
     "get_include",
     "linalg",

@@ -1,17 +1,17 @@
 import json
 
 import pytest
-from device_tasks import first_cl_device, require
+from device_tasks import first_cl_device, hide_device_libraries, require
 from support import call
 from typer.testing import CliRunner
 
 import starloom as sl
 from starloom.cli import app
-from starloom.devices import discovery
+from starloom.devices import built_in, discovery
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):
-    monkeypatch.setattr(discovery, "find_spec", lambda name: None)
+    hide_device_libraries(monkeypatch)
     with pytest.raises(RuntimeError, match=r"PyOpenCL is not installed.*\[opencl\]"):
         sl.Runtime(opencl=1)
     missing = json.loads(CliRunner().invoke(app, ["info", "--json"]).stdout)["missing"]
@@ -20,9 +20,11 @@ def test_a_missing_library_names_the_extra(monkeypatch):
 
 def test_an_opencl_device_that_is_the_cpu_is_used_only_on_request(monkeypatch):
     count = require("opencl")
-    monkeypatch.setattr(discovery, "_has_driver", lambda: True)
-    assert all(device.used_by_default for device in discovery.select(0, None))
-    assert len(discovery.select(0, count)) == count
+    monkeypatch.setattr(built_in, "_has_driver", lambda: True)
+    gpus = sum(not device.is_cpu for device in sl.devices.find("opencl"))
+    for asked, used in ((None, gpus), (count, count)):
+        with sl.Runtime(1, cuda=0, opencl=asked) as rt:
+            assert ("opencl" in rt.stats().tasks_by_device) == bool(used)
     with pytest.raises(RuntimeError, match=f"more than the {count}"):
         sl.Runtime(opencl=count + 1)
     listed = json.loads(CliRunner().invoke(app, ["info", "--json"]).stdout)["devices"]
@@ -30,10 +32,20 @@ def test_an_opencl_device_that_is_the_cpu_is_used_only_on_request(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "options", [{"cpus": 0, "cuda": 0, "opencl": 0}, {"opencl": -1}, {"device_memory": 0}]
+    ("options", "message"),
+    [
+        ({"cpus": 0, "cuda": 0, "opencl": 0}, "cpus must be"),
+        ({"opencl": -1}, "opencl must be"),
+        ({"device_memory": 0}, "device_memory must be"),
+        ({"devices": {"toy": -1}}, "toy must be"),
+        ({"devices": {"tpu": 0}}, "unknown device kind 'tpu'; choose from .*'toy'"),
+        ({"devices": {"cpu": 1}}, "not a kind of accelerator"),
+        ({"devices": {"cuda": 1}, "cuda": 0}, "given twice"),
+        ({"devices": ["toy"]}, "must be a dict"),
+    ],
 )
-def test_bad_counts_are_refused(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+def test_bad_counts_are_refused(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
         sl.Runtime(**options)
 
 
@@ -53,10 +65,10 @@ def test_an_opencl_device_with_no_double_precision_says_so(extensions, refused):
 
 def test_a_device_that_does_not_open_is_an_error_only_if_it_was_asked_for(monkeypatch):
     require("opencl")
-    device = discovery.find("opencl")[0]
-    monkeypatch.setattr(discovery, "_has_driver", lambda: True)
+    device = sl.devices.find("opencl")[0]
+    monkeypatch.setattr(built_in, "_has_driver", lambda: True)
     monkeypatch.setattr(discovery, "_already_said", set())
-    monkeypatch.setattr(device, "used_by_default", True)
+    monkeypatch.setattr(device, "is_cpu", False)
     monkeypatch.setattr(device, "_process", 0)  # as in a forked child
     with pytest.warns(RuntimeWarning, match="opencl:0 .* can't be opened.*forked"):
         sl.Runtime(1, cuda=0).open().close()

@@ -15,7 +15,7 @@ from starloom.devices import discovery
 
 
 def device(**details):
-    return SimpleNamespace(kind="cuda", name="card", used_by_default=True, details=details)
+    return SimpleNamespace(kind="cuda", name="card", is_cpu=False, details=details)
 
 
 def nvidia(number, **answers):

@@ -2,7 +2,7 @@ import pytest
 from device_tasks import require
 
 
-@pytest.fixture(params=["opencl", "cuda"])
+@pytest.fixture(params=["toy", "opencl", "cuda"])
 def kind(request):
     require(request.param)
     return request.param

@@ -9,6 +9,7 @@ from device_tasks import (
     blend,
     blend_task,
     bump,
+    cl_queue,
     counting,
     identity,
     on_device,
@@ -20,16 +21,15 @@ from device_tasks import (
 from support import Gate, total
 
 import starloom as sl
-from starloom import _core
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(kind, monkeypatch):
     """Records the calls of a device method, and lets them through."""
 
-    def spy(runtime, method):
+    def spy(method):
         recorded = []
-        for device in runtime._run.devices:
+        for device in sl.devices.find(kind):
             original = getattr(device, method)
 
             def recording(*arguments, original=original):
@@ -129,37 +129,25 @@ def test_what_an_out_leaves_unwritten_keeps_its_values(kind, earlier, place):
     assert list(x) == [99] * 4 + [5, 6, 7, 8]
 
 
-def test_a_fresh_view_moves_nothing(kind):
-    x = counting(8)
-    with runtime_with(kind) as rt:
-        coherence, [memory] = rt._run.setup.offload._coherence, rt._run.setup.offload._memories
-        with coherence.lock:
-            [replica] = coherence.place(memory, [(_core.view_key(x), x, False, True, True)])
-            coherence.release(memory, replica, None, wrote=True)
-        rt._run.setup.offload.fetch(x, False, True, True)
-    assert rt.stats().bytes_moved == 0
-
-
-def test_showing_an_array_hands_it_to_the_host(kind):
+def test_a_result_hands_what_its_task_wrote_to_the_host(kind):
     x, other = counting(8), counting(8)
-    with runtime_with(kind) as rt:
+    with runtime_with(kind):
         bump.options(on=kind)(other)
         bump.options(on=kind)(x).result()
-        rt._run.setup.offload.show([x[2:4]])
         assert list(x) == list(counting(8) + 1)
+        assert other[0] == 0
         x[0] = 50
         assert identity.options(on=kind)(x).result()[0] == 50
     assert other[0] == 1
 
 
-def test_showing_an_array_loses_no_update_of_later_tasks(kind):
+def test_asking_for_a_result_loses_no_update_of_later_tasks(kind):
     x = counting(8)
-    with runtime_with(kind, min(require(kind), 2)) as rt:
+    with runtime_with(kind, min(require(kind), 2)):
         places = ["cpu" if step % 500 == 499 else kind for step in range(3000)]
         futures = [bump.options(on=place)(x) for place in places]
         for step in range(0, 3000, 10):
-            sl._core.wait_for(futures[step])
-            rt._run.setup.offload.show([x])
+            futures[step].result()
             assert x[0] > step
     assert list(x) == list(counting(8) + 3000)
 
@@ -204,8 +192,8 @@ def test_a_nested_runtime_sees_what_the_outer_left_on_a_device(kind):
 def test_a_tile_moves_by_one_2d_copy_each_way(kind, calls):
     a = np.zeros((2100, 2100), np.uint64)  # large enough to be pinned in place
     tile = a[100:400, 200:600]
-    with runtime_with(kind) as rt:
-        copies = calls(rt, "upload"), calls(rt, "download")
+    with runtime_with(kind):
+        copies = calls("upload"), calls("download")
         bump.options(on=kind)(tile)
     for [(_, rows, _)] in copies:
         assert (rows.width, rows.height, rows.pitch) == (400 * 8, 300, 2100 * 8)
@@ -218,9 +206,10 @@ def test_data_goes_directly_from_device_to_device(kind, calls):
         pytest.skip("needs two devices")
     x, outputs = counting(64), [counting(64), counting(64)]
     with runtime_with(kind, 2) as rt:
-        if not rt._run.devices[0].reaches(rt._run.devices[1]):
+        first, second, *_ = sl.devices.find(kind)
+        if not first.reaches(second):
             pytest.skip("the devices can't reach each other")
-        direct, downloads = calls(rt, "copy_from"), calls(rt, "download")
+        direct, downloads = calls("copy_from"), calls("download")
         bump.options(on=kind)(x)
         barrier = threading.Barrier(2)
 
@@ -238,8 +227,8 @@ def test_data_goes_directly_from_device_to_device(kind, calls):
 
 def test_data_four_times_the_cap(kind, calls):
     rows = counting(32, 128)
-    with runtime_with(kind, device_memory=rows.nbytes // 4) as rt:
-        allocations = calls(rt, "allocate")
+    with runtime_with(kind, device_memory=rows.nbytes // 4):
+        allocations = calls("allocate")
         for _ in range(3):
             for row in rows:
                 bump.options(on=kind)(row)
@@ -300,14 +289,14 @@ def test_an_array_that_lives_on_a_device(kind, place):
         update.options(on=on)(resident, host, 1, 0)
         with rt.acquire(resident, sl.InOut) as same:
             assert same is resident
-            resident *= np.uint64(2)
+            resident += np.uint64(200)
         bump.options(on=on)(resident)
         rt.wait(resident)
         values = resident.get()
     expected += 10
     expected[2:6] += 1
     assert np.array_equal(host, counting(8) + expected * (2 * counting(8) + 1))
-    assert np.array_equal(values, expected * 2 + 1)
+    assert np.array_equal(values, expected + 201)
     bump(resident)
     assert np.array_equal(resident.get(), values + 1)
 
@@ -317,10 +306,9 @@ def test_a_task_goes_to_where_its_array_lives_and_moves_nothing(kind):
         if kind == "opencl":
             import pyopencl.array
 
-            resident = pyopencl.array.to_device(
-                pyopencl.CommandQueue(rt._run.devices[-1].domain, rt._run.devices[-1]._device),
-                counting(8),
-            )
+            last = cl_queue(min(require(kind), 2) - 1)
+            queue = pyopencl.CommandQueue(last.context, last.device)
+            resident = pyopencl.array.to_device(queue, counting(8))
         else:
             resident = on_device(kind, counting(8))
         for _ in range(20):

@@ -2,7 +2,16 @@ import threading
 
 import numpy as np
 import pytest
-from device_tasks import bump, counting, identity, overwrite, require, runtime_with, update
+from device_tasks import (
+    bump,
+    cl_queue,
+    counting,
+    identity,
+    overwrite,
+    require,
+    runtime_with,
+    update,
+)
 from support import PATIENCE_S, call, stays_pending, total
 
 import starloom as sl
@@ -49,6 +58,7 @@ def too_much_memory(x):
         (too_much_memory, "INVALID_BUFFER_SIZE|Out of memory"),
     ],
 )
+@pytest.mark.parametrize("kind", ["opencl", "cuda"], indirect=True)
 def test_a_driver_error_fails_that_task_alone(kind, body, message):
     x, other = counting(4), counting(4)
     with runtime_with(kind) as rt:
@@ -71,14 +81,14 @@ def test_a_failed_out_leaves_the_host_array_as_it_was(kind):
 
 
 @pytest.fixture
-def faulty(monkeypatch):
+def faulty(kind, monkeypatch):
     """A device whose work fails while `broken` is set, and does not end while `slow` is."""
 
     class Faulty:
-        def __init__(self, runtime):
+        def __init__(self):
             self.broken, self.released = False, threading.Event()
             self.released.set()
-            device = runtime._run.devices[0]
+            device = sl.devices.find(kind)[0]
             wait = device.wait
 
             def faulty_wait(event):
@@ -95,7 +105,7 @@ def faulty(monkeypatch):
 def test_a_failure_after_launch_reaches_the_task_and_stops_dependants(kind, faulty):
     x, y = counting(4), counting(4)
     with runtime_with(kind) as rt:
-        device = faulty(rt)
+        device = faulty()
         update.options(on=kind)(y, x, 1, 0).exception()
         device.released.clear()
         failed = bump.options(on=kind)(x)
@@ -125,7 +135,7 @@ def test_a_failure_after_launch_reaches_the_task_and_stops_dependants(kind, faul
 def test_data_whose_only_copy_is_lost_is_reported(kind, faulty, read):
     x = counting(8)
     with runtime_with(kind) as rt:
-        device = faulty(rt)
+        device = faulty()
         bump.options(on=kind)(x).exception()
         device.broken = True
         with pytest.raises((sl.DataLostError, sl.DeviceError), match="fell off the bus"):
@@ -138,17 +148,17 @@ def test_data_whose_only_copy_is_lost_is_reported(kind, faulty, read):
 
 @pytest.mark.parametrize("place", ["cpu", "device"])
 @pytest.mark.parametrize("lost_in", ["a launch", "a download"])
-def test_an_out_repairs_lost_data_and_showing_it_does_not(kind, faulty, place, lost_in):
+def test_an_out_repairs_lost_data_and_asking_for_a_result_does_not(kind, faulty, place, lost_in):
     x, seed = counting(8), counting(1)
-    with runtime_with(kind) as rt:
-        device = faulty(rt)
-        bump.options(on=kind)(x).exception()
+    with runtime_with(kind):
+        device = faulty()
+        (written := bump.options(on=kind)(x)).exception()
         device.broken = True
         if lost_in == "a launch":
             assert bump.options(on=kind)(x).exception()
         for _ in range(2):
             with pytest.raises(sl.DataLostError):
-                rt._run.setup.offload.show([x])
+                written.result()
             device.broken = False
         overwrite.options(on="cpu" if place == "cpu" else kind)(seed, x, 0, 7).result()
     assert list(x) == [7] * 8
@@ -157,7 +167,7 @@ def test_an_out_repairs_lost_data_and_showing_it_does_not(kind, faulty, place, l
 def test_an_out_whose_values_fail_to_arrive_fails(kind, monkeypatch):
     x = counting(8)
     with runtime_with(kind) as rt:
-        device = rt._run.devices[0]
+        device = sl.devices.find(kind)[0]
         wait = device.wait
 
         def uploads_fail(event):
@@ -172,8 +182,8 @@ def test_an_out_whose_values_fail_to_arrive_fails(kind, monkeypatch):
 
 def test_a_failed_upload_fails_its_task_and_is_tried_again_for_the_next(kind, faulty):
     x = counting(8)
-    with runtime_with(kind) as rt:
-        device = faulty(rt)
+    with runtime_with(kind):
+        device = faulty()
         device.broken = True
         assert isinstance(sl.task(lambda x: None, on=kind)(x).exception(), sl.DeviceError)
         device.broken = False
@@ -187,7 +197,7 @@ def test_dependent_tasks_are_launched_and_inputs_prefetched_while_the_device_is_
     launched = threading.Semaphore(0)
     x, later_input = counting(8), counting(8)
     with runtime_with("opencl") as rt:
-        busy = cl.UserEvent(rt._run.devices[0].domain)
+        busy = cl.UserEvent(cl_queue().context)
 
         @sl.task(on="opencl")
         def step(x: sl.InOut, other, first=False):

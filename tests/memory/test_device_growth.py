@@ -1,6 +1,9 @@
 """The host's bookkeeping for device copies grows no faster than the program's own data."""
 
+import gc
 import sys
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,41 +16,55 @@ def reader(kind):
     return sl.task(lambda *arrays: None, on=kind)
 
 
-def settled(rt):
-    """The coherence code, once it has had the chance to forget what is finished."""
-    rt.drain()
-    coherence = rt._run.setup.offload._coherence
-    for step in [step for datum in coherence._by_key.values() for step in datum.copies]:
-        step.wait()
-    rt.wait(np.zeros(1))
-    return coherence
+@pytest.fixture
+def live_buffers(monkeypatch):
+    buffers, device = weakref.WeakValueDictionary(), sl.devices.find("toy")[0]
+    allocate = device.allocate
+
+    def record(nbytes):
+        buffer = allocate(nbytes)
+        return buffers.setdefault(id(buffer), buffer)
+
+    monkeypatch.setattr(device, "allocate", record)
+    return buffers
+
+
+def objects_added_by_more(task, views):
+    """By the last 1,000, after the others have filled every cache."""
+    counts = []
+    with runtime_with("toy") as rt:
+        for part in (views[:-1000], views[-1000:]):
+            for view in part:
+                task(view())
+            rt.drain()
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+    return counts[1] - counts[0]
 
 
 @pytest.mark.parametrize("borrowed", [False, True])
-def test_views_of_one_array_do_not_pile_up(kind, borrowed):
-    x, read = counting(4000), reader(kind)
-    with runtime_with(kind) as rt:
-        for i in range(3000):
-            read(np.frombuffer(x.data, x.dtype, 10, 8 * i) if borrowed else x[i : i + 10])
-        assert len(settled(rt)._by_key) < 2200
+def test_views_of_one_array_do_not_pile_up(borrowed):
+    x = counting(4000)
+
+    def window(i):
+        return np.frombuffer(x.data, x.dtype, 10, 8 * i) if borrowed else x[i : i + 10]
+
+    assert objects_added_by_more(reader("toy"), [partial(window, i) for i in range(3300)]) < 3000
 
 
-def test_views_that_were_written_reach_the_host_when_they_make_room(kind):
-    x = counting(2500, 2)
-    with runtime_with(kind) as rt:
-        for row in x:
-            bump.options(on=kind)(row)
-        assert len(settled(rt)._by_key) < 2200
-    assert np.array_equal(x, counting(2500, 2) + 1)
+def test_views_that_were_written_reach_the_host_when_they_make_room():
+    x = counting(3300, 2)
+    assert objects_added_by_more(bump.options(on="toy"), [row.view for row in x]) < 3000
+    assert np.array_equal(x, counting(3300, 2) + 1)
 
 
-def test_large_windows_take_a_bounded_part_of_the_device(kind):
-    x, read = counting(1 << 16), reader(kind)
-    with runtime_with(kind) as rt:
+def test_large_windows_take_a_bounded_part_of_the_device(live_buffers):
+    x, read = counting(1 << 16), reader("toy")
+    with runtime_with("toy") as rt:
         for i in range(200):
             read(x[i : i + (1 << 15)])
             rt.drain()
-        assert rt._run.setup.offload._memories[0].allocated < 12 << 20
+        assert 0 < sum(buffer.nbytes for buffer in live_buffers.values()) < 12 << 20
 
 
 def test_whole_arrays_stay_on_the_device_however_many_they_are(kind):
@@ -57,13 +74,13 @@ def test_whole_arrays_stay_on_the_device_however_many_they_are(kind):
     assert rt.stats().bytes_moved == 8 * 2501
 
 
-def test_buffers_of_ever_new_sizes_are_freed(kind):
-    with runtime_with(kind) as rt:
+def test_buffers_of_ever_new_sizes_are_freed(live_buffers):
+    with runtime_with("toy") as rt:
         for size in range(1, 400):
             x = counting(size)
-            assert identity.options(on=kind)(x).result()[-1] == size - 1
+            assert identity.options(on="toy")(x).result()[-1] == size - 1
             rt.wait(x)
-        assert len(rt._run.setup.offload._memories[0]._spare) < 300
+        assert 0 < len(live_buffers) < 300
 
 
 def one_call_with_many_arrays(rt, kind, n):

@@ -1,5 +1,6 @@
 """Ctrl-C while data comes back from a device."""
 
+import numpy as np
 import pytest
 from device_tasks import bump, counting, identity, runtime_with
 from interrupting import interrupt_at_random, interrupt_each_step, shares
@@ -7,9 +8,9 @@ from interrupting import interrupt_at_random, interrupt_each_step, shares
 from starloom.api.private_runs import routine
 
 WAYS = {
-    "wait": lambda rt, x: rt.wait(x),
-    "wait for all": lambda rt, x: rt.wait(),
-    "show": lambda rt, x: rt._run.setup.offload.show([x]),
+    "wait": lambda rt, x, futures: rt.wait(x),
+    "wait for all": lambda rt, x, futures: rt.wait(),
+    "result": lambda rt, x, futures: futures[0].result(),
 }
 
 
@@ -27,17 +28,17 @@ def assert_usable(rt, kind, x):
 def test_a_signal_at_each_step(kind, way, share):
     def prepare():
         x = counting(8)
-        bump.options(on=kind)(x[::2]), bump.options(on=kind)(x[1::2])
+        futures = bump.options(on=kind)(x[::2]), bump.options(on=kind)(x[1::2])
         rt.drain()
-        return (x,)
+        return x, futures
 
-    def check(x):
+    def check(x, futures):
         rt.wait()
         assert list(x) == list(counting(8) + 1)
         assert_usable(rt, kind, x)
 
     with runtime_with(kind) as rt:
-        assert interrupt_each_step(lambda x: WAYS[way](rt, x), check, share, prepare, 1)
+        assert interrupt_each_step(lambda *data: WAYS[way](rt, *data), check, share, prepare, 1)
 
 
 def test_an_interrupted_routine_leaves_no_copy_of_its_input(kind):
@@ -80,8 +81,8 @@ def test_an_array_that_is_freed_during_a_signal_is_forgotten(kind):
 
     def check(arrays):
         arrays.clear()
-        rt.wait(counting(0))
-        assert rt._run.setup.offload._coherence._by_key == {}
+        successors = [np.full(8, 5, np.uint64) for _ in range(8)]  # one gets its address
+        assert all(identity.options(on=kind)(x).result()[0] == 5 for x in successors)
 
     with runtime_with(kind) as rt:
         assert interrupt_each_step(lambda arrays: arrays.clear(), check, 1, prepare, 1) > 3

@@ -7,6 +7,8 @@ from support import Gate, assert_close, positive_definite, random_array
 import starloom as sl
 from starloom.linalg import kernels
 
+pytestmark = pytest.mark.parametrize("kind", ["opencl", "cuda"], indirect=True)
+
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("cap", [None, 4 * 48 * 48 * 8])

@@ -87,7 +87,7 @@ def test_random_programs_equal_their_sequential_run(kind, cap, direct, monkeypat
         scheduler = SCHEDULERS[seed % len(SCHEDULERS)]
         with runtime_with(kind, count, cpus=2, device_memory=cap, scheduler=scheduler) as rt:
             if not direct:
-                for device in rt._run.devices:
+                for device in sl.devices.find(kind):
                     monkeypatch.setattr(device, "reaches", lambda other: False)
             assert run_program(seed, rt, kind) == run_program(seed, None, kind), f"seed {seed}"
         on_devices += rt.stats().tasks_by_device[kind]

@@ -1,4 +1,4 @@
-"""Streaks of short device tasks, while other threads fetch, evict and free their arrays."""
+"""Batches of short device tasks, while other threads fetch, evict and free their arrays."""
 
 import numpy as np
 from device_tasks import bump, runtime_with

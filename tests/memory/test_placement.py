@@ -6,12 +6,14 @@ from device_tasks import EVERYWHERE, bump, counting, identity, overwrite, runtim
 from support import PATIENCE_S, Gate, call, stays_pending
 
 import starloom as sl
-from starloom.devices import discovery
 
 
-@sl.task(on=EVERYWHERE)
+@sl.task(on=("cpu", "cuda", "opencl"))
 def library(*arrays: sl.InOut):
     return type(arrays[0]).__module__.partition(".")[0]
+
+
+library.on("toy")(lambda *arrays: "toy")
 
 
 def test_each_device_gets_its_own_implementation_and_arrays(kind):
@@ -19,7 +21,7 @@ def test_each_device_gets_its_own_implementation_and_arrays(kind):
     def where(x, scale=2):
         return "cpu", scale
 
-    @where.on("cuda", "opencl")
+    @where.on("cuda", "opencl", "toy")
     def _(x, scale):
         return "device", scale, x.shape, x.dtype, x.flags.c_contiguous
 
@@ -27,7 +29,7 @@ def test_each_device_gets_its_own_implementation_and_arrays(kind):
     with runtime_with(kind) as rt:
         assert where.options(on="cpu")(x).result() == ("cpu", 2)
         assert where.options(on=kind)(x).result() == ("device", 2, (3, 4), np.float32, True)
-        assert library.options(on=kind)(x).result() in ("pyopencl", "cupy")
+        assert library.options(on=kind)(x).result() in ("pyopencl", "cupy", "toy")
     assert rt.stats().tasks_by_device == {"cpu": 1, kind: 2}
 
 
@@ -129,6 +131,18 @@ def test_results_come_back_as_host_data(kind):
     assert (type(scalar), scalar, nothing.shape, text) == (np.uint64, 1, (0, 3), "text")
 
 
+def test_a_view_that_a_body_keeps_outlives_the_devices_buffer(kind):
+    @sl.task(on=kind)
+    def keep(x, kept: sl.InOut):
+        kept.append(x[1:])
+
+    kept = []
+    with runtime_with(kind, device_memory=32):
+        keep(counting(4), kept).result()
+        bump.options(on=kind)(counting(4), 10)
+    assert list(kept[0]) == [1, 2, 3]
+
+
 def test_a_cpu_task_may_wait_for_a_device_task(kind):
     with runtime_with(kind) as rt:
         with rt.acquire(x := counting(1)):
@@ -138,7 +152,7 @@ def test_a_cpu_task_may_wait_for_a_device_task(kind):
 
 
 def test_a_device_gets_no_array_of_a_type_that_it_lacks(kind, monkeypatch):
-    monkeypatch.setattr(discovery.find(kind)[0], "refused_dtypes", "dD")
+    monkeypatch.setattr(sl.devices.find(kind)[0], "refused_dtypes", "dD")
     a = np.ones((64, 64))
     with runtime_with(kind) as rt:
         assert {library(a.copy()).result() for _ in range(12)} == {"numpy"}

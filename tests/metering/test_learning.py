@@ -125,7 +125,7 @@ def test_an_opencl_task_goes_to_its_devices_meter(monkeypatch):
 
     require("opencl")
     device = discovery.find("opencl")[0]
-    monkeypatch.setattr(device, "used_by_default", True)  # as if it were a GPU
+    monkeypatch.setattr(device, "is_cpu", False)  # as if it were a GPU
     monkeypatch.setitem(device.details, "pci_bus_id", "0000:fe:00.0")
     card = ScriptedMeter(name="card", kind="gpu", pci_bus_id="00000000:FE:00.0", period_s=0.001)
     x = np.zeros(8)

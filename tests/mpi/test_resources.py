@@ -13,7 +13,7 @@ from starloom.mpi.resources import Claim, share_cores, share_devices
 
 def claim(cores=(0,), quotas=(), gpus="", cuda=None):
     names = tuple(("cuda", name) for name in gpus)
-    return Claim(frozenset(cores), dict(quotas), names, {"cuda": cuda, "opencl": None})
+    return Claim(frozenset(cores), dict(quotas), names, {"cuda": cuda} if cuda else {})
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,30 @@ def test_data_moves_between_the_devices_of_two_ranks(comm):
         factor = rt.gather(sl.linalg.cholesky(sl.mpi.scatter(a, 16)))
         assert factor is None or np.allclose(factor, np.linalg.cholesky(a))
     assert rt.stats().tasks_by_device["opencl"] >= 5
+
+
+@on_ranks(2)
+def test_ranks_share_out_an_outside_kind_that_they_number_differently(comm):
+    from toy_back_end import Toy
+
+    kinds = ["left", "right"]
+    for kind in reversed(kinds) if comm.rank else kinds:
+        sl.devices.register(type("New", (Toy,), {"kind": kind}))
+    used = []
+    for index, device in enumerate(sl.devices.find("left")):
+        device.open = lambda index=index: used.append(index) or 1 << 30
+
+    @sl.task(on=kinds)
+    def add_on_device(source: sl.In, target: sl.InOut):
+        target += source
+
+    with runtime(comm, devices={"left": 1, "right": 1}) as rt:
+        x, y = filled(1, 0, 50), filled(1, 1, 50)
+        for _ in range(5):
+            add_on_device.options(on="left")(x, y)
+            add_on_device.options(on="left")(y, x)
+        assert (read(rt, x)[-1], read(rt, y)[-1]) == (144, 89)
+    assert (rt.stats().tasks_by_device["left"], used) == (5, [comm.rank])
 
 
 @on_ranks(2)

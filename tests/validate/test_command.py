@@ -11,6 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from device_tasks import hide_device_libraries
 from doubles.simulated_engine import SimulatedEngine
 from support import eventually
 from validate.helpers import COMMAND, UNTHREADED, action, report, results, validate
@@ -141,12 +142,12 @@ def test_a_configuration_given_as_an_output_is_kept(conf, devices, flag):
 
 
 def test_a_kind_of_device_that_is_missing_comes_with_its_remedy(monkeypatch):
-    monkeypatch.setattr("starloom.devices.discovery.find_spec", lambda _: None)
+    hide_device_libraries(monkeypatch)
     assert "pip install" in validate("--device", "cuda", status=2).stderr
 
 
 def test_gpus_that_cannot_be_used_are_a_skip(conf, monkeypatch):
-    monkeypatch.setattr("starloom.devices.discovery.find_spec", lambda _: None)
+    hide_device_libraries(monkeypatch)
     monkeypatch.setattr("starloom.validate.engines.discovery._DRIVERS", [__file__])
     found = report(conf(action(duration=20, target_stress=0)))
     assert found["verdict"].startswith("PASSED WITH SKIPS")

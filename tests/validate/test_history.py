@@ -115,7 +115,7 @@ def test_measured_links_complete_the_local_machine():
     with pytest.raises(RuntimeError, match="link"):
         Machine.local(opencl=1)
     links = "opencl-cpu-upload,opencl-cpu-download"
-    if discovery.find("opencl")[0].used_by_default:
+    if not discovery.find("opencl")[0].is_cpu:
         links = links.replace("-cpu", "")
     up, down = results("--device", "opencl", "-i", 0, "-s", links, "-t", 0.02)
     [device] = Machine.local(cuda=0, opencl=1).devices

@@ -148,9 +148,9 @@ void Delivery::borrow_resident(int index) {
         return same_view(description.nodes[other.node].array(), node.array());
     });
     if (loan == loans_.end()) {
-        const nb::handle offload = devices_ ? devices_->offload() : nb::handle();
+        const nb::handle coherence = devices_ ? devices_->coherence() : nb::handle();
         nb::object lent = resident.attr("lend")(worker_ ? worker_.attr("device") : nb::none(),
-                                                offload ? offload : nb::none());
+                                                coherence ? coherence : nb::none());
         loan = loans_.insert(loan, {index, lent, false});
     }
     loan->written |= writes(node.mode);

@@ -64,7 +64,7 @@ void Results::open(Description& into, nb::handle value, Originals& originals, Sk
     describe(into, value, &originals);
 }
 
-bool Results::overlaps_call(PyArrayObject* array) {
+bool Results::overlaps_call(PyArrayObject* array, bool arguments_only) {
     const Description& call = delivery_.description;
     for (int i = 0; !has_arrays_ && i < call.size(); ++i) {
         if (!call.nodes[i].array()) continue;
@@ -72,7 +72,14 @@ bool Results::overlaps_call(PyArrayObject* array) {
         if (given) arrays_.add(layout_of(given), i);
     }
     has_arrays_ = true;
-    return arrays_.any(layout_of(array), [](int) { return true; });
+    return arrays_.any(layout_of(array),
+                       [&](int i) { return !arguments_only || call.nodes[i].has(kArgument); });
+}
+
+// A device in the host's address space may give its bodies NumPy arrays.
+bool Results::is_on_device(const Node& node) {
+    return node.kind == Kind::Foreign ||
+           (node.kind == Kind::Array && delivery_.worker() && overlaps_call(node.array(), true));
 }
 
 nb::object Results::detach_array(PyArrayObject* array) {
@@ -97,7 +104,7 @@ nb::object Results::bring_home(nb::handle object) {
 
 nb::object Results::detach(nb::handle result, bool is_awaited, bool keeps_copies) {
     const Description& call = delivery_.description;
-    if (call.is_flat && PyArray_CheckExact(result.ptr()) &&
+    if (call.is_flat && !delivery_.worker() && PyArray_CheckExact(result.ptr()) &&
         !PyDataType_REFCHK(PyArray_DESCR(as_array(result))))
         return detach_array(as_array(result));
     Description found;
@@ -118,7 +125,7 @@ nb::object Results::detach(nb::handle result, bool is_awaited, bool keeps_copies
     return rewrite(found, [&](const Node& node) -> nb::object {
         if (node.kind == Kind::Function && !is_awaited) return with_real_variables(node.object);
         if (node.kind == Kind::Text) bytes += text_bytes(node.object);
-        if (node.kind == Kind::Foreign) return bring_home(node.object);
+        if (is_on_device(node)) return bring_home(node.object);
         if (node.kind == Kind::Array) {
             if (!node.has(kPinned) || !overlaps_call(node.array()))
                 return detach_array(node.array());
@@ -183,7 +190,7 @@ nb::object Results::write_back(const Delivery::Change& change, nb::list added) {
         for (const Node& node : found.nodes) stored_->insert(node.owner());
         stored_->erase(others.ptr());
         rewrite(found, [&](const Node& node) -> nb::object {
-            if (node.kind == Kind::Foreign) return bring_home(node.object);
+            if (is_on_device(node)) return bring_home(node.object);
             if (node.kind == Kind::Array) unlock_view(node.array());
             if (node.kind != Kind::Known) return {};
             const Node& original = call.nodes[for_changes_->find(node.object)];

@@ -40,7 +40,8 @@ class Results {
 
   private:
     void unlock_view(PyArrayObject* view);
-    bool overlaps_call(PyArrayObject* array);
+    bool overlaps_call(PyArrayObject* array, bool arguments_only = false);
+    bool is_on_device(const Node& node);
     nb::object detach_array(PyArrayObject* array);
     nb::object bring_home(nb::handle object);
     template <class Skip>

@@ -9,9 +9,9 @@
 
 namespace starloom {
 
-// Kinds of device, in the order of starloom.devices.KINDS; a set of them has a bit for each.
+// Kinds of device, as starloom.devices.registry numbers them; a set has a bit for each.
 using Kinds = unsigned;
-constexpr int kKindCount = 3;
+constexpr int kKindCount = 16;  // at most
 constexpr int kCpuKind = 0;
 constexpr Kinds kAllKinds = (1 << kKindCount) - 1;
 

@@ -35,7 +35,8 @@ uint64_t size_range(double bytes) { return std::llround(4 * std::log2(bytes + 1)
 Profile& Profiles::of(const Job& job, bool all_known) {
     Digest digest;
     const uint64_t call =
-        job.body->id << 24 | (job.pinned_implementation + 1) << 8 | job.kinds << 1 | all_known;
+        ((job.body->id << 12 | (job.pinned_implementation + 1)) << kKindCount | job.kinds) << 1 |
+        all_known;
     digest.add(call);
     const Description& description = job.current();
     description.for_each_argument_array([&](const Node& node) { digest.add(node.array()); });

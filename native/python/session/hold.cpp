@@ -76,8 +76,8 @@ void wait_for_writers(Session& session, nb::handle value, std::optional<double> 
     reader.label = nb::str("result()");
     reader.declared = true;
     PythonHold hold(session, value, reader, false, timeout_s);
-    if (nb::handle offload = session.devices().offload())
-        offload.attr("settle")(hold.arrays, false);
+    if (nb::handle coherence = session.devices().coherence())
+        coherence.attr("settle")(hold.arrays, false);
 }
 
 bool wait_for_holders(Session& session, const Description& description, bool with_arrays) {

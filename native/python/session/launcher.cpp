@@ -15,19 +15,19 @@ BoundOption& option_of(const Work& work) { return *static_cast<BoundOption*>(wor
 // A job's arrays on a device, from before its body until the device's worker has its launch.
 class Staging {
   public:
-    Staging(nb::handle worker, Streak& streak, const Job& job, Delivery& delivery, int place)
+    Staging(nb::handle worker, LaunchBatch& batch, const Job& job, Delivery& delivery, int place)
         : worker_(worker),
-          streak_(streak),
+          batch_(batch),
           name_(job.body->name),
           placed_(delivery.place_on(worker, place)) {
         const BoundOption& option = option_of(job);
-        const Timing timing = !(option.short_s >= 0) || streak_.time_all ? Long
-                              : streak_.budget <= 0 || job.is_trial      ? Sampled
-                                                                         : Untimed;
+        const Timing timing = !(option.short_s >= 0) || batch_.time_all ? Long
+                              : batch_.budget <= 0 || job.is_trial      ? Sampled
+                                                                        : Untimed;
         if (timing == Untimed) {
-            --streak_.budget;
-            streak_.estimated_s += option.short_s;
-            if (continue_streak(delivery)) return;
+            --batch_.budget;
+            batch_.estimated_s += option.short_s;
+            if (continue_batch(delivery)) return;
         }
         nb::list arrays;
         staged_ =
@@ -39,7 +39,7 @@ class Staging {
     void end(uintptr_t token) {
         nb::object number = nb::int_(token);
         if (!staged_) {
-            if (token && streak_.generation == generation_ && streak_.join(number)) {
+            if (token && batch_.generation == generation_ && batch_.join(number)) {
                 return mark_replicas_used(Py_False);
             }
             nb::list replicas;
@@ -60,33 +60,33 @@ class Staging {
         return wanted;
     }
 
-    bool continue_streak(Delivery& delivery) {
-        if (!streak_.tokens) return false;
+    bool continue_batch(Delivery& delivery) {
+        if (!batch_.tokens) return false;
         for (Delivery::Placed& array : placed_) {
-            Streak::Ready* ready = streak_.find(array.host);
+            LaunchBatch::Ready* ready = batch_.find(array.host);
             if (!ready || (writes(array.mode) && !ready->writable)) return false;
             array.on_device = delivery.keep(ready->device_array);
             replicas_.push_back(delivery.keep(ready->replica));
         }
-        generation_ = streak_.generation;
+        generation_ = batch_.generation;
         mark_replicas_used(Py_True);
         // Without the GIL, marking can let in a thread that drops a replica.
-        if (streak_.generation == generation_) return true;
+        if (batch_.generation == generation_) return true;
         mark_replicas_used(Py_False);
         return false;
     }
 
     void mark_replicas_used(PyObject* used) {
-        PyObject* slot = streak_.used_slot.ptr();
+        PyObject* slot = batch_.used_slot.ptr();
         for (PyObject* replica : replicas_) Py_TYPE(slot)->tp_descr_set(slot, replica, used);
     }
 
     nb::handle worker_;
-    Streak& streak_;
+    LaunchBatch& batch_;
     nb::handle name_;
     std::span<Delivery::Placed> placed_;
     SmallVector<PyObject*, 8> replicas_;
-    nb::object staged_;  // null while it is part of the streak
+    nb::object staged_;  // null while it is part of the batch
     uint64_t generation_ = 0;
 };
 
@@ -120,7 +120,7 @@ void Launcher::show_writes(Future& future) const {
         nb::list arrays;
         for (const Layout& layout : std::vector(*future.written_on_device))
             arrays.append(footprint_of(layout));
-        devices_.offload().attr("show")(arrays);
+        devices_.coherence().attr("show")(arrays);
     }
     delete std::exchange(future.written_on_device, nullptr);
 }
@@ -139,7 +139,7 @@ void Launcher::launch(Job& job, int place, Outcome& outcome) {
 
     profiles_.bind_late(job, core_.executor());
     Delivery delivery(job.current(), &job, &reductions_, &devices_);
-    Staging staging(worker, devices_.streak(place), job, delivery, place);
+    Staging staging(worker, devices_.batch(place), job, delivery, place);
     try {
         job.result = job.invoke(delivery, devices_.kind_of(place), outcome.result_bytes);
         note_written(job);

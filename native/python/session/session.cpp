@@ -69,7 +69,8 @@ void Session::finish_all_calls(bool cancel, bool at_exit) {
         drain();
         if (simulation_) simulation_->fetch(nullptr);
         // Other threads' calls will run inline, so their data must be on the host by then.
-        if (!core_.closed() && devices_.offload()) devices_.offload().attr("bring_all_home")();
+        if (!core_.closed() && devices_.coherence())
+            devices_.coherence().attr("settle_for_closing")();
     } while (!core_.closed() && (executor.counts().submitted != submitted ||
                                  executor.pending_weight() || retirement_.has_callbacks_due()));
 }

@@ -151,7 +151,7 @@ class Directory:
     def overlapping(self, array: object, /) -> list[int]: ...
 
 @final
-class Streak:
+class LaunchBatch:
     budget: int
     estimated_s: float
     time_all: bool

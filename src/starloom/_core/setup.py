@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from starloom.devices.base import KINDS
+from starloom.devices.registry import number_of
 
 if TYPE_CHECKING:
     from starloom.models import Link
@@ -42,7 +42,7 @@ class DeviceSetup:
 
     @property
     def kind_code(self) -> int:
-        return KINDS.index(self.kind)
+        return number_of(self.kind)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -56,7 +56,7 @@ class Setup:
     nodes: int = 1
     network: "Link | None" = None
     idle_watts: float = 0.0
-    offload: object = None  # keeps the devices' copies of arrays coherent
+    coherence: object = None  # keeps track of the devices' copies of arrays
     simulated: VirtualClock | None = None
 
     policy: str = "auto"

@@ -25,8 +25,7 @@ def extensions_for(
         if resources.devices:
             from starloom.memory.extension import DeviceMemory
 
-            counts = {"cuda": options.cuda, "opencl": options.opencl}
-            yield (memory := DeviceMemory(counts, options.device_memory, store))
+            yield (memory := DeviceMemory(options.devices, options.device_memory, store))
         yield RealRun(store)
     if options.trace is not None:
         from starloom.tracing.recorder import TraceRecorder

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TYPE_CHECKING
 
-from starloom.runtime.options import MAX_DEVICES, Options, StrPath, checked_limit
+from starloom.devices.discovery import Counts
+from starloom.runtime.options import Options, StrPath, checked_limit
 
 if TYPE_CHECKING:
     from starloom.simulation import Machine
@@ -17,8 +18,7 @@ _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 @dataclass(kw_only=True, repr=False)
 class AllOptions(Options):
-    cuda: int | None
-    opencl: int | None
+    devices: Counts
     device_memory: int | None
     trace: StrPath | None
     counters: Iterable[str]
@@ -32,8 +32,6 @@ class AllOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.cuda = checked_limit("cuda", self.cuda, 0, MAX_DEVICES)
-        self.opencl = checked_limit("opencl", self.opencl, 0, MAX_DEVICES)
         self.device_memory = _bytes("device_memory", self.device_memory)
         self.comm_memory = _bytes("comm_memory", self.comm_memory)
         self.stall_s = _seconds("stall_s", self.stall_s)

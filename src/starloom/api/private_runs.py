@@ -8,9 +8,10 @@ from starloom import _core, keep_alive
 from starloom.api.runtime import Runtime
 from starloom.devices import discovery
 from starloom.devices.cpu import affinity
+from starloom.devices.registry import kinds_in
 from starloom.runtime import lifecycle
 from starloom.runtime.extension import Run
-from starloom.runtime.hooks import kind_names, no_device
+from starloom.runtime.hooks import no_device
 from starloom.runtime.registry import active_run
 from starloom.runtime.routine import Routine, routine_in
 from starloom.signals import interruptible, shielded_contextmanager
@@ -27,7 +28,7 @@ def private_run(**options: Any) -> Iterator[Run]:
 @shielded_contextmanager
 def cpu_run(cpus: int | None) -> Iterator[Run]:
     """A private one with no devices. Opening takes milliseconds, so it is kept for a while."""
-    runtime = Runtime(cpus, cuda=0, opencl=0)
+    runtime = Runtime(cpus, devices=discovery.no_devices())
     options = runtime._options
     traits = options, runtime.cpus, affinity()  # workers have the affinity of their opener
     with ExitStack() as closing:
@@ -71,8 +72,8 @@ def run_on_device(
     kwargs: dict[str, Any] | None,
 ) -> _core.Future[Any]:
     """Run a call that has no CPU implementation, with no runtime open."""
-    usable = [kind for kind in kind_names(kinds) if kind != "cpu" and discovery.exists(kind)]
+    usable = [kind for kind in kinds_in(kinds) if kind != "cpu" and discovery.exists(kind)]
     if _core.in_task() or not usable:
         raise no_device(name, kinds)
-    with private_run(cpus=0, **{"cuda": 0, "opencl": 0, usable[0]: 1}):
+    with private_run(cpus=0, devices=discovery.no_devices() | {usable[0]: 1}):
         return task(*args, **(kwargs or {}))

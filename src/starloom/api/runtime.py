@@ -1,6 +1,6 @@
 """`sl.Runtime`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -9,10 +9,10 @@ from starloom import _core
 from starloom.api.options import AllOptions
 from starloom.data.modes import MODES, Reduction, require_mode
 from starloom.devices import cpu, discovery
-from starloom.devices.base import KINDS
+from starloom.devices.registry import number_of
 from starloom.runtime import lifecycle
 from starloom.runtime.extension import Extension, Resources, Run
-from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES, StrPath
+from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES, StrPath, device_counts
 from starloom.runtime.policy import Policy
 from starloom.runtime.stats import Stats
 from starloom.signals import shielded
@@ -34,6 +34,7 @@ class Runtime:
     """Runs the tasks that are called while it is open. Use it in a `with` block.
 
     `cpus`, `cuda` and `opencl` are how many of each to use; by default, what this process may use.
+    `devices` gives such numbers by kind, for any back end.
     `scheduler` is a name or a policy, and `objective` is "time", "energy" or "edp".
     `device_memory` caps each accelerator, in bytes. `trace` is a folder to record the run in, and
     `counters` names events to count for each task. `comm` is an MPI communicator. `simulate` is a
@@ -60,6 +61,7 @@ class Runtime:
         check: bool = False,
         progress: bool = False,
         *,
+        devices: Mapping[str, int | None] | None = None,
         calibrate: str | None = None,
         sample_log: StrPath | None = None,
         comm_memory: int | None = None,
@@ -69,8 +71,7 @@ class Runtime:
     ) -> None:
         self._options = options = AllOptions(
             cpus=cpus,
-            cuda=cuda,
-            opencl=opencl,
+            devices=device_counts(devices, cuda=cuda, opencl=opencl),
             scheduler=scheduler,
             objective=objective,
             device_memory=device_memory,
@@ -91,7 +92,7 @@ class Runtime:
             if not isinstance(each, Extension):
                 raise TypeError(f"extensions takes Extension objects, not {each!r}")
         self._run: Run | None = None
-        counts = (options.cpus, options.cuda, options.opencl)
+        counts = (options.cpus, options.devices)
         if simulate is not None:
             options.simulate = machine = simulate.using(*counts, options.device_memory)
             resources = Resources(machine.cpus, ranks=machine.nodes)
@@ -103,7 +104,7 @@ class Runtime:
             resources = cluster.share(*counts)
         else:
             cpus = cpu.usable_cores() if options.cpus is None else options.cpus
-            resources = Resources(cpus, discovery.select(options.cuda, options.opencl))
+            resources = Resources(cpus, discovery.select(options.devices))
         if not (resources.cpus or resources.devices or simulate):
             raise ValueError("cpus must be at least 1 when there is no accelerator")
         self._resources = resources._replace(devices=resources.devices[:MAX_DEVICES])
@@ -194,10 +195,7 @@ class Runtime:
         """
         from starloom.costs.calls import Call
 
-        if on not in KINDS:
-            raise ValueError(
-                f"unknown device kind {on!r}; choose from {', '.join(map(repr, KINDS))}"
-            )
+        number_of(on)  # refuses an unknown kind
         costs = self._run.costs if self._run else self._costs_before_opening()
         return costs.predict(Call.of(task, args, kwargs), on)
 

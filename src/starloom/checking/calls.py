@@ -17,7 +17,7 @@ from starloom.checking.findings import Site, Subject
 from starloom.checking.pacing import Turn
 from starloom.checking.side_effects import calls_native_code
 from starloom.data.arguments.nodes import Node
-from starloom.devices.base import KINDS
+from starloom.devices.registry import number_of
 from starloom.tasks.task import Task
 
 # Their routines wait before they return, and their kernels are not the program's to mend.
@@ -45,7 +45,7 @@ class CheckedTask(Task[Any]):
         unstored = [replace(each, stored=False, _code=None) for each in own.implementations]
         self.definition = replace(own, implementations=unstored)
         for implementation, function in zip(unstored, _core.functions_of(task), strict=True):
-            _core.implement(self, KINDS.index(implementation.kind), function)
+            _core.implement(self, number_of(implementation.kind), function)
         _core.intercept(self, lambda *arguments: _runner.get().pop()(*arguments))
 
 

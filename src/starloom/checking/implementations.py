@@ -14,7 +14,8 @@ from starloom.checking.comparison import Tolerance
 from starloom.checking.findings import DISAGREEMENT
 from starloom.checking.invocation import Invocation
 from starloom.checking.reruns import Abandoned, Outcome, Reruns
-from starloom.devices.base import KINDS, Device
+from starloom.devices.base import Device
+from starloom.devices.registry import number_of
 
 
 def check(reruns: Reruns, devices: Sequence[Device]) -> None:
@@ -50,7 +51,7 @@ def _declared_part(outcome: Outcome, is_on_same_device: bool) -> Outcome:
 
 
 def _is_allowed(own: Invocation, kind: str) -> bool:
-    return bool(own.call.allowed_kinds >> KINDS.index(kind) & 1)
+    return bool(own.call.allowed_kinds >> number_of(kind) & 1)
 
 
 def _alternatives(own: Invocation, devices: Sequence[Device]) -> Iterator[Invocation]:

@@ -24,7 +24,7 @@ from starloom.checking.invocation import Invocation
 from starloom.checking.side_effects import OutwardEffect, RandomState, random_states, suppressed
 from starloom.checking.stray_writes import Watch
 from starloom.data.arguments.nodes import Node
-from starloom.devices.base import KINDS
+from starloom.devices.registry import number_of
 from starloom.errors import CheckError
 
 # A body that tosses a coin gets through all repeats once in 2^24 times. Slow ones get fewer.
@@ -144,7 +144,7 @@ class Reruns:
 
 def _outcome(body: Invocation, result: object, error: Exception | None) -> Outcome:
     def copy(value: Any) -> Any:
-        if body.device is not None and body.device.is_array(value):
+        if body.device is not None and isinstance(value, body.device.array_type):
             return BodyArray(RESULT, value, body.device).read()
         return value.copy() if isinstance(value, np.ndarray) else value
 
@@ -164,7 +164,7 @@ def _run_in_own_thread(body: Invocation) -> object:
     def run() -> object:
         if body.device is not None:
             body.device.enter_thread()
-        kind = KINDS.index(body.implementation.kind)
+        kind = number_of(body.implementation.kind)
         return _core.call_as(kind, partial(_run_suppressed, body))
 
     with ThreadPoolExecutor(1, "starloom-check") as thread:

@@ -8,8 +8,8 @@ import typer
 from threadpoolctl import threadpool_info
 
 from starloom.cli.output import JsonOption, print_json
-from starloom.devices import cpu, discovery
-from starloom.devices.base import KINDS, Unavailable
+from starloom.devices import cpu, discovery, registry
+from starloom.devices.base import Unavailable
 from starloom.runtime.options import SCHEDULERS
 
 
@@ -25,7 +25,8 @@ def info(as_json: JsonOption = False) -> None:
         use = f"{device['workers']} worker(s)"
         if "memory_bytes" in device:
             use = f"{device['memory_bytes'] / 2**30:.1f} GiB"
-            use += "" if device["workers"] else f"; used only with Runtime({device['kind']}=N)"
+        if not device["workers"]:
+            use += f"; used only with Runtime(devices={{{device['kind']!r}: N}})"
         rows.append((device["kind"], f"{device['name']}, {use}"))
     for library in report["blas"]:
         rows.append(("blas", " ".join(str(part) for part in library.values() if part)))
@@ -53,8 +54,13 @@ def _report() -> dict[str, Any]:
         "quota_cores": cpu.cgroup_quota(),
     }
     devices, missing = [processor], list[dict[str, Any]]()
-    default = discovery.select(None, None)
-    for kind in KINDS[1:]:
+    for kind in registry.installed():
+        try:
+            registry.back_end_of(kind)
+        except ValueError as error:
+            missing.append({"what": kind, "why": str(error), "remedy": "Reinstall its package"})
+    default = discovery.select({})
+    for kind in registry.back_ends():
         try:
             devices += [
                 {

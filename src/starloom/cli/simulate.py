@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
-from starloom.runtime.options import MAX_DEVICES, MAX_WORKERS, SCHEDULERS
+from starloom.runtime.options import MAX_DEVICES, MAX_WORKERS, SCHEDULERS, device_counts
 from starloom.text import printable
 from starloom.trace.errors import TraceError
 from starloom.trace.text import duration, size
@@ -37,6 +37,9 @@ def simulate(
     cpus: Annotated[int | None, _count("CPU workers.", MAX_WORKERS)] = None,
     cuda: Annotated[int | None, _count("CUDA devices.", MAX_DEVICES)] = None,
     opencl: Annotated[int | None, _count("OpenCL devices.", MAX_DEVICES)] = None,
+    device: Annotated[
+        list[str] | None, typer.Option(metavar="KIND=N", help="Devices of any kind. Repeatable.")
+    ] = None,
     device_memory: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="Each device's memory, such as 8e9, 8GB or 512MiB."),
@@ -56,8 +59,9 @@ def simulate(
             None if machine is None else Machine.load(machine),
             scheduler=scheduler,
             cpus=cpus,
-            cuda=cuda,
-            opencl=opencl,
+            devices=device_counts(
+                dict(map(_kind_and_count, device or ())), cuda=cuda, opencl=opencl
+            ),
             device_memory=None if device_memory is None else _bytes(device_memory),
             trace=trace,
         )
@@ -73,6 +77,13 @@ def simulate(
     lines = _lines(result) + ([f"The replay's trace is in {trace}."] if trace else [])
     encoding = sys.stdout.encoding or "utf-8"
     typer.echo("\n".join(map(printable, lines)).encode(encoding, "replace").decode(encoding))
+
+
+def _kind_and_count(text: str) -> tuple[str, int]:
+    kind, _, count = text.partition("=")
+    if not count.isdecimal():
+        raise ValueError(f"--device takes a kind and a number, such as cuda=2, not {text!r}")
+    return kind, int(count)
 
 
 def _bytes(text: str) -> int:

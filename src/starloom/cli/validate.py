@@ -8,8 +8,8 @@ import typer
 from typer.core import TyperCommand
 
 from starloom.cli.output import BAD_INPUT, NEW_FILE, JsonOption, fail
-from starloom.devices.base import KINDS
 
+KINDS = ("cpu", "cuda", "opencl")  # those that it has loads for
 EXAMPLES = """\b
 Example: starloom validate
 Example: starloom validate gst_single.conf --device cuda -t 10 --junit node.xml

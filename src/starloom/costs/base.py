@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 from starloom import _core
 from starloom._core.setup import NO_LIMIT
 from starloom.costs.calls import Call, Sizes
-from starloom.devices.base import KINDS
+from starloom.devices.registry import number_of
 from starloom.models import Estimate, Footprint, Key, Prediction, Summary
 from starloom.tasks.definition import Implementation
 from starloom.tasks.signature import Outline
 from starloom.tasks.task import Task
-
-ALL_KINDS = 2 ** len(KINDS) - 1
 
 
 class Hardware(NamedTuple):
@@ -109,7 +107,7 @@ class Costs(ABC):
                 "profile": number,
                 "kind": way.key.kind,
                 "hardware": way.hardware,
-                "allowed": bool(kinds >> KINDS.index(way.key.kind) & 1),
+                "allowed": bool(kinds >> number_of(way.key.kind) & 1),
                 "seconds": way.time.mean if way.time else None,
                 "arrays": footprint.arrays,
                 "scalars": footprint.scalars,
@@ -138,7 +136,7 @@ class Costs(ABC):
 
     def _pairs(self, task: Task[Any], kinds: int) -> Iterator[tuple[int, int, Implementation]]:
         for number, hardware in enumerate(self.hardware):
-            if hardware is not None and kinds >> KINDS.index(hardware.kind) & 1:
+            if hardware is not None and kinds >> number_of(hardware.kind) & 1:
                 for index, implementation in enumerate(task.definition.implementations):
                     if implementation.kind == hardware.kind:
                         yield number, index, implementation

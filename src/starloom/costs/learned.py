@@ -7,10 +7,11 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
-from starloom.costs.base import ALL_KINDS, Costs, Hardware, Way, from_cost_function
+from starloom.costs.base import Costs, Hardware, Way, from_cost_function
 from starloom.costs.calls import Call
 from starloom.costs.flop_rates import FlopRates
 from starloom.devices import discovery
+from starloom.devices.registry import ALL_KINDS
 from starloom.models import (
     Estimate,
     Footprint,

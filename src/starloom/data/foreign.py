@@ -1,4 +1,4 @@
-"""Arguments that are other libraries' arrays: CuPy, PyTorch and PyOpenCL."""
+"""Arguments that are other libraries' arrays: PyTorch's, and those that a back end adopts."""
 
 import sys
 from typing import Any, Protocol, final
@@ -6,12 +6,14 @@ from typing import Any, Protocol, final
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom import _core
 from starloom.data.host_view import array_at
-from starloom.devices import discovery
-from starloom.devices.base import Adopted, Device, DeviceArray
+from starloom.devices import registry
+from starloom.devices.base import Adopted, BackEnd, Device, DeviceArray
 
 _DLPACK_HOST = (1, 3, 11)  # plain memory, and that pinned by CUDA or ROCm
-_FOREIGN = {("pyopencl", "Array"), ("torch", "Tensor"), ("cupy", "ndarray")}
+
+registry.on_register.append(_core.forget_rules)  # a type that is known may have become foreign
 
 
 class Traffic(Protocol):
@@ -61,16 +63,21 @@ class Resident:
 
 
 def is_foreign(kind: type) -> bool:
-    return not _names_of(kind).isdisjoint(_FOREIGN)
+    return _adopter(_names_of(kind)) is not None
 
 
-def _names_of(kind: type) -> set[tuple[str, str]]:
-    return {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
+def _names_of(kind: type) -> set[str]:
+    return {f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
+
+
+def _adopter(names: set[str]) -> BackEnd | None:
+    back_ends = registry.back_ends().values()
+    return next((each for each in back_ends if not names.isdisjoint(each.array_types)), None)
 
 
 def adopt_part(value: Any) -> NDArray[Any] | Resident | None:
     """For one that the body gets as it is, such as a model's parameter. Only its place matters."""
-    if ("torch", "Tensor") not in _names_of(type(value)):
+    if "torch.Tensor" not in _names_of(type(value)):
         return adopt(value)
     try:
         return adopt(value.detach())
@@ -83,11 +90,8 @@ def adopt_part(value: Any) -> NDArray[Any] | Resident | None:
 
 def adopt(value: Any) -> NDArray[Any] | Resident | None:
     """What stands for an array of a library that we know, or None for any other object."""
-    types = _names_of(type(value))
-    if ("pyopencl", "Array") in types:
-        return Resident(value, discovery.back_end("opencl").adopt(value))
-    if ("torch", "Tensor") in types and value.__dlpack_device__()[0] in _DLPACK_HOST:
+    names = _names_of(type(value))
+    if "torch.Tensor" in names and value.__dlpack_device__()[0] in _DLPACK_HOST:
         return np.from_dlpack(value)
-    if types & {("torch", "Tensor"), ("cupy", "ndarray")}:
-        return Resident(value, discovery.back_end("cuda").adopt(value))
-    return None
+    back_end = _adopter(names)
+    return None if back_end is None else Resident(value, back_end.adopt(value))

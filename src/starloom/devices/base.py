@@ -1,14 +1,16 @@
-"""What an accelerator back end provides. Coherence, pooling and eviction are built on top."""
+"""What an accelerator's back end provides. `starloom.memory` builds the rest on top."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-KINDS = ("cpu", "cuda", "opencl")
 AFTER_FORK = (
     "its driver was started before this process was forked. "
     'Use the "spawn" or "forkserver" start method of multiprocessing'
@@ -16,7 +18,7 @@ AFTER_FORK = (
 
 Buffer = Any
 DeviceArray = Any
-Event = Any
+Event = Any  # but not None
 
 
 class Rows(NamedTuple):
@@ -26,6 +28,9 @@ class Rows(NamedTuple):
     width: int
     height: int
     pitch: int
+
+    def as_array(self) -> NDArray[np.uint8]:
+        return np.ndarray((self.height, self.width), np.uint8, self.memory, 0, (self.pitch, 1))
 
 
 class Unavailable(Exception):
@@ -49,27 +54,63 @@ class Worker(Protocol):
 
 
 class Device(ABC):
-    """An accelerator with three in-order queues: compute, upload and download.
+    """An accelerator. Any thread may call any method.
 
-    Any thread may call any method. A method that returns an event only enqueues its work, behind
-    the events in `after`, which come from devices of the same `domain`. Buffers are contiguous.
+    The abstract methods are enough for a device whose work is done when a body returns. The others
+    let it run ahead of the host, on three in-order queues: compute, upload and download.
     """
 
-    kind: ClassVar[str]
-    copies_need_pinning: ClassVar[bool]  # a copy of pageable memory would block the caller
-    name: str
-    details: dict[str, Any]  # for `starloom info`
-    used_by_default: bool
-    domain: object
-    largest_buffer: int
-    refused_dtypes: str = ""  # NumPy's characters for the types that it can't compute with
+    name: str  # identical devices have the same one, and so share their models
+    kind: str  # `find` sets it
+    details: Mapping[str, Any] = MappingProxyType({})  # for `starloom info`
+    is_cpu = False  # it computes on the host's own cores
+    largest_buffer = 2**63 - 1
+    refused_dtypes = ""  # NumPy's characters for the types that it can't compute with
 
     @abstractmethod
     def open(self) -> int:
         """Get ready for work, if not yet done, and return the bytes of memory that are free.
 
-        Raises RuntimeError if the device is busy or broken, or was found before a fork.
+        Raises if the device is busy or broken, or was found before a fork.
         """
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Contiguous memory, which is freed when it is dropped. Raises MemoryError if it can't."""
+
+    @abstractmethod
+    def array(
+        self, buffer: Buffer | None, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> DeviceArray:
+        """The buffer as a body gets it, in C order. The buffer is None for an empty array."""
+
+    @abstractmethod
+    def read(self, array: DeviceArray) -> NDArray[Any]:
+        """A copy on the host. Like `write`, it follows the compute queue's work, and blocks."""
+
+    @abstractmethod
+    def write(self, array: DeviceArray, values: NDArray[Any]) -> None: ...
+
+    @cached_property
+    def array_type(self) -> type:
+        """What bodies get. The device must be open."""
+        return type(self.array(None, (0,), np.dtype(np.uint8)))
+
+    # For bodies that only enqueue their work.
+
+    def mark(self) -> Event:
+        """An event for all work on the compute queue so far."""
+        return time.perf_counter()
+
+    def wait(self, event: Event) -> None:  # noqa: B027
+        """Sleep without the GIL until the event, and raise the driver's error if it failed."""
+
+    def seconds_between(self, start: Event, end: Event) -> float:
+        """The device's time between two completed events of `mark`."""
+        return float(end - start)
+
+    def defer(self) -> None:  # noqa: B027
+        """A hint that many small launches follow, and need not start before the next `mark`."""
 
     def enter_thread(self, worker: Worker | None = None) -> ExitStack:
         """Make bodies on this thread use the compute queue, until the result is closed."""
@@ -78,87 +119,93 @@ class Device(ABC):
     def finish_body(self) -> None:  # noqa: B027
         """Make the compute queue follow what this thread's last body enqueued elsewhere."""
 
-    @abstractmethod
-    def allocate(self, nbytes: int) -> Buffer:
-        """Raises MemoryError if it does not fit. Dropping the buffer frees it."""
+    # For copies that overlap computing. Each follows the events in `after`, and returns its own.
 
-    @abstractmethod
-    def array(
-        self, buffer: Buffer | None, shape: tuple[int, ...], dtype: np.dtype[Any]
-    ) -> DeviceArray:
-        """What a body gets. The buffer is None for an empty array."""
+    def upload(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event:
+        self.order_after(after)
+        values = np.ascontiguousarray(rows.as_array())
+        self.write(self.array(buffer, values.shape, values.dtype), values)
+        return self.mark()
 
-    @abstractmethod
+    def download(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event:
+        self.order_after(after)
+        target = rows.as_array()
+        target[...] = self.read(self.array(buffer, target.shape, target.dtype))
+        return self.mark()
+
+    def order_after(self, events: Sequence[Event]) -> None:
+        """Hold later work on the compute queue back until these events."""
+        for event in events:
+            with suppress(Exception):  # the runtime waits for it too, and reports a failure
+                self.wait(event)
+
+    copies_need_pinning = False  # a copy of pageable memory would block the caller
+
     def pinned_buffer(self, nbytes: int) -> NDArray[np.uint8]:
-        """New page-locked host memory."""
+        """New host memory to copy through, page-locked if that helps."""
+        return np.empty(nbytes, np.uint8)
 
     def pin(self, address: int, nbytes: int) -> bool:
         """Page-lock existing host memory, if the back end can."""
         return False
 
     def unpin(self, address: int) -> None:
-        raise NotImplementedError("only a back end that pins can unpin")
+        raise NotImplementedError("a back end that pins must unpin")
 
-    @abstractmethod
-    def upload(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event: ...
+    # For devices that work together without the host.
 
-    @abstractmethod
-    def download(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event: ...
+    def shares_events_with(self, other: "Device") -> bool:
+        """Whether this device's queues can wait for the other's events."""
+        return other is self
 
-    @abstractmethod
     def reaches(self, other: "Device") -> bool:
         """Whether `copy_from` works, with no stop in host memory."""
+        return False
 
-    @abstractmethod
     def copy_from(
         self, buffer: Buffer, other: "Device", source: Buffer, nbytes: int, after: Sequence[Event]
-    ) -> Event: ...
+    ) -> Event:
+        raise NotImplementedError("a device that reaches another must copy from it")
 
-    @abstractmethod
-    def order_after(self, events: Sequence[Event]) -> None:
-        """Hold later work on the compute queue back until these events."""
-
-    def defer(self) -> None:  # noqa: B027
-        """A hint that many small launches follow, and need not start before the next `mark`."""
-
-    @abstractmethod
-    def mark(self) -> Event:
-        """An event for all work on the compute queue so far."""
-
-    @abstractmethod
-    def wait(self, event: Event) -> None:
-        """Sleep without the GIL until the event, and raise the driver's error if it failed."""
-
-    @abstractmethod
-    def seconds_between(self, start: Event, end: Event) -> float:
-        """For two finished events of `mark`."""
-
-    # Arrays that the runtime did not place: results, and arguments that live on the device.
-    # These work on the compute queue. `read` and `write` block.
-
-    @abstractmethod
-    def is_array(self, value: object) -> bool: ...
-
-    @abstractmethod
-    def read(self, array: DeviceArray) -> NDArray[Any]: ...
-
-    @abstractmethod
-    def write(self, array: DeviceArray, values: NDArray[Any]) -> None: ...
+    # For a back end that adopts arrays with gaps.
 
     def contiguous(self, array: DeviceArray) -> DeviceArray:
         """The array itself if it is C-contiguous, or else such a copy."""
         return array
 
     def assign(self, array: DeviceArray, values: DeviceArray) -> None:
-        raise NotImplementedError("only a back end that copies in `contiguous` needs this")
+        raise NotImplementedError("a back end that copies in `contiguous` must copy back")
 
     def __repr__(self) -> str:
         return f"<{self.kind} device {self.name}>"
 
 
 class Adopted(NamedTuple):
-    """Another library's array on a device. The device's compute queue follows its producer."""
+    """The program's own array on a device, whose compute queue now follows the work on it."""
 
     home: Device
-    array: DeviceArray
+    array: DeviceArray  # it has NumPy's `shape`, `strides` and `dtype`
     address: int  # for finding overlaps; unique to the memory, but need not be real
+
+
+class BackEnd(ABC):
+    """A kind of device. Give a subclass to `register`, or name it in an entry point."""
+
+    kind: str
+    array_types: tuple[str, ...] = ()  # all but NumPy's that its devices hold, as "cupy.ndarray"
+
+    @abstractmethod
+    def devices(self) -> Sequence[Device]:
+        """All of them, the best first. Raises `Unavailable` to say why there is none."""
+
+    def may_have_devices(self) -> bool:
+        """Asked first if the program gave no number, so that `devices` may be slow."""
+        return True
+
+    def is_wanted(self, device: Device, chosen: Sequence[Device]) -> bool:
+        """Whether to use it unasked, beside the devices of kinds that were registered earlier."""
+        return not device.is_cpu
+
+    def adopt(self, array: Any) -> Adopted:
+        """Take one of `array_types` that the program has made, as a task's argument."""
+        raise TypeError(f"the {self.kind} back end does not take its own arrays as arguments")

@@ -39,8 +39,6 @@ _opening = threading.Lock()
 class CudaDevice(Device):
     kind = "cuda"
     copies_need_pinning = True
-    used_by_default = True
-    domain = "cuda"  # a stream may wait for an event of any device
     refused_dtypes = "gGSUMm"  # CuPy has no long doubles, strings or times
 
     def __init__(self, ordinal: int) -> None:
@@ -81,7 +79,7 @@ class CudaDevice(Device):
                     self._downloads = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
                     # In order with the null stream, which a body's other libraries use by default.
                     self.stream = cupy.cuda.Stream(non_blocking=False)
-                cupy.get_default_memory_pool().free_all_blocks(self.stream)  # earlier bodies'
+                cupy.get_default_memory_pool().free_all_blocks(self.stream)  # of earlier bodies
                 return int(runtime.memGetInfo()[0])
 
     def enter_thread(self, worker: Worker | None = None) -> ExitStack:
@@ -159,6 +157,9 @@ class CudaDevice(Device):
                     runtime.memcpyAsync(*places, rows.width, direction, stream)
             return self._record(stream, timed=False)
 
+    def shares_events_with(self, other: Device) -> bool:
+        return isinstance(other, CudaDevice)
+
     def reaches(self, other: Device) -> bool:
         if other not in self._peers:
             self._peers[other] = isinstance(other, CudaDevice) and self._enable_peer(other._ordinal)
@@ -206,9 +207,6 @@ class CudaDevice(Device):
     def seconds_between(self, start: Event, end: Event) -> float:
         with self._current():
             return float(runtime.eventElapsedTime(start.ptr, end.ptr)) * 1e-3
-
-    def is_array(self, value: object) -> bool:
-        return isinstance(value, cupy.ndarray)
 
     def read(self, array: DeviceArray) -> NDArray[Any]:
         with self._computing():

@@ -28,20 +28,19 @@ cl: Any = pyopencl
 
 _opening = threading.Lock()
 _contexts: dict[Any, Any] = {}  # by platform: one context lets its devices share buffers and events
-_foreign: dict[tuple[Any, Any], "OpenCLDevice"] = {}
+_foreign: dict[tuple[Any, Any], "OpenCLDevice"] = {}  # in the program's own contexts
 
 
 class OpenCLDevice(Device):
     kind = "opencl"
-    copies_need_pinning = False
 
     def __init__(self, device: Any, context: Any = None) -> None:
         self._device, self._process = device, os.getpid()
-        self.domain = self._context = context
+        self._context = context
         self.queue: Any = None
         self._gates: deque[Event] = deque()
         self.name = device.name.strip()
-        self.used_by_default = not device.type & cl.device_type.CPU
+        self.is_cpu = bool(device.type & cl.device_type.CPU)
         self.largest_buffer = device.max_mem_alloc_size
         self.refused_dtypes = "" if _has_double_precision(device) else "dD"
         self.details = {
@@ -59,7 +58,7 @@ class OpenCLDevice(Device):
                 platform = self._device.platform
                 if self._context is None and platform not in _contexts:
                     _contexts[platform] = cl.Context(platform.get_devices())
-                self.domain = self._context = self._context or _contexts[platform]
+                self._context = self._context or _contexts[platform]
                 self._uploads = cl.CommandQueue(self._context, self._device)
                 self._downloads = cl.CommandQueue(self._context, self._device)
                 self._maps = cl.CommandQueue(self._context, self._device)
@@ -91,8 +90,10 @@ class OpenCLDevice(Device):
     def download(self, buffer: Buffer, rows: Rows, after: Sequence[Event]) -> Event:
         return _copy(self._downloads, rows.memory, buffer, after, **_host_copy(rows))
 
-    def reaches(self, other: Device) -> bool:
-        return other.domain is self.domain
+    def shares_events_with(self, other: Device) -> bool:
+        return isinstance(other, OpenCLDevice) and other._context is self._context
+
+    reaches = shares_events_with
 
     def copy_from(
         self, buffer: Buffer, other: Device, source: Buffer, nbytes: int, after: Sequence[Event]
@@ -105,7 +106,7 @@ class OpenCLDevice(Device):
     def defer(self) -> None:
         # A CPU driver starts each command at once, and waking its threads for every small kernel
         # costs twice what the kernel does. Behind a gate they get a whole batch.
-        if not self.used_by_default:
+        if self.is_cpu:
             gate = cl.UserEvent(self._context)
             self._gates.append(gate)
             cl.enqueue_barrier(self.queue, wait_for=[gate])
@@ -127,9 +128,6 @@ class OpenCLDevice(Device):
 
     def seconds_between(self, start: Event, end: Event) -> float:
         return max(float(end.profile.end - start.profile.end), 0) * 1e-9
-
-    def is_array(self, value: object) -> bool:
-        return isinstance(value, cl.array.Array)
 
     def read(self, array: DeviceArray) -> NDArray[Any]:
         values: NDArray[Any] = array.get(self.queue)
@@ -188,7 +186,7 @@ def devices() -> list[OpenCLDevice]:
     found = [OpenCLDevice(device) for platform in platforms for device in _devices_of(platform)]
     if not found:
         raise Unavailable("no OpenCL platform has a device", remedy)
-    return sorted(found, key=lambda device: not device.used_by_default)
+    return sorted(found, key=lambda device: device.is_cpu)
 
 
 def _devices_of(platform: Any) -> list[Any]:
@@ -204,7 +202,7 @@ def adopt(array: Any) -> Adopted:
     if not array.flags.c_contiguous:
         raise ValueError("a PyOpenCL array must be C-contiguous to be given to a task")
     place = (array.context, array.queue.device)
-    home = next((d for d in devices() if (d.domain, d._device) == place), None)
+    home = next((d for d in devices() if (d._context, d._device) == place), None)
     if home is None:
         home = _foreign.get(place) or _foreign.setdefault(place, OpenCLDevice(place[1], place[0]))
     home.open()

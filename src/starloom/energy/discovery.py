@@ -48,7 +48,7 @@ def find(kind: str | None = None) -> Found:
 
 def meters_of(device: Device | None = None) -> Found:
     """The meters of an accelerator or, for None, of the CPUs and their memory."""
-    if device is None or is_the_cpu(device):
+    if device is None or device.is_cpu:
         return find("cpu")
     gpus = find("gpu")
     uuid = canonical_uuid(device.details.get("uuid"))
@@ -70,10 +70,6 @@ def meters_of(device: Device | None = None) -> Found:
         why = f"no meter has its UUID ({uuid}) or PCI address ({address})"
         remedy = "See `starloom info` for the meters that are missing"
     return Found([], [Missing(device.name, why, remedy), *([] if matches else gpus.missing)])
-
-
-def is_the_cpu(device: Device) -> bool:
-    return device.kind == "opencl" and not device.used_by_default
 
 
 def inventory() -> dict[str, list[dict[str, Any]]]:

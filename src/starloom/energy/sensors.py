@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from starloom.devices.base import Device
-from starloom.energy.discovery import is_the_cpu, meters_of
+from starloom.energy.discovery import meters_of
 from starloom.energy.meter import Health, read_number, read_text, sysfs
 from starloom.energy.odometer import Odometer
 from starloom.signals import RLock
@@ -29,7 +29,7 @@ class Sensors:
 
     def __init__(self, device: Device | None = None) -> None:
         self.meters, self.missing = meters_of(device)
-        self._is_cpu = device is None or is_the_cpu(device)
+        self._is_cpu = device is None or device.is_cpu
         self._lock = RLock()
         self._odometers = [Odometer(meter) for meter in self.meters]
         self._since_s = time.monotonic()

@@ -10,16 +10,16 @@ step, but can't leave a change half made.
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from starloom import _core
+from starloom.data.foreign import Resident
 from starloom.errors import DataLostError
-from starloom.memory.memory import Memory
-from starloom.memory.replicas import Datum, Replica, unfinished
-from starloom.memory.steps import Launch, Step
+from starloom.memory.replicas import Datum, Memory, Replica
+from starloom.memory.steps import Launch, Step, unfinished
 from starloom.memory.transfers import Transfers
 from starloom.signals import interruptible, shielded
 
@@ -30,26 +30,34 @@ Wanted = tuple[object, NDArray[Any], bool, bool, bool]
 
 
 class Coherence:
-    def __init__(
-        self, is_needed: Callable[[int], bool], evicted: Callable[[int, int], None]
-    ) -> None:
+    """Device workers place their arguments through it, and the session fetches the host's."""
+
+    session: _core.Session  # from before the first task until `close`
+
+    def __init__(self) -> None:
+        self.memories: list[Memory] = []
+        self.loss_at_closing: DataLostError | None = None
         self.lock = threading.RLock()
         self.directory = _core.Directory()
         self.transfers = Transfers()
-        self._is_needed = is_needed
-        self._evicted = evicted
         self._by_key: dict[object, Datum] = {}
         self._by_number: dict[int, Datum] = {}
-        # The data that a device has written, again. Only these concern a reader.
+        # A second index, of the data that a device has written. A reader need look at no other.
         self._written = _core.Directory()
         self._by_written_number: dict[int, Datum] = {}
-        # With no replica, but perhaps with unfinished steps. Oldest first.
-        self._lingering: OrderedDict[Datum, None] = OrderedDict()
+        # Data that stay known only until their steps have completed. Oldest first.
+        self._without_replica: OrderedDict[Datum, None] = OrderedDict()
         # An array can be freed on any thread at any moment, so that only leaves a message here.
         # Messages are read before any lookup, since the address may be in use again.
         self._freed: deque[Datum] = deque()
 
-    # The device side. The caller holds the lock.
+    def close(self) -> None:
+        for memory in self.memories:
+            memory.close()
+        self.transfers.close()
+        vars(self).pop("session", None)  # a cycle that the garbage collector can't see
+
+    # For a device's worker, which holds the lock.
 
     def place(self, memory: Memory, wanted: list[Wanted]) -> list[Replica]:
         """A replica of each view, kept from eviction until `release`."""
@@ -59,7 +67,7 @@ class Coherence:
         for want in wanted:
             datum = self._by_key.get(want[0])
             replica = datum.replicas.get(memory) if datum else None
-            if replica is None or replica.is_spoilt(want[2]):
+            if replica is None or replica.is_invalid(want[2]):
                 return self._place_missing(memory, wanted)
             replicas.append(replica)
         for replica in replicas:
@@ -68,6 +76,7 @@ class Coherence:
         return replicas
 
     def release(self, memory: Memory, replica: Replica, launch: Launch | None, wrote: bool) -> None:
+        """After the body has returned. With no launch, the task never started."""
         datum = replica.datum
         datum.users -= 1
         replica.used = False
@@ -85,14 +94,14 @@ class Coherence:
             memory.replicas.move_to_end(replica)
         elif replica.buffer is not None:  # fresh, and never written
             memory.recycle(replica)
-            self._lingering[datum] = None
+            self._without_replica[datum] = None
 
     def shrink(self, memory: Memory, nbytes: int) -> bool:
         self._forget_freed()
-        return memory.shrink(nbytes, self._evict)
+        return memory.buffers.shrink(nbytes, lambda: self._evict(memory))
 
     def _place_missing(self, memory: Memory, wanted: list[Wanted]) -> list[Replica]:
-        self._forget_spent()
+        self._forget_unused()
         data = [self._datum(want[0], want[1]) for want in wanted]
         read = {datum for datum, want in zip(data, wanted, strict=True) if want[2]}
         fresh = {datum for datum, want in zip(data, wanted, strict=True) if want[4]}
@@ -100,7 +109,7 @@ class Coherence:
         for datum in data:
             datum.users += 1
             replica = datum.replicas.get(memory)
-            if replica is not None and datum not in placed and replica.is_spoilt(datum in read):
+            if replica is not None and datum not in placed and replica.is_invalid(datum in read):
                 self._drop(memory, replica)
             elif replica is not None:  # before any allocation, which could evict it
                 replica.used = True
@@ -120,7 +129,7 @@ class Coherence:
                     self.release(memory, placed[datum], None, wrote=False)
                 else:
                     datum.users -= 1
-                    self._lingering[datum] = None
+                    self._without_replica[datum] = None
             raise
         return [placed[datum] for datum in data]
 
@@ -128,7 +137,7 @@ class Coherence:
         for neighbour in datum.neighbours:
             self._write_back(neighbour)
         host = datum.host
-        buffer, blockers = memory.allocate(host.nbytes, self._evict)
+        buffer, blockers = memory.buffers.allocate(host.nbytes, lambda: self._evict(memory))
         replica = Replica(datum, buffer, None, blockers)
         try:
             replica.array = memory.device.array(buffer, host.shape, host.dtype)
@@ -144,8 +153,8 @@ class Coherence:
         if reads and (loss := next(filter(None, map(Datum.loss, related)), None)):
             raise loss
         for other, source in datum.replicas.items():
-            if memory.device.reaches(other.device) and not source.is_spoilt(reads):
-                other.streak.forget()
+            if memory.device.reaches(other.device) and not source.is_invalid(reads):
+                other.batch.forget()
                 step = self.transfers.copy_across(memory, replica, other, source, reads)
                 source.readers = [*unfinished(source.readers), step]
                 break
@@ -164,15 +173,16 @@ class Coherence:
         datum.link([other for other in self._overlapping([array]) if other is not datum])
 
     def _make_sole(self, memory: Memory, replica: Replica) -> None:
+        """It has been written, so every other copy of its bytes is stale."""
         for datum in (replica.datum, *replica.datum.neighbours):
             for other, stale in list(datum.replicas.items()):
                 if stale is not replica:
                     self._drop(other, stale)
         memory.keep(replica)
-        self._forget_spent()
+        self._forget_unused()
 
     def _evict(self, memory: Memory) -> bool:
-        victim = memory.victim(lambda replica: self._is_needed(replica.datum.number))
+        victim = memory.victim(lambda one: self.session.is_needed(self.directory, one.datum.number))
         if victim is None:
             return False
         datum = victim.datum
@@ -180,14 +190,14 @@ class Coherence:
         if written_back:
             self._write_back(datum)
         self._drop(memory, victim)
-        self._evicted(datum.number, memory.place)
+        self.session.note_evicted(self.directory, datum.number, memory.place)
         if memory.trace is not None:
             memory.trace.eviction(
                 memory.place, datum.host.nbytes, time.monotonic_ns(), written_back
             )
         return True
 
-    # The host side.
+    # For CPU tasks and the program's own thread.
 
     @shielded
     def fetch(self, array: NDArray[Any], reads: bool, writes: bool, fresh: bool) -> None:
@@ -214,13 +224,26 @@ class Coherence:
         if loss := self._to_host(lambda: self._overlapping(arrays), exclusive=True):
             raise loss
 
-    @shielded
-    def settle(self, arrays: list[NDArray[Any]] | None, hand_back: bool) -> DataLostError | None:
-        """Wait for all steps on these arrays, or on any, and report a loss.
+    def settle(self, arrays: Sequence[NDArray[Any] | Resident] | None, hand_back: bool) -> None:
+        """Make the host's copies of these arrays current, or of all. Raises if one is lost.
 
-        After handing back, the host has the only copy, and counts as good.
+        After handing back, the host has the only copy, and a lost one counts as good again.
         """
+        on_host = None if arrays is None else [a for a in arrays if not isinstance(a, Resident)]
+        homes = {array.home for array in arrays or () if isinstance(array, Resident)}
+        for memory in self.memories:
+            if memory.device in homes and memory.latest is not None:
+                memory.latest.wait()
+        if loss := self._settle(on_host, hand_back):
+            raise loss
 
+    @shielded
+    def settle_for_closing(self) -> None:
+        """The session's last step. A loss must not stop it, so it is reported afterwards."""
+        self.loss_at_closing = self._settle(None, hand_back=True) or self.loss_at_closing
+
+    @shielded
+    def _settle(self, arrays: list[NDArray[Any]] | None, hand_back: bool) -> DataLostError | None:
         def data() -> list[Datum]:
             return list(self._by_key.values()) if arrays is None else self._overlapping(arrays)
 
@@ -242,6 +265,7 @@ class Coherence:
     def _to_host(
         self, find: Callable[[], list[Datum]], exclusive: bool, handing_back: bool = False
     ) -> DataLostError | None:
+        """Download what `find` gives. If `exclusive`, the devices also lose their copies."""
         steps: list[Step] = []
         with self.lock:
             self._forget_freed()
@@ -261,12 +285,12 @@ class Coherence:
             for datum in data:
                 if handing_back and datum.loss():
                     datum.dirty, datum.producer = False, None
-                if datum.is_spent():
+                if datum.is_unused():
                     self._forget(datum)
-            self._forget_spent()
+            self._forget_unused()
         return losses[0] if losses else None
 
-    # Both sides.
+    # For both.
 
     @shielded
     def count_bytes(self, nbytes: int) -> None:
@@ -278,7 +302,7 @@ class Coherence:
         if not datum.dirty:
             return
         for memory, replica in datum.replicas.items():
-            memory.streak.forget()
+            memory.batch.forget()
             # The bytes may still be on their way up or down for an overlapping view.
             earlier = [step for other in (datum, *datum.neighbours) for step in other.copies]
             try:
@@ -311,22 +335,22 @@ class Coherence:
         datum = replica.datum
         if datum.dirty and len(datum.replicas) == 1 and replica.source and replica.source.error:
             datum.producer = replica.source
-        memory.streak.forget()
+        memory.batch.forget()
         del datum.replicas[memory]
         memory.recycle(replica)
         if not datum.replicas:
-            self._lingering[datum] = None
+            self._without_replica[datum] = None
 
     def _drop_all(self, datum: Datum) -> None:
         for memory, replica in list(datum.replicas.items()):
-            memory.streak.forget()  # first, so that no task can start using it after the test
+            memory.batch.forget()  # first, so that no task can start using it after the test
             if not replica.used:  # by a task that another thread submitted since
                 self._drop(memory, replica)
 
     def _note_freed(self, datum: Datum) -> None:
         self._freed.append(datum)
         for memory in list(datum.replicas):
-            memory.streak.forget()
+            memory.batch.forget()
 
     def _forget_freed(self) -> None:
         while self._freed:
@@ -334,18 +358,18 @@ class Coherence:
             self._drop_all(datum)
             self._forget(datum)
 
-    def _forget_spent(self) -> None:
+    def _forget_unused(self) -> None:
         """Steps end roughly in order, so this stops at the first datum that has to stay."""
-        while self._lingering:
-            datum, _ = self._lingering.popitem(last=False)
-            if datum.is_spent():
+        while self._without_replica:
+            datum, _ = self._without_replica.popitem(last=False)
+            if datum.is_unused():
                 self._forget(datum)
             elif not datum.replicas:
-                self._lingering[datum] = None
+                self._without_replica[datum] = None
                 return
 
     def _forget(self, datum: Datum) -> None:
-        self._lingering.pop(datum, None)
+        self._without_replica.pop(datum, None)
         if self._by_number.pop(datum.number, None) is None:
             return
         del self._by_key[datum.key]

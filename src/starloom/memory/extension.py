@@ -1,55 +1,68 @@
 """Gives a run its accelerators, and keeps their copies of arrays in step with the program."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from starloom import _core
 from starloom._core.setup import DeviceSetup
 from starloom.costs.links import Links
-from starloom.data.foreign import Resident
+from starloom.data.foreign import Resident, is_foreign
 from starloom.data.modes import Mode
 from starloom.devices import discovery
-from starloom.memory.facade import Offload
+from starloom.memory.coherence import Coherence
+from starloom.memory.replicas import Memory
+from starloom.memory.worker import DeviceWorker
 from starloom.models import Store
 from starloom.runtime.extension import Extension, Run
 from starloom.runtime.stats import Stats
 from starloom.signals import interruptible
 
+_DEFAULT_SHARE = 0.85  # of free memory; the rest is for what bodies allocate themselves
 _LAUNCH_S = 30e-6  # roughly what a device's worker spends on a task that it has to prepare
 
 
 class DeviceMemory(Extension):
-    def __init__(
-        self, counts: Mapping[str, int | None], capacity: int | None, store: Store
-    ) -> None:
+    def __init__(self, counts: discovery.Counts, capacity: int | None, store: Store) -> None:
         self._counts, self._capacity, self._store = counts, capacity, store
-        self.offload: Offload | None = None  # stays None if no device opens
+        self._coherence = Coherence()
+        self._workers: list[DeviceWorker] = []
 
     def configure(self, run: Run) -> None:
-        run.devices = devices = discovery.open_devices(run.resources.devices, **self._counts)
+        free = discovery.open_devices(run.resources.devices, self._counts)
+        run.devices = devices = list(free)
         if not devices:
             if not run.cpus:
                 raise RuntimeError("cpus=0 needs an accelerator, and none could be opened")
             return
-        offload = Offload(devices, self._capacity, run.resources.ranks_on_device)
-        run.setup.offload = self.offload = offload
+        run.setup.coherence = coherence = self._coherence
 
         @run.on_stop.callback
         def close() -> None:
-            run.loss = offload.final_loss
-            offload.close()
+            run.loss = coherence.loss_at_closing
+            for worker in self._workers:
+                worker.close()
+            coherence.close()
 
         links = Links(self._store, run.options.calibrate or "auto")
-        for device, worker in zip(devices, offload.workers, strict=True):
+        for place, device in enumerate(devices, 1):
+            if not (issubclass(held := device.array_type, np.ndarray) or is_foreign(held)):
+                # Otherwise a body's result could keep pointing into a buffer that is reused.
+                raise TypeError(f"the {device.kind} back end must name {held} in its array_types")
+            share = int(_DEFAULT_SHARE * free[device] / run.resources.ranks_on_device)
+            capacity = min(self._capacity, free[device]) if self._capacity else share
+            coherence.memories.append(memory := Memory(device, place, capacity))
+            self._workers.append(worker := DeviceWorker(memory, coherence))
             described = DeviceSetup(
                 kind=device.kind,
                 name=device.name,
                 upload=links.upload(device),
                 download=links.download(device),
                 direct=[None, *(links.direct(device, other) for other in devices)],
-                capacity=worker.capacity,
+                capacity=capacity,
                 largest_buffer=device.largest_buffer,
                 refused_dtypes=device.refused_dtypes,
                 launch_s=_LAUNCH_S,
@@ -58,10 +71,10 @@ class DeviceMemory(Extension):
             run.setup.devices.append(described)
 
     def start(self, run: Run) -> None:
-        if self.offload:
-            self.offload.session = run.session
-            if run.trace:
-                self.offload.record_to(run.trace)
+        if self._workers:
+            self._coherence.session = run.session
+        for memory in self._coherence.memories:
+            memory.trace = run.trace
 
     @contextmanager
     def hold(self, held: _core.Hold, mode: Mode) -> Iterator[None]:
@@ -71,20 +84,17 @@ class DeviceMemory(Extension):
 
     def fetch(self, arrays: Sequence[Any]) -> None:
         """Make the host's bytes current, and leave the devices their copies."""
-        if self.offload:
-            self.offload.settle(arrays, hand_back=False)
+        self._coherence.settle(arrays, hand_back=False)
 
     def hand_back(self, arrays: Sequence[Any] | None, written: bool) -> None:
-        if self.offload and written:
-            self.offload.settle(arrays, hand_back=True)
-        elif self.offload:
-            self.offload.forget_clean(list(arrays or ()))
+        if written:
+            self._coherence.settle(arrays, hand_back=True)
+        else:
+            self._coherence.forget_clean(list(arrays or ()))
 
     def amend(self, stats: Stats) -> Stats:
-        if not self.offload:
-            return stats
         busy_s = dict(stats.device_time_s)
-        for worker in self.offload.workers:
+        for worker in self._workers:
             busy_s[worker.device.kind] += worker.busy_s
-        moved = stats.bytes_moved + self.offload.bytes_moved
+        moved = stats.bytes_moved + self._coherence.transfers.bytes_moved
         return replace(stats, bytes_moved=moved, device_time_s=busy_s)

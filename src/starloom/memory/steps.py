@@ -47,7 +47,7 @@ class Step:
 
 
 class Launch(Step):
-    """The work of a task, or of a streak of short ones, on a compute queue.
+    """The work of a task, or of a batch of short ones, on a compute queue.
 
     Short tasks get an event only if something needs it.
     """
@@ -55,9 +55,9 @@ class Launch(Step):
     __slots__ = ("load", "name", "start", "tokens", "typical")
 
     name: str  # of its first task
-    load: int
-    start: Event | None
-    tokens: list[int]  # the extension's handles on the tasks
+    load: int  # how much it counts towards the limit on launches in flight
+    start: Event | None  # if it is timed
+    tokens: list[int]  # native code's handles on the tasks
     typical: bool  # its time is worth learning from
 
     def passed_on(self) -> BaseException | None:
@@ -75,6 +75,10 @@ class Launch(Step):
         return lost
 
 
+def unfinished(steps: list[Step]) -> list[Step]:
+    return [step for step in steps if not step.done]
+
+
 def events_to_follow(steps: Iterable[Step], device: Device) -> list[Event]:
     """Events that order work on `device` after the steps. Waits for those that have none."""
     events = []
@@ -82,7 +86,7 @@ def events_to_follow(steps: Iterable[Step], device: Device) -> list[Event]:
         event, source = step.event, step.watcher.device
         if step.done:
             continue
-        if step.on_host is not None or source.domain is not device.domain:
+        if step.on_host is not None or not device.shares_events_with(source):
             step.wait()
         else:
             # The queue is in order, so an event made later covers a launch that has none.
@@ -94,7 +98,8 @@ class Watcher:
     """A thread that waits for one queue's steps in order.
 
     A step needs only steps made before it, and a watcher takes no other lock, so any thread may
-    wait for any step while holding any lock.
+    wait for any step while holding any lock. It calls `starting` with a step before it waits for
+    it, and `finished` with steps that have completed.
     """
 
     def __init__(
@@ -148,20 +153,20 @@ class Watcher:
         while self._steps or not self._stopping:
             self._more.clear()
             if self._steps:
-                self._finish(self._next_batch())
+                self._finish(self._next_group())
             elif not self._stopping:
                 self._more.wait()
 
-    def _next_batch(self) -> list[Step]:
+    def _next_group(self) -> list[Step]:
         """The steps up to the first that has an event."""
-        batch = [self._steps.popleft()]
-        while batch[-1].event is None and self._steps:
-            batch.append(self._steps.popleft())
-        return batch
+        group = [self._steps.popleft()]
+        while group[-1].event is None and self._steps:
+            group.append(self._steps.popleft())
+        return group
 
-    def _finish(self, batch: list[Step]) -> None:
+    def _finish(self, group: list[Step]) -> None:
         failure: BaseException | None = None
-        last = batch[-1]
+        last = group[-1]
         self._starting(last)
         try:
             self.device.wait(last.event if last.event is not None else self.device.mark())
@@ -170,24 +175,24 @@ class Watcher:
         except Exception as error:
             failure = error
         now = time.monotonic_ns()
-        judged: list[Step] = []
-        for step in batch:
+        checked: list[Step] = []
+        for step in group:
             if step.report is not None and failure is None:
                 step.report(max([self._last_end_ns, *(n.ended_ns for n in step.needs)]), now)
             step.ended_ns = self._last_end_ns = now
             error_of_input = None
             for need in step.needs:
                 if need.watcher is not self and not need.done:
-                    self._announce(judged)  # it may in turn need one of these
-                    judged = []
+                    self._announce(checked)  # it may in turn need one of these
+                    checked = []
                     need.wait()
                 if need.error is not None:
                     error_of_input = need.passed_on()
             if error_of_input or failure:
                 step.error = error_of_input or self._driver_error(failure)
             step.needs = ()
-            judged.append(step)
-        self._announce(judged)
+            checked.append(step)
+        self._announce(checked)
 
     def _announce(self, steps: list[Step]) -> None:
         self._finished(steps)

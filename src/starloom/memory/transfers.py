@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from starloom.data.host_view import HostView
 from starloom.devices.base import Device, Rows
-from starloom.memory.memory import Memory
-from starloom.memory.replicas import Replica
+from starloom.memory.replicas import Memory, Replica
 from starloom.memory.steps import Step, events_to_follow
 from starloom.signals import shielded
 
@@ -29,7 +28,7 @@ class Transfers:
 
     def __init__(self) -> None:
         self.bytes_moved = 0
-        self.for_task = 0  # the latest to ask for its data, for the trace
+        self.for_task = 0  # the task whose arguments are being placed, for the trace
         # By the owner's id: its device, its address, and a reference that unpins it when it ends.
         self._pinned: dict[int, tuple[Device, int, object]] = {}
         self._staging: dict[tuple[Device, int], deque[NDArray[np.uint8]]] = {}

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from starloom.devices.base import Device
-from starloom.energy.discovery import is_the_cpu, meters_of
+from starloom.energy.discovery import meters_of
 from starloom.energy.meter import Missing
 from starloom.metering.learning import DeviceLearner, RunEnergy
 from starloom.metering.metered_run import MeteredRun
@@ -60,7 +60,7 @@ class Metering(Extension):
         self._open = True
 
     def _metered(self) -> list[Device | None]:
-        return [None, *(device for device in self.run.devices if not is_the_cpu(device))]
+        return [None, *(device for device in self.run.devices if not device.is_cpu)]
 
     def _start_counts(self, run: Run) -> None:
         from starloom.metering.counts import TaskCounts
@@ -84,7 +84,7 @@ class Metering(Extension):
             self._closing.callback(self._learners[device].close)
 
     def learner_of(self, device: Device | None) -> DeviceLearner | None:
-        return self._learners.get(None if device is None or is_the_cpu(device) else device)
+        return self._learners.get(None if device is None or device.is_cpu else device)
 
     def record(self, records: Records) -> None:
         tasks = records.tasks

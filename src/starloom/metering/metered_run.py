@@ -8,7 +8,6 @@ from starloom.costs.base import Hardware
 from starloom.costs.calls import Call
 from starloom.costs.learned import LearnedCosts
 from starloom.devices.base import Device
-from starloom.energy.discovery import is_the_cpu
 from starloom.models import Footprint, Key, Summary, cpu_hardware, device_hardware
 from starloom.runtime.extension import Run
 from starloom.tasks.task import Task
@@ -112,4 +111,4 @@ class MeteredRun:
 
 
 def _metered_hardware(device: Device | None) -> str:
-    return cpu_hardware() if device is None or is_the_cpu(device) else device_hardware(device)
+    return cpu_hardware() if device is None or device.is_cpu else device_hardware(device)

@@ -17,6 +17,7 @@ from starloom import _core
 from starloom._core import Future
 from starloom.data.modes import MODES, In, Mode
 from starloom.data.owned import Data
+from starloom.devices.discovery import Counts
 from starloom.errors import DeadlockError, DependencyError
 from starloom.mpi import _ranks, clocks, hooks, resources, shutdown
 from starloom.mpi._ranks import EVERYWHERE, NOWHERE, Router
@@ -68,17 +69,17 @@ class Cluster(Extension):
         self._newly_handled: list[int] = []
         self._handled: set[int] = set()
 
-    def share(self, cpus: int | None, cuda: int | None, opencl: int | None) -> Resources:
+    def share(self, cpus: int | None, counts: Counts) -> Resources:
         """This rank's part of its node, from the numbers that the user gave."""
         devices, problem = [], None
         try:
             if cpus == 0:
                 raise ValueError("cpus must be at least 1 under MPI, for the sends and receives")
-            devices = resources.candidates(cuda, opencl)
+            devices = resources.candidates(counts)
         except Exception as error:
             problem = error
         node: Any = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
-        claims, me = node.allgather(resources.claim(devices, cuda, opencl)), node.rank
+        claims, me = node.allgather(resources.claim(devices, counts)), node.rank
         node.Free()
         budget = self._budget or resources.default_copy_bytes(len(claims))
         budgets, run_ids = zip(

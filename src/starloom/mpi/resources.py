@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from starloom.devices import cgroups, cpu, discovery
 from starloom.devices.base import Device
+from starloom.devices.discovery import Counts
 
 _LEAST_COPY_BYTES = 256 << 20
 _MEMORY_PER_COPY_BYTE = 64
@@ -19,31 +20,32 @@ class Claim(NamedTuple):
     cores: frozenset[int]
     quotas: dict[cgroups.Group, float]  # in cores
     devices: tuple[tuple[str, object], ...]  # kind and identity
-    wanted: dict[str, int | None]  # by kind of device
+    wanted: Counts
 
 
-def candidates(cuda: int | None, opencl: int | None) -> list[Device]:
+def candidates(counts: Counts) -> list[Device]:
     """With a number, any device of that kind will do, so that ranks need not all take the first."""
-    chosen = discovery.select(cuda, opencl)
+    chosen = discovery.select(counts)
     found: list[Device] = []
-    for kind, count in (("cuda", cuda), ("opencl", opencl)):
+    for kind in dict.fromkeys(device.kind for device in chosen):
         own = [device for device in chosen if device.kind == kind]
-        if count:
-            alike = all(device.used_by_default for device in own)
-            own = [d for d in discovery.find(kind) if d.used_by_default or not alike]
+        if kind in counts:
+            takes_cpus = any(device.is_cpu for device in own)
+            own = [device for device in discovery.find(kind) if takes_cpus or not device.is_cpu]
         found += own
     return found
 
 
-def claim(devices: Sequence[Device], cuda: int | None, opencl: int | None) -> Claim:
+def claim(devices: Sequence[Device], counts: Counts) -> Claim:
     cores = cpu.affinity()
-    # Each rank may see other GPUs, or the same in another order, so ordinals are a last resort.
-    names = tuple(
-        (device.kind, device.details.get("uuid") or device.details.get("pci_bus_id") or position)
-        for position, device in enumerate(devices)
-    )
-    wanted = {"cuda": cuda, "opencl": opencl}
-    return Claim(frozenset(cores), cgroups.cpu_quotas(), names, wanted)
+    names = tuple((device.kind, _identity(device)) for device in devices)
+    return Claim(frozenset(cores), cgroups.cpu_quotas(), names, counts)
+
+
+def _identity(device: Device) -> object:
+    """Each rank may see other GPUs, or the same in another order, so ordinals are a last resort."""
+    known = device.details.get("uuid") or device.details.get("pci_bus_id")
+    return known or discovery.find(device.kind).index(device)
 
 
 def share_cores(claims: Sequence[Claim], me: int) -> int:
@@ -58,15 +60,16 @@ def share_devices(claims: Sequence[Claim], me: int) -> tuple[list[int], int]:
     """Positions among this rank's devices, and the most ranks that use any one of them."""
     taken: list[list[Hashable]] = [[] for _ in claims]
     users: Counter[Hashable] = Counter()
-    for kind in claims[me].wanted:
+    for kind in {kind for kind, _ in claims[me].devices}:
         seen = [[name for name in claim.devices if name[0] == kind] for claim in claims]
         shares = [
-            dealt[: claim.wanted[kind]] for claim, dealt in zip(claims, _deal(seen), strict=True)
+            dealt[: claim.wanted.get(kind)]
+            for claim, dealt in zip(claims, _deal(seen), strict=True)
         ]
         users.update(name for share in shares for name in share)
         for rank, share in enumerate(shares):
             # With too few to go round, ranks double up: a task may have no CPU implementation.
-            while seen[rank] and len(share) < (claims[rank].wanted[kind] or 1):
+            while seen[rank] and len(share) < (claims[rank].wanted.get(kind) or 1):
                 share.append(min((n for n in seen[rank] if n not in share), key=users.__getitem__))
                 users[share[-1]] += 1
             taken[rank] += share

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from starloom.devices.discovery import Counts
 from starloom.replay.costs import Pricing
 from starloom.replay.program import Program
 from starloom.replay.recorded import RecordedRun, naming_damage
@@ -33,8 +34,7 @@ def replay(
     *,
     scheduler: str | None = None,
     cpus: int | None = None,
-    cuda: int | None = None,
-    opencl: int | None = None,
+    devices: Counts | None = None,
     device_memory: int | None = None,
     trace: Path | None = None,
 ) -> Replay:
@@ -48,9 +48,9 @@ def replay(
         run = RecordedRun(path)
         program = Program(run)
     if machine is None:
-        target = run.machine_with(cpus, cuda, opencl)
+        target = run.machine_with(cpus, devices or {})
     else:
-        target = machine.using(cpus, cuda, opencl, None)
+        target = machine.using(cpus, devices or {}, None)
     if device_memory is not None:
         target = target.replace(device_memory=device_memory)
     chosen = scheduler or (run.scheduler if run.scheduler in SCHEDULERS else "auto")

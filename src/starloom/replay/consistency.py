@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from starloom.devices.base import KINDS
 from starloom.models.records import MAX_BYTES, is_array
 from starloom.trace.recording import fields, layout
 from starloom.trace.recording.container import Recording
@@ -26,7 +25,7 @@ _WAY: dict[str, fields.Test] = {
     "name": text,
     "implementation": text,
     "profile": whole(),
-    "kind": lambda kind: kind in KINDS,
+    "kind": text,
     "hardware": whole(),
     "seconds": optional(amount),
     "flops": optional(fields.number),

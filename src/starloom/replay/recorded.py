@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom.devices.discovery import Counts
 from starloom.models import Link
 from starloom.replay.consistency import require_consistent
 from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES
@@ -65,18 +66,18 @@ class RecordedRun:
             self.makespan_s * 1e9 * len(self._workers), 1
         )
 
-    def machine_with(self, cpus: int | None, cuda: int | None, opencl: int | None) -> Machine:
+    def machine_with(self, cpus: int | None, counts: Counts) -> Machine:
         """A further device is like the last of its kind, and has no direct links."""
         devices = list(self.machine.devices)
-        for kind, wanted in (("cuda", cuda), ("opencl", opencl)):
+        for kind, wanted in counts.items():
             alike = [device for device in devices if device.kind == kind]
             if wanted and not alike:
                 raise ValueError(
                     f"the recorded run had no {kind} device. Describe one in a --machine file."
                 )
-            for number in range(len(alike), min(wanted or 0, MAX_DEVICES)):
+            for number in range(len(alike), min(wanted, MAX_DEVICES)):
                 devices.append(dataclasses.replace(alike[-1], name=f"{kind}{number}"))
-        return self.machine.replace(devices=devices).using(cpus, cuda, opencl, None)
+        return self.machine.replace(devices=devices).using(cpus, counts, None)
 
     def _open(self, path: Path) -> Recording:
         files, note = latest_run(path) if path.is_dir() else ([path], None)

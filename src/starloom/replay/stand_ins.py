@@ -11,7 +11,7 @@ import numpy as np
 from starloom import _core
 from starloom.data.host_view import array_at
 from starloom.data.modes import MODES
-from starloom.devices.base import KINDS
+from starloom.devices.registry import kinds_in
 from starloom.simulation.costs import KnownCall, StandIn
 from starloom.tasks.task import Task
 
@@ -88,7 +88,7 @@ class StandIns:
         return task, len(task.calls) - 1
 
     def _order(self, modes: bytes) -> Task[None]:
-        task: Task[None] = Task(_body, "bookkeeping", KINDS, None, _named(modes), {}, cost=0)
+        task: Task[None] = Task(_body, "bookkeeping", kinds_in(), None, _named(modes), {}, cost=0)
         if self._has_cpus:  # which alone take the runtime's own jobs
             _core.make_internal(task)
         return task

@@ -29,7 +29,7 @@ from starloom.data.arguments.rules import rule_of_namespace as rule_of_namespace
 from starloom.data.arguments.rules import rule_of_type as rule_of_type
 from starloom.data.foreign import adopt as adopt
 from starloom.data.foreign import adopt_part as adopt_part
-from starloom.devices.base import KINDS
+from starloom.devices.registry import kinds_in
 from starloom.errors import (
     AccessError,
     DataLostError,
@@ -211,16 +211,12 @@ def follows_from_failure(exception: BaseException) -> bool:
     return isinstance(exception, DataLostError) and exception.__cause__ is not None
 
 
-def kind_names(kinds: int) -> list[str]:
-    return [kind for code, kind in enumerate(KINDS) if kinds >> code & 1]
-
-
 def no_device(name: str, kinds: int) -> RuntimeError:
-    names = kind_names(kinds)
+    names = kinds_in(kinds)
+    request = "cpus=1" if names[0] == "cpu" else f"devices={{{names[0]!r}: 1}}"
     return RuntimeError(
         f"{name}() can run only on {' or '.join(map(repr, names))}, and no such device is active "
-        f"here. `starloom info` lists the devices; sl.Runtime({names[0].replace('cpu', 'cpus')}=1) "
-        "asks for one."
+        f"here. `starloom info` lists the devices; sl.Runtime({request}) asks for one."
     )
 
 

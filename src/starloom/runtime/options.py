@@ -2,9 +2,11 @@
 
 import operator
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from starloom._core.setup import OBJECTIVES
+from starloom.devices.registry import back_end_of
 from starloom.runtime.policy import Policy
 
 SCHEDULERS = ("auto", "eager", "ws", "dmda", "dmdas", "heteroprio")
@@ -62,6 +64,20 @@ def _count(name: str, value: int, least: int, most: int) -> int:
     if not least <= count <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {count}")
     return count
+
+
+def device_counts(devices: Mapping[str, int | None] | None, **named: int | None) -> dict[str, int]:
+    """`devices=`, joined with the arguments `cuda=` and `opencl=`. A count of None is left out."""
+    if not (devices is None or isinstance(devices, Mapping)):
+        raise TypeError(f'devices must be a dict, as in devices={{"cuda": 1}}, not {devices!r}')
+    counts = {}
+    for kind, count in (*named.items(), *(devices or {}).items()):
+        back_end_of(kind)
+        if count is not None:
+            if kind in counts:
+                raise ValueError(f"the number of {kind} devices is given twice")
+            counts[kind] = _count(kind, count, 0, MAX_DEVICES)
+    return counts
 
 
 def checked_limit(name: str, value: int | None, least: int, most: int) -> int | None:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, cast
 
-from starloom.costs.base import ALL_KINDS, Costs, Hardware, Way, from_cost_function
+from starloom.costs.base import Costs, Hardware, Way, from_cost_function
 from starloom.costs.calls import Call, Sizes
 from starloom.costs.flop_rates import FlopRates
-from starloom.devices.base import KINDS
+from starloom.devices.registry import ALL_KINDS, mask_of
 from starloom.models import Estimate, Footprint, Key, Prediction, Store, cpu_hardware
 from starloom.simulation.machine import Machine
 from starloom.tasks.definition import Implementation
@@ -71,7 +71,7 @@ class SimulatedCosts(Costs):
 
     def predict(self, call: Call, kind: str) -> Prediction | None:
         footprint = call.footprint()
-        pairs = self._pairs(call.task, 1 << KINDS.index(kind))
+        pairs = self._pairs(call.task, mask_of([kind]))
         ways = [self._way(call, footprint, *pair) for pair in pairs]
         known = [
             Prediction(w.time.mean, w.time.std, w.joules, w.time.source) for w in ways if w.time

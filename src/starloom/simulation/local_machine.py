@@ -13,7 +13,7 @@ from starloom.simulation.machine import Machine, MachineDevice
 from starloom.simulation.machine_costs import Cost, Costs
 
 
-def describe_local(cpus: int | None, cuda: int | None, opencl: int | None) -> Machine:
+def describe_local(cpus: int | None, counts: discovery.Counts) -> Machine:
     store, host = Store(), cpu_hardware()
     links = store.links()
 
@@ -21,15 +21,15 @@ def describe_local(cpus: int | None, cuda: int | None, opencl: int | None) -> Ma
         recent = store.rates(hardware, name)[-5:]
         return max(statistics.median(recent), 0.0) / shared_by if recent else None
 
-    devices, counts = [], Counter[str]()
-    for device in discovery.select(cuda, opencl):
+    devices, seen = [], Counter[str]()
+    for device in discovery.select(counts):
         hardware = device_hardware(device)
-        name = f"{device.kind}{counts[device.kind]}"
-        counts[device.kind] += 1
+        name = f"{device.kind}{seen[device.kind]}"
+        seen[device.kind] += 1
         upload, download = links.get((host, hardware)), links.get((hardware, host))
         if upload is None or download is None:
             cause = f"the link to {name}, {hardware}, is unknown until a real run has used it"
-            if (cuda if device.kind == "cuda" else opencl) is not None:
+            if device.kind in counts:
                 raise RuntimeError(f"Machine.local() cannot describe a device: {cause}")
             warnings.warn(f"Machine.local() leaves out a device: {cause}", stacklevel=3)
             continue

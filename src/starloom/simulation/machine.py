@@ -10,8 +10,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from starloom.devices.base import KINDS
+from starloom.devices.discovery import Counts
+from starloom.devices.registry import back_end_of, kinds_in
 from starloom.models import Estimate, Footprint, Link
+from starloom.runtime.options import device_counts
 from starloom.simulation.machine_costs import Costs
 
 MAX_WORKERS = 4096  # CPU workers of a node
@@ -36,9 +38,8 @@ class MachineDevice:
     hardware: str | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in KINDS[1:]:
-            raise ValueError(f"a device's kind is 'cuda' or 'opencl', not {self.kind!r}")
-        if not self.name or self.name in KINDS:
+        back_end_of(self.kind)  # refuses an unknown kind
+        if not self.name or self.name in kinds_in():
             raise ValueError(f"a device needs a name such as '{self.kind}0', not {self.name!r}")
         if self.memory_bytes is not None:
             _check_count("memory_bytes", self.memory_bytes, 1, 2**63 - 1)
@@ -101,12 +102,16 @@ class Machine:
 
     @staticmethod
     def local(
-        cpus: int | None = None, cuda: int | None = None, opencl: int | None = None
+        cpus: int | None = None,
+        cuda: int | None = None,
+        opencl: int | None = None,
+        *,
+        devices: Mapping[str, int | None] | None = None,
     ) -> "Machine":
-        """This machine as `Runtime(cpus, cuda, opencl)` would use it, with the store's costs."""
+        """This machine as a runtime with these arguments would use it, with the store's costs."""
         from starloom.simulation.local_machine import describe_local
 
-        machine = describe_local(cpus, cuda, opencl)
+        machine = describe_local(cpus, device_counts(devices, cuda=cuda, opencl=opencl))
         machine.costs.from_store = True
         return machine
 
@@ -131,16 +136,14 @@ class Machine:
             changes["devices"] = [dataclasses.replace(d, memory_bytes=cap) for d in devices]
         return dataclasses.replace(self, **changes)
 
-    def using(
-        self, cpus: int | None, cuda: int | None, opencl: int | None, device_memory: int | None
-    ) -> "Machine":
+    def using(self, cpus: int | None, counts: Counts, device_memory: int | None) -> "Machine":
         """The part of it that a runtime with these arguments uses."""
         devices = list(self.devices)
-        for kind, wanted in (("cuda", cuda), ("opencl", opencl)):
+        for kind, wanted in counts.items():
             of_kind = [device for device in devices if device.kind == kind]
-            if wanted is not None and wanted > len(of_kind):
+            if wanted > len(of_kind):
                 raise ValueError(f"{kind}={wanted}, but the simulated machine has {len(of_kind)}")
-            devices = [d for d in devices if wanted is None or d not in of_kind[wanted:]]
+            devices = [d for d in devices if d not in of_kind[wanted:]]
         if device_memory is not None:
             devices = [
                 dataclasses.replace(d, memory_bytes=min(device_memory, d.memory_bytes or 2**62))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from starloom.devices.base import KINDS
+from starloom.devices.registry import back_end_of, kinds_in
 from starloom.models import Estimate, Footprint, Link, Model, Summary
 from starloom.models.records import is_array
 from starloom.models.textfile import FormatError, read_text
@@ -89,8 +89,10 @@ def _devices(top: Table) -> list[MachineDevice]:
     counts = Counter[str]()
     for table in top.tables("device"):
         kind = table.allow(*_DEVICE_KEYS, *_WATTS).require("kind").text("kind")
-        if kind not in KINDS[1:]:
-            raise table.error("kind", f'expected "cuda" or "opencl", found {kind!r:.60}')
+        try:
+            back_end_of(kind)
+        except ValueError as error:
+            raise table.error("kind", str(error)) from None
         both = table.link("link")
         upload, download = table.link("upload") or both, table.link("download") or both
         if upload is None or download is None:
@@ -103,7 +105,7 @@ def _devices(top: Table) -> list[MachineDevice]:
         for _ in range(1 if count is None else count):
             name = table.text("name") or f"{kind}{counts[kind]}"
             counts[kind] += 1
-            if name in devices or name in KINDS:
+            if name in devices or name in kinds_in():
                 raise table.error("name", f"{name!r} is taken. Alike devices share `hardware`")
             devices[name] = MachineDevice(
                 kind, name, upload, download, memory, idle, busy, hardware
@@ -127,13 +129,13 @@ def _peer_links(top: Table, names: list[str]) -> dict[tuple[str, str], Link]:
 
 
 def _costs(top: Table, devices: list[MachineDevice]) -> dict[str, list[Cost]]:
-    places = {*KINDS, *(name for d in devices for name in (d.name, d.hardware) if name)}
+    places = {*kinds_in(), *(name for d in devices for name in (d.name, d.hardware) if name)}
     by_task = defaultdict[str, dict[tuple[str, str | None], Cost]](dict)
     for table in top.tables("cost"):
         table.allow("task", "on", "implementation", "watts", "entries", *_ENTRY_KEYS)
         task, on = table.require("task", "on").text("task"), table.text("on")
         # The cost of a numbered device outlives it, so that a device is easy to take out.
-        if on not in places and not re.fullmatch(r"(cuda|opencl)[0-9]+", on):
+        if on not in places and not _is_accelerator(on.rstrip("0123456789")):
             raise table.error("on", f"{on!r} is not one of {', '.join(sorted(places))}")
         label = table.text("implementation")
         cost = by_task[task].setdefault((on, label), Cost(on, label))
@@ -145,6 +147,13 @@ def _costs(top: Table, devices: list[MachineDevice]) -> dict[str, list[Cost]]:
         for entry in entries:
             _add_entry(cost, entry)
     return {task: list(costs.values()) for task, costs in by_task.items()}
+
+
+def _is_accelerator(kind: str) -> bool:
+    try:
+        return bool(back_end_of(kind))
+    except ValueError:
+        return False
 
 
 def _add_entry(cost: Cost, entry: Table) -> None:

@@ -19,7 +19,7 @@ from starloom.data.arguments.code import is_own_function
 from starloom.data.arguments.kinds import Kind, Rule
 from starloom.data.arguments.registry import register
 from starloom.data.modes import Mode
-from starloom.devices.base import KINDS
+from starloom.devices.registry import ALL_KINDS, kinds_in, mask_of, number_of
 from starloom.tasks.definition import Amount, Definition, Implementation
 from starloom.tasks.native_body import NativeBody, is_native, native
 from starloom.tasks.signature import Planner
@@ -143,7 +143,7 @@ class Task(_core.Callable, Generic[R]):
             free = next(filter(lambda label: label not in taken, itertools.chain([name], labels)))
             added = Implementation(free, kind, source, cost, self._stores_models, compiled)
             self.definition.implementations.append(added)
-            _core.implement(self, KINDS.index(kind), _with_self_shown(body))
+            _core.implement(self, number_of(kind), _with_self_shown(body))
 
     def options(
         self,
@@ -169,14 +169,14 @@ class Task(_core.Callable, Generic[R]):
             raise TypeError(f"priority must be an integer, not {priority!r}") from None
         if abs(priority) >= 2**63:
             raise ValueError(f"priority must fit in 64 bits, which {priority} does not")
-        allowed = 2 ** len(KINDS) - 1
+        allowed = ALL_KINDS
         if on is not None:
             kinds = _device_kinds(on)
             own = {implementation.kind for implementation in self.definition.implementations}
             if own.isdisjoint(kinds):
                 has = ", ".join(map(repr, sorted(own)))
                 raise ValueError(f"{self.name}() has no implementation on {on!r}, only on {has}")
-            allowed = sum(1 << KINDS.index(kind) for kind in set(kinds))
+            allowed = mask_of(kinds)
         return _core.with_options(self, priority, () if after is None else _futures(after), allowed)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
@@ -247,12 +247,17 @@ def _copy_with(task: Task[Any], functions: Sequence[object]) -> Task[Any]:
     return copy
 
 
-def _with_options(task: Task[Any], *options: Any) -> _core.Callable:
-    return _core.with_options(task, *options)
+def _with_options(
+    task: Task[Any], priority: int, after: tuple[Future[Any], ...], kinds: list[str] | None
+) -> _core.Callable:
+    return _core.with_options(task, priority, after, ALL_KINDS if kinds is None else mask_of(kinds))
 
 
 def _reduce_options(call: _core.Callable) -> tuple[Any, ...]:
-    return _with_options, (_core.task_of(call), *_core.options_of(call))
+    """Kinds go by name, since another process may number them differently."""
+    priority, after, mask = _core.options_of(call)
+    kinds = None if mask == ALL_KINDS else sorted(kinds_in(mask))
+    return _with_options, (_core.task_of(call), priority, after, kinds)
 
 
 copyreg.pickle(_core.Callable, _reduce_options)
@@ -299,9 +304,7 @@ def _checked_terms(terms: object) -> dict[str, Callable[..., float]]:
 def _device_kinds(on: Kinds) -> tuple[str, ...]:
     kinds = tuple(on) if isinstance(on, Iterable) and not isinstance(on, str) else (on,)
     for kind in kinds or [kinds]:
-        if kind not in KINDS:
-            choices = ", ".join(map(repr, KINDS))
-            raise ValueError(f"unknown device kind {kind!r}; choose from {choices}")
+        number_of(kind)  # refuses an unknown one
     return kinds
 
 

@@ -69,8 +69,8 @@ def compiler(module):
     module._NVRTCProgram.compile = compile_twice
 
 
-def device_files(discovery):
-    discovery._has_driver = lambda: True
+def device_files(built_in):
+    built_in._has_driver = lambda: True
 
 
 def blaslt(module):

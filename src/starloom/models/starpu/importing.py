@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from starloom.devices import discovery
-from starloom.devices.base import KINDS, Unavailable
+from starloom.devices.base import Unavailable
 from starloom.models.identity import cpu_hardware, device_hardware
 from starloom.models.model import Entries
 from starloom.models.records import IMPORTED, Key, Summary
@@ -81,11 +81,11 @@ def import_files(
 @cache
 def _local_hardware(kind: str, label: str) -> str | None:
     index = device_index(label)
-    if index is None or kind not in KINDS:
+    if index is None:
         return None
     if kind == "cpu":
         return cpu_hardware()
     try:
         return device_hardware(discovery.find(kind)[index])
-    except (Unavailable, IndexError):
+    except (Unavailable, IndexError, ValueError):
         return None

@@ -105,7 +105,7 @@ class Accelerator(Engine):
         if not any(marks):  # an ordinal means different devices to ranks with different masks
             marks = [self.label, *map(os.environ.get, _DEVICE_MASKS)]
         self.identity = " ".join(filter(None, marks))
-        self.in_host_memory = not device.used_by_default
+        self.in_host_memory = device.is_cpu
         self.largest_buffer = device.largest_buffer
         self._last_copy: Event = None
 

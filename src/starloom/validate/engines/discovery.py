@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from starloom.devices import discovery
-from starloom.devices.base import KINDS, Device, Unavailable
+from starloom.devices.base import Device, Unavailable
 from starloom.energy.meter import canonical_pci, read_number, read_text, sysfs
 from starloom.validate.engines.base import Engine
 from starloom.validate.engines.cpu import CpuEngine
@@ -20,11 +20,11 @@ def find(kinds: Sequence[str], cpu_beside_gpus: bool) -> list[Engine]:
     """Those of the kinds or, with none given, the GPUs. The CPU comes last."""
     if kinds:
         try:
-            devices = [d for kind in KINDS[1:] if kind in kinds for d in discovery.find(kind)]
+            devices = [d for kind in _CLASSES if kind in kinds for d in discovery.find(kind)]
         except Unavailable as missing:
             raise BadInput(f"--device {','.join(kinds)}: {missing}") from None
     else:
-        devices = discovery.select(None, None)
+        devices = [device for device in discovery.select({}) if device.kind in _CLASSES]
     engines = [_engine(device) for device in devices]
     if "cpu" in kinds if kinds else cpu_beside_gpus or not devices:
         engines.append(CpuEngine())

@@ -10,7 +10,7 @@ _CONNECT = {
     "cupy_backends.cuda.libs.cublas": "blas",
     "cupy_backends.cuda.libs.cusolver": "blas",
     "cupy.cuda.compiler": "compiler",
-    "starloom.devices.discovery": "device_files",
+    "starloom.devices.built_in": "device_files",
     "starloom.validate.engines.blaslt": "blaslt",
     "starloom.validate.engines.cuda": "vendor",
 }

@@ -1,8 +1,8 @@
-// The fast path for a run of short tasks on one device.
+// A batch of short launches on one device, which share one event and one record in Python.
 //
 // Once a task has left its arrays ready on the device, a following one that uses them in no
-// stronger way changes nothing that the coherence code knows. It simply joins the first one's
-// launch, and Python's bookkeeping, which costs more than a small kernel, is skipped.
+// stronger way changes nothing that the coherence code knows. It simply joins the open
+// batch, and Python's bookkeeping, which costs more than a small kernel, is skipped.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace starloom {
 
-struct Streak {
+struct LaunchBatch {
     // A host view, described so as not to keep it alive, and its replica.
     struct Ready {
         void* data;
@@ -33,15 +33,15 @@ struct Streak {
     };
     static constexpr size_t kMaxReady = 64;
 
-    // Python fills it while the streak is open, and calls `forget` before it changes any replica
+    // Python fills it while the batch is open, and calls `forget` before it changes any replica
     // on this device.
     std::vector<Ready> ready;
-    bool time_all = false;  // each launch is being profiled
-    nb::object tokens;      // the open launch's list of jobs, or null
-    nb::object used_slot;   // the descriptor of `Replica.used`, which spares a look-up
-    uint64_t generation = 0;
-    int budget = 0;  // tasks until one has to be timed again
-    double estimated_s = 0;
+    bool time_all = false;    // each launch is being profiled
+    nb::object tokens;        // the list of the open batch's jobs, or null if it is closed
+    nb::object used_slot;     // the descriptor of `Replica.used`, which spares a look-up
+    uint64_t generation = 0;  // a task may join only if this has not changed during its body
+    int budget = 0;           // tasks until one has to be timed again
+    double estimated_s = 0;   // the device's time for all tasks that were not timed
 
     void forget() {
         ++generation;
@@ -53,6 +53,7 @@ struct Streak {
         return found == ready.end() ? nullptr : &*found;
     }
 
+    // Python calls this for each array of a short task, so that the next tasks can find it.
     void offer(PyArrayObject* array, nb::object device_array, nb::object replica, bool writable) {
         if (!used_slot) used_slot = replica.type().attr("used");
         if (Ready* known = find(array)) {
@@ -68,7 +69,7 @@ struct Streak {
         }
     }
 
-    // A launch's end can be marked only once nothing more can join it.
+    // Python calls this before it records the batch's event, so that no task joins too late.
     void close(nb::handle its_tokens) {
         if (tokens.is(its_tokens)) open({});
     }
@@ -78,6 +79,7 @@ struct Streak {
         forget();
     }
 
+    // False if no batch is open.
     bool join(nb::handle token) {
         if (tokens && PyList_Append(tokens.ptr(), token.ptr()) < 0) throw nb::python_error();
         return tokens.is_valid();
