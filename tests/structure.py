@@ -139,22 +139,37 @@ def _circles(graph):
         graph[circle[-2]].remove(circle[-1])
 
 
-def _import_faults(modules, entry_points):
+def _native_imports(root):
+    """Each extension's name, and what one of its C++ files imports. None for a variable."""
+    call = re.compile(r'(?:\bimport_|PyImport_Import\w*)\(\s*(?:"([\w.]*)")?')
+    installed = re.compile(r"install\(TARGETS (\w+) LIBRARY DESTINATION ([\w/]+)")
+    for path in (root / "native").rglob("*.[ch]pp"):
+        extension = "starloom._core.native"
+        with suppress(FileNotFoundError):
+            name, folder = installed.search(path.with_name("CMakeLists.txt").read_text()).groups()
+            extension = f"{folder.replace('/', '.')}.{name}"
+        yield from ((extension, name or None) for name in call.findall(path.read_text()))
+
+
+def _import_faults(modules, entry_points, native_imports):
     known = {module.name for module in modules}
-    graph = defaultdict(set)
+    imports = list(native_imports)
     for module in modules:
         names = list(module.imports(known))
         for group in module.strings & entry_points.keys():
             names += [target.replace(":", ".") for target in entry_points[group].values()]
-        for name in names:
-            if name is None:
-                yield f"{module.name} imports by a name that can't be worked out"
-            elif name.split(".")[0] == "starloom":
-                graph[module.name] |= _loaded(name, module.name, known)
-                if _package_of(name) != module.package and any(map(_is_private, name.split("."))):
-                    yield f"{module.name} imports the private {name}"
-                if module.package == "runtime" and _package_of(name) in EXTENSIONS:
-                    yield f"{module.name} names the extension {_package_of(name)}"
+        imports += [(module.name, name) for name in names]
+    graph = defaultdict(set)
+    for importer, name in imports:
+        if name is None:
+            yield f"{importer} imports by a name that can't be worked out"
+        elif name.split(".")[0] == "starloom":
+            graph[importer] |= _loaded(name, importer, known)
+            own, other = _package_of(importer), _package_of(name)
+            if own != other and any(map(_is_private, name.split("."))):
+                yield f"{importer} imports the private {name}"
+            if own == "runtime" and other in EXTENSIONS:
+                yield f"{importer} names the extension {other}"
     yield from _circles({name: sorted(graph[name]) for name in sorted(graph)})
 
 
@@ -170,6 +185,25 @@ def _attribute_faults(modules):
                 yield f"{module.name} uses another package's private {name}"
 
 
+def _subclass_faults(modules):
+    """A subclass may neither use nor override the private names of another package's class."""
+    classes = {}
+    for module in modules:
+        for node in (node for node in module.nodes if isinstance(node, ast.ClassDef)):
+            inside = list(ast.walk(node))
+            names = {n.attr for n in inside if isinstance(n, ast.Attribute) and _is_self(n.value)}
+            names |= {n.name for n in node.body if isinstance(n, ast.FunctionDef)}
+            classes[f"{module.name}.{node.name}"] = module, node, set(filter(_is_private, names))
+    for module, node, names in classes.values():
+        statements = (each for each in module.nodes if isinstance(each, ast.ImportFrom))
+        imported = {a.asname or a.name: f"{s.module}.{a.name}" for s in statements for a in s.names}
+        for base in node.bases:
+            path = imported.get(ast.unparse(base).partition("[")[0])
+            if path in classes and _package_of(path) != module.package:
+                for name in names & classes[path][2]:
+                    yield f"{module.name} uses another package's private {name}"
+
+
 def _runtime_faults(modules):
     for module in (module for module in modules if module.package == "runtime"):
         fields = ("id", "attr", "arg", "name")
@@ -177,15 +211,6 @@ def _runtime_faults(modules):
         words = {name.strip("_").lower() for name in names | module.strings if name}
         for extension in EXTENSIONS & {word.removeprefix("starloom.") for word in words}:
             yield f"{module.name} names the extension {extension}"
-
-
-def _native_faults(root):
-    """C++ is handed what it needs of the package, so it can't be part of a circle."""
-    call = re.compile(r"(?:\bimport_|PyImport_Import\w*)\(\s*(\"[\w.]*\")?")
-    for path in (root / "native").rglob("*.[ch]pp"):
-        for name in call.findall(path.read_text()):
-            if not name or name.startswith('"starloom'):
-                yield f"{path.relative_to(root)} imports {name or 'by a variable'}"
 
 
 def faults(root):
@@ -197,8 +222,9 @@ def faults(root):
     with suppress(FileNotFoundError, KeyError):
         project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
         entry_points = project["entry-points"]
-    found = {*_import_faults(modules, entry_points), *_attribute_faults(modules)}
-    return sorted({*found, *_runtime_faults(modules), *_native_faults(root)})
+    found = set(_import_faults(modules, entry_points, _native_imports(root)))
+    found.update(_attribute_faults(modules), _subclass_faults(modules), _runtime_faults(modules))
+    return sorted(found)
 
 
 if __name__ == "__main__":

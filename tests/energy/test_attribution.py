@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from starloom import energy
-from starloom.energy import ledger
+from starloom.energy import busy_times
 from starloom.energy.attribution import solve
-from starloom.energy.updates import Update, Updates
+from starloom.energy.updates import Update, UpdateDetector
 
 WATTS, IDLE_W = {"gemm": 60.0, "copy": 25.0, "scan": 10.0}, 40.0
 
@@ -74,7 +74,13 @@ def test_the_intervals_hold_the_truth_under_noise():
 
 @pytest.mark.parametrize("stated_s", [0.001, 0.1, 0.5])
 def test_a_slow_meters_updates_are_dated_with_few_readings(stated_s):
-    rng, updates, now, errors, reads = np.random.default_rng(0), Updates(stated_s), 0.0, [], 0
+    rng, updates, now, errors, reads = (
+        np.random.default_rng(0),
+        UpdateDetector(stated_s),
+        0.0,
+        [],
+        0,
+    )
     while now < 20:
         reads += 1
         if (update := updates.see(now, now, now // 0.1)) and now > 2:
@@ -86,12 +92,12 @@ def test_a_slow_meters_updates_are_dated_with_few_readings(stated_s):
 
 
 def test_a_fast_meter_is_read_twenty_times_a_second():
-    updates, now = Updates(0.1), 0.0
+    updates, now = UpdateDetector(0.1), 0.0
     for _ in range(50):
         update = updates.see(now, now, now)
         now += updates.delay_s(now)
     assert updates.delay_s(now) == 0.05
-    assert update.doubt_s < 0.04
+    assert update.uncertainty_s < 0.04
 
 
 def test_tasks_that_always_run_together_are_reported_so():
@@ -128,18 +134,18 @@ def test_a_short_run_explains_nothing(seconds):
 
 @pytest.mark.thorough
 def test_a_long_run_is_kept_in_bounded_memory_and_late_tasks_are_placed():
-    rng, book = np.random.default_rng(0), ledger.Ledger()
+    rng, busy = np.random.default_rng(0), busy_times.BusyTimes()
     edges = np.arange(10_000) * 0.1
     short = [("copy", t, t + rng.uniform(0, 0.1)) for t in edges[:-1]]
     used = truth([*short, ("gemm", 100, 700)])(edges)
     for time_s, joules, (kind, start, end) in zip(edges, used, short, strict=False):
-        book.add_update(Update(time_s, 0.001, joules))
-        book.add_tasks([kind], np.array([0]), np.array([start]), np.array([end]))
+        busy.add_update(Update(time_s, 0.001, joules))
+        busy.add_tasks([kind], np.array([0]), np.array([start]), np.array([end]))
         if round(time_s * 10) % 50 == 0:
-            book.settle(time_s)
-        assert len(book.edges) <= ledger.MAX_WINDOWS
-    book.add_tasks(["gemm"], np.array([0]), np.array([100.0]), np.array([700.0]))
-    found = solve(book, edges[-1], used[-1], None)
+            busy.settle(time_s)
+        assert len(busy.edges) <= busy_times.MAX_WINDOWS
+    busy.add_tasks(["gemm"], np.array([0]), np.array([100.0]), np.array([700.0]))
+    found = solve(busy, edges[-1], used[-1], None)
     assert found.tasks["gemm"].joules == pytest.approx(600 * 60)
     assert found.tasks["copy"].total_j == pytest.approx(25 * sum(b - a for _, a, b in short))
 
@@ -147,8 +153,8 @@ def test_a_long_run_is_kept_in_bounded_memory_and_late_tasks_are_placed():
 def test_kinds_beyond_the_limit_are_pooled():
     tasks = [(i, i * 0.01, i * 0.01 + 0.005) for i in range(500)]
     found = energy.attribute(readings(tasks, 6, watts=[30] * 500), tasks)
-    assert len(found.tasks) == ledger.MAX_KINDS + 1
-    assert found.tasks[ledger.OTHERS].count == 500 - ledger.MAX_KINDS
+    assert len(found.tasks) == busy_times.MAX_KINDS + 1
+    assert found.tasks[busy_times.OTHERS].count == 500 - busy_times.MAX_KINDS
     assert_adds_up(found)
 
 

@@ -10,7 +10,7 @@ from doubles.fake_meters import ManualMeter, installed
 from support import run_python
 
 from starloom import energy
-from starloom.energy import barriers, odometer
+from starloom.energy import accumulator, barriers
 
 
 @pytest.fixture
@@ -149,10 +149,10 @@ def test_power_is_integrated_and_labelled(counter):
 
 
 def replay(monkeypatch, meter, script):
-    """An odometer that was read at each (time, counter)."""
+    """An accumulator that was read at each (time, counter)."""
     now = [0.0]
-    monkeypatch.setattr(odometer, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    made = odometer.Odometer(meter)
+    monkeypatch.setattr(accumulator, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    made = accumulator.Accumulator(meter)
     for now[0], meter.counter in script:
         made.read()
     return made

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from starloom import __version__
-from starloom.cli import counters, demo, energy, explain, info, models, simulate, trace, validate
+from starloom.cli import counters, demo, energy, info, models, simulate, trace, validate
 
 app = typer.Typer(
     help="Run sequential NumPy programs as parallel tasks.",
@@ -37,7 +37,7 @@ def _options(
 
 
 app.command(epilog="Example: starloom info --json")(info.info)
-app.command(epilog="Example: starloom explain run -o report.html")(explain.explain)
+app.command(epilog="Example: starloom explain run -o report.html")(trace.explain)
 app.command(epilog="Example: starloom simulate run --cpus 32 --scheduler dmdas")(simulate.simulate)
 app.command(epilog=f"Example: {energy.EXAMPLE}", context_settings=energy.SETTINGS)(energy.energy)
 app.command(epilog=counters.EXAMPLES, cls=counters.Command, context_settings=energy.SETTINGS)(

@@ -1,4 +1,4 @@
-"""`starloom trace`."""
+"""`starloom trace` and `starloom explain`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,12 +10,14 @@ import typer
 
 import starloom as sl
 from starloom.cli.output import (
+    BAD_INPUT,
     NOTHING_FOUND,
     JsonOption,
     fail,
     failing_on,
     note,
     print_json,
+    print_text,
 )
 from starloom.text import printable, table
 from starloom.trace.errors import TraceError
@@ -150,3 +152,26 @@ def _print_table(header: Sequence[str], rows: Sequence[Sequence[Any]], total: in
     typer.echo("\n".join(["", *table([header, *rows[:_SHOWN]], right=range(1, len(header)))]))
     if total > _SHOWN:
         typer.echo(f"... and {total - _SHOWN} more (see --json)")
+
+
+def explain(
+    paths: Paths,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Also write a report, as one HTML file."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say why a traced run took as long as it did."""
+    with failing_on(TraceError):
+        trace = sl.trace.load(*paths)
+        if output and output.exists() and any(map(output.samefile, trace.metadata.files)):
+            fail(f"{output} is the trace. Give the report another name.", BAD_INPUT)
+        result = sl.trace.explain(trace)
+        if output:
+            result.save(output)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        where = f"\n\nThe report is in {printable(str(output))}." if output else ""
+        print_text(f"{result}{where}")

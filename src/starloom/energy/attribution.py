@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from starloom.energy.busy_times import BusyTimes
 from starloom.energy.fit import fit
-from starloom.energy.ledger import Ledger
-from starloom.energy.updates import Updates
+from starloom.energy.updates import UpdateDetector
 
-_SHARP = 1.3  # the ratio of an interval's ends
+_WIDEST_IDLE = 1.3  # the most that the idle power's upper bound may be over its lower
 
 
 @dataclass(frozen=True)
@@ -56,26 +56,26 @@ class Attribution:
         return None if self.idle_w is None else self.idle_w * self.seconds
 
 
-def solve(ledger: Ledger, seconds: float, total_j: float, idle_w: float | None) -> Attribution:
+def solve(busy: BusyTimes, seconds: float, total_j: float, idle_w: float | None) -> Attribution:
     """`idle_w` is used only if the device was never idle enough to show it."""
-    ledger.settle(np.inf)
-    found = _solve(ledger, seconds, total_j, None)
+    busy.settle(np.inf)
+    found = _solve(busy, seconds, total_j, None)
     low, high = found.idle_interval_w or (0.0, np.inf)
-    if idle_w is not None and high > _SHARP * low:
-        return _solve(ledger, seconds, total_j, idle_w)
+    if idle_w is not None and high > _WIDEST_IDLE * low:
+        return _solve(busy, seconds, total_j, idle_w)
     return found
 
 
-def _solve(ledger: Ledger, seconds: float, total_j: float, idle_w: float | None) -> Attribution:
-    kinds, windows = list(ledger.kinds), max(len(ledger.edges) - 1, 0)
+def _solve(busy: BusyTimes, seconds: float, total_j: float, idle_w: float | None) -> Attribution:
+    kinds, windows = list(busy.kinds), max(len(busy.edges) - 1, 0)
     idle = len(kinds)  # its column
-    times, doubts, joules = np.reshape(ledger.edges, (-1, 3)).T
+    times, uncertainties, joules = np.reshape(busy.edges, (-1, 3)).T
     lengths = np.diff(times)
-    x = np.column_stack([ledger.busy_s[1 : windows + 1, :idle], lengths])
+    x = np.column_stack([busy.busy_s[1 : windows + 1, :idle], lengths])
     y = np.diff(joules) - lengths * (idle_w or 0)
-    spent_s = np.append(ledger.busy_s[:, :idle].sum(0), seconds)
+    spent_s = np.append(busy.busy_s[:, :idle].sum(0), seconds)
     seen = [int(c) for c in np.flatnonzero(x.any(0)) if c != idle or idle_w is None]
-    result = fit(x[:, seen], y, lengths, doubts) if seen else None
+    result = fit(x[:, seen], y, lengths, uncertainties) if seen else None
 
     watts: dict[int, tuple[float, float]] = {}  # by column: an estimate and its margin
     why = dict.fromkeys(range(idle), "the run was too short for the meter")
@@ -83,7 +83,7 @@ def _solve(ledger: Ledger, seconds: float, total_j: float, idle_w: float | None)
     if result is not None:
         # A misdated edge moves energy between neighbouring windows, which pulls the estimates
         # towards each other. The residuals don't show that.
-        blur = doubts.mean() / lengths.mean() / 2
+        blur = uncertainties.mean() / lengths.mean() / 2
         margins = result.margins + blur * np.abs(result.values)
         watts = {c: (float(result.values[i]), float(margins[i])) for i, c in enumerate(seen)}
         for group in ([seen[i] for i in members] for members in result.groups):
@@ -98,7 +98,7 @@ def _solve(ledger: Ledger, seconds: float, total_j: float, idle_w: float | None)
 
     tasks = {}
     for column, kind in enumerate(kinds):
-        count, spent = int(ledger.counts[column]), float(spent_s[column])
+        count, spent = int(busy.counts[column]), float(spent_s[column])
         if column not in watts:
             tasks[kind] = TaskEnergy(count, spent, why=why[column])
             continue
@@ -136,16 +136,16 @@ def attribute(
         raise ValueError("readings must be two or more rows of (seconds, joules), all finite")
     if (backwards := np.flatnonzero((np.diff(table, axis=0) < 0).any(1))).size:
         raise ValueError(f"reading {backwards[0] + 1} goes back in time or in joules")
-    ledger, updates = Ledger(), Updates(period_s)
+    busy, updates = BusyTimes(), UpdateDetector(period_s)
     for time_s, joules in table.tolist():
         if update := updates.see(time_s, time_s, joules):
-            ledger.add_update(update)
+            busy.add_update(update)
     numbers: dict[Any, int] = {}
     rows = [(numbers.setdefault(kind, len(numbers)), start, end) for kind, start, end in tasks]
     which, start, end = np.reshape(np.array(rows, float), (-1, 3)).T
     fits = (table[0, 0] <= start) & (start <= end) & (end <= table[-1, 0])
     if (wrong := np.flatnonzero(~fits)).size:
         raise ValueError(f"task {wrong[0]} ends before it starts, or lies outside the readings")
-    ledger.add_tasks(list(numbers), which.astype(np.intp), start, end)
+    busy.add_tasks(list(numbers), which.astype(np.intp), start, end)
     seconds, total_j = map(float, table[-1] - table[0])
-    return solve(ledger, seconds, total_j, idle_w)
+    return solve(busy, seconds, total_j, idle_w)

@@ -22,8 +22,8 @@ class Fit(NamedTuple):
     groups: list[list[int]]  # only each group's joint effect is known
 
 
-def fit(x: Array, y: Array, lengths: Array, doubts: Array) -> Fit | None:
-    """Rows are consecutive windows, whose edges are dated to within `doubts`.
+def fit(x: Array, y: Array, lengths: Array, uncertainties: Array) -> Fit | None:
+    """Rows are consecutive windows, whose edges are dated to within `uncertainties`.
 
     None if there are too few rows. No column may be all zeros.
     """
@@ -39,7 +39,7 @@ def fit(x: Array, y: Array, lengths: Array, doubts: Array) -> Fit | None:
     basis = directions[:, kept] / np.sqrt(strengths[kept])
     table = np.column_stack([x @ basis, y])
     shares = _EDGE_SHARES if spare >= _ROWS_TO_CHOOSE else (0.0,)
-    trials = [_weighted_fit(table, lengths, doubts, share, spare) for share in shares]
+    trials = [_weighted_fit(table, lengths, uncertainties, share, spare) for share in shares]
     _, values, rows, inverse, residuals = min(trials, key=lambda trial: trial[0])
 
     variances = np.einsum("ij,jk,ik->i", basis, inverse, basis) * (residuals @ residuals) / spare
@@ -54,7 +54,7 @@ def fit(x: Array, y: Array, lengths: Array, doubts: Array) -> Fit | None:
 
 
 def _weighted_fit(
-    table: Array, lengths: Array, doubts: Array, edge_share: float, spare: int
+    table: Array, lengths: Array, uncertainties: Array, edge_share: float, spare: int
 ) -> tuple[float, Array, Array, Array, Array]:
     """Generalised least squares, and its restricted deviance.
 
@@ -62,7 +62,7 @@ def _weighted_fit(
     and enters its two windows with opposite signs, so it cancels over longer spans. Their
     covariance is tridiagonal, and the loop divides by its Cholesky factor.
     """
-    edges = (edge_share * (doubts / (doubts.mean() or 1)) ** 2).tolist()
+    edges = (edge_share * (uncertainties / (uncertainties.mean() or 1)) ** 2).tolist()
     rows, pivots = table.copy(), (lengths / lengths.mean() + edges[:-1] + edges[1:]).tolist()
     for i in range(1, len(rows) if edge_share else 0):
         carried = edges[i] / pivots[i - 1]

@@ -105,8 +105,8 @@ def _gpus(nvml: Any) -> list[Meter | Missing]:
             found.append(_refusal(nvml, f"nvidia GPU {index}", error))
             continue
         why = "NVML reports neither energy nor power for it"
-        dumb = Missing(meter.name, why, "Use an external meter")
-        found.append(meter if meter.has_counter or meter.has_power else dumb)
+        unmetered = Missing(meter.name, why, "Use an external meter")
+        found.append(meter if meter.has_counter or meter.has_power else unmetered)
     return found or [Missing("nvidia", "NVML sees no GPU", "Check that `nvidia-smi` works")]
 
 

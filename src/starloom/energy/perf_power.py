@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from starloom.energy import dies
 from starloom.energy.meter import Meter, Missing, read_number, read_text, sysfs
+from starloom.energy.powercap import dies_share_a_counter
 
 _DOMAINS = {"energy-pkg": "package", "energy-ram": "dram", "energy-psys": "psys"}
 _PERF_EVENT_OPEN = 298  # on x86-64, the only architecture with RAPL
@@ -78,7 +78,7 @@ def _places(cpus: list[int]) -> dict[int, str]:
         sockets = [read_number(topology / f"cpu{n}/topology/physical_package_id") for n in cpus]
     except OSError:
         sockets = list(range(len(cpus)))
-    shared = dies.share_a_counter()
+    shared = dies_share_a_counter()
     places = {}
     for i, (cpu, socket) in enumerate(zip(cpus, sockets, strict=True)):
         die = sockets[:i].count(socket)

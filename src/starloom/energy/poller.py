@@ -45,7 +45,7 @@ class _Poller:
         self._lock = threading.Lock()  # guards the three below
         self._polls: dict[Poll, _Schedule] = {}
         self._thread: threading.Thread | None = None
-        self._bell = threading.Lock()  # released to wake the thread; far cheaper than a Condition
+        self._wake_up = threading.Lock()  # released to wake the thread; cheaper than a Condition
 
     def add(self, poll: Poll, at_least_every_s: float) -> None:
         schedule = _Schedule(at_least_every_s)
@@ -53,14 +53,14 @@ class _Poller:
         with self._lock:
             self._polls[poll] = schedule
             if self._thread is None:
-                self._bell = threading.Lock()
-                self._bell.acquire()
+                self._wake_up = threading.Lock()
+                self._wake_up.acquire()
                 self._thread = threading.Thread(
-                    target=self._run, args=(self._bell,), name="starloom-meter", daemon=True
+                    target=self._run, args=(self._wake_up,), name="starloom-meter", daemon=True
                 )
                 self._thread.start()
-            elif self._bell.locked():
-                self._bell.release()
+            elif self._wake_up.locked():
+                self._wake_up.release()
 
     def remove(self, poll: Poll) -> None:
         """A call of `poll` may still be under way."""
@@ -69,12 +69,12 @@ class _Poller:
             if self._polls:
                 return
             thread, self._thread = self._thread, None
-            if self._bell.locked():
-                self._bell.release()
+            if self._wake_up.locked():
+                self._wake_up.release()
         if thread is not None and thread is not threading.current_thread():
             thread.join()
 
-    def _run(self, bell: "threading.Lock") -> None:
+    def _run(self, wake_up: "threading.Lock") -> None:
         me, used_s = threading.current_thread(), time.thread_time()
         affordable_at = time.monotonic() - _SAVED_S
         while True:
@@ -90,7 +90,7 @@ class _Poller:
             affordable_at = max(affordable_at, now - _SAVED_S) + (used_s - before) / _CPU_SHARE
             affordable_at = min(affordable_at, now + _LONGEST_S)
             due_at = min(schedule.due_at(affordable_at) for _, schedule in polls)
-            bell.acquire(timeout=max(due_at - time.monotonic(), 0.001))
+            wake_up.acquire(timeout=max(due_at - time.monotonic(), 0.001))
 
 
 poller = _Poller()

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from starloom.energy import dies
 from starloom.energy.meter import Meter, Missing, read_number, read_text, sysfs
 
 # Not intel-rapl-mmio, which repeats the package. The kernel numbers zones in hexadecimal.
 _ZONE = r"intel-rapl:([0-9a-f]+)(?::([0-9a-f]+))?"
+_AMD_AND_HYGON = (2, 9)  # the kernel's numbers
 
 
 class PowercapMeter(Meter):
@@ -84,7 +84,7 @@ def _without_repeats(zones: dict[str, Path]) -> dict[str, Path]:
 
 
 def _are_one_counter(zones: list[Path]) -> bool:
-    if (known := dies.share_a_counter()) is not None:
+    if (known := dies_share_a_counter()) is not None:
         return known
     # A container may show the zones alone. One counter gives readings in the order taken.
     try:
@@ -108,3 +108,12 @@ def _name_of(zone: Path) -> str:
         return read_text(zone / "name")
     except OSError:
         return ""
+
+
+def dies_share_a_counter() -> bool | None:
+    """AMD's do, though some kernels list it once for each die. None if sysfs does not say."""
+    try:
+        vendor = re.search(r",ven([0-9A-F]{4})", read_text(sysfs() / "devices/system/cpu/modalias"))
+    except OSError:
+        return None
+    return vendor and int(vendor[1], 16) in _AMD_AND_HYGON

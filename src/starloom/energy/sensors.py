@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from starloom.devices.base import Device
+from starloom.energy.accumulator import Accumulator
 from starloom.energy.discovery import meters_of
 from starloom.energy.meter import Health, read_number, read_text, sysfs
-from starloom.energy.odometer import Odometer
 from starloom.signals import RLock
 
 _CPU_CHIPS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
@@ -31,7 +31,7 @@ class Sensors:
         self.meters, self.missing = meters_of(device)
         self._is_cpu = device is None or device.is_cpu
         self._lock = RLock()
-        self._odometers = [Odometer(meter) for meter in self.meters]
+        self._accumulators = [Accumulator(meter) for meter in self.meters]
         self._since_s = time.monotonic()
         self._throttles = _throttle_counts() if self._is_cpu else {}
 
@@ -44,13 +44,16 @@ class Sensors:
             seconds = time.monotonic() - self._since_s
             if seconds < 10 * max((meter.period_s for meter in self.meters), default=0):
                 return None
-            ended, self._odometers = self._odometers, [Odometer(meter) for meter in self.meters]
+            ended, self._accumulators = (
+                self._accumulators,
+                [Accumulator(meter) for meter in self.meters],
+            )
             self._since_s += seconds
-            for odometer in ended:
-                odometer.read(insist=True)
-        if any(odometer.failure for odometer in ended):
+            for accumulator in ended:
+                accumulator.read(insist=True)
+        if any(accumulator.failure for accumulator in ended):
             return None
-        return sum(odometer.joules for odometer in ended) / seconds or None
+        return sum(accumulator.joules for accumulator in ended) / seconds or None
 
     def read(self) -> Health:
         if not self._is_cpu:

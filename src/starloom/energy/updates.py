@@ -12,11 +12,11 @@ _REST = 0.92  # the part of a period after an update in which the next is not lo
 
 class Update(NamedTuple):
     time_s: float
-    doubt_s: float  # the length of the span in which it happened
+    uncertainty_s: float  # the length of the span in which it happened
     joules: float
 
 
-class Updates:
+class UpdateDetector:
     """Starts from the meter's stated period, and corrects that from what it sees."""
 
     def __init__(self, period_s: float) -> None:
@@ -35,7 +35,7 @@ class Updates:
             self._joules, self._latest = joules, Update(after_s, 0.0, joules)
             return None
         if joules == self._joules:
-            still_s = before_s - (self._latest.time_s + self._latest.doubt_s / 2)
+            still_s = before_s - (self._latest.time_s + self._latest.uncertainty_s / 2)
             if still_s > 2 * self.period_s:
                 self.period_s = still_s
             self._looked_s = None
@@ -46,14 +46,16 @@ class Updates:
         update = Update((earliest_s + after_s) / 2, after_s - earliest_s, joules)
         if self._dated and self._looked_s is None:
             # At its shortest: too short a period costs a reading, too long a one hides updates.
-            self._intervals.append(update.time_s - self._latest.time_s - self._latest.doubt_s / 2)
+            self._intervals.append(
+                update.time_s - self._latest.time_s - self._latest.uncertainty_s / 2
+            )
             self.period_s = sorted(self._intervals)[(len(self._intervals) - 1) // 2]
         self._joules, self._latest, self._dated, self._looked_s = joules, update, True, previous_s
         return update
 
     def delay_s(self, now: float) -> float:
         """A slow meter is read often only while its update is due."""
-        since_s = now - (self._latest.time_s - self._latest.doubt_s / 2)
+        since_s = now - (self._latest.time_s - self._latest.uncertainty_s / 2)
         if self.period_s < _SLOW_S or since_s > 3 * self.period_s:
             return PERIOD_S
         rest_s = _REST * self.period_s - since_s if self._dated else 0

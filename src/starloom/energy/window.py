@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Self, TypeVar, cast, overload
 
-from starloom.energy.agreement import warn_once
+from starloom.energy.accumulator import Accumulator, doubts_of, warn_once
 from starloom.energy.barriers import synchronize
 from starloom.energy.discovery import Found, find
 from starloom.energy.meter import Meter, Missing
-from starloom.energy.odometer import Odometer, doubts_of
 from starloom.energy.poller import PERIOD_S, period_for, poller
 from starloom.signals import interruptible, shielded
 
@@ -52,16 +51,16 @@ class Window:
 
     def __init__(self, found: Found) -> None:
         self._missing = found.missing
-        self._lock = threading.Lock()  # readings must reach an odometer in the order taken
-        self._odometers = [Odometer(meter) for meter in found.meters]
+        self._lock = threading.Lock()  # readings must reach an accumulator in the order taken
+        self._accumulators = [Accumulator(meter) for meter in found.meters]
         self._start_s, self._process = time.monotonic(), os.getpid()
         if found.meters:
             poller.add(self._poll, period_for(found.meters))
 
     def _poll(self) -> float:
         with self._lock:
-            for odometer in self._odometers:
-                odometer.read()
+            for accumulator in self._accumulators:
+                accumulator.read()
         return PERIOD_S
 
     @shielded
@@ -70,9 +69,9 @@ class Window:
             self._lock, self._process = threading.Lock(), os.getpid()
         with self._lock:
             seconds = time.monotonic() - self._start_s
-            for odometer in self._odometers:
-                odometer.read(insist=True)
-            return _summary(self._odometers, seconds, list(self._missing))
+            for accumulator in self._accumulators:
+                accumulator.read(insist=True)
+            return _summary(self._accumulators, seconds, list(self._missing))
 
     def close(self) -> Energy:
         try:
@@ -81,15 +80,18 @@ class Window:
             poller.remove(self._poll)
 
 
-def _summary(odometers: list[Odometer], seconds: float, missing: list[Missing]) -> Energy:
+def _summary(accumulators: list[Accumulator], seconds: float, missing: list[Missing]) -> Energy:
     by_domain: dict[str, float | None] = {}
     platform: dict[str, float | None] = {}
-    for odometer in odometers:
-        meter, joules = odometer.meter, None if odometer.failure else odometer.joules or None
+    for accumulator in accumulators:
+        meter, joules = (
+            accumulator.meter,
+            None if accumulator.failure else accumulator.joules or None,
+        )
         (by_domain if meter.in_total else platform)[meter.name] = joules
         if joules is None:
-            why = odometer.failure or f"its reading did not advance in {seconds:.3g} s"
-            remedy = "Measure again" if odometer.failure else "Measure for longer"
+            why = accumulator.failure or f"its reading did not advance in {seconds:.3g} s"
+            remedy = "Measure again" if accumulator.failure else "Measure for longer"
             missing.append(Missing(meter.name, why, remedy, "failed"))
     if not by_domain and not missing:
         missing.append(Missing("total", "no meter of a CPU or GPU was given", "Pass one"))
@@ -101,10 +103,10 @@ def _summary(odometers: list[Odometer], seconds: float, missing: list[Missing]) 
         by_domain=by_domain,
         watts_by_domain={name: joules and joules / seconds for name, joules in by_domain.items()},
         platform=platform,
-        integrated=[o.meter.name for o in odometers if o.integrated and not o.failure],
-        doubts=doubts_of(odometers),
-        too_short=any(seconds < TRUSTED_PERIODS * o.meter.period_s for o in odometers)
-        or (total is None and any(o.meter.in_total and not o.failure for o in odometers)),
+        integrated=[a.meter.name for a in accumulators if a.integrated and not a.failure],
+        doubts=doubts_of(accumulators),
+        too_short=any(seconds < TRUSTED_PERIODS * a.meter.period_s for a in accumulators)
+        or (total is None and any(a.meter.in_total and not a.failure for a in accumulators)),
         partial=total is not None
         and any(item.cause != "absent" and item.what not in platform for item in missing),
         missing=missing,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from starloom.devices.base import Device
 from starloom.energy import Meter, Missing
 from starloom.energy.attribution import Attribution
-from starloom.energy.ledger import MAX_KINDS
+from starloom.energy.busy_times import MAX_KINDS
 from starloom.energy.tracker import Tracker
 from starloom.metering.metered_run import Kind, MeteredRun
 from starloom.metering.metrics import Metrics

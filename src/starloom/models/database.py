@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 LOCK_TIMEOUT_S = 20.0
-_IMPATIENT_S = 0.1  # after one timeout: whoever holds the lock is stuck
+_SHORT_TIMEOUT_S = 0.1  # after one timeout: whoever holds the lock is stuck
 _BUSY_S = 0.1  # SQLite's own wait for a lock, which Ctrl-C can't end
 _APPLICATION_ID = int.from_bytes(b"SLOM")
 # EXTRA also flushes the journal's removal, without which a power cut undoes the commit. On macOS
@@ -142,7 +142,7 @@ class Database:
                 # Our statements are fixed, so one that fails to compile has met a damaged schema.
                 damage = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
                 if code == sqlite3.SQLITE_BUSY or isinstance(error, TimeoutError):
-                    self._timeout_s = _IMPATIENT_S
+                    self._timeout_s = _SHORT_TIMEOUT_S
                 # NFS fails a read of a file that another host has just replaced.
                 is_stale = code == sqlite3.SQLITE_IOERR and not has_locks
                 if is_stale or isinstance(error, lockless.TurnLost):
@@ -244,7 +244,7 @@ class Database:
                 os.close(folder)
 
     def _set_aside(self, inode: int | None, cause: str, has_locks: bool) -> bool:
-        """Of several processes that find the damage, one moves the file; none moves its heir."""
+        """Of several processes that find the damage, only the first moves the file."""
         from starloom.models import lockless
 
         aside = self.path.with_name(f"{self.path.name}.corrupt")

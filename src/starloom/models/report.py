@@ -6,9 +6,12 @@ from typing import Any
 
 from starloom.models.series import AMOUNT_KEYS, Series, device_of
 from starloom.models.store import Store
-from starloom.text import printable
+from starloom.text import table
 
 _PREFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""), (1e-3, "m"), (1e-6, "u"), (1e-9, "n"))
+
+
+_WIDEST = 48
 
 
 def listing(store: Store) -> dict[str, Any]:
@@ -36,18 +39,19 @@ def listing(store: Store) -> dict[str, Any]:
 
 
 def listing_lines(report: dict[str, Any]) -> Iterator[str]:
-    if not report["models"]:
+    names = ["name", "device", "implementation", "quantity", "footprints", "samples"]
+    names += ["code", "hardware"]
+    if rows := [[model[name] for name in names] for model in report["models"]]:
+        yield from table([names, *rows], (4, 5), _WIDEST)
+    else:
         yield f"No models yet in {report['store']}"
-    names = ("name", "device", "implementation", "quantity", "footprints", "samples", "code")
-    rows = [[m[name] for name in (*names, "hardware")] for m in report["models"]]
-    yield from table([*names, "hardware"], rows, right=(4, 5))
     rows = [
         [k["from"], k["to"], amount(k["latency_s"], "s"), amount(k["bytes_per_s"], "B/s")]
         for k in report["links"]
     ]
     if rows:
         yield ""
-        yield from table(["link from", "to", "latency", "bandwidth"], rows, right=(2, 3))
+        yield from table([["link from", "to", "latency", "bandwidth"], *rows], (2, 3), _WIDEST)
 
 
 def shown(series: Sequence[Series]) -> dict[str, Any]:
@@ -79,8 +83,8 @@ def shown_lines(series: Sequence[Series]) -> Iterator[str]:
             [r.size_bytes, amount(r.mean, unit), amount(r.std, unit), r.samples, r.footprint]
             for r in sorted(one.rows, key=lambda row: row.size_bytes)
         ]
-        lines = table(["bytes", "mean", "std", "samples", "footprint"], rows, right=range(4))
-        yield from (f"  {line}" for line in lines or ["no entries"])
+        lines = table([["bytes", "mean", "std", "samples", "footprint"], *rows], range(4), _WIDEST)
+        yield from (f"  {line}" for line in (lines if rows else ["no entries"]))
     if not series:
         yield "no entries"
 
@@ -90,15 +94,3 @@ def amount(value: float | None, unit: str) -> str:
         return "-"
     scale, prefix = next((pair for pair in _PREFIXES if value >= pair[0]), (1.0, ""))
     return f"{value / scale:.4g} {prefix}{unit}"
-
-
-def table(heads: list[str], rows: list[list[Any]], right: Sequence[int]) -> list[str]:
-    cells = [heads, *([printable(str(cell)) for cell in row] for row in rows)] if rows else []
-    widths = [min(max(map(len, column)), 48) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    ]

@@ -142,11 +142,9 @@ class Store:
         rows = [_row(key) for key in keys]
 
         def work(db: Connection) -> None:
-            for row in rows:
-                for (model,) in db.execute(
-                    f"SELECT id FROM models WHERE {_IS_KEY}", row
-                ).fetchall():
-                    _drop(db, model)
+            query = f"SELECT id FROM models WHERE {_IS_KEY}"
+            for (model,) in [found for row in rows for found in db.execute(query, row)]:
+                _drop(db, model)
 
         if rows:
             self._database.write(work, None)
@@ -325,21 +323,12 @@ def _merge(db: Connection, key: Key, changes: list[tuple[str, Summary, bool]]) -
         from zlib import crc32
 
         kept.sort(key=lambda text: (-changed[text].count, crc32(text.encode())))
-    db.executemany(
-        "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)",
-        [
-            (
-                model,
-                text,
-                min(int(summary.count), 2**62),
-                float(summary.mean),
-                max(float(summary.m2), 0.0),
-                now,
-            )
-            for text in kept[:MAX_FOOTPRINTS]
-            if (summary := changed[text]).usable
-        ],
-    )
+    new = [
+        (model, text, min(int(s.count), 2**62), float(s.mean), max(float(s.m2), 0.0), now)
+        for text in kept[:MAX_FOOTPRINTS]
+        if (s := changed[text]).usable
+    ]
+    db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)", new)
     if len(stored) + len(changed) > MAX_FOOTPRINTS:
         db.execute(
             "DELETE FROM entries WHERE model = :model AND footprint IN (SELECT footprint FROM"

@@ -17,9 +17,8 @@ from starloom.simulation import Machine, MachineDevice
 from starloom.trace.errors import TraceError
 from starloom.trace.loading import load
 from starloom.trace.recording import layout
-from starloom.trace.recording.container import Recording, read_file
+from starloom.trace.recording.container import Recording, latest_run, read_file
 from starloom.trace.recording.fields import Malformed
-from starloom.trace.recording.runs import latest_run
 from starloom.trace.source import Source
 
 _USUAL_LINK = Link(10e-6, 8e9)  # what the policies assume of a link that was never measured
@@ -80,7 +79,7 @@ class RecordedRun:
         return self.machine.replace(devices=devices).using(cpus, counts, None)
 
     def _open(self, path: Path) -> Recording:
-        files, note = latest_run(path) if path.is_dir() else ([path], None)
+        files, note = latest_run(sorted(path.iterdir())) if path.is_dir() else ([path], None)
         ours = [f for f in files if f.is_file() and Source(f).head.startswith(layout.MAGIC)]
         if not ours:
             raise TraceError(

@@ -16,7 +16,7 @@ from starloom.trace.model import Note, Trace, numbers
 from starloom.trace.plausibility import check_metadata, checked_table
 from starloom.trace.readers import fxt, kineto, paje
 from starloom.trace.recording import reader as recording
-from starloom.trace.recording.runs import latest_run
+from starloom.trace.recording.container import latest_run
 from starloom.trace.schemas import SCHEMAS
 from starloom.trace.source import Reader, Source
 

@@ -94,15 +94,15 @@ def share(cluster: Cluster, visible: Sequence[Engine]) -> Share:
             viewers[host, kind, identity].append(rank)
             cores[host, kind, identity] = threads or 1
 
-    dealt = Counter[int]()
+    assigned = Counter[int]()
     owners = {}
     turns = 1
     for key, ranks in viewers.items():
         if key[1] == "cpu":
             turns = max(turns, -(-len(ranks) // cores[key]))
         else:
-            owners[key] = owner = min(ranks, key=lambda rank: dealt[rank])
-            dealt[owner] += 1
+            owners[key] = owner = min(ranks, key=lambda rank: assigned[rank])
+            assigned[owner] += 1
 
     mine, turn = [], 0
     for engine in visible:

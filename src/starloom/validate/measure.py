@@ -31,8 +31,8 @@ class Stop:
     requested: bool = False
 
 
-class _Pace:
-    """How many calls of a load fill a stretch of time."""
+class _TimedLoad:
+    """A load, and how many of its calls fill a stretch of time."""
 
     def __init__(self, load: Load) -> None:
         self.load = load
@@ -48,7 +48,7 @@ class _Pace:
 
 
 class Measurement:
-    """`tell` gets "ramp" and "ramped", "interval" with a figure, and "wrong" with a message."""
+    """`notify` gets "ramp" and "ramped", "interval" with a figure, and "wrong" with a message."""
 
     def __init__(
         self,
@@ -56,10 +56,10 @@ class Measurement:
         engine: Engine,
         result: Result,
         stop: Stop,
-        tell: Callable[[str, Any], None],
+        notify: Callable[[str, Any], None],
     ) -> None:
         self._action, self._engine, self._result = action, engine, result
-        self._stop, self._tell, self._clock = stop, tell, engine.clock
+        self._stop, self._notify, self._clock = stop, notify, engine.clock
         self._check_s = 0.0  # what the latest check cost
 
     def set_up(self, owned: ExitStack) -> None:
@@ -73,10 +73,10 @@ class Measurement:
         if action.copy_bytes:
             way = action.module if action.module in LINK_MODULES else "memory"
             loads.append(CopyLoad(engine, way, action.copy_bytes))
-        self._main, *self._beside = map(_Pace, loads)
+        self._main, *self._secondary = map(_TimedLoad, loads)
         self._result.work = self._main.load.work
-        for pace in (self._main, *self._beside):
-            self._slice(pace, 1)
+        for timed in (self._main, *self._secondary):
+            self._slice(timed, 1)
         if action.gemm:
             self._verify(self._main.load)
         self._sensors = Sensors(engine.device)
@@ -84,38 +84,38 @@ class Measurement:
     def run(self) -> None:
         action = self._action
         ramp_s, self._duration_s, self._interval_s = _schedule(action)
-        self._tell("ramp", None)
+        self._notify("ramp", None)
         self._ramp(max(ramp_s, _WARM_UP_S))
-        self._tell("ramped", None)
+        self._notify("ramped", None)
         self._sensors.read()  # starts the CPU's counters of power and throttling
         self._sustain()
         if self._stop.requested:
             return
-        for pace in self._beside:
-            self._slice(pace, 1, fresh=True)
-            self._verify(pace.load)
+        for timed in self._secondary:
+            self._slice(timed, 1, fresh=True)
+            self._verify(timed.load)
         if isinstance(load := self._main.load, CopyLoad) and action.module in LINK_MODULES:
             self._result.latency_s = load.latency_s()
         self._result.run_s = self._clock() - self._start
         self._result.completed = True
 
     def _ramp(self, seconds: float) -> None:
-        action, pace = self._action, self._main
+        action, timed = self._action, self._main
         end = self._clock() + seconds
         left = 0
-        while (remaining := end - self._clock()) > pace.call_s / 2 and not self._stop.requested:
+        while (remaining := end - self._clock()) > timed.call_s / 2 and not self._stop.requested:
             if left == 0:
-                left = (action.module == "gst" and action.warm_calls) or pace.calls_in(remaining)
+                left = (action.module == "gst" and action.warm_calls) or timed.calls_in(remaining)
                 if action.copy_matrix:
-                    pace.load.upload()
-            calls = min(left, pace.calls_in(remaining))
-            self._slice(pace, calls)
+                    timed.load.upload()
+            calls = min(left, timed.calls_in(remaining))
+            self._slice(timed, calls)
             left -= calls
-            self._run_beside()
+            self._run_secondary()
 
     def _sustain(self) -> None:
         """Batches until the time is up, or one batch. The last call is always verified."""
-        action, pace, result = self._action, self._main, self._result
+        action, timed, result = self._action, self._main, self._result
         one_batch = action.module == "perf" or self._duration_s == math.inf
         size = action.hot_calls
         start = opened = self._clock()
@@ -123,21 +123,21 @@ class Measurement:
         left = 0.0
         while not self._stop.requested:
             if left == 0:
-                left = size or (math.inf if action.module == "perf" else pace.calls_in(_SLICE_S))
+                left = size or (math.inf if action.module == "perf" else timed.calls_in(_SLICE_S))
                 if action.copy_matrix:
-                    pace.load.upload()
+                    timed.load.upload()
             now = self._clock()
             remaining = start + self._duration_s - now
             ends_checked = one_batch or action.check_every_batch
-            last = remaining < 1.5 * pace.call_s or (one_batch and left == 1)
+            last = remaining < 1.5 * timed.call_s or (one_batch and left == 1)
             checked = last or (ends_checked and left == 1) or self._can_afford_check(now)
-            room = min(remaining - pace.call_s, opened + self._interval_s - now)
-            calls = 1 if checked else int(min(left - ends_checked, pace.calls_in(room)))
+            room = min(remaining - timed.call_s, opened + self._interval_s - now)
+            calls = 1 if checked else int(min(left - ends_checked, timed.calls_in(room)))
 
-            seconds = self._slice(pace, calls, fresh=checked)
+            seconds = self._slice(timed, calls, fresh=checked)
             result.seconds, result.calls = result.seconds + seconds, result.calls + calls
             left -= calls
-            self._run_beside()
+            self._run_secondary()
             now = self._clock()
             counted = result.calls / size if one_batch and size else 0
             result.progress = 1 if last else min(1, max((now - start) / self._duration_s, counted))
@@ -148,24 +148,24 @@ class Measurement:
                 self._end_interval(result.calls - before[0], result.seconds - before[1])
                 opened, before = now, (result.calls, result.seconds)
             if checked:
-                self._verify(pace.load)
+                self._verify(timed.load)
             if last:
                 return
 
-    def _slice(self, pace: _Pace, calls: int, fresh: bool = False) -> float:
+    def _slice(self, timed: _TimedLoad, calls: int, fresh: bool = False) -> float:
         if fresh:
             start = self._clock()
-            pace.load.reset()
+            timed.load.reset()
             self._result.verify_s += self._clock() - start
         start = self._clock()
-        pace.load.run(calls)
+        timed.load.run(calls)
         seconds = self._clock() - start
-        pace.learn(calls, seconds)
+        timed.learn(calls, seconds)
         return seconds
 
-    def _run_beside(self) -> None:
-        for pace in self._beside:
-            self._slice(pace, pace.calls_in(self._main.call_s * max(self._action.hot_calls, 1)))
+    def _run_secondary(self) -> None:
+        for timed in self._secondary:
+            self._slice(timed, timed.calls_in(self._main.call_s * max(self._action.hot_calls, 1)))
 
     def _can_afford_check(self, now: float) -> bool:
         action, result = self._action, self._result
@@ -184,7 +184,7 @@ class Measurement:
         if check.wrong:
             message = check.wrong + (" (error_inject is on)" if injects else "")
             result.wrong, result.wrong_checks = result.wrong or message, result.wrong_checks + 1
-            self._tell("wrong", message)
+            self._notify("wrong", message)
         result.checks += 1
         self._check_s = self._clock() - start
         result.verify_s += self._check_s
@@ -199,7 +199,7 @@ class Measurement:
             result.power.append(health.watts)
         figure = health.watts if self._action.module == "iet" else result.intervals[-1]
         if figure is not None:
-            self._tell("interval", figure)
+            self._notify("interval", figure)
 
 
 def _schedule(action: Action) -> tuple[float, float, float]:

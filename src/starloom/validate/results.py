@@ -75,6 +75,9 @@ class Result:
         """What is judged, over the whole run."""
         return self.watts if action.module == "iet" else self.rate
 
+    def of_siblings(self, action: Action) -> float:
+        return (self.figure(action) or 0) / (self.siblings or 1)
+
     def samples(self, action: Action) -> list[float]:
         """The same for each interval."""
         return self.power if action.module == "iet" else self.intervals
@@ -211,7 +214,7 @@ class Report:
                 {
                     "action": action.name,
                     **{name: getattr(result, name) for name in ("host", "rank", "device")},
-                    "of_siblings": (result.figure(action) or 0) / (result.siblings or 1),
+                    "of_siblings": result.of_siblings(action),
                 }
                 for action, result in self.stragglers
             ],

@@ -87,7 +87,7 @@ def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Re
         if choices.dry_run and needs_devices:
             everywhere(cluster, partial(session.require_devices, action))
         if choices.dry_run and not outcome.skipped:
-            outcome.skipped = session.obstacle_everywhere(action)
+            outcome.skipped = session.why_skipped_here(action)
     report.drop_what_devices_lack()
     return session, report
 

@@ -79,10 +79,10 @@ class Session:
         if reasons or not any(matches):
             raise BadInput(f"{action.where}: {'; '.join(reasons) or _NO_MATCH}")
 
-    def obstacle_everywhere(self, action: Action) -> str | None:
+    def why_skipped_here(self, action: Action) -> str | None:
         """Why none of this rank's devices has the action's type."""
         engines = [engine for engine in self._share.engines if _selects(action, engine)]
-        reasons = [self._obstacle(action, engine, power=False) for engine in engines]
+        reasons = [self._why_skipped(action, engine, power=False) for engine in engines]
         return reasons[0] if reasons and all(reasons) else None
 
     def run(self, report: Report, times: int, listeners: Sequence[Listener]) -> None:
@@ -122,7 +122,7 @@ class Session:
         ]
         for engine, result in mine:
             result.history = self._history.usual(action, engine)
-            if why := self._obstacle(action, engine, power=True):
+            if why := self._why_skipped(action, engine, power=True):
                 result.status, result.reasons = "skipped", [why]
         ready = [(engine, result) for engine, result in mine if result.status == "running"]
         if ready and self._has_run:
@@ -141,7 +141,7 @@ class Session:
             if turn == self._share.cpu_turn:
                 self._run_together(action, [pair for pair in ready if pair[0].kind == "cpu"])
 
-        own = [_settled(result) for _, result in mine]
+        own = [_snapshot(result) for _, result in mine]
         own += self._absent(action, repeat)
         gathered = self._cluster.exchange((own, self._stop.requested))
         results = [result for part, _ in gathered for result in part]
@@ -156,9 +156,9 @@ class Session:
     def _run_together(self, action: Action, group: Sequence[tuple[Engine, Result]]) -> None:
         if not group or self._stop.requested:
             return
-        line = threading.Barrier(len(group))
+        start = threading.Barrier(len(group))
         self._threads = [
-            threading.Thread(target=self._measure, args=(action, *pair, line), daemon=True)
+            threading.Thread(target=self._measure, args=(action, *pair, start), daemon=True)
             for pair in group
         ]
         for thread in self._threads:
@@ -171,17 +171,17 @@ class Session:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _measure(
-        self, action: Action, engine: Engine, result: Result, line: threading.Barrier
+        self, action: Action, engine: Engine, result: Result, start: threading.Barrier
     ) -> None:
-        tell = partial(self._tell, action, result)
-        measurement = Measurement(action, engine, result, self._stop, tell)
+        notify = partial(self._notify, action, result)
+        measurement = Measurement(action, engine, result, self._stop, notify)
         stage = "set-up"
         try:
             with ExitStack() as owned:
                 try:
                     measurement.set_up(owned)
                 finally:
-                    line.wait()  # loads in parallel start together
+                    start.wait()  # loads in parallel start together
                 stage = "the device"
                 measurement.run()
         except Exception as error:
@@ -191,11 +191,11 @@ class Session:
             else:
                 result.status, result.reasons = "failed", [f"{stage} failed: {cause}"]
 
-    def _tell(self, action: Action, result: Result, kind: str, value: Any) -> None:
+    def _notify(self, action: Action, result: Result, kind: str, value: Any) -> None:
         for listener in self._listeners:
             listener.event(action, result, kind, value)
 
-    def _obstacle(self, action: Action, engine: Engine, power: bool) -> str | None:
+    def _why_skipped(self, action: Action, engine: Engine, power: bool) -> str | None:
         try:
             if action.gemm:
                 engine.adapt(action.gemm)
@@ -245,7 +245,7 @@ def _selects(action: Action, engine: Engine) -> bool:
     )
 
 
-def _settled(result: Result) -> Result:
+def _snapshot(result: Result) -> Result:
     """A copy that a thread still inside a call can no longer change."""
     result = deepcopy(result)
     if result.status != "running" or result.completed:

@@ -128,10 +128,8 @@ def show(report: Report, output: Console) -> None:
                 devices.append(f"{result.device}: {result.name}{cores}")
     notes += [f"Left out: {what}" for what in report.left_out]
     notes += [
-        f"Straggler: {result.place} reaches "
-        f"{(result.figure(action) or 0) / (result.siblings or 1):.0%} "
-        f"of its siblings in {action.name}"
-        for action, result in report.stragglers
+        f"Straggler: {r.place} reaches {r.of_siblings(a):.0%} of its siblings in {a.name}"
+        for a, r in report.stragglers
     ]
     for line in dict.fromkeys(devices):
         output.print(_text(line), soft_wrap=True)

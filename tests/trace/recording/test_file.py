@@ -12,8 +12,7 @@ from planted_traces import records
 
 import starloom as sl
 from starloom.trace.recording import layout, reader
-from starloom.trace.recording.container import read_file
-from starloom.trace.recording.runs import latest_run
+from starloom.trace.recording.container import latest_run, read_file
 from starloom.trace.recording.writer import Writer
 from starloom.trace.schemas import SCHEMAS
 
@@ -209,7 +208,7 @@ def test_an_earlier_run_is_kept_and_the_latest_is_chosen(tmp_path):
         paths.append(writer.path)
     assert [path.name[:6] for path in paths] == ["run001", "run001", "run002", "run003", "run003"]
     assert [len(read(path).tasks) for path in paths] == [1, 2, 3, 4, 5]
-    files, note = latest_run(tmp_path)
+    files, note = latest_run(sorted(tmp_path.iterdir()))
     assert set(files) == set(paths[3:])
     assert "3 runs" in note.message
 

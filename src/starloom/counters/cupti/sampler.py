@@ -6,17 +6,28 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from starloom.counters import events
+from starloom.counters.cupti import structs
+from starloom.counters.cupti.catalogue import MetricSet
 from starloom.counters.cupti.gpu import Gpu
+from starloom.counters.cupti.library import CuptiError
 from starloom.counters.cupti.series import Series, Statistics, summarize
-from starloom.counters.cupti.stream import Stream
+from starloom.counters.cupti.structs import CONSTANTS
 from starloom.counters.errors import CounterError
 
 _DECODE_S = 0.1
 _KEPT_REPORTS = 3600
+_HARDWARE_BUFFER_BYTES = 128 << 20
+_SAMPLES_IN_IMAGE = 1024
+_NO_TIME_TRIGGER = ("TU", "GA100")
+_LONGEST_SAMPLE = 100  # periods; a longer one has no real start time
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,89 @@ class Report:
     def values(self) -> dict[str, float | None]:
         """The total of an amount, and the mean of anything else."""
         return {n: s.mean if s.total is None else s.total for n, s in self.metrics.items()}
+
+
+def _constant(name: str) -> int:
+    return CONSTANTS[f"CUPTI_PM_SAMPLING_{name}"]
+
+
+class Stream:
+    """One set of metrics that the GPU itself samples, from when this is made."""
+
+    def __init__(self, gpu: Gpu, metrics: MetricSet, sample_s: float) -> None:
+        self._gpu, self.metrics, self._sample_s = gpu, metrics, sample_s
+        self._running = self.overflowed = False
+        by_cycles = gpu.catalogue.chip.startswith(_NO_TIME_TRIGGER)
+        interval = max(1, round(sample_s * (gpu.clock_hz() if by_cycles else 1e9)))
+        self._object = gpu.cupti.call("PmSamplingEnable", deviceIndex=gpu.ordinal).pPmSamplingObject
+        try:
+            self._call(
+                "SetConfig",
+                configSize=len(metrics.config),
+                pConfig=metrics.config,
+                hardwareBufferSize=_HARDWARE_BUFFER_BYTES,
+                samplingInterval=interval,
+                triggerMode=_constant(
+                    f"TRIGGER_MODE_GPU_{'SYSCLK' if by_cycles else 'TIME'}_INTERVAL"
+                ),
+                hwBufferAppendMode=_constant("HARDWARE_BUFFER_APPEND_MODE_KEEP_OLDEST"),
+            )
+            sized = self._call(
+                "GetCounterDataSize",
+                pMetricNames=metrics.pointers,
+                numMetrics=len(metrics.names),
+                maxSamples=_SAMPLES_IN_IMAGE,
+            )
+            self._image = structs.image(sized.counterDataSize)
+            self._clear()
+            self._call("Start")
+            self._running = True
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, function: str, **fields: Any) -> Any:
+        return self._gpu.cupti.call(
+            f"PmSampling{function}", pPmSamplingObject=self._object, **fields
+        )
+
+    def _clear(self) -> None:
+        image = self._image
+        self._call("CounterDataImageInitialize", counterDataSize=len(image), pCounterData=image)
+
+    def stop(self) -> None:
+        if self._running:
+            self._running = False
+            self._call("Stop")
+
+    def decode(self) -> tuple[NDArray[Any], bool]:
+        """Rows of a sample's seconds and its values, and whether more are waiting."""
+        image = {"pCounterDataImage": self._image, "counterDataImageSize": len(self._image)}
+        try:
+            decoded = self._call("DecodeData", **image)
+            more = decoded.decodeStopReason == _constant("DECODE_STOP_REASON_COUNTER_DATA_FULL")
+            self.overflowed |= bool(decoded.overflow)
+        except CuptiError as error:
+            if error.code != CONSTANTS["CUPTI_ERROR_OUT_OF_MEMORY"]:  # also means an overflow
+                raise
+            more, self.overflowed = False, True
+        count = self._gpu.cupti.call("PmSamplingGetCounterDataInfo", **image).numCompletedSamples
+        rows = []
+        for index in range(count):
+            times = self._call("CounterDataGetSampleInfo", **image, sampleIndex=index)
+            seconds = (times.endTimestamp - times.startTimestamp) * 1e-9
+            if 0 < seconds < _LONGEST_SAMPLE * self._sample_s:
+                rows.append([seconds, *self.metrics.evaluate(self._image, index)])
+        self._clear()
+        return np.reshape(rows, (len(rows), 1 + len(self.metrics.names))), more and count > 0
+
+    def close(self) -> None:
+        with suppress(CounterError):
+            self.stop()
+        if self._object is not None:
+            with suppress(CounterError):
+                self._call("Disable")
+            self._object = None
 
 
 class Sampler:
@@ -80,7 +174,7 @@ class Sampler:
                     self.missing[name] = plan.refused[full[0]]
             self._sets = gpu.prepare(plan.sets)
             gpu.synchronize()
-            self._whole, self._period = _Tally(gpu, self._full), _Tally(gpu, self._full)
+            self._whole, self._period = _Totals(gpu, self._full), _Totals(gpu, self._full)
             if self._sets:
                 with gpu.current():
                     self._stream = Stream(gpu, self._sets[0], self._sample_s)
@@ -153,7 +247,7 @@ class Sampler:
                 self.summary = self._whole.report(now)
             if stopping or now >= report_at:
                 self.reports.append(self._period.report(now))
-                self._period = _Tally(gpu, self._full, now)
+                self._period = _Totals(gpu, self._full, now)
                 if self._on_report:
                     self._on_report(self.reports[-1])
 
@@ -167,7 +261,7 @@ class Sampler:
             more = more and time.monotonic() < until_s  # the GPU may be faster than we are
 
 
-class _Tally:
+class _Totals:
     def __init__(self, gpu: Gpu, full: dict[str, tuple[str, ...]], start_s: float = 0) -> None:
         self._full, self.start_s, self.overflows = full, start_s or time.monotonic(), 0
         is_amount = gpu.catalogue.is_amount

@@ -1,7 +1,8 @@
-"""Splits a trace file into its records and declarations, keeping all that is intact."""
+"""Finds a run's files, and splits each into the records and declarations that are intact."""
 
 import json
 import os
+import re
 import zlib
 from collections import defaultdict
 from itertools import accumulate
@@ -142,3 +143,25 @@ def _content(source: Source) -> memoryview:
         # Not mapped: if the file were replaced, a table that is read later would crash.
         return np.fromfile(source.path, np.uint8).data
     return memoryview(b"".join(source.chunks()))
+
+
+def latest_run(paths: list[Path]) -> tuple[list[Path], Note | None]:
+    """A folder's files without those of earlier runs, and a note if there are any."""
+    run_of = {
+        path: (int(found["number"]), found["token"])
+        for path in paths
+        if (found := re.match(layout.FILE_NAME, path.name))
+    }
+    runs = set(run_of.values())
+    if len(runs) < 2:
+        return paths, None
+    # Programs that start together may take the same number.
+    latest = run_of[max(run_of, key=lambda path: (run_of[path][0], path.stat().st_mtime_ns))]
+    other = max(runs - {latest})
+    example = next(iter(run_of)).parent / f"run{other[0]:03}-{other[1]}-*"
+    note = Note(
+        "several_runs",
+        f"The folder holds {len(runs)} runs, and this is the latest, number {latest[0]}. "
+        f"For another, name its files: {example}",
+    )
+    return [path for path in paths if run_of.get(path, latest) == latest], note

@@ -1,4 +1,4 @@
-// Reverses packing.py, and indexes the bars so that a frame costs the same however many there are.
+// Reverses `pack` in lanes.py, and indexes the bars so that a frame costs the same however many there are.
 async function unpack({ columns, bytes }) {
   const text = atob(bytes);
   const packed = new Uint8Array(text.length);

@@ -15,8 +15,7 @@ from starloom.trace.analysis.breakdown import PARTS
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.report import curves
 from starloom.trace.report.figures import Figures, headline_figures, task_columns
-from starloom.trace.report.lanes import Lanes
-from starloom.trace.report.packing import pack
+from starloom.trace.report.lanes import Lanes, pack
 
 _SCRIPTS = ("common.js", "bars.js", "gantt.js", "charts.js", "main.js")
 _COLOURS = "#6f9fd3 #f28e2b #6db562 #c290b5 #76b7b2 #edc948 #ff9da7 #b8937d #c5dff0"

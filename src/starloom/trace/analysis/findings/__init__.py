@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from starloom.trace.analysis.findings import data, dispatch, sharing, speed, structure
+from starloom.trace.analysis.findings import data, dispatch, speed, structure
 from starloom.trace.analysis.findings.base import Finding
 from starloom.trace.analysis.measurements import Analysis
 
@@ -18,7 +18,7 @@ def diagnose(analysis: Analysis) -> list[Finding]:
     slow_ranks = speed.straggling_rank(analysis)
     slow_workers = speed.straggling_worker(analysis, slow_ranks)
     misplaced = speed.slow_device(analysis)
-    shared = sharing.shared_state(analysis)
+    shared = structure.shared_state(analysis)
 
     def taken(*causes: list[Finding]) -> float:
         return sum(finding.cost_s for found in causes for finding in found) * 1e9

@@ -7,7 +7,7 @@ import pytest
 from doubles.fake_meters import ManualMeter
 
 from starloom import energy
-from starloom.energy import agreement, odometer, poller
+from starloom.energy import accumulator, poller
 from starloom.energy.tracker import Tracker
 
 
@@ -15,9 +15,9 @@ from starloom.energy.tracker import Tracker
 def play(monkeypatch):
     """Gives a meter, and a function that plays its two readings, as functions of time."""
     meter, clock = ManualMeter(), SimpleNamespace(now=0.0)
-    monkeypatch.setattr(odometer, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(accumulator, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(poller.poller, "add", lambda *_: None)
-    monkeypatch.setattr(agreement, "_warned", set())
+    monkeypatch.setattr(accumulator, "_warned", set())
 
     def play(read, joules, watts, seconds=3.0, gap_s=0.05):
         for _ in range(round(seconds / gap_s)):

@@ -1,10 +1,10 @@
-"""Turns one meter's readings into the energy used since a start."""
+"""Turns one meter's readings into the energy used since a start, and cross-checks them."""
 
 import math
 import time
+import warnings
 from collections.abc import Iterable
 
-from starloom.energy.agreement import Agreement
 from starloom.energy.meter import Meter
 
 _STUCK_PERIODS = 5
@@ -12,9 +12,16 @@ _STUCK_S = 0.5
 _LONG_GAP_S = 30.0
 _RETRIES = 3
 _LATE_S = 1.0  # an update may hold this much more than the time between two readings
+_LEAST_S = 1.0
+_LEAST_PERIODS = 10
+_TOLERANCE = 0.2
+_LAG_S = 1.0  # a power reading may be a mean over this long
+_LONGEST_GAP_S = 1.5  # between readings; what the power did in a longer one is unknown
+
+_warned: set[str] = set()
 
 
-class Odometer:
+class Accumulator:
     """Follows wraps, and integrates power wherever the counter is missing or stuck.
 
     The caller makes sure that only one thread uses it at a time.
@@ -22,7 +29,7 @@ class Odometer:
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
-        self.agreement = Agreement(meter)
+        self.cross_check = CrossCheck(meter)
         self._lost: str | None = None  # why the total can't be known any more
         self._error: str | None = None  # of the latest reading
         self._total = 0.0
@@ -64,7 +71,7 @@ class Odometer:
         gap = now - self.read_s
         if watts is not None and self._watts is not None:
             self._uncounted += (watts + self._watts) / 2 * gap
-        self.agreement.see_power(watts, gap)
+        self.cross_check.see_power(watts, gap)
         if counter is not None and self._counter is not None:
             wraps_at = self.meter.range_j
             if wraps_at and gap > max(_LONG_GAP_S, wraps_at / self.meter.peak_w):
@@ -75,7 +82,7 @@ class Odometer:
             elif step < 0:
                 counter = self._counter  # it counts again once it has caught up
             elif step > 0:
-                self.agreement.see_step(
+                self.cross_check.see_step(
                     step, self._uncounted, now - self._moved_s, self._is_stuck()
                 )
                 # A counter that wakes up may or may not include what it slept through.
@@ -129,6 +136,52 @@ class Odometer:
         return self._total + (self._uncounted if self._counts_power() else 0.0)
 
 
-def doubts_of(odometers: Iterable[Odometer]) -> dict[str, str]:
+def doubts_of(accumulators: Iterable[Accumulator]) -> dict[str, str]:
     """By the meter's name, where its counter and its power disagree."""
-    return {o.meter.name: doubt for o in odometers if (doubt := o.agreement.doubt)}
+    return {a.meter.name: doubt for a in accumulators if (doubt := a.cross_check.doubt)}
+
+
+class CrossCheck:
+    """Compares a meter's counter with its power reading, since some GPUs' counters are far off.
+
+    It sums both from one step of the counter to the next, so the meter's period does not matter.
+    """
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._counted_j = self._integrated_j = self._seconds = 0.0
+        self._low_w, self._high_w = math.inf, 0.0
+        self._comparable = False  # since the counter's latest step
+
+    def see_power(self, watts: float | None, gap_s: float) -> None:
+        if watts is None or gap_s > _LONGEST_GAP_S:
+            self._comparable = False
+        else:
+            self._low_w, self._high_w = min(self._low_w, watts), max(self._high_w, watts)
+
+    def see_step(self, counted_j: float, integrated_j: float, seconds: float, stuck: bool) -> None:
+        if self._comparable and not stuck:
+            self._counted_j += counted_j
+            self._integrated_j += integrated_j
+            self._seconds += seconds
+        self._comparable = True
+
+    @property
+    def doubt(self) -> str | None:
+        counted, integrated, seconds = self._counted_j, self._integrated_j, self._seconds
+        if seconds < max(_LEAST_S, _LEAST_PERIODS * self._meter.period_s):
+            return None
+        allowed = _TOLERANCE * max(counted, integrated) + (self._high_w - self._low_w) * _LAG_S
+        if abs(counted - integrated) <= allowed:
+            return None
+        return (
+            f"its energy counter gives {counted / seconds:.1f} W, but its power reading "
+            f"{integrated / seconds:.1f} W. The counter is used, and may be wrong"
+        )
+
+
+def warn_once(doubts: dict[str, str], stacklevel: int) -> None:
+    for name, doubt in doubts.items():
+        if name not in _warned:
+            _warned.add(name)
+            warnings.warn(f"energy meter {name}: {doubt}", RuntimeWarning, stacklevel + 1)

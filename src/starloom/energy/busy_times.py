@@ -11,10 +11,10 @@ from starloom.energy.updates import Update
 MAX_KINDS = 96
 MAX_WINDOWS = 2048
 OTHERS = "(other tasks)"
-_DOUBTS_IN_A_WINDOW = 8  # an uncertain edge would blur the tasks on its two sides
+_WINDOW_IN_UNCERTAINTIES = 8  # an uncertain edge would blur the tasks on its two sides
 
 
-class Ledger:
+class BusyTimes:
     """When it is full, neighbouring windows merge. So memory is bounded, and a long task that is
     reported only at its end still goes to the windows in which it ran.
     """
@@ -31,9 +31,11 @@ class Ledger:
     def add_update(self, update: Update) -> None:
         if self.edges:
             last = self.edges[-1]
-            needed_s = _DOUBTS_IN_A_WINDOW * max(last.doubt_s, update.doubt_s)
+            needed_s = _WINDOW_IN_UNCERTAINTIES * max(last.uncertainty_s, update.uncertainty_s)
             if update.time_s - last.time_s < max(needed_s, self._shortest_s):
-                if len(self.edges) == 1 and update.doubt_s < last.doubt_s / 2:  # a better start
+                if (
+                    len(self.edges) == 1 and update.uncertainty_s < last.uncertainty_s / 2
+                ):  # a better start
                     self.edges[0] = update
                     self.busy_s[0] += self.busy_s[1]
                     self.busy_s[1] = 0
