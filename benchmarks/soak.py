@@ -116,7 +116,7 @@ def many_runtimes(programs: list[Program], rng: Random, opencl: int) -> Iterator
                     raise ending
             if settings["trace"] and rng.random() < 0.1:
                 require(sl.trace.explain(folder).makespan_s > 0, "a trace's makespan")
-        # Often enough that Dask's runtime is resting at every sample, and never opens anew.
+        # Often enough that Dask's runtime is kept alive at every sample, and never opens anew.
         if standalone := [program for program in programs if program in NEED_NO_RUNTIME]:
             rng.choice(standalone)(None, rng, ("cpu",))
         runtimes, tasks = runtimes + 1, tasks + _tasks_run(rt)

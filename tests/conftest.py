@@ -24,7 +24,7 @@ def home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _empty_keep_alive_cache():
-    """Otherwise a resting runtime's threads would end in the middle of a later test."""
+    """Otherwise a kept runtime's threads would end in the middle of a later test."""
     yield
     keep_alive.cache.clear()
 

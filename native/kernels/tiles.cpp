@@ -22,7 +22,7 @@ namespace {
 // BLAS may be built for 32-bit or 64-bit integers. With the low half first, this serves both.
 using BlasInt = std::conditional_t<std::endian::native == std::endian::little, int64_t, int>;
 
-// Fortran takes everything by address, as a reference is passed.
+// Fortran takes every argument by address, so C++ references match its integers.
 template <class T>
 struct Blas {
     using Flag = const char*;
@@ -49,7 +49,7 @@ bool can_run_strips() {
     return __builtin_cpu_supports("avx512f");
 }
 
-// AMD's CPUs with AVX-512 keep BLAS until someone has measured them.
+// The strips are tuned for Intel's CPUs. AMD's use BLAS, even those that have AVX-512.
 std::atomic<bool> strips_in_use = can_run_strips() && __builtin_cpu_is("intel");
 #else
 bool can_run_strips() { return false; }
@@ -93,8 +93,6 @@ void syrk(Matrix<T> a, Matrix<T> c) {
 
 // OpenBLAS's own trsm and potrf run well below its gemm rate, so larger tiles are halved until
 // nearly all the work is in gemm and syrk.
-constexpr int kLargestDirect = kLargestTriangle;
-
 int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
 
 template <class T>
@@ -105,7 +103,7 @@ void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
         return Strips<T>::solve(t, b.transposed());
     }
 #endif
-    if (n > kLargestDirect) {
+    if (n > kLargestTriangle) {
         const int half = first_half(n);
         // Substitution starts at the top of a lower triangle and the bottom of an upper one.
         const int first = lower ? 0 : n - half, rest = lower ? half : 0;
@@ -122,7 +120,7 @@ void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
 template <class T>
 int potrf(Matrix<T> a) {
     const int n = a.rows;
-    if (n > kLargestDirect) {
+    if (n > kLargestTriangle) {
         const int half = first_half(n);
         Matrix<T> top = a.block(0, 0, half, half), below = a.block(half, 0, n - half, half);
         Matrix<T> corner = a.block(half, half, n - half, n - half);
@@ -178,7 +176,7 @@ auto by_precision(const sl_array* array, Call&& call) {
     return array->itemsize == 8 ? call(double{}) : call(float{});
 }
 
-// A plain product touches its result only once for every 256 or so terms, so a copy pays off later.
+// BLAS touches a product's result once for every 256 or so terms, so a copy needs more to pay off.
 constexpr int kTermsPerUnitOfWork = 4;
 
 void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_array* b,
@@ -213,7 +211,7 @@ void trsm_kernel(const sl_array* t, bool transposed, sl_array* b, bool left) {
     });
 }
 
-// One task, so that the tile is copied once and solved while it is in the cache.
+// An update and a solve in one task, so that the tile is copied once and stays in the cache.
 void gemm_trsm_kernel(const sl_array* a, const sl_array* b, const sl_array* t, sl_array* c) {
     by_precision(c, [&]<class T>(T) {
         const auto left = Matrix<T>::of(*a), right = Matrix<T>::of(*b);

@@ -1,4 +1,4 @@
-// Holds Python's signal handlers back while a function runs, so that Ctrl-C can't split it.
+// Defers Python's signal handlers while a function runs, so that Ctrl-C can't split it.
 //
 // Python code can't do this for itself, because a handler may run on entry to any Python function,
 // an `__exit__` included. Nor can a signal mask, because another thread would take the signal, and
@@ -22,17 +22,17 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // After this long, a signal that is sent again gets through: the function may be stuck.
-constexpr std::chrono::seconds kLongestHold(5);
+constexpr std::chrono::seconds kLongestDelay(5);
 
 PyObject* get_handler;  // `signal.getsignal` and `signal.signal`, without their slow enums
 PyObject* set_handler;
 thread_local std::optional<bool> is_main_thread;
 
 struct State {
-    int shields = 0;       // calls in progress
-    bool holding = false;  // the innermost guard is a shield
+    int shields = 0;         // shielded calls in progress
+    bool deferring = false;  // the innermost call is shielded, not interruptible
     std::bitset<NSIG> swapped;
-    PyObject* due[NSIG] = {};  // the handlers of the signals that were held back
+    PyObject* due[NSIG] = {};  // the handlers of the signals that have been deferred
     Clock::time_point due_since[NSIG];
     PyObject* raised = nullptr;  // by a handler that ran while it was being swapped
     bool anything_due = false;
@@ -40,7 +40,7 @@ struct State {
 
 bool on_main_thread() {
     if (!is_main_thread) {
-        // It refuses another thread with a ValueError, before it refuses the handler.
+        // `signal.signal` raises ValueError on other threads, and else TypeError for this handler.
         Py_XDECREF(PyObject_CallFunction(set_handler, "iO", SIGINT, Py_None));
         is_main_thread = PyErr_ExceptionMatches(PyExc_TypeError);
         PyErr_Clear();
@@ -48,26 +48,28 @@ bool on_main_thread() {
     return *is_main_thread;
 }
 
-PyObject* stand_in(PyObject* handler, PyObject* args) {
+// The handler that replaces each of the program's during a shielded call.
+PyObject* defer_signal(PyObject* handler, PyObject* args) {
     int number;
     PyObject* frame;
     if (!PyArg_ParseTuple(args, "iO", &number, &frame)) return nullptr;
-    if (state.holding && number > 0 && number < NSIG) {
+    if (state.deferring && number > 0 && number < NSIG) {
         if (!state.due[number]) {
             state.due[number] = Py_NewRef(handler);
             state.due_since[number] = Clock::now();
             state.anything_due = true;
         }
-        if (Clock::now() - state.due_since[number] < kLongestHold) Py_RETURN_NONE;
+        if (Clock::now() - state.due_since[number] < kLongestDelay) Py_RETURN_NONE;
         Py_CLEAR(state.due[number]);
     }
     return PyObject_Call(handler, args, nullptr);
 }
 
-PyMethodDef stand_in_method = {"hold_signal", stand_in, METH_VARARGS, nullptr};
+PyMethodDef defer_signal_method = {"defer_signal", defer_signal, METH_VARARGS, nullptr};
 
-bool is_stand_in(nb::handle handler) {
-    return PyCFunction_Check(handler.ptr()) && PyCFunction_GET_FUNCTION(handler.ptr()) == stand_in;
+bool is_deferring(nb::handle handler) {
+    return PyCFunction_Check(handler.ptr()) &&
+           PyCFunction_GET_FUNCTION(handler.ptr()) == defer_signal;
 }
 
 nb::object handler_of(int number) {
@@ -94,8 +96,8 @@ void swap_handlers() {
         const nb::object handler = handler_of(number);
         if (!PyCallable_Check(handler.ptr())) continue;
         state.swapped.set(number);
-        if (is_stand_in(handler)) continue;
-        if (nb::object ours = nb::steal(PyCFunction_New(&stand_in_method, handler.ptr()))) {
+        if (is_deferring(handler)) continue;
+        if (nb::object ours = nb::steal(PyCFunction_New(&defer_signal_method, handler.ptr()))) {
             replace_handler(number, ours);
         } else {
             PyErr_Clear();
@@ -108,21 +110,21 @@ void restore_handlers() {
     for (int number = 1; number < NSIG; ++number) {
         if (!state.swapped[number]) continue;
         const nb::object handler = handler_of(number);  // the program may have set another
-        if (is_stand_in(handler)) replace_handler(number, PyCFunction_GET_SELF(handler.ptr()));
+        if (is_deferring(handler)) replace_handler(number, PyCFunction_GET_SELF(handler.ptr()));
     }
     state.swapped.reset();
 }
 
 int run_due_handlers(void*);
 
-// They run at the next point where Python would run any handler. So a shielded function keeps its
-// result or exception, and a Ctrl-C during a finalizer is not lost with the finalizer's errors.
+// Deferred handlers run at the next point where Python would run any. So a shielded function keeps
+// its result or exception, and a Ctrl-C during a finalizer is not lost with the finalizer's errors.
 void schedule_due_handlers() {
-    if (state.anything_due && !state.holding) Py_AddPendingCall(run_due_handlers, nullptr);
+    if (state.anything_due && !state.deferring) Py_AddPendingCall(run_due_handlers, nullptr);
 }
 
 int run_due_handlers(void*) {
-    if (state.holding || !state.anything_due) return 0;
+    if (state.deferring || !state.anything_due) return 0;
     if (nb::object error = nb::steal(std::exchange(state.raised, nullptr))) {
         PyErr_SetObject(error.type().ptr(), error.ptr());
         return schedule_due_handlers(), -1;
@@ -144,12 +146,12 @@ void after_fork() {
     state.swapped = inherited.swapped;
     if (is_main_thread.value_or(false)) {
         state.shields = inherited.shields;
-        state.holding = inherited.holding;
+        state.deferring = inherited.deferring;
     }
     is_main_thread.reset();
 }
 
-// A function or method with a guard around its calls.
+// What `shielded` and `interruptible` make of a function or method.
 struct Guarded {
     PyObject_HEAD PyObject* function;
 };
@@ -158,22 +160,22 @@ PyObject*& function_of(PyObject* self) { return reinterpret_cast<Guarded*>(self)
 
 PyObject* call_shielded(PyObject* self, PyObject* args, PyObject* kwargs) {
     if (!on_main_thread()) return PyObject_Call(function_of(self), args, kwargs);
-    const bool was_holding = std::exchange(state.holding, true);
+    const bool was_deferring = std::exchange(state.deferring, true);
     if (state.shields++ == 0) swap_handlers();
     PyObject* result = PyObject_Call(function_of(self), args, kwargs);
     if (state.shields == 1) restore_handlers();
     --state.shields;
-    state.holding = was_holding;
+    state.deferring = was_deferring;
     schedule_due_handlers();
     return result;
 }
 
 PyObject* call_interruptible(PyObject* self, PyObject* args, PyObject* kwargs) {
     if (!on_main_thread()) return PyObject_Call(function_of(self), args, kwargs);
-    const bool was_holding = std::exchange(state.holding, false);
+    const bool was_deferring = std::exchange(state.deferring, false);
     PyObject* result =
         run_due_handlers(nullptr) < 0 ? nullptr : PyObject_Call(function_of(self), args, kwargs);
-    state.holding = was_holding;
+    state.deferring = was_deferring;
     return result;
 }
 
@@ -189,7 +191,7 @@ PyObject* bind(PyObject* self, PyObject* instance, PyObject*) {
     return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
-// So that it has the function's name and documentation.
+// Falls back on the function's attributes, so that the wrapper has its name and documentation.
 PyObject* get_attribute(PyObject* self, PyObject* name) {
     PyObject* own = PyObject_GenericGetAttr(self, name);
     if (own && own != Py_None) return own;

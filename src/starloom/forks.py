@@ -10,11 +10,11 @@ import time
 from _thread import get_ident
 from importlib import _bootstrap
 
-_PATIENCE_S = 3.0
+_LONGEST_WAIT_S = 3.0
 
 
 def _is_library(name: str) -> bool:
-    """One of the program's own modules may well run for as long as the program does."""
+    """False for the program's own modules, whose import may last as long as the program."""
     if name not in sys.modules or name.partition(".")[0] in (*sys.stdlib_module_names, "starloom"):
         return True
     return "-packages" in str(getattr(sys.modules[name], "__file__", ""))
@@ -29,14 +29,14 @@ def _imports_of_other_threads() -> list[str]:
     ]
 
 
-def _let_imports_end() -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+def _wait_for_imports() -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_S
     while _imports_of_other_threads() and time.monotonic() < deadline:
         time.sleep(0.002)
 
 
 def _abandon_imports() -> None:
-    """For those that began at the last moment or took too long. They are undone as failed ones."""
+    """In the child: undo the imports that had not ended by the fork, as if they had failed."""
     for name in _imports_of_other_threads():
         if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
             del sys.modules[name]
@@ -46,4 +46,4 @@ def _abandon_imports() -> None:
             locks.pop(name, None)
 
 
-os.register_at_fork(before=_let_imports_end, after_in_child=_abandon_imports)
+os.register_at_fork(before=_wait_for_imports, after_in_child=_abandon_imports)

@@ -25,37 +25,40 @@ class _KeepAliveCache:
     def __init__(self) -> None:
         self._items: dict[str, _Item] = {}
         self._lock = threading.RLock()  # a finalizer or a signal handler may come back here
-        self._is_watched = False
+        self._has_thread = False
 
     def take(self, name: str) -> Any:
-        """The value, or None."""
+        """Remove and return what is kept under a name. None if nothing is."""
         item = self._items.pop(name, None)
         return None if item is None else item.value
 
     @shielded
     def keep(self, name: str, value: Any, discard: Callable[[Any], object]) -> None:
+        """Keep a value for a while. It is discarded at once if the name is taken."""
         item = _Item(value, discard, time.monotonic() + _KEPT_S)
         with self._lock:
-            if self._watch() and self._items.setdefault(name, item) is item:
+            if self._start_thread() and self._items.setdefault(name, item) is item:
                 return
         discard(value)
 
     @shielded
     def clear(self, due_by: float = float("inf")) -> None:
-        with self._lock:  # held throughout, so that exit waits for the watcher
+        """Discard the items that expire by a time, or else all."""
+        with self._lock:  # held throughout, so that exit waits for the thread
             for name, seen in self._items.copy().items():
                 if seen.expires <= due_by and (item := self._items.pop(name, None)):
                     item.discard(item.value)
 
-    def _watch(self) -> bool:
+    def _start_thread(self) -> bool:
+        """Whether there is now a thread to discard what expires."""
         if not threading.main_thread().is_alive():  # nothing would clear it before exit
             return False
-        if not self._is_watched:
+        if not self._has_thread:
             try:
                 start_daemon("keep-alive", self._expire)
             except RuntimeError:  # out of threads
                 return False
-            self._is_watched = True
+            self._has_thread = True
         return True
 
     def _expire(self) -> None:
@@ -63,20 +66,20 @@ class _KeepAliveCache:
             while self._sleep_until_due():
                 self.clear(time.monotonic())
         except BaseException:
-            self._is_watched = False
+            self._has_thread = False
             raise
 
     def _sleep_until_due(self) -> bool:
         with self._lock:
             due = min((item.expires for item in self._items.copy().values()), default=None)
             if due is None:
-                self._is_watched = False
+                self._has_thread = False
                 return False
         time.sleep(max(due - time.monotonic(), 0))
         return True
 
     def _after_fork(self) -> None:
-        self._lock, self._is_watched = threading.RLock(), False
+        self._lock, self._has_thread = threading.RLock(), False
         self.clear()
 
 

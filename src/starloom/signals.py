@@ -1,4 +1,4 @@
-"""Tools for code that Ctrl-C may reach at any instant."""
+"""Keeps Ctrl-C from splitting bookkeeping. A shielded call defers signal handlers to its end."""
 
 import _thread
 import functools
@@ -41,7 +41,10 @@ class ShieldedContext(Generic[T]):
 def shielded_contextmanager(
     generator: Callable[P, Iterator[T]],
 ) -> Callable[P, AbstractContextManager[T]]:
-    """Like `contextmanager`, whose clean-up a signal can put off while the exception is kept."""
+    """Like `contextmanager`, with both ends shielded.
+
+    Without that, a signal can skip the clean-up until the exception and its frames are dropped.
+    """
     plain = contextmanager(generator)
 
     @functools.wraps(generator)
@@ -52,7 +55,7 @@ def shielded_contextmanager(
 
 
 class RLock(_thread.RLock):  # type: ignore[misc]
-    """For a lock that the program's thread takes outside a shield."""
+    """A lock that Ctrl-C can't leave held, for the program's thread outside a shielded call."""
 
     if sys.version_info >= (3, 14):
         # These versions run handlers between a C `__enter__` and its block, but not a Python one's.
@@ -71,7 +74,7 @@ class RLock(_thread.RLock):  # type: ignore[misc]
 
 
 class Condition(RLock):  # type: ignore[misc]
-    """Like `threading.Condition`, which is entered in Python, where a signal can leave it held."""
+    """Replaces `threading.Condition`, whose Python `__enter__` a signal can interrupt."""
 
     def __init__(self) -> None:
         self._sleepers: list[_thread.LockType] = []

@@ -423,7 +423,7 @@ def test_no_callback_follows_finish_after_ctrl_c(rt, monkeypatch):
         started.wait(PATIENCE_S)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(scheduler, "_wait", interrupted)
+    monkeypatch.setattr(scheduler._Driver, "_wait", interrupted)
     watcher = Callback(
         posttask=lambda *_: events.append("task"), finish=lambda *_: events.append("end")
     )

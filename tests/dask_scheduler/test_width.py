@@ -87,7 +87,9 @@ def test_lone_steps_are_those_that_are_ordered_with_all_others():
             inputs = [key for key in list(graph)[-3:] if rng.random() < 0.6]
             graph[f"k{i}"] = (max, *inputs)
             ancestors[f"k{i}"] = {f"k{i}"}.union(*(ancestors[key] for key in inputs))
-        sequence, _ = steps.plan(steps.Run(0), graph, rng.sample(list(graph), len(graph)), False)
+        sequence, _ = steps.plan(
+            steps.Computation(0), graph, rng.sample(list(graph), len(graph)), False
+        )
         expected = {a for a in graph if all(a in ancestors[b] or b in ancestors[a] for b in graph)}
         assert {step.key for step in width.lone_steps(sequence)} == expected
         found += len(expected)

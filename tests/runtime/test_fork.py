@@ -26,7 +26,7 @@ PRELUDE = """
 def test_while_another_thread_imports_what_the_child_needs(name, ends_in_time):
     run_python(f"""{PRELUDE}
     from starloom import forks
-    forks._PATIENCE_S = {20 if ends_in_time else 0}
+    forks._LONGEST_WAIT_S = {20 if ends_in_time else 0}
     importing, forked = threading.Event(), threading.Event()
 
     def dawdle(frame, *_):

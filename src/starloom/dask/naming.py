@@ -15,13 +15,15 @@ _LONGEST_NAME = 80
 
 
 class Namer:
+    """A kind is a layer's name with a function. With too many kinds, it is the function alone."""
+
     def __init__(self) -> None:
         self._by_layer: dict[Hashable, tuple[object, Task[Any]]] = {}
         self._by_function: dict[int, tuple[object, str, str]] = {}
         self._tasks: dict[tuple[str, str], Task[Any]] = {}
 
     def task_for(self, step: Step) -> tuple[Task[Any], bool]:
-        """Also whether the step is the first of its kind."""
+        """The task that runs a step, and whether the step is the first of its kind."""
         key, node = step.key, step.node
         layer = key[0] if type(key) is tuple and key else _without_token(key)
         function = node[0] if type(node) is tuple else getattr(node, "func", None)
@@ -46,7 +48,7 @@ class Namer:
 
 
 def _without_token(key: object) -> str | None:
-    """`dask.delayed` ends its keys with a UUID or a hash."""
+    """A key without the UUID or hash that `dask.delayed` ends it with. None if it has none."""
     if type(key) is str:
         for dash in (-37, -33):
             if key[dash : dash + 1] == "-":
@@ -58,7 +60,7 @@ def _prefix(key: object) -> str:
     """Such as "sum-aggregate" for "sum-aggregate-5f3a...", and "load" for "load_17"."""
     if not isinstance(key, str):
         return ""
-    # Most keys come once, and would only flush its cache.
+    # This bypasses Dask's cache, which keys that come only once would flush.
     prefix: str = key_split.__wrapped__(key)[:_LONGEST_NAME]
     if prefix == "Other" and not key.startswith(prefix):  # Dask found no name
         return ""

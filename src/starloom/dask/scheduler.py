@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from dask import config
@@ -15,12 +16,12 @@ from dask.utils import ensure_dict
 
 from starloom._core import Future, Session, in_task, with_options
 from starloom.api.private_runs import cpu_run
-from starloom.dask.callbacks import WatchedRun
+from starloom.dask.callbacks import ComputationWithCallbacks
 from starloom.dask.naming import Namer
-from starloom.dask.steps import Key, Run, Step, StoppedError, plan, reordered
+from starloom.dask.steps import Computation, Key, Step, StoppedError, plan, reordered
 from starloom.dask.width import is_chain, is_narrow, lone_steps
 from starloom.data import pool
-from starloom.runtime import extension
+from starloom.runtime.extension import Run
 from starloom.runtime.library_threads import limits
 from starloom.runtime.plain_calls import cores_are_free, session_of
 from starloom.runtime.registry import active_run
@@ -32,9 +33,9 @@ from starloom.tasks.task import Task
 _ALWAYS_ORDERED = 2000
 _ALL_RESULTS_BYTES = 64 << 20
 _QUICK_S = 0.25
-_MOST_ARGUMENTS = 32  # each number of them needs a plan, and each mix of sizes a model
-
-Ranker = Callable[[], Mapping[Key, int]]
+# Each number of arguments needs a plan, and each mix of sizes a model. Beyond this, a step follows
+# its inputs through `after`.
+_MOST_ARGUMENTS = 32
 
 
 def get(
@@ -61,105 +62,118 @@ def get(
             for key in set(cache or ()) - graph.keys():
                 graph[key] = DataNode(key, cache[key])
             graph = convert_legacy_graph(graph)
-            watched = WatchedRun(graph, set(wanted), list(active))
-            with watched.reported():
+            reporting = ComputationWithCallbacks(graph, set(wanted), list(active))
+            with reporting.reported():
                 graph.update(convert_legacy_graph(graph))
-                steps, outputs = plan(watched, graph, wanted, keep_aliases=True)
+                steps, outputs = plan(reporting, graph, wanted, keep_aliases=True)
                 ranks = order(graph)
-                watched.begin(ranks, cache)
-                _execute(watched, steps, outputs, lambda: ranks, workers)
+                reporting.begin(ranks, cache)
+                _Driver(reporting, steps, outputs, lambda: ranks).execute(workers)
         else:
-            shared = Run(tiny_bytes=_ALL_RESULTS_BYTES // (len(graph) + 1))
-            steps, outputs = plan(shared, graph, wanted, keep_aliases=False)
-            _execute(shared, steps, outputs, lambda: order(convert_legacy_graph(graph)), workers)
+            plain = Computation(tiny_bytes=_ALL_RESULTS_BYTES // (len(graph) + 1))
+            steps, outputs = plan(plain, graph, wanted, keep_aliases=False)
+            driver = _Driver(plain, steps, outputs, lambda: order(convert_legacy_graph(graph)))
+            driver.execute(workers)
     return nested_get(keys, {key: step.value for key, step in outputs.items()})
 
 
-def _execute(
-    shared: Run, steps: list[Step], outputs: dict[Key, Step], ranker: Ranker, workers: int | None
-) -> None:
-    """Empties `steps` as it goes, since a step keeps its result alive."""
-    if (runtime := active_run()) is not None:
-        _run_on(runtime, shared, steps, outputs, ranker, has_the_cores=cores_are_free(runtime))
-    elif is_chain(steps):  # workers would gain nothing
-        _run_here(steps)
-    elif in_task():
-        steps[:] = reordered(steps, ranker())
-        _run_here(steps)
-    else:
-        with cpu_run(workers) as runtime:
-            _run_on(runtime, shared, steps, outputs, ranker, has_the_cores=True)
-    if shared.error is not None:
-        try:
-            raise shared.error
-        finally:  # no cycle may keep the results alive
-            shared.error = None
-            while shared.stopped:
-                shared.stopped.pop().future = None
+@dataclass
+class _Driver:
+    """Runs the steps of one computation, and raises the first error that any of them had."""
 
+    computation: Computation
+    steps: list[Step]  # it empties this list as it goes, since a step keeps its result alive
+    outputs: dict[Key, Step]
+    rank: Callable[[], Mapping[Key, int]]  # Dask's ordering
 
-def _run_here(steps: list[Step]) -> None:
-    steps.reverse()
-    with pool.as_numpy_allocator(1), suppress(StoppedError):
-        while steps:
-            steps.pop().run()
+    def execute(self, workers: int | None) -> None:
+        computation = self.computation
+        if (run := active_run()) is not None:
+            self._run_on_workers(run, owns_cores=cores_are_free(run))
+        elif is_chain(self.steps):  # workers would gain nothing
+            self._run_on_this_thread()
+        elif in_task():
+            self.steps[:] = reordered(self.steps, self.rank())
+            self._run_on_this_thread()
+        else:
+            with cpu_run(workers) as run:
+                self._run_on_workers(run, owns_cores=True)
+        if computation.error is not None:
+            try:
+                raise computation.error
+            finally:  # no cycle may keep the results alive
+                computation.error = None
+                while computation.stopped:
+                    computation.stopped.pop().future = None
 
+    def _run_on_this_thread(self) -> None:
+        self.steps.reverse()
+        with pool.as_numpy_allocator(1), suppress(StoppedError):
+            while self.steps:
+                self.steps.pop().run()
 
-def _run_on(
-    runtime: extension.Run,
-    shared: Run,
-    steps: list[Step],
-    outputs: dict[Key, Step],
-    ranker: Ranker,
-    has_the_cores: bool,
-) -> None:
-    session = session_of(runtime, "starloom.dask.get")
-    namer = Namer()
-    with pool.as_numpy_allocator(runtime.cpus):
-        try:
-            if len(steps) > _ALWAYS_ORDERED and not isinstance(shared, WatchedRun):
-                _submit_while_tiny(session, namer, shared, steps)
-            if steps and shared.error is None:
-                steps[:] = reordered(steps, ranker())
-                with _blas_threads(steps, runtime.cpus) if has_the_cores else nullcontext():
-                    _submit_in_order(session, namer, shared, steps)
-                    _wait(shared, steps, outputs)
-            else:
-                _wait(shared, steps, outputs)
-        except BaseException as error:
-            shared.abandon(error)
-            _mark_seen(shared)
-            raise
+    def _run_on_workers(self, run: Run, owns_cores: bool) -> None:
+        session, namer, steps = session_of(run, "starloom.dask.get"), Namer(), self.steps
+        with pool.as_numpy_allocator(run.cpus):
+            try:
+                if len(steps) > _ALWAYS_ORDERED:
+                    self._submit_while_tiny(session, namer)
+                if not steps or self.computation.error is not None:
+                    return self._wait()
+                steps[:] = reordered(steps, self.rank())
+                with _blas_threads(steps, run.cpus) if owns_cores else nullcontext():
+                    self._submit_in_order(session, namer)
+                    self._wait()
+            except BaseException as error:
+                self.computation.abandon(error)
+                self._mark_seen()
+                raise
+
+    def _submit_while_tiny(self, session: Session, namer: Namer) -> None:
+        """Submits steps as they were planned, until one is slow or has a large result."""
+        computation, steps = self.computation, self.steps
+        steps.reverse()
+        while steps and computation.all_tiny and computation.error is None:
+            step = steps.pop()
+            task, is_first = namer.task_for(step)
+            future = _start(session, task, step, 0)
+            if is_first:  # wait for it, since it shows what the rest of its kind will be like
+                try:
+                    future.exception(_QUICK_S)
+                except TimeoutError:
+                    break
+
+    def _submit_in_order(self, session: Session, namer: Namer) -> None:
+        self.steps.reverse()
+        priority = 0
+        while self.steps and self.computation.error is None:
+            step = self.steps.pop()
+            priority -= 1
+            _start(session, namer.task_for(step)[0], step, priority)
+
+    def _wait(self) -> None:
+        """Waits for this graph's steps alone. Each leads to an output or to an unsubmitted step."""
+        last = [earlier for step in self.steps for earlier in step.producers()]
+        for step in [*last, *self.outputs.values()]:
+            error = None if step.future is None else step.future.exception()
+            if error is not None and self.computation.error is None:
+                raise CancelledError from error  # by another thread's Ctrl-C
+        self._mark_seen()
+
+    def _mark_seen(self) -> None:
+        """Reads the stopped steps' failures, since the runtime raises any that nobody has read."""
+        for step in list(self.computation.stopped):
+            if step.future is not None:
+                step.future.exception()
 
 
 def _blas_threads(steps: list[Step], workers: int) -> AbstractContextManager[None]:
+    """Lets BLAS use its own threads for a narrow graph, or else for the steps that run alone."""
     if is_narrow(steps, workers):
         return limits.lifted()
     for step in lone_steps(steps):
         step.alone = True
     return nullcontext()
-
-
-def _submit_while_tiny(session: Session, namer: Namer, shared: Run, steps: list[Step]) -> None:
-    steps.reverse()
-    while steps and shared.all_tiny and shared.error is None:
-        step = steps.pop()
-        task, is_first = namer.task_for(step)
-        future = _start(session, task, step, 0)
-        if is_first:  # it shows what the rest of its kind will be like
-            try:
-                future.exception(_QUICK_S)
-            except TimeoutError:
-                break
-
-
-def _submit_in_order(session: Session, namer: Namer, shared: Run, steps: list[Step]) -> None:
-    steps.reverse()
-    priority = 0
-    while steps and shared.error is None:
-        step = steps.pop()
-        priority -= 1
-        _start(session, namer.task_for(step)[0], step, priority)
 
 
 def _start(session: Session, task: Task[Any], step: Step, priority: int) -> Future[Any]:
@@ -175,21 +189,3 @@ def _start(session: Session, task: Task[Any], step: Step, priority: int) -> Futu
         future = session.submit_here(chosen, (step, *futures))
     step.future = future
     return future
-
-
-def _wait(shared: Run, unsubmitted: list[Step], outputs: dict[Key, Step]) -> None:
-    """Waits for this graph's steps alone. Each leads to an output or to an unsubmitted step."""
-    last = [earlier for step in unsubmitted for earlier in (step.inputs or {}).values()]
-    for step in [*last, *outputs.values()]:
-        if step.future is not None:
-            error = step.future.exception()
-            if error is not None and shared.error is None:  # cancelled by another thread's Ctrl-C
-                raise CancelledError from error
-    _mark_seen(shared)
-
-
-def _mark_seen(shared: Run) -> None:
-    """Otherwise the runtime would raise these failures again."""
-    for step in list(shared.stopped):
-        if step.future is not None:
-            step.future.exception()

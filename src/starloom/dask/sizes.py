@@ -1,4 +1,4 @@
-"""How much memory a result takes, and how the runtime is told.
+"""Estimates the size of a result, and shows that size to the runtime.
 
 `dask.sizeof` would draw from the global random generator, and cost more than a tiny task.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 NUMBERS = frozenset({type(None), bool, int, float, complex})
-_SMALLEST_SHOWN = 16 << 10
+_SMALLEST_PLACEHOLDER = 16 << 10
 _SAMPLES = 3
 _MAX_DEPTH = 4
 
@@ -39,13 +39,13 @@ def bytes_of(value: Any, depth: int = 0) -> int | None:
     return None
 
 
-def stand_in(size: int | None) -> NDArray[np.uint8] | None:
+def placeholder(size: int | None) -> NDArray[np.uint8] | None:
     """What a task returns in place of a large result: about as many bytes, in no memory.
 
-    By it the runtime keeps producers from running far ahead of consumers, and models the
-    consumers' time for each size. Rounding keeps the sizes few.
+    The runtime uses its size to keep producers from running far ahead of consumers, and to model
+    the consumers' time. Rounding keeps the sizes few.
     """
-    if size is None or size < _SMALLEST_SHOWN:
+    if size is None or size < _SMALLEST_PLACEHOLDER:
         return None
     dropped = size.bit_length() - 3
     # Each has a buffer of its own, since a result that overlaps an argument would be copied.

@@ -8,21 +8,22 @@ from typing import Any, ParamSpec, TypeVar
 from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_task
 
 from starloom._core import Future, disown
-from starloom.dask.sizes import NUMBERS, bytes_of, stand_in
+from starloom.dask.sizes import NUMBERS, bytes_of, placeholder
 from starloom.runtime.library_threads import limits
 from starloom.signals import RLock
 
 Key = Hashable
 P = ParamSpec("P")
 T = TypeVar("T")
+_LEAVE = object()  # on `plan`'s stack: the latest node entered has had its dependencies planned
 
 
 class StoppedError(Exception):
     """Ends a step in the runtime. The real exception goes to the caller of `get` untouched."""
 
 
-class Run:
-    """What the steps of one `get` share.
+class Computation:
+    """The state that the steps of one call to `get` share.
 
     Of a step's fields only `uses` needs the lock. The submitter is done with `inputs` before the
     step starts, and the runtime orders the write of `value` before its reads.
@@ -33,7 +34,7 @@ class Run:
         self.all_tiny = True  # of the results so far
         self.error: BaseException | None = None
         self.lock = RLock()
-        self.stopped: list[Step] = []
+        self.stopped: list[Step] = []  # those that have raised StoppedError
         self.abandoned = False  # the caller has left, and will see no failure
 
     def stop(self, error: BaseException) -> None:
@@ -56,27 +57,32 @@ class Run:
 
 
 class Step:
-    __slots__ = ("alone", "future", "inputs", "key", "node", "shared", "uses", "value")
+    """One task of the graph. `node` is Dask's description of it, or None for plain data."""
 
-    def __init__(self, shared: Run, key: Key, node: Any) -> None:
-        self.shared = shared
+    __slots__ = ("alone", "computation", "future", "inputs", "key", "node", "uses", "value")
+
+    def __init__(self, computation: Computation, key: Key, node: Any) -> None:
+        self.computation = computation
         self.key = key
         self.node = node
         self.inputs: dict[Key, Step] | None = None  # dropped when it runs
         self.future: Future[Any] | None = None
         self.value: Any = None
-        # Reference counts won't do: without the GIL, a step is freed by the thread that made it,
-        # and that one is waiting.
+        # The consumers that have yet to take `value`. Reference counts won't do: without the GIL,
+        # a step is freed by the thread that made it, and that thread is waiting.
         self.uses = 0
         self.alone = False  # nothing else can run beside it
 
+    def producers(self) -> Iterable["Step"]:
+        return self.inputs.values() if self.inputs else ()
+
     def run(self) -> object:
-        shared, inputs, self.inputs = self.shared, self.inputs, None
-        if shared.error is None:
+        computation, inputs, self.inputs = self.computation, self.inputs, None
+        if computation.error is None:
             try:
                 values = {}
                 if inputs:
-                    with shared.lock:
+                    with computation.lock:
                         for key, step in inputs.items():
                             values[key] = step.value
                             step.uses -= 1
@@ -84,23 +90,23 @@ class Step:
                                 step.value = None
                 if self.alone:
                     with limits.lifted():
-                        self.value = value = shared.evaluate(self, values)
+                        self.value = value = computation.evaluate(self, values)
                 else:
-                    self.value = value = shared.evaluate(self, values)
+                    self.value = value = computation.evaluate(self, values)
                 if type(value) in NUMBERS:
                     return None
                 disown(value)
                 size = bytes_of(value)
             except BaseException as error:
-                shared.stop(error)
+                computation.stop(error)
             else:
-                if size is None or size > shared.tiny_bytes:
-                    shared.all_tiny = False
-                return stand_in(size)
-        with shared.lock:
-            if shared.abandoned:
+                if size is None or size > computation.tiny_bytes:
+                    computation.all_tiny = False
+                return placeholder(size)
+        with computation.lock:
+            if computation.abandoned:
                 return None
-            shared.stopped.append(self)
+            computation.stopped.append(self)
         raise StoppedError
 
 
@@ -122,7 +128,7 @@ def _collector_paused(function: Callable[P, T]) -> Callable[P, T]:
 
 @_collector_paused
 def plan(
-    shared: Run, graph: Mapping[Key, Any], wanted: Iterable[Key], keep_aliases: bool
+    computation: Computation, graph: Mapping[Key, Any], wanted: Iterable[Key], keep_aliases: bool
 ) -> tuple[list[Step], dict[Key, Step]]:
     """The steps that the wanted keys need, depth first, and the step that gives each such key."""
     sequence: list[Step] = []
@@ -146,7 +152,7 @@ def plan(
                 if not isinstance(node, GraphNode):
                     node = convert_legacy_task(key, node, graph)
                 if not isinstance(node, GraphNode) or type(node) is DataNode:
-                    planned[key] = step = Step(shared, key, None)
+                    planned[key] = step = Step(computation, key, None)
                     step.value = node() if type(node) is DataNode else node
                     continue
                 dependencies = node.dependencies
@@ -160,7 +166,7 @@ def plan(
         if type(node) is Alias and not keep_aliases:
             planned[key] = planned[node.target]
             continue
-        planned[key] = step = Step(shared, key, node)
+        planned[key] = step = Step(computation, key, node)
         if dependencies:
             step.inputs = inputs = {}
             for dependency in dependencies:
@@ -175,7 +181,7 @@ def plan(
 
 
 def _flat_dependencies(task: tuple[Any, ...], graph: Mapping[Key, Any]) -> list[Key] | None:
-    """Of a call whose arguments are keys, numbers and strings; None for any other tuple.
+    """The keys that a call needs, if it takes only keys, numbers and strings. Otherwise None.
 
     Such a call runs as it stands, since Dask's conversion would cost more than all the rest.
     """
@@ -200,12 +206,12 @@ def _flat_dependencies(task: tuple[Any, ...], graph: Mapping[Key, Any]) -> list[
 
 @_collector_paused
 def reordered(steps: list[Step], ranks: Mapping[Key, int]) -> list[Step]:
-    """As Dask would run them on one thread: what has just become ready first, and else by rank."""
+    """The order in which Dask runs them on one thread: the latest to be ready, and then by rank."""
     steps = sorted(steps, key=lambda step: ranks[step.key], reverse=True)
     consumers: dict[Step, list[Step]] = {step: [] for step in steps}
     missing: dict[Step, int] = {}
     for step in steps:
-        for earlier in step.inputs.values() if step.inputs else ():
+        for earlier in step.producers():
             if earlier in consumers:
                 consumers[earlier].append(step)
                 missing[step] = missing.get(step, 0) + 1
@@ -218,9 +224,6 @@ def reordered(steps: list[Step], ranks: Mapping[Key, int]) -> list[Step]:
             if not missing[consumer]:
                 ready.append(consumer)
     return sequence
-
-
-_LEAVE = object()
 
 
 def _cycle(key: Key, path: list[Key]) -> RuntimeError:

@@ -1,10 +1,10 @@
 """Finds where a graph has too few steps at a time to fill the workers.
 
-There BLAS had better keep its threads, as it does under Dask's own schedulers. Each function takes
+There BLAS should keep its threads, as it does under Dask's own schedulers. Each function takes
 steps in an order in which they could run.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from starloom.dask.steps import Step
@@ -13,24 +13,24 @@ _STEPS_PER_WORKER = 4  # many steps only slice or add, and the last of a wave le
 
 
 def is_chain(steps: list[Step]) -> bool:
-    return all(one in _inputs(other) for one, other in pairwise(steps))
+    return all(one in other.producers() for one, other in pairwise(steps))
 
 
 def is_narrow(steps: list[Step], workers: int) -> bool:
-    """By the average number of steps at each depth."""
+    """Whether the average depth of the graph has too few steps to fill the workers."""
     depths: dict[Step, int] = {}
     for step in steps:
-        depths[step] = 1 + max([depths.get(earlier, 0) for earlier in _inputs(step)], default=0)
+        depths[step] = 1 + max([depths.get(each, 0) for each in step.producers()], default=0)
     return len(steps) < _STEPS_PER_WORKER * workers * max(depths.values(), default=0)
 
 
 def lone_steps(steps: list[Step]) -> Iterator[Step]:
-    """Those that need every step before them, and that every step after them needs."""
+    """The steps that need every step before them, and that every step after them needs."""
     count = len(steps)
     places = {step: place for place, step in enumerate(steps)}
     first_use, last_input = [count] * count, [-1] * count
     for place, step in enumerate(steps):
-        for earlier in _inputs(step):
+        for earlier in step.producers():
             if (source := places.get(earlier)) is not None:
                 first_use[source] = min(first_use[source], place)
                 last_input[place] = max(last_input[place], source)
@@ -39,7 +39,3 @@ def lone_steps(steps: list[Step]) -> Iterator[Step]:
     for place, step in enumerate(steps):
         if used_by[place] <= place <= reach[place + 1]:
             yield step
-
-
-def _inputs(step: Step) -> Iterable[Step]:
-    return step.inputs.values() if step.inputs else ()

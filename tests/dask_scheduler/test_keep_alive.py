@@ -1,4 +1,4 @@
-"""Between calls the scheduler's own runtime rests, and the program must not notice."""
+"""Between calls the scheduler keeps its own runtime alive, and the program must not notice."""
 
 import contextvars
 import gc
@@ -61,11 +61,11 @@ def test_workers_follow_the_callers_affinity():
 
 
 def test_tasks_called_meanwhile_run_inline_or_on_their_own_runtime():
-    resting = workers_of()
+    kept = workers_of()
     assert call(threading.get_native_id).result() == threading.get_native_id()
     with sl.Runtime(2, 0, 0):
-        assert not resting & workers_of()
-    assert workers_of() == resting
+        assert not kept & workers_of()
+    assert workers_of() == kept
 
 
 def test_a_trace_is_whole_when_the_call_returns(tmp_path, monkeypatch):
