@@ -99,6 +99,17 @@ def test_dropped_arrays_are_freed_before_the_wait(monkeypatch):
         assert references[0]() is None
 
 
+def test_an_object_that_is_changed_before_a_task_that_never_runs(rt):
+    log, note = [], sl.task(lambda items: items.append(1), modes={"items": sl.InOut})
+    failed = call(lambda: 1 / 0)
+    failed.exception()
+    note(log)
+    log.clear()
+    note.options(after=failed)(log)
+    with pytest.raises(sl.CheckError, match="writes argument `items`"):
+        rt.wait()
+
+
 def test_plain_values_may_change_after_the_call(rt):
     read = sl.task(lambda options, box: options["step"] + box.step + extra)
     options, box, futures = {}, types.SimpleNamespace(), []

@@ -286,6 +286,21 @@ def test_a_change_that_another_thread_may_have_made_is_not_blamed_on_the_body(rt
     rt.wait()
 
 
+def test_a_thread_of_a_progress_bar_does_not_excuse_a_body(rt):
+    asked, answered = threading.Event(), threading.Event()
+
+    def redraw():
+        asked.wait(20)
+        answered.set()
+
+    redraw.__module__ = "tqdm.std"
+    thread = threading.Thread(target=redraw)
+    thread.start()
+    body = sl.task(lambda: (asked.set(), answered.wait(20), helper()))
+    assert verdict(body) == (UNDECLARED, "TABLE")
+    thread.join()
+
+
 def test_without_the_option_nothing_is_found():
     with sl.Runtime(1, 0, 0) as rt:
         sl.task(helper)().result()
