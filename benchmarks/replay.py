@@ -12,7 +12,7 @@ import numpy as np
 
 import starloom as sl
 from starloom.devices import discovery
-from starloom.replay import replay
+from starloom.replay.simulate import replay
 
 
 @sl.task

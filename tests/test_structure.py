@@ -9,9 +9,6 @@ from support import ROOT
 
 # Temporary. Delete a line when you mend its fault, and add none.
 NOT_YET_MENDED = (
-    "circle: starloom.simulation.",
-    "starloom.simulation.costs uses",
-    #
     #
     "starloom.api.runtime uses another package's private _contents",
     "starloom.linalg.demo uses another package's private _written_array",

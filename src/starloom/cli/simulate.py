@@ -1,21 +1,25 @@
 """`starloom simulate`."""
 
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from starloom.cli.output import BAD_INPUT, JsonOption, fail, print_json
+import starloom as sl
+from starloom.cli.output import (
+    JsonOption,
+    failing_on,
+    note,
+    print_json,
+    print_text,
+)
 from starloom.runtime.options import MAX_DEVICES, MAX_WORKERS, SCHEDULERS, device_counts
 from starloom.text import printable
-from starloom.trace.errors import TraceError
 from starloom.trace.text import duration, size
 
 if TYPE_CHECKING:
-    from starloom.replay import Replay
-    from starloom.simulation import Machine
+    from starloom.replay.simulate import Replay
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -50,13 +54,12 @@ def simulate(
     as_json: JsonOption = False,
 ) -> None:
     """Replay a trace in the simulator. What is not given stays as it was recorded."""
-    from starloom.replay import replay
-    from starloom.simulation import Machine
+    from starloom.replay.simulate import replay
 
-    try:
+    with failing_on(ValueError, MemoryError):
         result = replay(
             path,
-            None if machine is None else Machine.load(machine),
+            None if machine is None else sl.Machine.load(machine),
             scheduler=scheduler,
             cpus=cpus,
             devices=device_counts(
@@ -65,18 +68,13 @@ def simulate(
             device_memory=None if device_memory is None else _bytes(device_memory),
             trace=trace,
         )
-    except (TraceError, ValueError, MemoryError) as error:
-        fail(str(error), BAD_INPUT)
-    except OSError as error:
-        fail(f"{error.filename}: {error.strerror}", BAD_INPUT)
-    for note in result.notes:
-        typer.echo(f"Note: {printable(note)}", err=True)
+    for text in result.notes:
+        note(text)
     if as_json:
         print_json(_report(result))
         return
     lines = _lines(result) + ([f"The replay's trace is in {trace}."] if trace else [])
-    encoding = sys.stdout.encoding or "utf-8"
-    typer.echo("\n".join(map(printable, lines)).encode(encoding, "replace").decode(encoding))
+    print_text("\n".join(map(printable, lines)))
 
 
 def _kind_and_count(text: str) -> tuple[str, int]:
@@ -96,7 +94,7 @@ def _bytes(text: str) -> int:
     raise ValueError(f"--device-memory takes a size such as 8e9, 8GB or 512MiB, not {text!r}")
 
 
-def _workers(machine: "Machine") -> dict[str, int]:
+def _workers(machine: "sl.Machine") -> dict[str, int]:
     kinds = [device.kind for device in machine.devices]
     return {"cpu": machine.cpus} | {kind: kinds.count(kind) for kind in kinds}
 
@@ -121,7 +119,7 @@ def _lines(result: "Replay") -> list[str]:
     def counts(by_kind: dict[str, int]) -> str:
         return ", ".join(f"{count:,} {kind}" for kind, count in by_kind.items() if count) or "none"
 
-    def row(label: str, seconds: float, scheduler: str, machine: "Machine") -> str:
+    def row(label: str, seconds: float, scheduler: str, machine: "sl.Machine") -> str:
         return (
             f"{label:<11}{duration(seconds * 1e9):>11}  {scheduler} on {counts(_workers(machine))}"
         )

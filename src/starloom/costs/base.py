@@ -78,7 +78,7 @@ class Costs(ABC):
         crowded = self._profiles_by_name[task.name] >= self.most_profiles_of_a_name
         if crowded:
             footprint = Footprint.of_size(round(_rounded(footprint.size_bytes)))
-        ways = self._ways(call, footprint, kinds)
+        ways = self.ways_to_run(call, footprint, kinds)
         if pinned >= 0:
             ways = [way for way in ways if way.implementation == pinned]
         fixed_s = [way.time.mean if way.fixed and way.time else None for way in ways]
@@ -91,12 +91,12 @@ class Costs(ABC):
         if identity not in self._profiles:
             self._profiles_by_name[task.name] += 1
             learns = self._learns and pinned < 0
-            self._profiles[identity] = self._add_profile(
+            self._profiles[identity] = self.add_profile(
                 ways, footprint, call.flops(), learns, kinds
             )
         return self._profiles[identity]
 
-    def _add_profile(
+    def add_profile(
         self, ways: list[Way], footprint: Footprint, flops: float | None, learns: bool, kinds: int
     ) -> int:
         options = [self._option(way, footprint) for way in ways]
@@ -132,9 +132,9 @@ class Costs(ABC):
         """For the fastest implementation on that kind of device."""
 
     @abstractmethod
-    def _ways(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]: ...
+    def ways_to_run(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]: ...
 
-    def _pairs(self, task: Task[Any], kinds: int) -> Iterator[tuple[int, int, Implementation]]:
+    def placements(self, task: Task[Any], kinds: int) -> Iterator[tuple[int, int, Implementation]]:
         for number, hardware in enumerate(self.hardware):
             if hardware is not None and kinds >> number_of(hardware.kind) & 1:
                 for index, implementation in enumerate(task.definition.implementations):

@@ -111,10 +111,10 @@ class LearnedCosts(Costs):
             if updates:
                 self.store.add(updates)
 
-    def _ways(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]:
+    def ways_to_run(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]:
         # Calls that `on=` restricts still teach the same profile.
         ways = []
-        for number, index, implementation in self._pairs(call.task, ALL_KINDS):
+        for number, index, implementation in self.placements(call.task, ALL_KINDS):
             hardware = self.hardware[number]
             assert hardware is not None
             key = self.key_of(call, implementation, hardware)

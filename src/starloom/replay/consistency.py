@@ -74,9 +74,7 @@ def _check_program(file: Recording) -> None:
     asked = file.records("requests")["next_and_what"]
     _refuse_any((asked & 15 > layout.FREE) | (asked >> 63 > 0), "a request is of no known kind")
 
-    accesses = file.records("accesses")
-    accesses = accesses[(accesses["task_and_mode"] >> 3).argsort(kind="stable")]
-    users, modes = accesses["task_and_mode"] >> 3, accesses["task_and_mode"] & 7
+    users, _, modes = file.accesses()
     _refuse_any(modes > layout.AFTER, "an access has no known mode")
     follows = modes == layout.AFTER
     misplaced = follows[:-1] & ~follows[1:] & (users[:-1] == users[1:])

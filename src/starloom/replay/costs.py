@@ -13,18 +13,18 @@ from starloom.simulation import Machine
 from starloom.simulation.costs import KnownCall, way_on
 
 
-class Price(NamedTuple):
+class EntryCost(NamedTuple):
     """Of the tasks that ran as one entry."""
 
     call: KnownCall
     places: int  # a mask of those where such a task takes its own recorded time
 
 
-class Pricing:
+class ReplayCosts:
     """The machine's costs come first, and the trace's fill the gaps."""
 
     def __init__(self, run: RecordedRun, machine: Machine) -> None:
-        self.borrowed: set[str] = set()  # where the trace had to fill one
+        self.from_trace: set[str] = set()  # where the trace had to fill one
         self.has_cpus = machine.cpus > 0
         self._run = run
         self._machine = machine
@@ -46,14 +46,14 @@ class Pricing:
                 self._profiles[way["profile"]].append(way)
         self._calls: dict[int, tuple[KnownCall, defaultdict[int, int]]] = {}
 
-    def of(self, entry: int) -> Price | None:
+    def of(self, entry: int) -> EntryCost | None:
         """None for work that only carries order."""
         if (way := self._ways.get(entry)) is None:
             return None
         if way["profile"] not in self._calls:
             self._calls[way["profile"]] = self._call(way)
         call, places = self._calls[way["profile"]]
-        return Price(call, places[entry])
+        return EntryCost(call, places[entry])
 
     def _call(self, sample: dict[str, Any]) -> tuple[KnownCall, defaultdict[int, int]]:
         name, recorded = sample["name"], self._profiles[sample["profile"]]
@@ -73,7 +73,7 @@ class Pricing:
                 time = Estimate(way["seconds"], 0.0, "trace")
                 found.append(self._way(name, way["implementation"], place, time, None))
                 places[way["id"]] |= 1 << place
-                self.borrowed.add(f"{name}() on {self._kinds[place]}")
+                self.from_trace.add(f"{name}() on {self._kinds[place]}")
             ways += found
             lacking += [] if found else [place]
         kinds = {way.key.kind for way in ways}

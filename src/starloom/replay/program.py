@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from starloom import _core
 from starloom.errors import DependencyError
-from starloom.replay.costs import Price, Pricing
-from starloom.replay.pace import SUBMIT, events
+from starloom.replay.costs import EntryCost, ReplayCosts
+from starloom.replay.events import SUBMIT, events
 from starloom.replay.recorded import RecordedRun
 from starloom.replay.stand_ins import MODE_OF, Regions, StandIns
 from starloom.tasks.task import Task
@@ -34,11 +34,7 @@ class Program:
             if first != second and sizes.get(first) and sizes.get(second)
         }
 
-        accesses = run.file.records("accesses")
-        accesses = accesses[(accesses["task_and_mode"] >> 3).argsort(kind="stable")]
-        users = (accesses["task_and_mode"] >> 3).astype(np.int64)
-        self._modes = (accesses["task_and_mode"] & 7).astype(np.uint8)
-        self._values = accesses["value"].astype(np.int64)
+        users, self._values, self._modes = run.file.accesses()
         arrays = [region for region, size in sizes.items() if size]
         unreducible = (self._modes == layout.REDUCE) & ~np.isin(self._values, arrays)
         self._modes[unreducible] = layout.COMMUTE
@@ -51,11 +47,11 @@ class Program:
             np.concatenate(named).tolist()
         )
 
-    def submit(self, session: _core.Session, pricing: Pricing) -> None:
+    def submit(self, session: _core.Session, costs: ReplayCosts) -> None:
         self._link_overlaps(session)
-        stand_ins = StandIns(pricing.has_cpus)
+        stand_ins = StandIns(costs.has_cpus)
         entries = np.unique(self._run.tasks["entry"]).tolist()
-        prices = {entry: pricing.of(entry) for entry in entries}
+        by_entry = {entry: costs.of(entry) for entry in entries}
         tasks = _rows(
             *(self._run.tasks[name] for name in ("id", "entry", "priority", "outcome")),
             self._own_seconds(),
@@ -68,11 +64,11 @@ class Program:
                 self._free(frees)
                 continue
             id, entry, priority, outcome, seconds, first, last = next(tasks)
-            price = prices[entry]
-            task, arguments = self._call(id, price, priority, slice(first, last), stand_ins)
+            cost = by_entry[entry]
+            task, arguments = self._call(id, cost, priority, slice(first, last), stand_ins)
             # These went once their tasks had ended, perhaps while this call waited for room.
             self._free(frees)
-            session.replay(group[0][1], price.places if price else 0, seconds)
+            session.replay(group[0][1], cost.places if cost else 0, seconds)
             future = task(*arguments)
             del arguments
             if outcome in (layout.SKIPPED, layout.CANCELLED):
@@ -115,12 +111,12 @@ class Program:
                 session.hold(data, MODE_OF[what], "acquire()", checked=False).release()
 
     def _call(
-        self, id: int, price: Price | None, priority: int, span: slice, stand_ins: StandIns
+        self, id: int, cost: EntryCost | None, priority: int, span: slice, stand_ins: StandIns
     ) -> tuple[Any, list[object]]:
         modes, values = self._modes[span].tobytes(), self._values[span].tolist()
         count = len(modes.rstrip(bytes([layout.AFTER])))
         modes, regions = modes[:count], values[:count]
-        task, index = stand_ins.find(price.call if price else None, modes)
+        task, index = stand_ins.find(cost.call if cost else None, modes)
         earlier = (self._futures[id - distance] for distance in values[count:])
         after = [future for future in earlier if future is not None]
         on = "cpu" if self._overlaps and self._needs_cpu(task, regions, modes) else None
@@ -140,7 +136,7 @@ class Program:
     def _link_overlaps(self, session: _core.Session) -> None:
         if not self._overlaps:
             return
-        self._regions.tie(self._overlaps)
+        self._regions.join(self._overlaps)
         rows = {r: row for row, r in enumerate({r: 0 for pair in self._overlaps for r in pair})}
         pairs = [(rows[first], rows[second]) for first, second in self._overlaps]
         _core.overlap_in_simulation(session, [self._regions[region] for region in rows], pairs)

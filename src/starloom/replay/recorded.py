@@ -157,7 +157,7 @@ class RecordedRun:
 
 
 @contextmanager
-def naming_damage(path: Path) -> Iterator[None]:
+def as_trace_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except TraceError:

@@ -33,7 +33,7 @@ class Regions(dict[int, object]):
         self[region] = made = self._make(self._sizes.get(region, 0), region in self._freed)
         return made
 
-    def tie(self, overlaps: Iterable[tuple[int, int]]) -> None:
+    def join(self, overlaps: Iterable[tuple[int, int]]) -> None:
         """Regions that overlap were views of one array, so they are freed together."""
         neighbours = defaultdict[int, list[int]](list)
         for first, second in overlaps:

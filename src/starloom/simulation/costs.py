@@ -38,6 +38,7 @@ class SimulatedCosts(Costs):
         host = Hardware("cpu", "cpu") if machine.cpus else None
         super().__init__([host, *(Hardware(d.kind, d.name) for d in machine.devices)], learns=False)
         self._machine = machine
+        self._known_profiles: dict[KnownCall, int] = {}
         self._objective = objective
         self._flop_rates = FlopRates(Store())
 
@@ -59,27 +60,27 @@ class SimulatedCosts(Costs):
         if not isinstance(task, StandIn):
             return super().describe(task, outline, sizes, kinds, pinned, by_size_only)
         known = task.calls[cast(int, sizes[0][0])]
-        if known not in self._profiles:
+        if known not in self._known_profiles:
             self.knows_joules &= all(way.joules is not None for way in known.ways)
-            self._profiles[known] = self._add_profile(
+            self._known_profiles[known] = self.add_profile(
                 known.ways, known.footprint, known.flops, False, ALL_KINDS
             )
-        return self._profiles[known]
+        return self._known_profiles[known]
 
     def can_run_on_cpu(self, task_name: str) -> bool:
         return self._machine.has_cost(task_name, 0)
 
     def predict(self, call: Call, kind: str) -> Prediction | None:
         footprint = call.footprint()
-        pairs = self._pairs(call.task, mask_of([kind]))
+        pairs = self.placements(call.task, mask_of([kind]))
         ways = [self._way(call, footprint, *pair) for pair in pairs]
         known = [
             Prediction(w.time.mean, w.time.std, w.joules, w.time.source) for w in ways if w.time
         ]
         return min(known, key=lambda prediction: prediction.seconds, default=None)
 
-    def _ways(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]:
-        ways = [self._way(call, footprint, *pair) for pair in self._pairs(call.task, kinds)]
+    def ways_to_run(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]:
+        ways = [self._way(call, footprint, *pair) for pair in self.placements(call.task, kinds)]
         known = [way for way in ways if way.time is not None]
         for way in ways:
             if all(other.hardware != way.hardware for other in known):

@@ -4,16 +4,18 @@ import statistics
 import warnings
 from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import Any
 
 from starloom.devices import cpu, discovery
 from starloom.models import Key, Model, Store, cpu_hardware, device_hardware
 from starloom.models.model import cheapest_by_size
 from starloom.models.records import IMPORTED
-from starloom.simulation.machine import Machine, MachineDevice
-from starloom.simulation.machine_costs import Cost, Costs
+from starloom.simulation.hardware import MachineDevice
+from starloom.simulation.machine_costs import Cost, CostTable
 
 
-def describe_local(cpus: int | None, counts: discovery.Counts) -> Machine:
+def describe_local(cpus: int | None, counts: discovery.Counts) -> dict[str, Any]:
+    """The fields of a `Machine`."""
     store, host = Store(), cpu_hardware()
     links = store.links()
 
@@ -43,24 +45,25 @@ def describe_local(cpus: int | None, counts: discovery.Counts) -> Machine:
     }
     idle_watts = {device.hardware: device.idle_watts for device in devices if device.hardware}
     idle_watts["cpu"] = rate(host, "idle_watts", cores)
-    return Machine(
-        cpus=cores if cpus is None else cpus,
-        devices=tuple(devices),
-        peer_links={
+    return {
+        "cpus": cores if cpus is None else cpus,
+        "devices": tuple(devices),
+        "peer_links": {
             (a.name, b.name): link
             for a in devices
             for b in devices
             if a is not b and (link := links.get((a.hardware or "", b.hardware or "")))
         },
-        cpu_idle_watts=idle_watts["cpu"],
-        cpu_busy_watts=rate(host, "busy_watts", cores),
-        task_overhead_s=rate(host, "task_overhead_s") or 0.0,
-        name=host,
-        costs=Costs(
+        "cpu_idle_watts": idle_watts["cpu"],
+        "cpu_busy_watts": rate(host, "busy_watts", cores),
+        "task_overhead_s": rate(host, "task_overhead_s") or 0.0,
+        "name": host,
+        "costs": CostTable(
             lambda: [listing.key.task for listing in store.models()],
             lambda task: _stored_costs(store, task, places, idle_watts),
+            from_store=True,
         ),
-    )
+    }
 
 
 def _stored_costs(

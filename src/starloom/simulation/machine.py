@@ -1,50 +1,33 @@
 """The description of a machine that `Runtime(simulate=...)` takes."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from starloom.devices.discovery import Counts
-from starloom.devices.registry import back_end_of, kinds_in
 from starloom.models import Estimate, Footprint, Link
 from starloom.runtime.options import device_counts
-from starloom.simulation.machine_costs import Costs
-
-MAX_WORKERS = 4096  # CPU workers of a node
-MAX_DEVICES = 63  # of a node
-MAX_NODES = 4096
-MAX_CLUSTER_CPUS = 1 << 20
+from starloom.simulation.hardware import (
+    MAX_CLUSTER_CPUS,
+    MAX_DEVICES,
+    MAX_NODES,
+    MAX_WORKERS,
+    MachineDevice,
+    check_amounts,
+    check_count,
+    check_links,
+)
+from starloom.simulation.local_machine import describe_local
+from starloom.simulation.machine_costs import CostTable
+from starloom.simulation.machine_file import read_machine
+from starloom.simulation.machine_writer import write_machine
+from starloom.simulation.starpu_machine import read_starpu
 
 StrPath = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class MachineDevice:
-    """An accelerator. Devices with the same `hardware` share their costs."""
-
-    kind: str
-    name: str  # unique in its machine, such as "cuda0"
-    upload: Link  # from the host
-    download: Link
-    memory_bytes: int | None = None  # None is no limit
-    idle_watts: float | None = None
-    busy_watts: float | None = None
-    hardware: str | None = None
-
-    def __post_init__(self) -> None:
-        back_end_of(self.kind)  # refuses an unknown kind
-        if not self.name or self.name in kinds_in():
-            raise ValueError(f"a device needs a name such as '{self.kind}0', not {self.name!r}")
-        if self.memory_bytes is not None:
-            _check_count("memory_bytes", self.memory_bytes, 1, 2**63 - 1)
-        _check_amounts(idle_watts=self.idle_watts, busy_watts=self.busy_watts)
-        _check_links(upload=self.upload, download=self.download)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +47,7 @@ class Machine:
     noise: float = 0.0  # relative standard deviation of simulated durations
     seed: int = 0  # of that noise
     name: str = ""
-    costs: Costs = field(default_factory=Costs, repr=False)
+    costs: CostTable = field(default_factory=CostTable, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "devices", tuple(self.devices))
@@ -74,31 +57,29 @@ class Machine:
         names = {device.name for device in self.devices}
         if len(names) < len(self.devices):
             raise ValueError("two devices have the same name")
-        _check_count("the number of devices", len(names), 0, MAX_DEVICES)
-        _check_count("cpus", self.cpus, 0 if self.devices else 1, MAX_WORKERS)
-        _check_count("nodes", self.nodes, 1, MAX_NODES)
-        _check_count("nodes times cpus", self.nodes * self.cpus, 0, MAX_CLUSTER_CPUS)
+        check_count("the number of devices", len(names), 0, MAX_DEVICES)
+        check_count("cpus", self.cpus, 0 if self.devices else 1, MAX_WORKERS)
+        check_count("nodes", self.nodes, 1, MAX_NODES)
+        check_count("nodes times cpus", self.nodes * self.cpus, 0, MAX_CLUSTER_CPUS)
         if self.nodes > 1 and self.network is None:
             raise ValueError("a machine of several nodes needs a network link")
-        _check_amounts(
+        check_amounts(
             cpu_idle_watts=self.cpu_idle_watts,
             cpu_busy_watts=self.cpu_busy_watts,
             task_overhead_s=self.task_overhead_s,
             noise=self.noise,
         )
-        _check_count("seed", self.seed, 0, 2**63 - 1)
-        _check_links(host_link=self.host_link, network=self.network)
+        check_count("seed", self.seed, 0, 2**63 - 1)
+        check_links(host_link=self.host_link, network=self.network)
         peers = {ends: link for ends, link in self.peer_links.items() if names.issuperset(ends)}
         for link in peers.values():
-            _check_links(peer_links=link)
+            check_links(peer_links=link)
         object.__setattr__(self, "peer_links", MappingProxyType(peers))
 
     @staticmethod
     def from_starpu(models_dir: StrPath, bus_dir: StrPath, host: str) -> "Machine":
         """A host as StarPU measured it. Models match tasks by name and total bytes."""
-        from starloom.simulation.starpu_machine import read_starpu
-
-        return read_starpu(Path(models_dir), Path(bus_dir), host)
+        return Machine(**read_starpu(Path(models_dir), Path(bus_dir), host))
 
     @staticmethod
     def local(
@@ -109,24 +90,16 @@ class Machine:
         devices: Mapping[str, int | None] | None = None,
     ) -> "Machine":
         """This machine as a runtime with these arguments would use it, with the store's costs."""
-        from starloom.simulation.local_machine import describe_local
-
-        machine = describe_local(cpus, device_counts(devices, cuda=cuda, opencl=opencl))
-        machine.costs.from_store = True
-        return machine
+        return Machine(**describe_local(cpus, device_counts(devices, cuda=cuda, opencl=opencl)))
 
     @staticmethod
     def load(path: StrPath) -> "Machine":
         """Read a machine file. A mistake in it is a ValueError that names the line or key."""
-        from starloom.simulation.machine_file import read_machine
-
-        return read_machine(Path(path))
+        return Machine(**read_machine(Path(path)))
 
     def save(self, path: StrPath) -> None:
         """Write a machine file that stands alone, with all costs."""
-        from starloom.simulation.machine_writer import write_machine
-
-        write_machine(self, Path(path))
+        write_machine(vars(self), Path(path))
 
     def replace(self, **changes: Any) -> "Machine":
         """A machine with other fields. `device_memory=` sets `memory_bytes` on every device."""
@@ -208,30 +181,3 @@ def _at_power(time: Estimate | None, watts: float | None) -> Estimate | None:
     if time is None or watts is None:
         return None
     return Estimate(time.mean * watts, time.std * watts, "watts")
-
-
-def _check_count(name: str, value: Any, least: int, most: int) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
-
-
-def _check_amounts(**amounts: Any) -> None:
-    for name, value in amounts.items():
-        if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-            raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
-
-
-def _check_links(**links: Link | None) -> None:
-    for name, link in links.items():
-        if link is None:
-            continue
-        if not isinstance(link, Link):
-            raise TypeError(f"{name} must be a Link(latency_s, bytes_per_s), not {link!r}")
-        if not (0 <= link.latency_s < math.inf and 1 <= link.bytes_per_s < math.inf):
-            raise ValueError(
-                f"{name} needs a finite latency and a bandwidth of 1 or more, not {link}"
-            )

@@ -30,7 +30,7 @@ class Cost:
         return constant
 
 
-class Costs:
+class CostTable:
     """Reads each task's costs when they are first needed, and keeps them.
 
     Of several costs that differ only in `code`, `read` gives the newest first.
@@ -40,8 +40,9 @@ class Costs:
         self,
         names: Callable[[], Iterable[str]] = tuple,
         read: Callable[[str], list[Cost]] | None = None,
+        from_store: bool = False,
     ) -> None:
-        self.from_store = False  # so this machine's measured rates hold for it too
+        self.from_store = from_store  # so this machine's measured rates hold for it too
         self._names = names
         self._read = read
         self._known: dict[str, list[Cost]] = {}

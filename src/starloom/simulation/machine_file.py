@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,15 +12,14 @@ from starloom.devices.registry import back_end_of, kinds_in
 from starloom.models import Estimate, Footprint, Link, Model, Summary
 from starloom.models.records import is_array
 from starloom.models.textfile import FormatError, read_text
-from starloom.simulation.machine import (
+from starloom.simulation.hardware import (
     MAX_CLUSTER_CPUS,
     MAX_DEVICES,
     MAX_NODES,
     MAX_WORKERS,
-    Machine,
     MachineDevice,
 )
-from starloom.simulation.machine_costs import Cost, Costs
+from starloom.simulation.machine_costs import Cost, CostTable
 from starloom.simulation.machine_table import Table
 
 FORMAT_VERSION = 1
@@ -45,7 +45,8 @@ _DTYPE = re.compile(r"[<>|=]?(?!a\d*$)[A-Za-z?]\w*(\[\w+\])?")  # NumPy warns of
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 
 
-def read_machine(path: Path) -> Machine:
+def read_machine(path: Path) -> dict[str, Any]:
+    """The fields of a `Machine`."""
     text = read_text(path)
     if found := _LONG_KEY.search(text):
         line = text.count("\n", 0, found.start()) + 1
@@ -66,22 +67,24 @@ def read_machine(path: Path) -> Machine:
     if nodes > 1:
         top.require("network")
     costs = _costs(top, devices)
-    return Machine(
-        cpus=cpu.count("workers", 0 if devices else 1, min(MAX_WORKERS, MAX_CLUSTER_CPUS // nodes)),
-        devices=tuple(devices),
-        peer_links=_peer_links(top, [device.name for device in devices]),
-        host_link=top.link("host_link"),
-        cpu_idle_watts=cpu.number("idle_watts"),
-        cpu_busy_watts=cpu.number("busy_watts"),
-        nodes=nodes,
-        network=top.link("network"),
-        task_overhead_s=top.number("task_overhead_s") or 0.0,
-        peers_share_host_link=bool(top.get("peers_share_host_link", (bool,), "true or false")),
-        noise=top.number("noise") or 0.0,
-        seed=top.count("seed", 0) or 0,
-        name=top.text("name") or "",
-        costs=Costs(costs.keys, lambda task: costs.get(task, [])),
-    )
+    return {
+        "cpus": cpu.count(
+            "workers", 0 if devices else 1, min(MAX_WORKERS, MAX_CLUSTER_CPUS // nodes)
+        ),
+        "devices": tuple(devices),
+        "peer_links": _peer_links(top, [device.name for device in devices]),
+        "host_link": top.link("host_link"),
+        "cpu_idle_watts": cpu.number("idle_watts"),
+        "cpu_busy_watts": cpu.number("busy_watts"),
+        "nodes": nodes,
+        "network": top.link("network"),
+        "task_overhead_s": top.number("task_overhead_s") or 0.0,
+        "peers_share_host_link": bool(top.get("peers_share_host_link", (bool,), "true or false")),
+        "noise": top.number("noise") or 0.0,
+        "seed": top.count("seed", 0) or 0,
+        "name": top.text("name") or "",
+        "costs": CostTable(costs.keys, lambda task: costs.get(task, [])),
+    }
 
 
 def _devices(top: Table) -> list[MachineDevice]:

@@ -11,29 +11,29 @@ from typing import Any
 from starloom.models import Footprint, Link
 from starloom.models.records import array_text
 from starloom.models.textfile import write_text
-from starloom.simulation.machine import Machine
 from starloom.simulation.machine_costs import Cost
 from starloom.simulation.machine_file import AMOUNTS, FORMAT_VERSION, TOP_KEYS
 
 
-def write_machine(machine: Machine, path: Path) -> None:
+def write_machine(machine: dict[str, Any], path: Path) -> None:
+    """Takes the fields of a `Machine`."""
     write_text(path, "\n".join(_sections(machine)))
 
 
-def _sections(machine: Machine) -> Iterator[str]:
+def _sections(machine: dict[str, Any]) -> Iterator[str]:
     yield _section(
         "# A Starloom machine. Times are in seconds and sizes in bytes.",
-        {"version": FORMAT_VERSION} | {key: getattr(machine, key) for key in TOP_KEYS},
+        {"version": FORMAT_VERSION} | {key: machine[key] for key in TOP_KEYS},
     )
-    watts = {"idle_watts": machine.cpu_idle_watts, "busy_watts": machine.cpu_busy_watts}
-    yield _section("[cpu]", {"workers": machine.cpus, **watts})
-    for device in machine.devices:
+    watts = {"idle_watts": machine["cpu_idle_watts"], "busy_watts": machine["cpu_busy_watts"]}
+    yield _section("[cpu]", {"workers": machine["cpus"], **watts})
+    for device in machine["devices"]:
         yield _section("[[device]]", asdict(device))
-    for (source, target), link in machine.peer_links.items():
+    for (source, target), link in machine["peer_links"].items():
         yield _section("[[peer_link]]", {"from": source, "to": target, **asdict(link)})
-    places = {"cpu", *(name for d in machine.devices for name in (d.name, d.hardware, d.kind))}
-    for task in machine.costs.tasks():
-        for cost in machine.costs.newest(task):
+    places = {"cpu", *(name for d in machine["devices"] for name in (d.name, d.hardware, d.kind))}
+    for task in machine["costs"].tasks():
+        for cost in machine["costs"].newest(task):
             if cost.on in places:
                 yield _cost(task, cost)
 

@@ -24,10 +24,10 @@ def events(run: RecordedRun) -> tuple[Times, Times, Times, NDArray[np.float64]]:
 
     # A free is no step of the program's, since the last task to use an array may cause it.
     order = ids.argsort(kind="stable")
-    paced = order[what[order] != layout.FREE]
+    steps = order[what[order] != layout.FREE]
     pauses = np.zeros(len(ids))
     if not run.simulated:
-        pauses[paced] = _pauses_s(run, np.maximum.accumulate(times[paced]), what[paced])
+        pauses[steps] = _pauses_s(run, np.maximum.accumulate(times[steps]), what[steps])
     return ids[order], what[order], values[order], pauses[order]
 
 
