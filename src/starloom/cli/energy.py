@@ -53,7 +53,7 @@ def _lines(found: "sl.energy.Energy") -> list[str]:
     lines.append(f"{'time':<20}{found.seconds:>12.3f} s")
     if found.too_short:
         lines.append("The command was too short for the meter, so these figures are rough.")
-    # Where there is a total, the makes of hardware that the machine lacks are not news.
+    # With a total to show, leave out the meters of hardware that the machine does not have.
     return lines + [str(m) for m in found.missing if found.joules is None or m.cause != "absent"]
 
 

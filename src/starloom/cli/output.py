@@ -46,7 +46,7 @@ def note(text: str, label: str = "Note") -> None:
 
 
 def print_text(text: str) -> None:
-    """For text that may hold more than the terminal's encoding does."""
+    """Prints text, with escapes for what the terminal's encoding lacks."""
     typer.echo(encodable(text, sys.stdout.encoding or "utf-8"))
 
 

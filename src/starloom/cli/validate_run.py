@@ -112,7 +112,8 @@ def run(choices: Choices, times: int, outputs: Outputs) -> None:
                     _run_and_show(session, report, choices, times, outputs, files)
                 elif not choices.dry_run:
                     session.run(report, times, [])
-            # Also because a launcher may end all ranks when the first one exits.
+            # This also holds each rank until the output is written: a launcher may end all
+            # ranks when the first one exits.
             passed = cluster.exchange(report.passed)[0]
     except BadInput as error:
         if cluster and cluster.rank:
@@ -148,7 +149,7 @@ def _stopped_by_signals(stop: Stop) -> Iterator[None]:
 
 
 def _open_files(choices: Choices, outputs: Outputs, opened: ExitStack) -> dict[str, _File]:
-    """Before the run, so that a bad path does not cost its results."""
+    """Opens the output files before the run, so that a bad path does not cost its results."""
     if choices.dry_run:
         return {}
     paths = {"-l": outputs.log, "--junit": outputs.junit, "-j": outputs.rvs_json}

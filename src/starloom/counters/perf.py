@@ -168,7 +168,7 @@ class Plan:
         return self.parts[name][0].unit if name in self.parts else ""
 
     def group_attributes(self) -> list[list[bytes]]:
-        """For a thread that opens its own groups, and reads each with one call."""
+        """What a worker passes to the kernel to open its own groups, each read with one call."""
         return [
             [attributes(e, 0 if i else _DISABLED, _TIMES | _GROUP) for i, e in enumerate(group)]
             for group in self.groups

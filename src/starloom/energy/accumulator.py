@@ -132,12 +132,12 @@ class Accumulator:
 
     @property
     def joules(self) -> float:
-        """Meaningless after a failure."""
+        """The energy so far, which means nothing after a `failure`."""
         return self._total + (self._uncounted if self._counts_power() else 0.0)
 
 
 def doubts_of(accumulators: Iterable[Accumulator]) -> dict[str, str]:
-    """By the meter's name, where its counter and its power disagree."""
+    """A message for each meter whose counter and power reading disagree, by its name."""
     return {a.meter.name: doubt for a in accumulators if (doubt := a.cross_check.doubt)}
 
 

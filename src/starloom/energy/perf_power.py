@@ -38,7 +38,7 @@ class PerfMeter(Meter):
 
 
 def find() -> Iterator[Meter | Missing]:
-    """Nothing at all if there is no such PMU: powercap has the better explanation."""
+    """Yields nothing if there is no such PMU, since powercap has the better explanation."""
     pmu = sysfs() / "bus" / "event_source" / "devices" / "power"
     try:
         pmu_type, cpus = read_number(pmu / "type"), _cpu_list(read_text(pmu / "cpumask"))

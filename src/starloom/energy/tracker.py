@@ -112,7 +112,7 @@ class Tracker:
         warn_once(doubts_of(self._accumulators), stacklevel=1)
 
     def attribution(self, idle_w: float | None = None) -> Attribution | None:
-        """So far. None if a meter failed, or if none has moved."""
+        """Splits the energy so far among the tasks. None if a meter failed, or none has moved."""
         with self._lock:
             if not self._stopped:
                 self._read(insist=True)

@@ -145,7 +145,7 @@ class Database:
                     self._timeout_s = _SHORT_TIMEOUT_S
                 # NFS fails a read of a file that another host has just replaced.
                 is_stale = code == sqlite3.SQLITE_IOERR and not has_locks
-                if is_stale or isinstance(error, lockless.TurnLost):
+                if is_stale or isinstance(error, lockless.LockLost):
                     continue
                 if isinstance(error, OSError) or code not in damage:
                     break
@@ -173,7 +173,7 @@ class Database:
 
         if not (writing or self._journal.exists()):
             return self._transact(f"{self.path.as_uri()}?immutable=1", (), work, default, False)
-        with lockless.turn(self.path, self._timeout_s) as copy:
+        with lockless.locked_copy(self.path, self._timeout_s) as copy:
             itself = f"{self.path.as_uri()}?vfs=unix-none"
             if not writing:
                 return self._transact(itself, _DURABLE, work, default, False)
@@ -248,9 +248,9 @@ class Database:
         from starloom.models import lockless
 
         aside = self.path.with_name(f"{self.path.name}.corrupt")
-        turn = nullcontext() if has_locks else lockless.turn(self.path, self._timeout_s)
+        lock = nullcontext() if has_locks else lockless.locked_copy(self.path, self._timeout_s)
         try:
-            with self._folder_lock(fcntl.LOCK_EX), turn:
+            with self._folder_lock(fcntl.LOCK_EX), lock:
                 if inode is None or self._inode() != inode:
                     return True
                 self._journal.unlink(missing_ok=True)

@@ -24,7 +24,7 @@ _STORES = bytes(dis.opmap[name] for name in ("STORE_GLOBAL", "STORE_DEREF", "STO
 
 
 def code_hash(function: object) -> str:
-    """For a Python callable, a Numba or ctypes function, a capsule, or a C function's address."""
+    """Hashes a Python callable, a Numba or ctypes function, a capsule or a function's address."""
     if isinstance(function, int):
         parts = [_native(function)]
     else:
@@ -159,7 +159,7 @@ class _Walk:
         self.add(constants, depth + 1)
 
     def _method(self, function: Any, instance: object, depth: int) -> None:
-        """With the methods that it calls, and the attributes that those read and never set."""
+        """Adds a method, those that it calls, and the attributes that they read and never set."""
         self.add(function, depth)
         owner = instance if isinstance(instance, type) else type(instance)
         if type(function) is not FunctionType:

@@ -3,9 +3,9 @@
 The file is then never changed in place. A writer changes a copy and renames it over the file, so
 readers need no lock, and a crash leaves either the old file or the new one.
 
-Writers take turns by a folder that holds the copy. It is taken by renaming a folder of one's own
-onto it, which fails unless it is empty. A turn is ended from outside by deleting the copy, whose
-name is unique. That is safe even if its writer is only slow: with no copy it can't commit.
+The writers' lock is a folder that holds the copy. A writer takes it by renaming its own folder onto
+it, which fails unless it is empty. Another breaks an abandoned lock by deleting the copy, whose
+name is unique. That is safe even if the holder is only slow: with no copy it can't commit.
 """
 
 import errno
@@ -26,8 +26,8 @@ _MOUNTS = "/proc/self/mountinfo"
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=posix", "nobrl", "localflock"}
 
 
-class TurnLost(OSError):
-    """Another writer took this one for dead."""
+class LockLost(OSError):
+    """Another writer took this one for dead, and broke its lock."""
 
 
 def is_needed(path: Path) -> bool:
@@ -64,8 +64,8 @@ def _has_local_locks(folder: Path) -> bool:
 
 
 @contextmanager
-def turn(path: Path, timeout_s: float) -> Iterator[Path]:
-    """Gives an empty file, which `commit` can put in place of `path`."""
+def locked_copy(path: Path, timeout_s: float) -> Iterator[Path]:
+    """Takes the lock, and gives an empty file, which `commit` can put in place of `path`."""
     _marker(path).touch()
     lock, name = path.with_name(f"{path.name}.lock"), os.urandom(8).hex()
     own = path.with_name(f"{lock.name}-{name}")
@@ -78,7 +78,7 @@ def turn(path: Path, timeout_s: float) -> Iterator[Path]:
         except Exception as error:
             if (lock / name).exists():
                 raise
-            raise TurnLost("another process took this one's save for abandoned") from error
+            raise LockLost("another process took this one's save for abandoned") from error
     finally:
         shutil.rmtree(own, ignore_errors=True)
         (lock / name).unlink(missing_ok=True)

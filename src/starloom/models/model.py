@@ -78,7 +78,7 @@ def size_family(footprint: Footprint) -> Hashable:
 
 
 def _term_family(footprint: Footprint) -> Hashable:
-    """None without usable terms. Terms span scalars, since they say how those matter."""
+    """The key of the entries that one fit of terms covers, whatever their scalars, or None."""
     if not footprint.terms or not all(abs(v) < _MAX_ABS_TERM for _, v in footprint.terms):
         return None
     return frozenset([d for _, d in footprint.arrays]), tuple([n for n, _ in footprint.terms])

@@ -24,7 +24,7 @@ class Footprint:
 
     @classmethod
     def of_size(cls, size_bytes: int) -> "Footprint":
-        """For a call of which only the total bytes are known."""
+        """The footprint of a call of which only the total bytes are known."""
         return cls((((size_bytes,), ""),))
 
     @property
@@ -148,5 +148,5 @@ class Link:
     bytes_per_s: float
 
     def seconds(self, nbytes: float) -> float:
-        """For one copy that has the link to itself."""
+        """The time of one copy that has the link to itself."""
         return self.latency_s + nbytes / self.bytes_per_s

@@ -88,7 +88,7 @@ class Store:
         return self._opened
 
     def load(self, key: Key) -> Model:
-        """For predicting and learning on: counts are capped at `MAX_WEIGHT`."""
+        """A model to predict from and to learn on. Its counts are capped at `MAX_WEIGHT`."""
 
         def work(db: Connection) -> Model:
             own = {f: _capped(summary) for f, summary in _entries(db, key).items()}
@@ -98,7 +98,7 @@ class Store:
         return self._database.read(work, Model())
 
     def entries(self, key: Key) -> Entries:
-        """As stored, with the count of every sample that went into each."""
+        """A model's entries as stored, with the count of every sample that went into each."""
         return self._database.read(lambda db: _entries(db, key), {})
 
     def add(self, updates: Iterable[Update]) -> None:
@@ -160,7 +160,7 @@ class Store:
             self._database.write(work, None)
 
     def link(self, source: str, target: str) -> Link | None:
-        """From one piece of hardware's memory to another's."""
+        """The link from one piece of hardware's memory to another's."""
         return self.links().get((_text(source), _text(target)))
 
     def links(self) -> dict[tuple[str, str], Link]:

@@ -23,7 +23,7 @@ class FormatError(ValueError):
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """Gzipped or not."""
+    """The content of a file, gzipped or not, of at most `limit` bytes."""
     with path.open("rb") as file:
         try:
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file

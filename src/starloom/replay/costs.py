@@ -14,7 +14,7 @@ from starloom.simulation.costs import KnownCall, way_on
 
 
 class EntryCost(NamedTuple):
-    """Of the tasks that ran as one entry."""
+    """What the tasks of one entry in the trace cost in the replay."""
 
     call: KnownCall
     places: int  # a mask of those where such a task takes its own recorded time
@@ -47,7 +47,7 @@ class ReplayCosts:
         self._calls: dict[int, tuple[KnownCall, defaultdict[int, int]]] = {}
 
     def of(self, entry: int) -> EntryCost | None:
-        """None for work that only carries order."""
+        """None for one of the runtime's own jobs, which take no time and only order others."""
         if (way := self._ways.get(entry)) is None:
             return None
         if way["profile"] not in self._calls:

@@ -22,7 +22,7 @@ def events(run: RecordedRun) -> tuple[Times, Times, Times, NDArray[np.float64]]:
     values = np.concatenate([requests["value"].astype(np.int64), np.arange(len(tasks))])
     times = np.concatenate([requests["time"], tasks["submitted"]])
 
-    # A free is no step of the program's, since the last task to use an array may cause it.
+    # A free gets no pause: the last task that used the array may have caused it.
     order = ids.argsort(kind="stable")
     steps = order[what[order] != layout.FREE]
     pauses = np.zeros(len(ids))

@@ -66,7 +66,7 @@ class Program:
             id, entry, priority, outcome, seconds, first, last = next(tasks)
             cost = by_entry[entry]
             task, arguments = self._call(id, cost, priority, slice(first, last), stand_ins)
-            # These went once their tasks had ended, perhaps while this call waited for room.
+            # These were freed when their tasks ended, perhaps while this call waited for room.
             self._free(frees)
             session.replay(group[0][1], cost.places if cost else 0, seconds)
             future = task(*arguments)
@@ -142,7 +142,7 @@ class Program:
         _core.overlap_in_simulation(session, [self._regions[region] for region in rows], pairs)
 
     def _own_seconds(self) -> NDArray[np.float64]:
-        """NaN where a task took just what its entry says, which is known more exactly."""
+        """Each task's recorded time. NaN where it equals its entry's, which is more exact."""
         run, tasks = self._run, self._run.tasks
         seconds: NDArray[np.float64] = (tasks["end"] - tasks["start"]).clip(0) / 1e9
         if run.simulated:

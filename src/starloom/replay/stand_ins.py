@@ -17,7 +17,7 @@ from starloom.tasks.task import Task
 
 MODE_OF = tuple(MODES.values())  # by its number in a trace
 _MOST_CALLS = 256  # well below the footprints that the extension tells apart for one task
-_NOWHERE = 1 << 60  # no memory has an address from here up
+_UNMAPPED = 1 << 60  # no memory has an address from here up
 _BYTE = np.dtype(np.uint8)
 
 
@@ -27,7 +27,7 @@ class Regions(dict[int, object]):
     def __init__(self, sizes: dict[int, int], freed: set[int]) -> None:
         self._sizes = sizes
         self._freed = freed
-        self._address = _NOWHERE
+        self._address = _UNMAPPED
 
     def __missing__(self, region: int) -> object:
         self[region] = made = self._make(self._sizes.get(region, 0), region in self._freed)
@@ -89,7 +89,7 @@ class StandIns:
 
     def _order(self, modes: bytes) -> Task[None]:
         task: Task[None] = Task(_body, "bookkeeping", kinds_in(), None, _named(modes), {}, cost=0)
-        if self._has_cpus:  # which alone take the runtime's own jobs
+        if self._has_cpus:  # only CPU workers run the runtime's own jobs
             _core.make_internal(task)
         return task
 

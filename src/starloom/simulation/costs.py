@@ -44,7 +44,7 @@ class SimulatedCosts(Costs):
 
     @property
     def idle_watts(self) -> float:
-        """Of one node."""
+        """The idle power of one node."""
         host, *devices = _idle_watts(self._machine)
         return host * self._machine.cpus + sum(devices)
 
@@ -131,7 +131,7 @@ def way_on(
     time: Estimate | None,
     energy: Estimate | None,
 ) -> Way:
-    """With no `energy`, the task draws its worker's busy power."""
+    """A way with fixed costs. With no `energy`, the task draws its worker's busy power."""
     if time is None:
         return Way(place, index, key, None, fixed=True)
     if time.mean > _LONGEST_TASK_S:
@@ -147,5 +147,5 @@ def way_on(
 
 
 def _idle_watts(machine: Machine) -> list[float]:
-    """Of one worker at each place."""
+    """The idle power of one worker at each place."""
     return [machine.cpu_idle_watts or 0.0, *(d.idle_watts or 0.0 for d in machine.devices)]

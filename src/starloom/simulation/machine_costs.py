@@ -8,7 +8,7 @@ from starloom.models import Estimate, Footprint, Model
 
 @dataclass
 class Cost:
-    """Of one task on the workers that `on` names: "cpu", or a device's name, hardware or kind."""
+    """One task's cost `on` some workers: "cpu", or a device's name, hardware or kind."""
 
     on: str
     implementation: str | None = None  # None stands for any

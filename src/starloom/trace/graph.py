@@ -63,7 +63,7 @@ def _contract(graph: Array, tasks: int) -> Array:
 
 
 def _without_cycles(graph: Array) -> Array:
-    """Only a damaged trace has any, but the walk would never end."""
+    """Drops cycles, which only a damaged trace has, since the walk back would never end."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

@@ -52,7 +52,7 @@ class Source:
         return codecs.iterdecode(self.chunks(), self._encoding, "replace")
 
     def require_unchanged(self) -> None:
-        """For a reader that comes back for a table later."""
+        """A reader calls this before it reads the file again, for a table that loads late."""
         if self._current_stamp() != self._stamp:
             raise TraceError(f"{self.path} changed after it was loaded. Load it again.")
 

@@ -43,7 +43,7 @@ class Cluster:
                 raise BadInput(f"{found[0]} rank {rank}: {found[1]}" if local else found[1])
 
     def abort(self) -> None:
-        """After a bug on this rank, for which the others would wait for ever."""
+        """Ends every rank after a bug on this one, for which the others would wait for ever."""
         if self._world:
             self._world.Abort(1)
 

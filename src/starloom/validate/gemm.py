@@ -47,7 +47,7 @@ class Layout(NamedTuple):
         return elements * dtype_of(self.type).itemsize
 
     def view(self, memory: NDArray[np.uint8]) -> NDArray[Any]:
-        """Indexed by member, column and row."""
+        """The matrices in `memory`, indexed by member of the batch, column and row."""
         dtype = dtype_of(self.type)
         strides = [step * dtype.itemsize for step in (self.stride, self.leading, 1)]
         return np.ndarray((self.batch, self.columns, self.rows), dtype, memory, strides=strides)
@@ -88,7 +88,7 @@ class Gemm:
 
     @property
     def types(self) -> str:
-        """For messages."""
+        """The input and output types, as messages name them."""
         return self.precision + (f" to {self.output}" if self.output != self.input else "")
 
     @property
@@ -103,7 +103,7 @@ class Gemm:
 
     @property
     def copies(self) -> int:
-        """Of A and B, used in rotation so that no cache holds them."""
+        """How many copies of A and B are used in rotation, so that no cache holds them."""
         a, b, _ = self.layouts
         return min(max(1, -(-self.rotating_bytes // (a.nbytes + b.nbytes))), _MAX_COPIES)
 

@@ -70,7 +70,7 @@ def _transposed(text: str) -> bool:
 
 
 def numbers(text: str) -> tuple[int, ...]:
-    """Empty for `all`."""
+    """A list of device numbers, which is empty for `all`."""
     words = text.replace(",", " ").split()
     if [word.lower() for word in words] == ["all"]:
         return ()

@@ -22,7 +22,7 @@ class Need(NamedTuple):
 
 
 def needed(engine: Engine, action: Action, gemm: Gemm | None) -> Need:
-    """By the loads of an action on one device."""
+    """The memory that an action's loads need on one device."""
     host = device = shared = 2 * action.copy_bytes  # the CPU has one copy of what is shared
     largest = action.copy_bytes
     if gemm:

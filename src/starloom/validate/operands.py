@@ -68,7 +68,7 @@ class Operands:
         return min(wanted, 2.0 ** math.floor(math.log2(largest / growth) / 2))
 
     def _values(self, rows: int, columns: int, first: int) -> Array:
-        """Within ±1. Random signs keep partial sums small, which the tolerance relies on."""
+        """Values within ±1. Random signs keep partial sums small, as the tolerance assumes."""
         shape = rows, columns
         if self._gemm.init == "trig":
             sizes = np.sin(np.arange(first + 1, first + 1 + rows * columns)).reshape(shape)

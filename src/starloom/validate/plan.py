@@ -61,7 +61,7 @@ class Action:
 
     @property
     def unit(self) -> str:
-        """Of the figure that is judged."""
+        """The unit of the figure that is judged."""
         return "W" if self.module == "iet" else self.rate_unit
 
     def as_dict(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Action:
 
 
 def select(actions: Sequence[Action], wanted: Sequence[str]) -> list[Action]:
-    """By name or position, in the plan's order."""
+    """The actions that `wanted` gives by name or position, in the plan's order."""
     positions = set()
     for word in wanted:
         named = {i for i, action in enumerate(actions) if action.name == word}

@@ -164,7 +164,7 @@ class Report:
 
     @property
     def counts(self) -> Counter[str]:
-        """Of results by status. An action that no device was given counts once."""
+        """How many results have each status. An action that no device was given counts once."""
         counts = Counter(r.status for outcome in self.outcomes for r in outcome.deciding)
         counts.update(outcome.status for outcome in self.outcomes if not outcome.results)
         return counts

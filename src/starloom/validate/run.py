@@ -48,7 +48,7 @@ def everywhere(cluster: Cluster, step: Callable[[], Value]) -> Value:
 
 
 def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Report]:
-    """Nothing is allocated until the session runs."""
+    """Finds the devices and checks the plan. Nothing is allocated until the session runs."""
     path = choices.config
     loaded = everywhere(cluster, lambda: config.load(path) if path and not cluster.rank else None)
     actions, warnings = cluster.exchange(loaded)[0] or ([], [])
@@ -97,7 +97,7 @@ def _devices(choices: Choices) -> list[Engine]:
 
 
 def _untested_gpus(visible: Sequence[Engine], cluster: Cluster) -> list[Outcome]:
-    """As skips, so that a node whose GPUs can't be used does not simply pass on its CPU."""
+    """A skip for each host whose GPUs can't be used, so that it can't pass on its CPU alone."""
     causes = dict(cluster.exchange((cluster.host, discovery.unreachable_gpus(visible))))
     return [
         Outcome(plan.Action(f"GPUs of {host}", "devices", unsupported=why), skipped=why)

@@ -71,7 +71,7 @@ class Session:
             raise BadInput(f"{action.where}: the action {action.name!r} needs {short}")
 
     def require_devices(self, action: Action) -> None:
-        """For a dry run. A real one tests the devices that there are, and fails for the others."""
+        """Fails a dry run that names an absent device. A real run reports it as a failed result."""
         if action.unsupported:
             return
         matches = self._cluster.exchange(any(_selects(action, e) for e in self._share.engines))
@@ -100,7 +100,7 @@ class Session:
             self._history.save()
 
     def _run_action(self, outcome: Outcome) -> bool:
-        """False if any rank was interrupted."""
+        """Runs each repetition of an action. Returns False if any rank was interrupted."""
         action = outcome.action
         if outcome.skipped:
             return True

@@ -42,7 +42,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _table(rows: Sequence[Row]) -> Table:
-    """Without the columns that nothing could fill."""
+    """A table of these rows, without the columns that are empty in all."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     names = [name for name in _COLUMNS if any(name in row for row in rows)]
     for name in names:
@@ -76,7 +76,7 @@ def _result_row(action: Action, result: Result) -> Row:
 
 
 def _result_rows(outcome: Outcome) -> list[Row]:
-    """On a large cluster, those that need no attention share a row."""
+    """A row for each result. On a large cluster, those that need no attention share one."""
     action, results = outcome.action, outcome.results
     fine = [r for r in results if r.status == "passed" and not r.reasons and not r.straggler]
     if len(fine) <= _MAX_PASSED_ROWS:

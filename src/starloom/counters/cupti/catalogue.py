@@ -42,7 +42,7 @@ def chips() -> list[str]:
 
 
 class Catalogue:
-    """For a chip such as "GH100", in ranges or, with `sampling`, in continuous sampling."""
+    """The metrics of a chip such as "GH100", for ranges or for continuous `sampling`."""
 
     def __init__(self, chip: str, sampling: bool = False, *, availability: Any = None) -> None:
         self._cupti = library.cupti()

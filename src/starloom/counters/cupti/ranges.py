@@ -93,7 +93,7 @@ class RangeProfiler:
             self._lock.release()
 
     def means(self, kind: Hashable = "range") -> dict[str, float | None]:
-        """For one range of that kind. None for a metric that has not had its turn."""
+        """The mean over the ranges of a kind. None for a metric that has not had its turn."""
         sums = self._sums.get(kind, {})
         return {n: sums[n][0] / sums[n][1] if n in sums else None for n in self.names}
 
@@ -175,7 +175,7 @@ class RangeProfiler:
         )
 
     def _try(self, function: str) -> None:
-        """For cleaning up, where an error would hide the one that matters."""
+        """Calls a clean-up function and ignores its error, which would hide the first one."""
         if self._object is not None and not self._gpu.inherited:
             with suppress(CounterError), self._gpu.current():
                 self._call(function)

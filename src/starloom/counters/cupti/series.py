@@ -25,7 +25,7 @@ class Instances:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of one metric over a time. Each figure is None if there was no sample."""
+    """One metric's statistics over a time. Each figure is None if there was no sample."""
 
     samples: int
     coverage: float  # the share of the time in which it was sampled

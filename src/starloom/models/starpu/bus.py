@@ -18,7 +18,7 @@ class Bus(NamedTuple):
 
 
 def read_matrix(path: Path) -> Matrix:
-    """Without the padding of NaN."""
+    """Reads a bandwidth or latency file, and drops its padding of NaN."""
     lines = Lines(path)
     width = len(lines.peek())
     rows: Matrix = []

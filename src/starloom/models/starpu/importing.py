@@ -36,7 +36,7 @@ def origin(hardware: str) -> tuple[str, str] | None:
 
 
 def device_index(label: str) -> int | None:
-    """None unless the label is of one core or one device, of a kind that Starloom has."""
+    """The number in a label such as "cuda1". None for several cores or an unknown kind."""
     found = _ONE_DEVICE.fullmatch(label)
     return int(found[1] or 0) if found else None
 

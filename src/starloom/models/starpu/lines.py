@@ -82,7 +82,7 @@ class Lines:
             raise self.error(f"{name} must be {_EXPECTED[field]}, not {text[:40]!r}") from None
 
     def comment(self, above: int = 0) -> str:
-        """On the line last taken, or so many above it."""
+        """The comment on the line last taken, or on one that is so many lines above it."""
         return self._text[self.line - 1 - above].partition("#")[2].strip()
 
     def error(self, cause: str) -> FormatError:

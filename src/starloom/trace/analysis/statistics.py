@@ -20,7 +20,7 @@ def task_statistics(analysis: Analysis, tracks: list[Track]) -> list[dict[str, A
     example[group] = np.arange(len(run))
 
     def ratio(top: Reals, bottom: Reals | float) -> Reals:
-        """Of the sums over each group's tasks that have both."""
+        """The ratio of the two sums in each group, over its tasks that have both values."""
         both = np.isfinite(top + bottom)
         if not both.any():
             return np.full(count, np.nan)

@@ -223,7 +223,7 @@ def _is_marked(task: NDArray[Any], region: NDArray[Any], marks: NDArray[np.void]
 
 
 def _held_up(file: Recording, earlier: NDArray[Any], later: NDArray[Any]) -> Any:
-    """False where the program itself made the later call only after the earlier task had ended."""
+    """Whether each edge delayed its later task, which it can't if that was submitted late."""
     tasks, marks = file.records("tasks"), file.records("undeclared")
     if not len(tasks):
         return np.ones(len(later), bool)

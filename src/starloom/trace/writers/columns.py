@@ -27,7 +27,7 @@ def as_bytes(part: Part) -> Any:
 
 
 def join(*parts: Part) -> pa.Array:
-    """Row by row. A null in any part makes the row null."""
+    """Concatenates the parts of each row. A null in any part makes the row null."""
     return pc.binary_join_element_wise(*map(as_bytes, parts), as_bytes(""))
 
 
@@ -69,7 +69,7 @@ def gather(pieces: pa.Array, owners: Array, count: int, separator: str = "") -> 
 
 
 def milliseconds(ns: Array | pa.ChunkedArray) -> pa.Array:
-    """With all six decimals, so that nothing is rounded."""
+    """Times as text, with all six decimals, so that nothing is rounded."""
     ns = pa.array(ns) if isinstance(ns, np.ndarray) else ns.combine_chunks()
     return as_bytes(pc.multiply(ns.cast(pa.decimal128(19, 0)), _MILLIONTH).cast(pa.string()))
 

@@ -36,7 +36,7 @@ def files(trace: Trace, path: Path) -> dict[Path, Content]:
 
 
 def job_ids(trace: Trace, rank: Any, task: Any) -> pa.Array:
-    """As StarPU writes them: with a prefix if there are several ranks."""
+    """Task ids as StarPU writes them, with the rank in front if there are several."""
     return join(rank, "_", task) if trace.metadata.ranks != (0,) else as_bytes(task)
 
 

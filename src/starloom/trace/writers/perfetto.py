@@ -94,7 +94,7 @@ class _Timeline:
                 yield from self._counter(*each)
 
     def _track(self, rank: int, name: str | None, which: Any = 0, unit: str | None = None) -> int:
-        """With no name, the rank itself. Perfetto shows tracks of one name as lanes of one row."""
+        """A track's id; with no name, the rank's. Tracks of one name show as lanes of one row."""
         if (rank, name, which) not in self._tracks:
             if name is None:
                 title = f"rank {rank}" + " (simulated)" * self._trace.metadata.simulated

@@ -62,7 +62,7 @@ class CpuEngine(Engine):
         self.upload(memory, buffer)
 
     def copy(self, target: Memory, source: Memory, nbytes: int) -> None:
-        """On all cores, since one can't fill the memory channels."""
+        """Copies on all cores, since one can't fill the memory channels."""
         if (count := min(self.threads, nbytes >> 22)) < 2:
             np.copyto(target, source)
         else:

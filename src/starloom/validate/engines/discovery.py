@@ -17,7 +17,7 @@ _DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 
 
 def find(kinds: Sequence[str], cpu_beside_gpus: bool) -> list[Engine]:
-    """Those of the kinds or, with none given, the GPUs. The CPU comes last."""
+    """The devices of these kinds or, with none given, the GPUs. The CPU comes last."""
     if kinds:
         try:
             devices = [d for kind in _CLASSES if kind in kinds for d in discovery.find(kind)]

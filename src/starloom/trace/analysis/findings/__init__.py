@@ -15,28 +15,28 @@ def diagnose(analysis: Analysis) -> list[Finding]:
         return []
     small = dispatch.small_tasks(analysis)
     thrash = data.eviction_thrash(analysis)
-    slow_ranks = speed.straggling_rank(analysis)
-    slow_workers = speed.straggling_worker(analysis, slow_ranks)
+    slow_rank = speed.straggling_rank(analysis)
+    slow_worker = speed.straggling_worker(analysis, slow_rank)
     misplaced = speed.slow_device(analysis)
     shared = structure.shared_state(analysis)
 
-    def taken(*causes: list[Finding]) -> float:
-        return sum(finding.cost_s for found in causes for finding in found) * 1e9
+    def taken(*causes: Finding | None) -> float:
+        return sum(cause.cost_s for cause in causes if cause) * 1e9
 
     findings = [
-        *small,
-        *thrash,
-        *slow_ranks,
-        *slow_workers,
-        *misplaced,
-        *shared,
-        *dispatch.gil(analysis, taken(small)),
+        small,
+        thrash,
+        slow_rank,
+        slow_worker,
+        misplaced,
+        shared,
+        dispatch.gil(analysis, taken(small)),
         *dispatch.submitter(analysis, taken(small), taken(shared)),
-        *dispatch.overhead(analysis, taken(small, thrash)),
-        *data.transfer_bound(analysis, taken(thrash)),
-        *structure.serial(analysis, taken(slow_ranks, slow_workers, misplaced, shared)),
-        *structure.idle_workers(analysis, taken(small, slow_workers)),
-        *speed.wrong_model(analysis),
+        dispatch.overhead(analysis, taken(small, thrash)),
+        data.transfer_bound(analysis, taken(thrash)),
+        structure.serial(analysis, taken(slow_rank, slow_worker, misplaced, shared)),
+        structure.idle_workers(analysis, taken(small, slow_worker)),
+        speed.wrong_model(analysis),
     ]
-    findings = [replace(finding, cost_s=float(finding.cost_s)) for finding in findings]
-    return sorted(findings, key=lambda finding: -finding.cost_s)
+    found = [replace(finding, cost_s=float(finding.cost_s)) for finding in findings if finding]
+    return sorted(found, key=lambda finding: -finding.cost_s)

@@ -13,11 +13,11 @@ from starloom.trace.text import counted, ns_text, short, size
 _MOST_FETCHES = 1.5  # of each byte, before it counts as thrash
 
 
-def transfer_bound(analysis: Analysis, explained: float) -> list[Finding]:
+def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     cost = analysis.cost("transfers") - explained
     if cost < NOTABLE * run.makespan:
-        return []
+        return None
     waited = float(analysis.parts["transfers"].sum())
     evidence = (
         f"Workers waited {ns_text(waited)} for data, and computed for "
@@ -61,10 +61,10 @@ def transfer_bound(analysis: Analysis, explained: float) -> list[Finding]:
                 'light tasks where their data is, with on="cpu".'
             )
     facts = {"waited_s": waited / 1e9, "bytes": moved}
-    return [Finding("transfer_bound", title, evidence, remedy, cost / 1e9, facts)]
+    return Finding("transfer_bound", title, evidence, remedy, cost / 1e9, facts)
 
 
-def eviction_thrash(analysis: Analysis) -> list[Finding]:
+def eviction_thrash(analysis: Analysis) -> Finding | None:
     """Streaming through a small memory once is not thrash. Fetching the same bytes again is."""
     run = analysis.run
     evictions = known(run.trace.evictions, "memory")
@@ -112,7 +112,7 @@ def eviction_thrash(analysis: Analysis) -> list[Finding]:
                 },
             )
         )
-    return sorted(found, key=lambda finding: -finding.cost_s)[:1]
+    return max(found, key=lambda finding: finding.cost_s, default=None)
 
 
 def _bytes_used(run: Run, workers: list[int]) -> int:

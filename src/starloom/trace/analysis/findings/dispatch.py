@@ -1,5 +1,7 @@
 """Findings on how quickly tasks were handed out: their size, the GIL, the submitter."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
@@ -27,13 +29,13 @@ def _handling_ns(analysis: Analysis) -> Reals:
     return usual
 
 
-def small_tasks(analysis: Analysis) -> list[Finding]:
+def small_tasks(analysis: Analysis) -> Finding | None:
     run = analysis.run
     limit = np.maximum(SMALL_NS, 3 * _handling_ns(analysis)).astype(np.int64)[run.worker]
     small = (run.duration < limit) & ~run.collective
     count = int(small.sum())
     if count < MANY_TASKS:
-        return []
+        return None
     # The stretches in which small tasks follow each other, less what was computed in them.
     dense = Spans.of(np.maximum(run.start - limit, 0)[small], run.end[small])
     computed = float(
@@ -48,7 +50,7 @@ def small_tasks(analysis: Analysis) -> list[Finding]:
     median = float(np.median(run.duration[small]))
     only_these = count >= 0.99 * len(run) and median / 5 < call < SMALL_NS
     if cost < (0.5 if only_these else 2) * NOTABLE * run.makespan:
-        return []
+        return None
     names, phrase = heaviest_names(run, small, np.ones(count))
     remedy = (
         "Fuse small kernels, use larger batches, or launch them together in a CUDA graph."
@@ -56,26 +58,24 @@ def small_tasks(analysis: Analysis) -> list[Finding]:
         else "Give each task more work, with larger tiles or a loop inside the body. "
         "Aim for a millisecond or more."
     )
-    return [
-        Finding(
-            "small_tasks",
-            "Tasks are too small",
-            f"{count:,} of {counted(len(run), 'task')} are tiny, with a median of "
-            f"{ns_text(median)}: mostly {phrase}. Together they are only "
-            f"{ns_text(analysis.work[small].sum())} of work, so most of their time goes to "
-            "submitting and starting them.",
-            remedy,
-            cost / 1e9,
-            {"tasks": names, "count": count, "median_s": median / 1e9},
-        )
-    ]
+    return Finding(
+        "small_tasks",
+        "Tasks are too small",
+        f"{count:,} of {counted(len(run), 'task')} are tiny, with a median of "
+        f"{ns_text(median)}: mostly {phrase}. Together they are only "
+        f"{ns_text(analysis.work[small].sum())} of work, so most of their time goes to "
+        "submitting and starting them.",
+        remedy,
+        cost / 1e9,
+        {"tasks": names, "count": count, "median_s": median / 1e9},
+    )
 
 
-def gil(analysis: Analysis, explained: float) -> list[Finding]:
+def gil(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     cost = analysis.cost("gil") - analysis.cost("gil_of_program") - explained
     if cost < NOTABLE * run.makespan:
-        return []
+        return None
     python = numbers(run.tasks["interpreted"], True)
     held = analysis.gil_inside.astype(float)  # bodies that share the GIL hold each other up alike
     for rank, workers in run.workers_of_rank().items():
@@ -83,61 +83,53 @@ def gil(analysis: Analysis, explained: float) -> list[Finding]:
         held[rows] += analysis.breakdown.waits_for_gil[rank].within(run.start[rows], run.end[rows])
     names, phrase = heaviest_names(run, python, held[python])
     waited = analysis.parts["gil"].sum()
-    return [
-        Finding(
-            "gil",
-            "Task bodies hold the GIL",
-            f"Workers waited {ns_text(waited)} for the GIL, "
-            f"{waited / run.makespan / len(run.workers):.0%} of their time, while others ran "
-            f"{phrase}. Bodies that hold it run one at a time.",
-            "Use calls that release the GIL: NumPy's `@` and ufuncs on large arrays, sl.linalg, "
-            "Numba with nogil=True, or a native body. Python loops hold it, and so do "
-            "scipy.linalg.blas and scipy.linalg.lapack.",
-            cost / 1e9,
-            {"tasks": names, "waited_s": waited / 1e9},
-        )
-    ]
+    return Finding(
+        "gil",
+        "Task bodies hold the GIL",
+        f"Workers waited {ns_text(waited)} for the GIL, "
+        f"{waited / run.makespan / len(run.workers):.0%} of their time, while others ran "
+        f"{phrase}. Bodies that hold it run one at a time.",
+        "Use calls that release the GIL: NumPy's `@` and ufuncs on large arrays, sl.linalg, "
+        "Numba with nogil=True, or a native body. Python loops hold it, and so do "
+        "scipy.linalg.blas and scipy.linalg.lapack.",
+        cost / 1e9,
+        {"tasks": names, "waited_s": waited / 1e9},
+    )
 
 
-def submitter(analysis: Analysis, explained: float, explained_waits: float) -> list[Finding]:
+def submitter(analysis: Analysis, explained: float, explained_waits: float) -> Iterator[Finding]:
     run = analysis.run
     held, waits = analysis.cost("held_back"), analysis.cost("program_waits")
     slow = analysis.cost("submitter") - held - waits + analysis.cost("gil_of_program")
     waits -= explained_waits
-    findings = []
     if (cost := slow - explained) >= NOTABLE * run.makespan:
-        findings.append(_slow_submitter(analysis, cost))
+        yield _slow_submitter(analysis, cost)
     if waits >= NOTABLE * run.makespan:
         count, total = _stops(run, reader.PROGRAM_WAIT)
         names, phrase = _late_tasks(run)
-        findings.append(
-            Finding(
-                "early_wait",
-                "The program waits before it submits more",
-                f"The program stopped {counted(count, 'time')} in result(), wait(), drain() or "
-                f"acquire(), for {ns_text(total)}, while workers were idle and later tasks could "
-                f"have run. The longest pauses came before {phrase}.",
-                "Submit all the tasks first and collect results afterwards. "
-                "Pass a future to the next task in place of its result().",
-                waits / 1e9,
-                {"tasks": names, "waits": count, "waited_s": total / 1e9},
-            )
+        yield Finding(
+            "early_wait",
+            "The program waits before it submits more",
+            f"The program stopped {counted(count, 'time')} in result(), wait(), drain() or "
+            f"acquire(), for {ns_text(total)}, while workers were idle and later tasks could "
+            f"have run. The longest pauses came before {phrase}.",
+            "Submit all the tasks first and collect results afterwards. "
+            "Pass a future to the next task in place of its result().",
+            waits / 1e9,
+            {"tasks": names, "waits": count, "waited_s": total / 1e9},
         )
     if held - explained >= NOTABLE * run.makespan:
         count, total = _stops(run, reader.HELD_BACK)
-        findings.append(
-            Finding(
-                "window",
-                "The program could not run far enough ahead",
-                f"The bound on pending tasks or their memory held the program back "
-                f"{counted(count, 'time')}, for {ns_text(total)}, while workers were idle and "
-                "later tasks could have run.",
-                "Raise Runtime(window=), or interleave independent tasks in the program.",
-                (held - explained) / 1e9,
-                {"waits": count, "waited_s": total / 1e9},
-            )
+        yield Finding(
+            "window",
+            "The program could not run far enough ahead",
+            f"The bound on pending tasks or their memory held the program back "
+            f"{counted(count, 'time')}, for {ns_text(total)}, while workers were idle and "
+            "later tasks could have run.",
+            "Raise Runtime(window=), or interleave independent tasks in the program.",
+            (held - explained) / 1e9,
+            {"waits": count, "waited_s": total / 1e9},
         )
-    return findings
 
 
 def _stops(run: Run, state: str) -> tuple[int, int]:
@@ -197,11 +189,11 @@ def _region_of_pauses(run: Run) -> str | None:
     return min(chosen)[1] if chosen else None
 
 
-def overhead(analysis: Analysis, explained: float) -> list[Finding]:
+def overhead(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     cost = analysis.cost("overhead") - explained
     if cost < 2 * NOTABLE * run.makespan or len(run) < MANY_TASKS // 5:
-        return []
+        return None
     each = analysis.parts["overhead"].sum() / len(run)
     remedy = (
         "Check that each worker has a core to itself and that nothing else is running. "
@@ -213,14 +205,12 @@ def overhead(analysis: Analysis, explained: float) -> list[Finding]:
             "The trace does not say what the launched kernels waited for. Look for slow launch "
             "calls, as at first use, for events and allocations, or another process on the GPU."
         )
-    return [
-        Finding(
-            "overhead",
-            "Ready tasks were slow to start",
-            f"Workers spent {ns_text(each)} per task between being able to start it and starting "
-            f"it, and a task takes {ns_text(analysis.work.mean())} on average.",
-            remedy,
-            cost / 1e9,
-            {"per_task_s": each / 1e9},
-        )
-    ]
+    return Finding(
+        "overhead",
+        "Ready tasks were slow to start",
+        f"Workers spent {ns_text(each)} per task between being able to start it and starting "
+        f"it, and a task takes {ns_text(analysis.work.mean())} on average.",
+        remedy,
+        cost / 1e9,
+        {"per_task_s": each / 1e9},
+    )

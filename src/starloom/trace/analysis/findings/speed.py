@@ -59,10 +59,10 @@ def _comparison(analysis: Analysis, slow: _Straggler, peers: str) -> str:
     )
 
 
-def straggling_rank(analysis: Analysis) -> list[Finding]:
+def straggling_rank(analysis: Analysis) -> Finding | None:
     run = analysis.run
     if len(run.ranks) < 2:
-        return []
+        return None
     of_worker = np.searchsorted(run.ranks, [worker.rank for worker in run.workers])
     power = np.bincount(of_worker, analysis.weights)
     load = np.bincount(of_worker, analysis.weights * analysis.parts["computing"]) / power
@@ -72,96 +72,88 @@ def straggling_rank(analysis: Analysis) -> list[Finding]:
         own = slow.excess / max(analysis.work[unit == slow.unit].sum(), 1) * load[slow.unit]
         if own >= NOTABLE * run.makespan:
             rank = run.ranks[slow.unit]
-            return [
-                Finding(
-                    "straggling_rank",
-                    f"Rank {rank} is a straggler",
-                    _comparison(analysis, slow, "ranks"),
-                    "Check its node for other jobs, throttling, or ranks bound to the same cores. "
-                    "If it is simply slower, give it less of the data.",
-                    own / 1e9,
-                    {"rank": rank, "slowdown": slow.slowdown},
-                )
-            ]
+            return Finding(
+                "straggling_rank",
+                f"Rank {rank} is a straggler",
+                _comparison(analysis, slow, "ranks"),
+                "Check its node for other jobs, throttling, or ranks bound to the same cores. "
+                "If it is simply slower, give it less of the data.",
+                own / 1e9,
+                {"rank": rank, "slowdown": slow.slowdown},
+            )
     worst = int(load.argmax())
     if load[worst] - level < NOTABLE * run.makespan:
-        return []
+        return None
     rank = run.ranks[worst]
-    return [
-        Finding(
-            "straggling_rank",
-            f"Rank {rank} straggles with more than its share of the work",
-            f"Its workers computed for {ns_text(load[worst])} each, and the average is "
-            f"{ns_text(level)}. It ran {int((unit == worst).sum()):,} of "
-            f"{counted(len(run), 'task')}.",
-            "Spread the data more evenly over the ranks, such as block-cyclically.",
-            (load[worst] - level) / 1e9,
-            {"rank": rank, "load": load[worst] / level},
-        )
-    ]
+    return Finding(
+        "straggling_rank",
+        f"Rank {rank} straggles with more than its share of the work",
+        f"Its workers computed for {ns_text(load[worst])} each, and the average is "
+        f"{ns_text(level)}. It ran {int((unit == worst).sum()):,} of "
+        f"{counted(len(run), 'task')}.",
+        "Spread the data more evenly over the ranks, such as block-cyclically.",
+        (load[worst] - level) / 1e9,
+        {"rank": rank, "load": load[worst] / level},
+    )
 
 
-def straggling_worker(analysis: Analysis, slow_ranks: list[Finding]) -> list[Finding]:
+def straggling_worker(analysis: Analysis, slow_rank: Finding | None) -> Finding | None:
     run = analysis.run
-    blamed = [finding.facts["rank"] for finding in slow_ranks if "slowdown" in finding.facts]
+    blamed = [slow_rank.facts["rank"]] if slow_rank and "slowdown" in slow_rank.facts else []
     slow = _slowest(analysis, run.worker, np.flatnonzero(~np.isin(run.rank, blamed)))
     if not slow or slow.excess < 1.5 * NOTABLE * run.makespan:
-        return []
+        return None
     name = run.workers[slow.unit].name
     on_path = analysis.work[np.intersect1d(analysis.path, slow.rows)].sum() * (
         1 - 1 / slow.slowdown
     )
     # Its own share of the machine is lost, and more if the others had to wait for it.
     cost = max(slow.excess * analysis.weights[slow.unit], min(on_path, analysis.cost("serial")))
-    return [
-        Finding(
-            "straggling_worker",
-            f"Worker {short(name)} is a straggler",
-            _comparison(analysis, slow, "workers"),
-            "Check whether it shares a core, is throttled, or is far from its memory. "
-            "If it is simply slower, leave it out.",
-            cost / 1e9,
-            {"worker": name, "slowdown": slow.slowdown},
-        )
-    ]
+    return Finding(
+        "straggling_worker",
+        f"Worker {short(name)} is a straggler",
+        _comparison(analysis, slow, "workers"),
+        "Check whether it shares a core, is throttled, or is far from its memory. "
+        "If it is simply slower, leave it out.",
+        cost / 1e9,
+        {"worker": name, "slowdown": slow.slowdown},
+    )
 
 
-def slow_device(analysis: Analysis) -> list[Finding]:
+def slow_device(analysis: Analysis) -> Finding | None:
     """A slow worker's help is welcome, unless faster ones end up waiting for it."""
     run, path = analysis.run, analysis.path
     if len(run.kinds) < 2 or not len(path):
-        return []
+        return None
     means = analysis.jobs_by_kind[1][run.job[path]]
     usual = means[np.arange(len(path)), run.kind[path]]
     means = np.where(means > 0, means, np.inf)
     saving = np.where(usual > _WRONG * means.min(axis=1), usual - means.min(axis=1), 0)
     cost = min(saving.sum(), analysis.cost("serial"))
     if cost < 1.5 * NOTABLE * run.makespan:
-        return []
+        return None
     worst, misplaced = int(saving.argmax()), int(np.count_nonzero(saving))
     here, there = run.kinds[run.kind[path[worst]]], run.kinds[means[worst].argmin()]
     name = run.names[run.name[path[worst]]]
-    return [
-        Finding(
-            "slow_device",
-            "Fast workers wait for tasks on slow ones",
-            f"On the critical path, {counted(misplaced, 'task')} ran on a slower "
-            f"kind of worker than need be. {short(name)} takes {ns_text(usual[worst])} on "
-            f"{short(here)}, and {ns_text(means[worst].min())} on {short(there)}.",
-            "Use a scheduler that goes by the models, such as dmdas, once they are calibrated. "
-            "Or allow that task only on the faster kind.",
-            cost / 1e9,
-            {"task": name, "device": here, "faster_device": there},
-        )
-    ]
+    return Finding(
+        "slow_device",
+        "Fast workers wait for tasks on slow ones",
+        f"On the critical path, {counted(misplaced, 'task')} ran on a slower "
+        f"kind of worker than need be. {short(name)} takes {ns_text(usual[worst])} on "
+        f"{short(here)}, and {ns_text(means[worst].min())} on {short(there)}.",
+        "Use a scheduler that goes by the models, such as dmdas, once they are calibrated. "
+        "Or allow that task only on the faster kind.",
+        cost / 1e9,
+        {"task": name, "device": here, "faster_device": there},
+    )
 
 
-def wrong_model(analysis: Analysis) -> list[Finding]:
+def wrong_model(analysis: Analysis) -> Finding | None:
     run = analysis.run
     predicted = run.reals("predicted_s") * 1e9
     rows = np.flatnonzero(predicted > 0)
     if not len(rows):
-        return []
+        return None
     predicted, variant = predicted[rows], run.variant[rows]
     # Time lost to the GIL or to other processes says nothing about the model.
     preempted = run.reals("sleeps")[rows] == 0
@@ -176,7 +168,7 @@ def wrong_model(analysis: Analysis) -> list[Finding]:
         wrong |= off & ((misses >= _ENOUGH_TASKS - 1) & (3 * misses >= totals))[variant]
     error = np.abs(most - predicted) * wrong
     if error.sum() < max(0.25 * analysis.work.sum(), NOTABLE * run.makespan):
-        return []
+        return None
     # With one kind of worker no task was misplaced, so none cost more than it took.
     loss = error if len(run.kinds) > 1 else np.minimum(error, most)
     worst = wrong & (variant == np.bincount(variant, error).argmax())
@@ -189,18 +181,15 @@ def wrong_model(analysis: Analysis) -> list[Finding]:
         if run.is_native
         else "Calibrate the model again."
     )
-    return [
-        Finding(
-            "wrong_model",
-            f"The model of {short(name)} is wrong",
-            f"On {short(kind)} it was predicted to take {seconds(expected)} and took "
-            f"{seconds(measured)}, at the median of {counted(int(worst.sum()), 'task')}."
-            + (f" So are {counted(others, 'other model')}." if others > 1 else "")
-            + (" So is one other model." if others == 1 else ""),
-            f"{again} If its time depends on more than the size of its data, give the different "
-            "cases different task names.",
-            min(loss @ analysis.weights[run.worker[rows]], run.makespan - analysis.work_bound)
-            / 1e9,
-            {"task": name, "device": kind, "predicted_s": expected, "measured_s": measured},
-        )
-    ]
+    return Finding(
+        "wrong_model",
+        f"The model of {short(name)} is wrong",
+        f"On {short(kind)} it was predicted to take {seconds(expected)} and took "
+        f"{seconds(measured)}, at the median of {counted(int(worst.sum()), 'task')}."
+        + (f" So are {counted(others, 'other model')}." if others > 1 else "")
+        + (" So is one other model." if others == 1 else ""),
+        f"{again} If its time depends on more than the size of its data, give the different "
+        "cases different task names.",
+        min(loss @ analysis.weights[run.worker[rows]], run.makespan - analysis.work_bound) / 1e9,
+        {"task": name, "device": kind, "predicted_s": expected, "measured_s": measured},
+    )

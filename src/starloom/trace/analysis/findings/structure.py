@@ -19,17 +19,17 @@ _OPAQUE = (
 )
 
 
-def serial(analysis: Analysis, explained: float) -> list[Finding]:
+def serial(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     cost = analysis.cost("serial") - explained
     if run.streams or len(run.workers) < 2:
-        return []
+        return None
     updates = _longest_commuting(analysis)
     if analysis.work[updates].sum() > analysis.lower_bound + NOTABLE * run.makespan:
-        return [_commuting(analysis, updates)]
+        return _commuting(analysis, updates)
     # Workers always wait a little at the start and at the end of a graph.
     if cost < 1.5 * NOTABLE * run.makespan or not (analysis.order and analysis.critical_path):
-        return []
+        return None
     path, length = analysis.path, analysis.critical_path
     names, phrase = heaviest_names(run, path, analysis.work[path])
     parallelism = float(analysis.parts["computing"].sum()) / max(length, 1)
@@ -54,7 +54,7 @@ def serial(analysis: Analysis, explained: float) -> list[Finding]:
         remedy += " A higher priority would start them sooner."
     facts = {"tasks": names, "length": len(path), "parallelism": parallelism}
     title = "A serial chain keeps workers waiting"
-    return [Finding("serial_chain", title, evidence, remedy, cost / 1e9, facts)]
+    return Finding("serial_chain", title, evidence, remedy, cost / 1e9, facts)
 
 
 def _longest_commuting(analysis: Analysis) -> Ints:
@@ -86,44 +86,42 @@ def _commuting(analysis: Analysis, rows: Ints) -> Finding:
     )
 
 
-def idle_workers(analysis: Analysis, explained: float) -> list[Finding]:
+def idle_workers(analysis: Analysis, explained: float) -> Finding | None:
     """Among unlike workers, leaving a slow one idle may be right, so only like ones count."""
     run = analysis.run
     cost = analysis.cost("placement") - explained
     if len(run.kinds) > 1 or cost < 1.5 * NOTABLE * run.makespan:
-        return []
+        return None
     idle = analysis.parts["placement"]
     worst = int(idle.argmax())
     choice = 'Runtime(scheduler="ws")' if run.is_native else "a work-stealing scheduler"
-    return [
-        Finding(
-            "idle_workers",
-            "Workers stood idle while tasks were ready",
-            f"Ready tasks waited for a busy worker while others had nothing to do: "
-            f"{run.workers[worst].name} for {ns_text(idle[worst])}.",
-            f"Try {choice}, which lets idle workers take them, and check that each has a core.",
-            cost / 1e9,
-            {"worker": run.workers[worst].name, "idle_s": idle[worst] / 1e9},
-        )
-    ]
+    return Finding(
+        "idle_workers",
+        "Workers stood idle while tasks were ready",
+        f"Ready tasks waited for a busy worker while others had nothing to do: "
+        f"{run.workers[worst].name} for {ns_text(idle[worst])}.",
+        f"Try {choice}, which lets idle workers take them, and check that each has a core.",
+        cost / 1e9,
+        {"worker": run.workers[worst].name, "idle_s": idle[worst] / 1e9},
+    )
 
 
-def shared_state(analysis: Analysis) -> list[Finding]:
+def shared_state(analysis: Analysis) -> Finding | None:
     """Compares the critical path with that of the same graph without writes that no mode shows."""
     run = analysis.run
     if not run.is_native or len(run.workers) < 2 or not analysis.critical_path:
-        return []
+        return None
     if analysis.critical_path - analysis.work_bound < NOTABLE * run.makespan:
-        return []
+        return None
     if not (shared := _most_shared(analysis)):
-        return []
+        return None
     freed = find_order(run, analysis.work, without="undeclared")
     if isinstance(freed, str):
-        return []
+        return None
     shorter = int(analysis.work[freed.path].sum())
     cost = analysis.critical_path - max(shorter, analysis.work_bound)
     if cost < NOTABLE * run.makespan:
-        return []
+        return None
     name, rows = shared
     names, phrase = heaviest_names(run, rows, analysis.work[rows])
     is_random = name.startswith("random generator")
@@ -136,7 +134,7 @@ def shared_state(analysis: Analysis) -> list[Finding]:
     title = f"A shared {'random generator' if is_random else 'variable'} serialises the run"
     facts = {"tasks": names, "length": len(rows), "shared": name}
     remedy = _SPAWN if is_random else _OPAQUE
-    return [Finding("shared_state", title, evidence, remedy, cost / 1e9, facts)]
+    return Finding("shared_state", title, evidence, remedy, cost / 1e9, facts)
 
 
 def _most_shared(analysis: Analysis) -> tuple[str, Ints] | None:
