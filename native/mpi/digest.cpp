@@ -18,12 +18,14 @@ uint64_t hash_by_hook(const char* name, nb::handle object) {
 // Cuts what it is given into blocks of one size, so the hash is the same however that is split.
 class Stream {
   public:
-    void add(const char* at, size_t size) {
+    // `ahead` is the distance to memory that will be added soon.
+    void add(const char* at, size_t size, intptr_t ahead = 0) {
         while (size) {
             const size_t taken = std::min(size, kBlock - filled_);
             if (taken == kBlock) {
-                hash_ = hash_bytes(at, kBlock, hash_);
+                hash_ = hash_bytes(at, kBlock, hash_, ahead);
             } else {
+                for (size_t i = 0; ahead && i < taken; i += 64) __builtin_prefetch(at + i + ahead);
                 std::memcpy(block_ + filled_, at, taken);
                 if ((filled_ += taken) == kBlock) flush();
             }
@@ -64,7 +66,12 @@ void add_rows(Stream& stream, PyArrayObject* array, const char* at, int axis) {
 void add_elements(Stream& stream, PyArrayObject* array, const char* at, int axis, int outer,
                   size_t run) {
     constexpr npy_intp kLongestGathered = 1 << 16;
-    if (axis == outer) return stream.add(at, run);
+    // The processor's own prefetching does not follow the jump from one row of a tile to the next.
+    constexpr size_t kLongestRow = 1 << 15, kPage = 4096;
+    if (axis == outer) {
+        const bool is_row = axis && run <= kLongestRow;
+        return stream.add(at, run, is_row ? 2 * PyArray_STRIDE(array, axis - 1) : kPage);
+    }
     if (axis + 2 == outer && PyArray_DIM(array, axis + 1) <= kLongestGathered) {
         if (run == 4) return add_rows<4>(stream, array, at, axis);
         if (run == 8) return add_rows<8>(stream, array, at, axis);
@@ -75,7 +82,7 @@ void add_elements(Stream& stream, PyArrayObject* array, const char* at, int axis
     }
 }
 
-uint64_t hash_of_form(PyArrayObject* array) {
+uint64_t hash_of_shape_and_type(PyArrayObject* array) {
     const PyArray_Descr* type = PyArray_DESCR(array);
     uint64_t hash = mix(type->kind, PyArray_ITEMSIZE(array) * 2 + PyArray_ISNOTSWAPPED(array));
     for (int i = 0; i < PyArray_NDIM(array); ++i) hash = mix(hash, PyArray_DIM(array, i));
@@ -143,7 +150,7 @@ uint64_t hash_of_constant(nb::handle handle) {
         return mix(hash_of_text(reinterpret_cast<PyFunctionObject*>(object)->func_qualname),
                    reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(object))->co_firstlineno);
     if (PyType_Check(object)) return hash_of_name(reinterpret_cast<PyTypeObject*>(object)->tp_name);
-    return hash_by_hook("form_of_constant", handle);
+    return hash_by_hook("canonical_constant", handle);
 }
 
 static uint64_t hash_of_elements(PyArrayObject* array) {
@@ -171,7 +178,7 @@ static uint64_t hash_of_elements(PyArrayObject* array) {
 }
 
 uint64_t hash_of_array(PyArrayObject* array) {
-    return mix(hash_of_form(array), hash_of_elements(array));
+    return mix(hash_of_shape_and_type(array), hash_of_elements(array));
 }
 
 uint64_t Hasher::of(int root) {
@@ -208,7 +215,7 @@ uint64_t Hasher::of_node(int index) {
     if (node.has(kLocal)) return 0;
     switch (node.kind) {
         case Kind::Array:
-            return mix(hash_of_form(node.array()), contents_(index));
+            return mix(hash_of_shape_and_type(node.array()), contents_(index));
         case Kind::Text:
         case Kind::Generator:
         case Kind::Data:
@@ -273,9 +280,9 @@ uint64_t hash_of_value(nb::handle value, int64_t* bytes) {
         size += node.array() ? PyArray_NBYTES(node.array()) : text_bytes(node.object);
         if (node.array()) return hash_of_elements(node.array());
         if (node.kind == Kind::Text) return hash_of_constant(node.object);
-        if (node.kind == Kind::Generator) return hash_by_hook("form_of_generator", node.extra);
+        if (node.kind == Kind::Generator) return hash_by_hook("canonical_generator", node.extra);
         if (node.kind != Kind::Foreign) return 0;
-        return hash_of_value(hook("form_of_foreign")(nb::handle(node.object)));
+        return hash_of_value(hook("canonical_foreign")(nb::handle(node.object)));
     });
     const int root = description.roots[0].node;
     const uint64_t hash = root < 0 ? hash_of_constant(value) : hasher.of(root);

@@ -10,7 +10,7 @@ constexpr int64_t kMostCopiesPerRank = 16384;
 
 }  // namespace
 
-Datum::~Datum() {
+DataEntry::~DataEntry() {
     Locked lock;
     if (!copies.empty()) directory->forget_dead(*this);
 }
@@ -19,7 +19,7 @@ Directory::Directory(const std::vector<int64_t>& budgets) {
     for (int64_t budget : budgets) caches_.push_back({{}, budget});
 }
 
-Copy* Directory::touch(Datum& datum, int rank, uint64_t call) {
+Copy* Directory::touch(DataEntry& datum, int rank, uint64_t call) {
     for (CopyList::iterator copy : datum.copies) {
         if (copy->rank != rank) continue;
         CopyList& list = caches_[rank].copies;
@@ -30,7 +30,7 @@ Copy* Directory::touch(Datum& datum, int rank, uint64_t call) {
     return nullptr;
 }
 
-Copy& Directory::admit(Datum& datum, int rank, uint64_t call) {
+Copy& Directory::admit(DataEntry& datum, int rank, uint64_t call) {
     Cache& cache = caches_[rank];
     const int64_t charge = std::max(datum.bytes, cache.budget / kMostCopiesPerRank + 1);
     while (!cache.copies.empty() && cache.copies.front().last_call != call &&
@@ -44,13 +44,15 @@ Copy& Directory::admit(Datum& datum, int rank, uint64_t call) {
     return cache.copies.back();
 }
 
-void Directory::invalidate(Datum& datum, int except_on) {
-    for (size_t i = datum.copies.size(); i-- > 0;) {
-        if (datum.copies[i]->rank != except_on) remove(datum.copies[i]);
-    }
+void Directory::invalidate(DataEntry& written, int except_on) {
+    written.for_each_overlapping([&](DataEntry& datum) {
+        for (size_t i = datum.copies.size(); i-- > 0;) {
+            if (&datum != &written || datum.copies[i]->rank != except_on) remove(datum.copies[i]);
+        }
+    });
 }
 
-void Directory::forget_dead(Datum& datum) {
+void Directory::forget_dead(DataEntry& datum) {
     for (CopyList::iterator copy : datum.copies) {
         release(*copy);
         copy->datum = nullptr;
@@ -64,7 +66,7 @@ void Directory::clear() {
 }
 
 void Directory::remove(CopyList::iterator copy) {
-    if (Datum* datum = copy->datum) {
+    if (DataEntry* datum = copy->datum) {
         release(*copy);
         datum->copies.erase(std::find(datum->copies.rbegin(), datum->copies.rend(), copy).base() -
                             1);
@@ -77,7 +79,8 @@ void Directory::remove(CopyList::iterator copy) {
 // No reference is dropped here, since that could run Python in the middle of a change.
 void Directory::release(Copy& copy) {
     if (!copy.local) return;
-    released.push_back({std::move(copy.local), copy.lent ? Datum::kUnnumbered : copy.datum->id});
+    released.push_back(
+        {std::move(copy.local), copy.exposed ? DataEntry::kUnnumbered : copy.datum->id});
 }
 
 }  // namespace starloom::mpi

@@ -6,40 +6,61 @@
 #pragma once
 
 #include <list>
+#include <map>
+#include <memory>
 #include <vector>
 
+#include "engine/layout.hpp"
 #include "python/python.hpp"
 
 namespace starloom::mpi {
 
 class Directory;
-struct Datum;
+struct DataEntry;
 
 struct Copy {
-    Datum* datum;  // null once that has died
+    DataEntry* datum;  // null once that has died
     int rank;
     int64_t charge;
     uint64_t last_call;
-    nb::object local;   // the array that holds it, on `rank` only
-    bool lent = false;  // the program has seen its array, so that is never reused
+    nb::object local;      // the array that tasks get, on `rank` only
+    bool exposed = false;  // the program has seen its array, so that is never reused
 };
 using CopyList = std::list<Copy>;
 
-// What is known of one sl.Data that has an owner. It lives in that object's `_state`.
-struct Datum {
-    Datum() = default;
-    Datum(const Datum&) = delete;
-    ~Datum();
+// The directory's entry for an sl.Data that has an owner. A whole keeps its own in a field, and
+// that keeps those of its slices, so equal slices share one however many objects the program makes.
+struct DataEntry {
+    DataEntry() = default;
+    DataEntry(const DataEntry&) = delete;
+    ~DataEntry();
 
     static constexpr uint64_t kUnnumbered = ~uint64_t{0};
 
-    uint64_t router = 0;        // the one that the rest is for
-    uint64_t id = kUnnumbered;  // in the order of first use
+    bool is_slice() const { return whole != this; }
+    // Visits itself, and every other entry that shares an element with it.
+    template <class Visit>
+    void for_each_overlapping(Visit&& visit) {
+        visit(*whole);
+        for (const auto& [key, slice] : whole->slices) {
+            if (!is_slice() || slice.get() == this || overlap(slice->elements, elements))
+                visit(*slice);
+        }
+    }
+
+    uint64_t router = 0;        // the run that the other fields belong to
+    uint64_t id = kUnnumbered;  // for a whole, in the order of first use
     int owner = 0;
     nb::object shape, dtype;
     int64_t bytes = 0;
     uint64_t fingerprint = 0;  // of its owner, shape and type
-    bool written = false;
+    bool written = false;      // of a whole: some part of it is
+
+    DataEntry* whole = this;
+    Layout elements{};
+    std::map<uint64_t, std::unique_ptr<DataEntry>> slices;  // by fingerprint
+    size_t sweep_at = 0;     // with this many slices, those that hold nothing are dropped
+    uint64_t last_used = 0;  // of a slice: by which call
 
     Directory* directory = nullptr;  // valid while there are copies
     std::vector<CopyList::iterator> copies;
@@ -65,11 +86,12 @@ class Directory {
     }
 
     // Makes it the most recently used, and safe from eviction during this call.
-    Copy* touch(Datum& datum, int rank, uint64_t call);
+    Copy* touch(DataEntry& datum, int rank, uint64_t call);
     // Evicts to make room.
-    Copy& admit(Datum& datum, int rank, uint64_t call);
-    void invalidate(Datum& datum, int except_on);
-    void forget_dead(Datum& datum);
+    Copy& admit(DataEntry& datum, int rank, uint64_t call);
+    // After a write, drops all copies that overlap it, except its own on one rank.
+    void invalidate(DataEntry& written, int except_on);
+    void forget_dead(DataEntry& datum);
     void clear();
 
     // This rank's copies that are no longer valid, and whose memory may be used again.

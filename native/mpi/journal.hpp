@@ -13,7 +13,7 @@
 namespace starloom::mpi {
 
 // The hash of one argument or variable.
-struct Fact {
+struct ValueHash {
     uint64_t hash;
     uint32_t site;
     bool has_contents;        // such as an array's, so that some ranks may know it only later
@@ -22,13 +22,13 @@ struct Fact {
 
 class Journal {
   public:
-    // Gives the facts of a call, or false if some are not known yet.
-    using Finish = std::function<bool(std::vector<Fact>&)>;
+    // Gives the hashes of a call, or false if some are not known yet.
+    using Finish = std::function<bool(std::vector<ValueHash>&)>;
 
     uint64_t count() const { return count_; }
-    // A hash of every call so far, with all the facts that have no contents.
+    // A hash of every call so far, with all the hashes that have no contents.
     uint64_t stamp() const { return stamp_; }
-    uint64_t last_with_facts = 0, last_with_contents = 0;  // numbers of calls
+    uint64_t last_with_hashes = 0, last_with_contents = 0;  // numbers of calls
 
     // The number of a text that entries refer to.
     template <class Describe>
@@ -56,20 +56,20 @@ class Journal {
         });
     }
 
-    // It runs no Python, so the courier never sees half a call.
-    void add(uint64_t fingerprint, uint32_t site, std::span<const Fact> facts = {},
+    // It runs no Python, so the progress thread never sees half a call.
+    void add(uint64_t fingerprint, uint32_t site, std::span<const ValueHash> hashes = {},
              Finish finish = {}) {
         ++count_;
         stamp_ = mix(stamp_, fingerprint);
         if (finish) unfinished_.push_back({taken_ + entries_.size(), std::move(finish)});
         entries_.push_back({static_cast<uint32_t>(stamp_) | 1, site});
-        for (const Fact& fact : facts) {
-            entries_.push_back(entry_of(fact));
-            last_with_facts = count_;
-            if (fact.has_contents) {
+        for (const ValueHash& value : hashes) {
+            entries_.push_back(entry_of(value));
+            last_with_hashes = count_;
+            if (value.has_contents) {
                 last_with_contents = count_;
             } else {
-                stamp_ = mix(stamp_, fact.hash);
+                stamp_ = mix(stamp_, value.hash);
             }
         }
     }
@@ -81,11 +81,11 @@ class Journal {
             bool& flag;
             ~Leave() { flag = false; }
         } leave{is_catching_up_ = true};
-        std::vector<Fact> facts;
-        while (!unfinished_.empty() && unfinished_.front().finish(facts)) {
+        std::vector<ValueHash> hashes;
+        while (!unfinished_.empty() && unfinished_.front().finish(hashes)) {
             const Unfinished call = std::move(unfinished_.front());
-            for (size_t i = 0; i < facts.size(); ++i)
-                entries_[call.position - taken_ + 1 + i] = entry_of(facts[i]);
+            for (size_t i = 0; i < hashes.size(); ++i)
+                entries_[call.position - taken_ + 1 + i] = entry_of(hashes[i]);
             unfinished_.pop_front();
         }
     }
@@ -110,15 +110,16 @@ class Journal {
     // As starloom.mpi.divergence reads it.
     struct Entry {
         uint32_t hash;  // zero matches any other
-        uint32_t site;  // with the top bit for a fact
+        uint32_t site;  // with the top bit for an argument's hash
     };
     struct Unfinished {
         uint64_t position;
         Finish finish;
     };
 
-    static Entry entry_of(const Fact& fact) {
-        return {fact.is_unknown ? 0 : static_cast<uint32_t>(fact.hash) | 1, fact.site | 1u << 31};
+    static Entry entry_of(const ValueHash& value) {
+        return {value.is_unknown ? 0 : static_cast<uint32_t>(value.hash) | 1,
+                value.site | 1u << 31};
     }
 
     uint64_t count_ = 0;

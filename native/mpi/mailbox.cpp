@@ -11,11 +11,14 @@ constexpr int64_t kCredit = 1 << 20;
 constexpr int64_t kOverhead = 256;  // what an inline message counts for beyond its bytes
 constexpr int kBatch = 64;
 
-PyArrayObject* contiguous(nb::handle object) {
-    PyArrayObject* array = as_array(object);
-    if (!array || !PyArray_IS_C_CONTIGUOUS(array))
-        throw nb::type_error("expected a C-ordered array");
-    return array;
+PyArrayObject* require_array(nb::handle object) {
+    if (!as_array(object)) throw nb::type_error("expected an array");
+    return as_array(object);
+}
+
+void unpack(nb::handle packed, nb::handle strided) {
+    if (strided && PyArray_CopyInto(as_array(strided), as_array(packed)) < 0)
+        throw nb::python_error();
 }
 
 void finish(nb::handle ticket, nb::handle result) {
@@ -25,13 +28,13 @@ void finish(nb::handle ticket, nb::handle result) {
 
 }  // namespace
 
-Mailbox::Mailbox(nb::object comm, int64_t chunk_bytes, nb::object trace, nb::object on_note)
+Mailbox::Mailbox(nb::object comm, int64_t chunk_bytes, nb::object trace, nb::object on_control)
     : wire_(comm, chunk_bytes),
       rank_(nb::cast<int>(comm.attr("rank"))),
       peers_(nb::cast<int>(comm.attr("size")), {kCredit}),
       present_(peers_.size() - 1),
       trace_(trace.is_none() ? nb::object() : trace),
-      on_note_(std::move(on_note)),
+      on_control_(std::move(on_control)),
       defer_(hook("defer")),
       running_id_(hook("running_id")),
       clock_(nb::module_::import_("time").attr("monotonic_ns")) {}
@@ -45,8 +48,11 @@ Mailbox::Lock Mailbox::lock() {
     return guard;
 }
 
-void Mailbox::send(nb::handle object, int peer, int64_t key) {
-    PyArrayObject* array = contiguous(object);
+void Mailbox::send(nb::handle source, int peer, int64_t key) {
+    const nb::object object = PyArray_IS_C_CONTIGUOUS(require_array(source))
+                                  ? nb::borrow(source)
+                                  : checked(PyArray_NewCopy(as_array(source), NPY_CORDER));
+    PyArrayObject* array = as_array(object);
     const size_t size = PyArray_NBYTES(array);
     const int64_t length = size;
     Lock guard = lock();
@@ -64,7 +70,7 @@ void Mailbox::send(nb::handle object, int peer, int64_t key) {
 }
 
 void Mailbox::receive(nb::handle array, int64_t key) {
-    contiguous(array);
+    require_array(array);
     expect({defer_(), nb::borrow(array), running_task()}, key);
 }
 
@@ -85,14 +91,14 @@ void Mailbox::expect(Receipt receipt, int64_t key) {
 }
 
 void Mailbox::send_failure(nb::bytes cause, int peer, int64_t key) {
-    troubled = true;
+    saw_failure = true;
     Lock guard = lock();
     if (!cause_) post_in_parts(peer, Kind::Failure, key, cause);
 }
 
-void Mailbox::note(int peer, nb::bytes content) {
+void Mailbox::send_control(int peer, nb::bytes content) {
     Lock guard = lock();
-    if (!cause_) post_in_parts(peer, Kind::Note, 0, content);
+    if (!cause_) post_in_parts(peer, Kind::Control, 0, content);
 }
 
 void Mailbox::say_goodbye(nb::bytes content, nb::object cause) {
@@ -127,21 +133,22 @@ bool Mailbox::poll(int attempts) {
     for (const std::shared_ptr<Bulk>& bulk : ended) {
         if (bulk->incoming)
             record("received", bulk->peer, bulk->key, bulk->size(), now(), bulk->task);
+        unpack(bulk->array, bulk->strided);
         finish(bulk->ticket, bulk->is_result ? nb::handle(bulk->array) : nb::handle());
     }
     return happened;
 }
 
-// A task may be waiting for the first, so it looks for more only while they come in a run.
+// A task may be waiting for the first envelope, so this looks for more only during a burst.
 int Mailbox::read_envelopes(int attempts) {
     int opened = 0;
     for (int misses = 0; present_ && opened < kBatch;) {
         if (const Header* header = wire_.next_envelope()) {
             open(*header);
             ++opened;
-            if (!std::exchange(in_a_run_, true)) break;
+            if (!std::exchange(in_burst_, true)) break;
         } else {
-            in_a_run_ = false;
+            in_burst_ = false;
             if (opened || ++misses >= attempts) break;
         }
     }
@@ -168,22 +175,22 @@ void Mailbox::open(const Header& header) {
             peer.credit += header.size;
             return;
         case Kind::Part:
-            peer.note += body();
+            peer.parts += body();
             return;
         case Kind::Failure:
-            troubled = true;
-            return arrive(header, std::exchange(peer.note, {}).append(body()));
+            saw_failure = true;
+            return arrive(header, std::exchange(peer.parts, {}).append(body()));
         case Kind::Goodbye:
-            part_with(header.sender);
+            drop_peer(header.sender);
             [[fallthrough]];
-        case Kind::Note:
-            const std::string content = std::exchange(peer.note, {}).append(body());
-            on_note_(nb::bytes(content.data(), content.size()));
+        case Kind::Control:
+            const std::string content = std::exchange(peer.parts, {}).append(body());
+            on_control_(nb::bytes(content.data(), content.size()));
     }
 }
 
-// It will accept nothing more.
-void Mailbox::part_with(int peer) {
+// The peer has said goodbye, so offers to it will never be accepted.
+void Mailbox::drop_peer(int peer) {
     peers_[peer].present = false;
     --present_;
     for (auto offer = offers_.begin(); offer != offers_.end();) {
@@ -207,19 +214,23 @@ void Mailbox::deliver(Receipt receipt, const Header& header, std::string_view bo
         receipt.ticket.attr("finish")("cause"_a = cause);
         return;
     }
-    nb::object result;
+    nb::object result, strided;
     if (!receipt.target) {
         npy_intp size = header.size;
         receipt.target = result = checked(PyArray_SimpleNew(1, &size, NPY_UINT8));
+    } else if (!PyArray_IS_C_CONTIGUOUS(as_array(receipt.target))) {
+        strided = std::move(receipt.target);
+        receipt.target = checked(PyArray_NewLikeArray(as_array(strided), NPY_CORDER, nullptr, 0));
     }
     PyArrayObject* target = as_array(receipt.target);
     if (PyArray_NBYTES(target) != header.size) throw std::runtime_error("a message does not fit");
     if (header.kind == Kind::Offer) {
         wire_.start({receipt.ticket, receipt.target, receipt.task, header.sender, header.key, true,
-                     result.is_valid()});
+                     result.is_valid(), strided});
         return wire_.post(header.sender, {Kind::Accept, rank_, header.key, 0});
     }
     std::ranges::copy(body, PyArray_BYTES(target));
+    unpack(receipt.target, strided);
     record("received", header.sender, header.key, header.size, time, receipt.task);
     finish(receipt.ticket, result);
     int64_t& owed = peers_[header.sender].owed;
@@ -242,7 +253,7 @@ bool Mailbox::finished() {
 void Mailbox::free() {
     Lock guard = lock();
     wire_.free();
-    on_note_.reset();  // a cycle that the garbage collector can't see
+    on_control_.reset();  // a cycle that the garbage collector can't see
 }
 
 }  // namespace starloom::mpi

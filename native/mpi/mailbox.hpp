@@ -24,10 +24,10 @@ namespace starloom::mpi {
 // while holding the GIL.
 class Mailbox {
   public:
-    // `trace` is a writer or None. `on_note(content)` is called under the mutex.
-    Mailbox(nb::object comm, int64_t chunk_bytes, nb::object trace, nb::object on_note);
+    // `trace` is a writer or None. `on_control(content)` is called under the mutex.
+    Mailbox(nb::object comm, int64_t chunk_bytes, nb::object trace, nb::object on_control);
 
-    // The bodies of tasks, which they defer as needed. Arrays must be C-contiguous.
+    // The bodies of tasks, which they defer as needed. Elements travel in C order.
     void send(nb::handle array, int peer, int64_t key);
     void receive(nb::handle array, int64_t key);
     // For a message of unknown size, whose bytes become the ticket's result.
@@ -35,7 +35,8 @@ class Mailbox {
 
     // The message will not come, and its receiver's task ends with this pickled cause.
     void send_failure(nb::bytes cause, int peer, int64_t key);
-    void note(int peer, nb::bytes content);
+    // For the progress thread of `peer`, whose `on_control` gets it.
+    void send_control(int peer, nb::bytes content);
     // Starts nothing more. Tasks that still expect a message end with `cause`.
     void say_goodbye(nb::bytes content, nb::object cause);
 
@@ -43,29 +44,32 @@ class Mailbox {
     bool poll(int attempts);
     // Whether MPI is in the middle of a message, which may need both ends to call it.
     bool moving() const { return wire_.moving(); }
+    // Whether any task is waiting to send or receive.
     bool due() const { return moving() || !expected_.empty() || !offers_.empty(); }
     bool finished();
     void free();
 
     int64_t messages_sent = 0;
     int64_t bytes_sent = 0;
-    bool troubled = false;  // a message has been replaced by a failure
+    bool saw_failure = false;  // a message has been replaced by a failure
 
   private:
     using Kind = Header::Kind;
     using Lock = std::unique_lock<std::mutex>;
 
     struct Peer {
-        int64_t credit;  // of inline bytes that may wait there
-        int64_t owed = 0;
-        bool present = true;
-        std::string note{};  // the parts so far
+        int64_t credit;       // how many more inline bytes may be sent to it
+        int64_t owed = 0;     // credit that this rank has yet to give back
+        bool present = true;  // it has not said goodbye
+        std::string parts{};  // of a long control message, so far
     };
+    // A task that is waiting for a message.
     struct Receipt {
         nb::object ticket;
         nb::object target;  // null for new memory
         nb::object task;    // its id in the trace
     };
+    // A message that arrived before its task asked for it.
     struct Early {
         Header header;
         std::string body;
@@ -79,7 +83,7 @@ class Mailbox {
     void open(const Header& header);
     void arrive(const Header& header, std::string_view body);
     void deliver(Receipt receipt, const Header& header, std::string_view body, int64_t time);
-    void part_with(int peer);
+    void drop_peer(int peer);
     void record(const char* event, int peer, int64_t key, int64_t size, int64_t time,
                 nb::handle task);
     nb::object running_task() const { return trace_ ? running_id_() : nb::none(); }
@@ -90,8 +94,8 @@ class Mailbox {
     const int rank_;
     std::vector<Peer> peers_;
     int present_;
-    bool in_a_run_ = false;
-    nb::object trace_, on_note_, defer_, running_id_, clock_;
+    bool in_burst_ = false;
+    nb::object trace_, on_control_, defer_, running_id_, clock_;
     nb::object cause_;  // set once this rank has said goodbye
     std::unordered_map<int64_t, Receipt> expected_;
     std::unordered_map<int64_t, Early> early_;

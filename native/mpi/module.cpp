@@ -32,7 +32,6 @@ NB_MODULE(_ranks, module) {
             hooks = python_side.release().ptr();
             data_type = reinterpret_cast<PyTypeObject*>(data.release().ptr());
             future_type = reinterpret_cast<PyTypeObject*>(future.release().ptr());
-            learn_data_layout();
         },
         "hooks"_a, "data"_a, "future"_a, "lock"_a.none(), "surveyor"_a);
     module.def("digest", digest, "value"_a.none(), locked);
@@ -43,12 +42,12 @@ NB_MODULE(_ranks, module) {
 
     LockedClass<Mailbox>(module, "Mailbox")
         .def(nb::init<nb::object, int64_t, nb::object, nb::object>(), "comm"_a, "chunk_bytes"_a,
-             "trace"_a.none(), "on_note"_a)
+             "trace"_a.none(), "on_control"_a)
         .def("send", &Mailbox::send)
         .def("receive", &Mailbox::receive)
         .def("receive_bytes", &Mailbox::receive_bytes)
         .def("send_failure", &Mailbox::send_failure)
-        .def("note", &Mailbox::note)
+        .def("send_control", &Mailbox::send_control)
         .def("say_goodbye", &Mailbox::say_goodbye)
         .def("poll", &Mailbox::poll)
         .def("free", &Mailbox::free)
@@ -57,9 +56,9 @@ NB_MODULE(_ranks, module) {
         .def_prop_ro("finished", &Mailbox::finished)
         .def_ro("messages_sent", &Mailbox::messages_sent)
         .def_ro("bytes_sent", &Mailbox::bytes_sent)
-        .def_rw("troubled", &Mailbox::troubled);
+        .def_rw("saw_failure", &Mailbox::saw_failure);
 
-    nb::class_<Datum>(module, "Datum");
+    nb::class_<DataEntry>(module, "DataEntry");
     LockedClass<Digest>(module, "Digest")
         .def(
             "fill",
@@ -68,10 +67,7 @@ NB_MODULE(_ranks, module) {
             },
             "value"_a.none())
         .def("give_up", [](Digest& self) { self.state = Digest::State::Unknown; });
-    LockedClass<HeldUp>(module, "HeldUp")
-        .def_ro("thread", &HeldUp::thread)
-        .def_prop_ro("blocks_calls", &HeldUp::blocks_calls)
-        .def("blocks_future", &HeldUp::blocks_future);
+    LockedClass<BlockedCalls>(module, "BlockedCalls");
     static PyType_Slot router_slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_router)}, {}};
     LockedClass<Router>(module, "Router", nb::type_slots(router_slots))
         .def(nb::init<int, const std::vector<int64_t>&, nb::object>())
@@ -81,9 +77,11 @@ NB_MODULE(_ranks, module) {
         .def("prepare_access", &Router::prepare_access, "name"_a, "value"_a.none(), "mode"_a)
         .def("forget_hashes", &Router::forget_hashes, "is_settled"_a)
         .def_ro("holds", &Router::holds)
-        .def_prop_ro("last_with_facts", [](Router& self) { return self.journal.last_with_facts; })
+        .def_prop_ro("last_with_hashes", [](Router& self) { return self.journal.last_with_hashes; })
         .def_prop_ro("last_with_contents",
                      [](Router& self) { return self.journal.last_with_contents; })
+        .def_prop_ro("blocks_own_calls", &Router::blocks_own_calls)
+        .def("blocks_own_future", &Router::blocks_own_future)
         .def("drop_copies", &Router::drop_copies)
         .def("stop", &Router::stop)
         .def("close", &Router::close)

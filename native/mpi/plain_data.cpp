@@ -19,7 +19,8 @@ std::pair<int64_t, int64_t> range_of(const Node& node) {
         const Layout layout = layout_of(node.array());
         return {layout.start, layout.empty() ? layout.start : layout.end()};
     }
-    const auto address = reinterpret_cast<int64_t>(node.object);
+    const nb::handle object = node.kind == Kind::Data ? whole_of(node.object) : node.object;
+    const auto address = reinterpret_cast<int64_t>(object.ptr());
     return {address, address + 1};
 }
 
@@ -82,7 +83,7 @@ PyObject* PlainData::known_captures(const Callable& callable) const {
 // `contents(node)` gives a Digest.
 template <class Contents>
 void PlainData::hash_sources(const Description& description, std::span<const Source> sources,
-                             Contents&& contents, std::vector<Fact>& facts) {
+                             Contents&& contents, std::vector<ValueHash>& hashes) {
     enum : unsigned { kHasContents = 1, kIsUnknown = 2 };
     Hasher hasher(description, [&](int index) -> uint64_t {
         const Node& node = description.nodes[index];
@@ -91,22 +92,22 @@ void PlainData::hash_sources(const Description& description, std::span<const Sou
         hasher.flags = kHasContents | (digest.state == Digest::State::Unknown ? +kIsUnknown : 0);
         return digest.hash;
     });
-    facts.clear();
+    hashes.clear();
     for (const Source& source : sources) {
-        if (facts.empty() || facts.back().site != source.site)
-            facts.push_back({0, source.site, false});
-        Fact& fact = facts.back();
+        if (hashes.empty() || hashes.back().site != source.site)
+            hashes.push_back({0, source.site, false});
+        ValueHash& value = hashes.back();
         if (source.node < 0) {
-            fact.hash += hash_of_constant(source.constant);
+            value.hash += hash_of_constant(source.constant);
         } else {
-            fact.hash += hasher.of(source.node);
-            fact.has_contents |= hasher.flags & kHasContents;
-            fact.is_unknown |= bool(hasher.flags & kIsUnknown);
+            value.hash += hasher.of(source.node);
+            value.has_contents |= hasher.flags & kHasContents;
+            value.is_unknown |= bool(hasher.flags & kIsUnknown);
         }
     }
 }
 
-void PlainData::look_at(const Survey& call, const Callable& callable, uint64_t name_hash) {
+void PlainData::hash_call(const Survey& call, const Callable& callable, uint64_t name_hash) {
     const Description& description = call->description;
     sources_.clear();
     auto add_root = [&](size_t i) {
@@ -148,10 +149,11 @@ void PlainData::look_at(const Survey& call, const Callable& callable, uint64_t n
             is_pending |= as_digest(digest).state == Digest::State::Pending;
             return as_digest(digest);
         },
-        facts);
+        hashes);
     finish = {};
     if (is_pending) {
-        finish = [call, sources = sources_, digests = std::move(digests)](std::vector<Fact>& into) {
+        finish = [call, sources = sources_,
+                  digests = std::move(digests)](std::vector<ValueHash>& into) {
             for (const auto& [node, digest] : digests) {
                 if (as_digest(digest).state == Digest::State::Pending) return false;
             }
@@ -164,7 +166,7 @@ void PlainData::look_at(const Survey& call, const Callable& callable, uint64_t n
 
     if (!has_bodies) {
         const Captured& known = captured_.at(callable.body->id);
-        facts.insert(facts.end(), known.facts.begin(), known.facts.end());
+        hashes.insert(hashes.end(), known.hashes.begin(), known.hashes.end());
         has_local |= known.has_local;
     } else if (call->captures) {
         remember_captures(call, callable, first_captured);
@@ -219,8 +221,8 @@ nb::object PlainData::digest_of(const Node& node) {
     const auto [begin, end] = range_of(node);
     const uint64_t written = history_.latest(begin, end);
     nb::handle owner = node.object;
-    uint64_t key = begin;
     PyArrayObject* array = node.array();
+    uint64_t key = array ? begin : reinterpret_cast<uint64_t>(node.object);
     if (array) {
         if (PyArray_TYPE(array) == NPY_OBJECT) return known_digest(0);  // its holder has them
         if (!written && PyArray_NBYTES(array) < kSmallestRemembered)
@@ -251,13 +253,13 @@ void PlainData::remember(uint64_t key, nb::handle owner, nb::handle digest) {
     remembered_[key] = {reference, nb::borrow(digest), history_.now()};
 }
 
-// They have only constants, so one look serves for as long as the core keeps its copy of them.
+// These captures hold only constants, so their hashes stay valid while the core caches them.
 void PlainData::remember_captures(const Survey& call, const Callable& callable, size_t first) {
     const Description& description = call->description;
     Captured captured{call->captures, callable.allowed_kinds, {}, false};
     hash_sources(
         description, std::span(sources_).subspan(first), [](int) { return Digest{}; },
-        captured.facts);
+        captured.hashes);
     captured.has_local = std::ranges::any_of(description.nodes, [](const Node& node) {
         return node.kind == Kind::Local && node.has(kCaptured);
     });

@@ -18,7 +18,7 @@ struct Digest {
     uint64_t hash = 0;
 };
 
-// When each range of addresses was last written. Freed memory only makes it too careful.
+// When each range of addresses was last written. Reused addresses only cause a needless hash.
 class WriteHistory {
   public:
     void add(int64_t begin, int64_t end);
@@ -42,22 +42,22 @@ class PlainData {
     PlainData(Journal& journal, nb::object hash_later)
         : journal_(journal), hash_later_(std::move(hash_later)) {}
 
-    // What the survey of a call to it may leave out.
+    // The body's captured variables, if they are hashed already and need not be opened again.
     PyObject* known_captures(const Callable& callable) const;
-    // Sets the three public fields.
-    void look_at(const Survey& call, const Callable& callable, uint64_t name_hash);
+    // Hashes a call's plain data, into the three public fields.
+    void hash_call(const Survey& call, const Callable& callable, uint64_t name_hash);
     // With `all`, the program may change whatever is in it.
     void note_writes(const Description& description, bool all = false);
     // Unless `is_settled`, tasks may still be writing.
     void forget(bool is_settled);
     void close();
 
-    std::vector<Fact> facts;
+    std::vector<ValueHash> hashes;
     Journal::Finish finish;
     bool has_local = false;
 
   private:
-    // Consecutive ones with the same site make one fact.
+    // One thing to hash. Consecutive ones with the same site are added into one hash.
     struct Source {
         uint32_t site;
         int node;
@@ -66,7 +66,7 @@ class PlainData {
     struct Captured {
         nb::object captures;
         Kinds kinds;
-        std::vector<Fact> facts;
+        std::vector<ValueHash> hashes;
         bool has_local;
     };
     struct Remembered {
@@ -78,7 +78,7 @@ class PlainData {
 
     template <class Contents>
     static void hash_sources(const Description& description, std::span<const Source> sources,
-                             Contents&& contents, std::vector<Fact>& facts);
+                             Contents&& contents, std::vector<ValueHash>& hashes);
     void add_captured(const Description& description, uint64_t name_hash);
     void remember_captures(const Survey& call, const Callable& callable, size_t first);
     nb::object digest_of(const Node& node);

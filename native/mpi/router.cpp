@@ -14,8 +14,8 @@ constexpr int64_t kSmallestReused = 8192;
 
 constexpr size_t kMostKnownBodies = 1024;
 
-// Ranks that chose among a task's implementations, each by its own timings, would round
-// differently.
+// Pins a call that runs on every rank to one implementation. If each rank chose by its own timings,
+// they would round differently.
 nb::object on_first_cpu_body(nb::handle object, const Description& description) {
     const Callable& callable = *nb::inst_ptr<Callable>(object);
     const Body& body = *callable.body;
@@ -34,38 +34,39 @@ nb::object id_of(nb::handle object) { return checked(PyLong_FromVoidPtr(object.p
 
 }  // namespace
 
-// Submitting can let go of the GIL, and calls that interleave have no order that ranks share.
-class Router::Turn {
+// Lasts for one call, and refuses a second thread's meanwhile. Submitting can release the GIL, and
+// calls that interleave would have another order on each rank.
+class Router::CallScope {
   public:
-    explicit Turn(Router& router) : router_(router) {
+    explicit CallScope(Router& router) : router_(router) {
         if (nb::object refusal = router.refusal_) raise(refusal());
         if (router.busy_) raise(hook("concurrent_calls")());
         router.busy_ = true;
     }
-    ~Turn() {
+    ~CallScope() {
         router_.uses_.clear();
         router_.stand_ins_.reset();
         router_.plain_.finish = {};
-        router_.busy_ = router_.lending_ = false;
+        router_.busy_ = router_.exposes_copies_ = false;
     }
 
   private:
     Router& router_;
 };
 
-Router::Router(int rank, const std::vector<int64_t>& budgets, nb::object mover)
+Router::Router(int rank, const std::vector<int64_t>& budgets, nb::object transfers)
     : rank_(rank),
       ranks_(budgets.size()),
       uses_(++routers, rank, ranks_),
       directory_(budgets),
-      plain_(journal, mover.attr("hash_later")),
-      mover_(mover),
-      session_(mover.attr("session")),
-      submit_(mover.attr("submit")),
-      send_(mover.attr("send")),
-      receive_(mover.attr("receive")),
-      spares_(mover.attr("spares")),
-      empty_array_(mover.attr("reserve")),
+      plain_(journal, transfers.attr("hash_later")),
+      transfers_(transfers),
+      session_(transfers.attr("session")),
+      submit_(transfers.attr("submit")),
+      send_(transfers.attr("send")),
+      receive_(transfers.attr("receive")),
+      spares_(transfers.attr("spares")),
+      empty_array_(transfers.attr("reserve")),
       not_here_(hook("not_here")),
       elsewhere_(hook("ELSEWHERE")) {}
 
@@ -73,7 +74,7 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
     if (local_thread && local_thread == PyThread_get_thread_ident()) {
         return submit_(object, args, kwargs);
     }
-    Turn turn(*this);
+    CallScope scope(*this);
     journal.catch_up();
     const Callable& callable = *nb::inst_ptr<Callable>(object);
     const Survey call = checked_survey(surveyor->call(session_.ptr(), object.ptr(), args.ptr(),
@@ -87,16 +88,16 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
     }
     const uint64_t name_hash = hash_of_text(callable.body->name);
     const uint32_t site = journal.site_of_call(callable.body->name, name_hash);
-    if (ranks_ > 1) plain_.look_at(call, callable, name_hash);
+    if (ranks_ > 1) plain_.hash_call(call, callable, name_hash);
     const bool is_shared = runner == kEverywhere && ranks_ > 1;
     const bool shares_result = is_shared && !plain_.has_local && may_return(object);
-    journal.add(mix(uses_.commit() + name_hash, runner), site, plain_.facts,
+    journal.add(mix(uses_.commit() + name_hash, runner), site, plain_.hashes,
                 std::move(plain_.finish));
     // A body may keep what it is given in a holder that it writes.
-    lending_ = (runner == kEverywhere || plain_.has_local) &&
-               std::ranges::any_of(description.nodes, [](const Node& node) {
-                   return node.is_mutable() && node.is_written();
-               });
+    exposes_copies_ = (runner == kEverywhere || plain_.has_local) &&
+                      std::ranges::any_of(description.nodes, [](const Node& node) {
+                          return node.is_mutable() && node.is_written();
+                      });
 
     nb::object future = carry_out(runner, [&] {
         if (runner == kEverywhere || plain_.has_local) plain_.note_writes(description);
@@ -108,13 +109,13 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
             add_stand_in(description.nodes[placement.fixed[i]].object, nb::none());
         if (!shares_result)
             return submit_(chosen, args, kwargs, stand_ins(), nb::none(), ranks_ > 1 && !is_shared);
-        return mover_.attr("results").attr("submit")(chosen, args, kwargs, stand_ins(),
-                                                     journal.stamp());
+        return transfers_.attr("results").attr("submit")(chosen, args, kwargs, stand_ins(),
+                                                         journal.stamp());
     });
     if (!future) future = future_elsewhere();
     as_future(future)->origin = origin_of(journal.count(), runner);
     as_future(future)->must_run = is_shared;
-    if (PyList_GET_SIZE(holds.ptr())) note_if_held_up(call, callable, future);
+    if (PyList_GET_SIZE(holds.ptr())) note_if_blocked(call, callable, future);
     return future;
 }
 
@@ -149,9 +150,9 @@ nb::object Router::stand_ins() {
     return stand_ins_ ? stand_ins_ : nb::none();
 }
 
-void Router::note_if_held_up(const Survey& call, const Callable& callable, nb::handle future) {
+void Router::note_if_blocked(const Survey& call, const Callable& callable, nb::handle future) {
     for (nb::handle each : nb::tuple(holds)) {
-        HeldUp& hold = *nb::inst_ptr<HeldUp>(each);
+        BlockedCalls& hold = *nb::inst_ptr<BlockedCalls>(each);
         bool is_blocked = hold.blocks(call->description);
         if (callable.after) {
             for (nb::handle earlier : callable.after) is_blocked |= hold.blocks_future(earlier);
@@ -160,40 +161,40 @@ void Router::note_if_held_up(const Survey& call, const Callable& callable, nb::h
     }
 }
 
-void Router::refuse_if_held_up(const Description& description, bool takes_all) const {
-    for (nb::handle each : holds) {
-        const HeldUp& hold = *nb::inst_ptr<HeldUp>(each);
-        if (hold.thread == PyThread_get_thread_ident() && hold.blocks(description, takes_all))
-            raise(hook("deadlock")(false, false));
-    }
+void Router::refuse_if_blocked(const Description& description, bool takes_all) const {
+    if (any_own_hold([&](const BlockedCalls& hold) { return hold.blocks(description, takes_all); }))
+        raise(hook("deadlock")(false, false));
 }
 
 nb::tuple Router::prepare_access(nb::str name, nb::handle value, nb::handle mode) {
     const Survey survey = survey_value(session_, name, value, mode);
     const Description& description = survey->description;
-    refuse_if_held_up(description, false);
+    refuse_if_blocked(description, false);
     plain_.note_writes(description);
     const bool has_owner = std::ranges::any_of(description.nodes, [](const Node& node) {
         return node.has(kArgument) && owner_of(node) != kEverywhere;
     });
-    return nb::make_tuple(has_owner, nb::cast(new HeldUp(survey), nb::rv_policy::take_ownership));
+    return nb::make_tuple(has_owner,
+                          nb::cast(new BlockedCalls(survey), nb::rv_policy::take_ownership));
 }
 
 nb::object Router::perform(nb::str name, nb::str site, int rank, nb::handle value, nb::handle mode,
                            nb::handle action) {
-    Turn turn(*this);
+    CallScope scope(*this);
     const Survey survey = survey_value(session_, name, value, mode);
     const Description& description = survey->description;
-    refuse_if_held_up(description, rank == kNowhere);
+    refuse_if_blocked(description, rank == kNowhere);
     uses_.add_values(description, rank != kNowhere);
     const uint32_t site_number = journal.site(hash_of_text(site), [&] { return site; });
     journal.add(mix(uses_.commit() + hash_of_text(name), rank), site_number);
-    lending_ = rank == kEverywhere;
+    exposes_copies_ = rank == kEverywhere;
     std::vector<nb::object> reduced;
     if (rank == kNowhere) {
         plain_.note_writes(description, true);
-        for (const auto& [id, data] : reducing_) {
-            if (value.is_none()) uses_.add_reduced(reduced.emplace_back(data));
+        for (const auto& [id, target] : reducing_) {
+            if (!value.is_none()) break;
+            uses_.data.push_back(
+                {reduced.emplace_back(target.first), target.second, Mode::In, {}, {}});
         }
     }
     nb::object result =
@@ -201,8 +202,8 @@ nb::object Router::perform(nb::str name, nb::str site, int rank, nb::handle valu
     return result ? result : nb::none();
 }
 
-// From here on the other ranks count on this one, so an exception ends the run. The one exception
-// is a refused call that every rank runs, and that would have changed no owned data.
+// Submits this rank's share of a call. The other ranks now count on it, so an error ends the run,
+// unless every rank refuses the call alike and it would have changed no owned data.
 template <class Submit>
 nb::object Router::carry_out(int runner, Submit&& submit) {
     bool harmless = false;
@@ -214,28 +215,35 @@ nb::object Router::carry_out(int runner, Submit&& submit) {
         conclude(runner);
         return result;
     } catch (nb::python_error& error) {
-        if (!harmless) mover_.attr("on_broken")(error.value());
+        if (!harmless) transfers_.attr("leave_with")(error.value());
         throw;
     }
 }
 
+// Completes the reductions that the call depends on, and brings its inputs to where it runs.
 void Router::prepare(int runner) {
     for (DataUse& use : uses_.data) {
-        Datum& datum = *use.datum;
-        if (runner == kEverywhere) use.reduction = {};
-        if (!datum.contributors.empty() && !use.reduction.is(datum.reduction)) {
-            combine(use.data, datum);
-        }
+        if (runner == kEverywhere || use.is_aliased) use.reduction = {};
+        if (reducing_.empty()) continue;
+        use.datum->for_each_overlapping([&](DataEntry& datum) {
+            const bool continues = &datum == use.datum && use.reduction.is(datum.reduction);
+            if (!datum.contributors.empty() && !continues) combine(datum);
+        });
     }
     if (runner == kNowhere) {
         for (DataUse& use : uses_.data) {
-            for (CopyList::iterator copy : use.datum->copies) {
-                if (copy->rank == rank_) use.local = copy->local;
-            }
+            nb::list here;
+            use.datum->for_each_overlapping([&](DataEntry& datum) {
+                for (CopyList::iterator copy : datum.copies) {
+                    if (copy->rank == rank_) here.append(copy->local);
+                }
+            });
+            if (here.size()) use.local = nb::tuple(here);
         }
         return;
     }
 
+    std::map<DataEntry*, nb::object> wholes;
     const int first = runner == kEverywhere ? 0 : runner;
     const int last = runner == kEverywhere ? ranks_ - 1 : runner;
     for (int rank = first; rank <= last && !uses_.data.empty(); ++rank) {
@@ -243,71 +251,99 @@ void Router::prepare(int runner) {
         for (DataUse& use : uses_.data) directory_.touch(*use.datum, rank, journal.count());
         for (DataUse& use : uses_.data) {
             if (use.datum->owner == rank) continue;
-            use.reduction ? contribute(use, rank) : provide(use, rank);
+            if (use.reduction) {
+                contribute(use, rank);
+            } else if (use.is_aliased) {
+                provide_aliased(use, rank, wholes);
+            } else {
+                provide(use, rank);
+            }
         }
     }
     if (nb::object futures = future_uses_for(runner)) {
-        stand_ins_ = mover_.attr("values").attr("fetch")(futures, runner, journal.stamp());
+        stand_ins_ = transfers_.attr("futures").attr("fetch")(futures, runner, journal.stamp());
     }
 }
 
-// Also for an Out, since the part that its body leaves alone keeps its values.
+// Gives the runner a cached copy. An Out needs one too: what its body leaves alone keeps its
+// values.
 void Router::provide(DataUse& use, int runner) {
-    Datum& datum = *use.datum;
+    DataEntry& datum = *use.datum;
     Copy* copy = directory_.touch(datum, runner, journal.count());
-    if (!copy) {
+    const bool is_new = !copy;
+    if (is_new) {
         copy = &directory_.admit(datum, runner, journal.count());
-        if (runner == rank_) {
-            copy->local = allocate(use);
-            if (datum.written) receive(copy->local, key(datum, Leg::Fetch, runner));
-        } else if (datum.owner == rank_ && datum.written) {
-            send(use.data, runner, key(datum, Leg::Fetch, runner));
-        }
+        if (runner == rank_) copy->local = allocate(use);
     }
-    copy->lent |= lending_;
+    copy->exposed |= exposes_copies_;
     if (runner == rank_) use.local = copy->local;
+    if (is_new) fetch(use, runner);
 }
 
+// The body must see its writes to one slice in the other, so both go into one uncached whole.
+void Router::provide_aliased(DataUse& use, int runner, std::map<DataEntry*, nb::object>& wholes) {
+    if (runner == rank_) {
+        const DataEntry& datum = *use.datum->whole;
+        nb::object& whole = wholes[use.datum->whole];
+        if (!whole) whole = transfers_.attr("zeros")(datum.shape, datum.dtype);
+        use.local = use.data.attr("_select")(whole);
+    }
+    fetch(use, runner);
+}
+
+void Router::fetch(const DataUse& use, int runner) {
+    if (!use.datum->whole->written) return;
+    const uint64_t message = key(position_of(use), Phase::Fetch, runner);
+    if (runner == rank_) receive(use.local, message);
+    if (use.datum->owner == rank_) send(use.data, runner, message);
+}
+
+// Gives the runner an array for its own share of a reduction.
 void Router::contribute(DataUse& use, int runner) {
-    Datum& datum = *use.datum;
+    DataEntry& datum = *use.datum;
     if (std::ranges::find(datum.contributors, runner) == datum.contributors.end()) {
         datum.contributors.push_back(runner);
         datum.reduction = nb::borrow(use.reduction);
-        reducing_.try_emplace(datum.id, nb::borrow(use.data));
-        if (runner == rank_) datum.partial = mover_.attr("start_partial")(use.data, use.reduction);
+        reducing_.try_emplace(datum.id, nb::borrow(use.data), &datum);
+        if (runner == rank_)
+            datum.partial = transfers_.attr("start_partial")(use.data, use.reduction);
     }
     if (runner == rank_) use.local = datum.partial;
 }
 
-void Router::combine(nb::handle data, Datum& datum) {
+// Sends all shares of a reduction to the owner, which adds them in.
+void Router::combine(DataEntry& datum) {
     const nb::object partial = std::move(datum.partial), reduction = std::move(datum.reduction);
     const std::vector<int> contributors = std::exchange(datum.contributors, {});
-    reducing_.erase(datum.id);
-    if (partial) send(partial, datum.owner, key(datum, Leg::Combine, rank_));
+    const nb::object data = reducing_.extract(datum.id).mapped().first;
+    if (partial) send(partial, datum.owner, key(datum.id, Phase::Combine, rank_));
     if (datum.owner != rank_) return;
     nb::list keys;
-    for (int rank : contributors) keys.append(key(datum, Leg::Combine, rank));
-    mover_.attr("combine")(data, reduction, keys);
+    for (int rank : contributors) keys.append(key(datum.id, Phase::Combine, rank));
+    transfers_.attr("combine")(data, reduction, keys);
 }
 
+// After the call: drops the copies that its writes outdate, and returns those writes to the owners.
 void Router::conclude(int runner) {
     for (DataUse& use : uses_.data) {
         if (!writes(use.mode)) continue;
-        Datum& datum = *use.datum;
-        datum.written = true;
+        DataEntry& datum = *use.datum;
+        datum.whole->written = true;
         const bool goes_back = runner != kEverywhere && runner != datum.owner && !use.reduction;
-        directory_.invalidate(datum, goes_back ? runner : kNowhere);
+        directory_.invalidate(datum, goes_back && !use.is_aliased ? runner : kNowhere);
         if (!goes_back) continue;
-        if (runner == rank_) send(use.local, datum.owner, key(datum, Leg::Return, runner));
-        if (datum.owner == rank_) receive(use.data, key(datum, Leg::Return, runner));
+        if (runner == rank_)
+            send(use.local, datum.owner, key(position_of(use), Phase::Return, runner));
+        if (datum.owner == rank_) receive(use.data, key(position_of(use), Phase::Return, runner));
     }
     if (std::ranges::any_of(uses_.futures, &FutureUse::writes)) {
-        mover_.attr("values").attr("write_back")(future_uses_for(runner), runner, journal.stamp());
+        transfers_.attr("futures").attr("write_back")(future_uses_for(runner), runner,
+                                                      journal.stamp());
     }
-    hand_over_released();
+    recycle_released();
 }
 
-// Null if they don't concern this rank.
+// The call's futures, as starloom.mpi.futures takes them, or null if this rank has no part in them.
 nb::object Router::future_uses_for(int runner) const {
     auto concerns = [&](const FutureUse& use) {
         return use.writes || (use.home != runner && (use.home == rank_ || runs_here(runner)));
@@ -329,25 +365,29 @@ void Router::receive(nb::handle target, uint64_t key) {
 }
 
 nb::object Router::allocate(const DataUse& use) {
+    const DataEntry& datum = *use.datum;
     // The readers of an old copy may be waiting for an acquire to end.
-    if (use.datum->bytes < kSmallestReused || holds.size())
-        return empty_array_(use.datum->shape, use.datum->dtype);
-    hand_over_released();
-    return spares_.attr("take")(use.data, use.datum->id);
+    const bool reuses = datum.bytes >= kSmallestReused && !holds.size();
+    if (reuses) recycle_released();
+    if (datum.is_slice())
+        return transfers_.attr("allocate_slice")(use.data, datum.id, reuses, datum.whole->written);
+    return reuses ? spares_.attr("take")(use.data, datum.id)
+                  : empty_array_(datum.shape, datum.dtype);
 }
 
-void Router::hand_over_released() {
+void Router::recycle_released() {
     if (directory_.released.empty()) return;
     for (const Directory::Released& released : std::exchange(directory_.released, {})) {
-        const bool large = PyArray_NBYTES(as_array(released.local)) >= kSmallestReused;
-        if (large && released.id != Datum::kUnnumbered) {
-            spares_.attr("give")(released.local, released.id);
+        const nb::handle memory = owner_of_memory(as_array(released.local));
+        const bool large = PyArray_NBYTES(as_array(memory)) >= kSmallestReused;
+        if (large && released.id != DataEntry::kUnnumbered) {
+            spares_.attr("give")(memory, released.id);
         }
     }
 }
 
-// What `settled_future(not_here, ELSEWHERE)` gives, but unknown to the garbage collector. Making it
-// is most of what a rank pays for a call that it drops.
+// The future of a call that runs on another rank. Making it is most of what such a call costs here,
+// so this avoids `settled_future` and does not register it with the garbage collector.
 nb::object Router::future_elsewhere() const {
     Future* future = PyObject_GC_New(Future, future_type);
     if (!future) throw nb::python_error();
@@ -362,27 +402,25 @@ nb::object Router::future_elsewhere() const {
 
 // Names one message. Ranks whose programs have differed get different keys, so no rank ever takes
 // data that was meant for another call.
-uint64_t Router::key(const Datum& datum, Leg leg, int peer) const {
-    return mix(mix(journal.stamp(), datum.id), uint64_t{1} * peer << 2 | static_cast<int>(leg)) >>
+uint64_t Router::key(uint64_t subject, Phase phase, int peer) const {
+    return mix(mix(journal.stamp(), subject), uint64_t{1} * peer << 2 | static_cast<int>(phase)) >>
            1;
 }
 
 void Router::drop_copies() {
-    Turn turn(*this);
+    CallScope scope(*this);
     directory_.clear();
-    hand_over_released();
+    recycle_released();
 }
 
 void Router::close() {
     if (busy_) return;  // another thread is still leaving a call; the destructor will do it
     directory_.clear();
-    for (const auto& [id, data] : std::exchange(reducing_, {})) {
-        nb::inst_ptr<Datum>(nb::getattr(data, "_state"))->partial.reset();
-    }
+    for (const auto& [id, target] : std::exchange(reducing_, {})) target.second->partial.reset();
     std::ignore = std::exchange(directory_.released, {});
     plain_.close();
     journal.drop_unfinished();
-    for (nb::object* held : {&mover_, &session_, &send_, &receive_, &spares_}) drop(*held);
+    for (nb::object* held : {&transfers_, &session_, &send_, &receive_, &spares_}) drop(*held);
     stop(hook("closed"));
 }
 

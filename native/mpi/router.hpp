@@ -1,12 +1,12 @@
 // Gets every call of one rank's program, and turns it into that rank's share: sends, receives, the
 // task itself, or nothing. All ranks take the same decisions in the same order, without talking.
 //
-// Whatever it submits goes through the Python object `mover`; see starloom.mpi.mover.
+// Whatever it submits goes through the Python object `transfers`; see starloom.mpi.transfers.
 #pragma once
 
 #include <map>
 
-#include "mpi/holds.hpp"
+#include "mpi/blocked_calls.hpp"
 #include "mpi/plain_data.hpp"
 #include "mpi/uses.hpp"
 
@@ -14,7 +14,7 @@ namespace starloom::mpi {
 
 class Router {
   public:
-    Router(int rank, const std::vector<int64_t>& budgets, nb::object mover);
+    Router(int rank, const std::vector<int64_t>& budgets, nb::object transfers);
 
     nb::object route(nb::handle callable, nb::handle args, nb::handle kwargs);
     // A step of the program that is no task. It uses `value` as a task on `rank` would, and on that
@@ -25,6 +25,13 @@ class Router {
     // For the program's own access, which one rank may make alone. Returns whether something in the
     // value has an owner, and what to put into `holds` while the access lasts.
     nb::tuple prepare_access(nb::str name, nb::handle value, nb::handle mode);
+    // Whether an acquire that this thread has open blocks any call, or that of this future.
+    bool blocks_own_calls() const {
+        return any_own_hold([](const BlockedCalls& hold) { return hold.blocks_calls(); });
+    }
+    bool blocks_own_future(nb::handle future) const {
+        return any_own_hold([&](const BlockedCalls& hold) { return hold.blocks_future(future); });
+    }
     int ranks() const { return ranks_; }
     void forget_hashes(bool is_settled) { plain_.forget(is_settled); }
     void drop_copies();
@@ -33,48 +40,60 @@ class Router {
     void close();
 
     Journal journal;
-    nb::list holds;                  // a HeldUp for each open acquire
-    unsigned long local_thread = 0;  // its calls are submitted as they are
+    nb::list holds;                  // a BlockedCalls for each open acquire
+    unsigned long local_thread = 0;  // this thread's calls bypass the router
 
   private:
-    class Turn;
-    enum class Leg { Fetch, Return, Combine };
+    class CallScope;
+    enum class Phase { Fetch, Return, Combine };
 
+    template <class Test>
+    bool any_own_hold(Test&& test) const {
+        for (nb::handle each : holds) {
+            const BlockedCalls& hold = *nb::inst_ptr<BlockedCalls>(each);
+            if (hold.thread == PyThread_get_thread_ident() && test(hold)) return true;
+        }
+        return false;
+    }
     template <class Submit>
     nb::object carry_out(int runner, Submit&& submit);
     bool may_return(nb::handle callable);
     nb::object with_stand_ins_after(nb::handle callable) const;
     void add_stand_in(nb::handle object, nb::handle stand_in);
     nb::object stand_ins();
-    void note_if_held_up(const Survey& call, const Callable& callable, nb::handle future);
-    void refuse_if_held_up(const Description& description, bool takes_all) const;
+    void note_if_blocked(const Survey& call, const Callable& callable, nb::handle future);
+    void refuse_if_blocked(const Description& description, bool takes_all) const;
     void prepare(int runner);
     void provide(DataUse& use, int runner);
+    void provide_aliased(DataUse& use, int runner, std::map<DataEntry*, nb::object>& wholes);
+    void fetch(const DataUse& use, int runner);
     void contribute(DataUse& use, int runner);
     void conclude(int runner);
-    void combine(nb::handle data, Datum& datum);
+    void combine(DataEntry& datum);
     void send(nb::handle source, int peer, uint64_t key);
     void receive(nb::handle target, uint64_t key);
     nb::object allocate(const DataUse& use);
-    void hand_over_released();
+    void recycle_released();
     nb::object future_elsewhere() const;
     nb::object future_uses_for(int runner) const;
-    uint64_t key(const Datum& datum, Leg leg, int peer) const;
+    uint64_t key(uint64_t subject, Phase phase, int peer) const;
+    uint64_t position_of(const DataUse& use) const { return &use - uses_.data.data(); }
     bool runs_here(int runner) const { return runner == rank_ || runner < 0; }
 
     const int rank_;
     const int ranks_;
     Uses uses_;
     Directory directory_;
-    std::map<uint64_t, nb::object> reducing_;  // data with contributors, by id
+    std::map<uint64_t, std::pair<nb::object, DataEntry*>>
+        reducing_;  // data with contributors, by id
     PlainData plain_;
     std::unordered_map<uint64_t, bool> may_return_;  // by the body's id
-    nb::object mover_, session_, submit_, send_, receive_, spares_;
+    nb::object transfers_, session_, submit_, send_, receive_, spares_;
     nb::object empty_array_, not_here_, elsewhere_;
     nb::object refusal_;
     nb::object stand_ins_;  // for this call; see Opener::substitute
     bool busy_ = false;
-    bool lending_ = false;
+    bool exposes_copies_ = false;  // the program may keep the copies that this call gets
 };
 
 }  // namespace starloom::mpi

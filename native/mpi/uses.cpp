@@ -1,19 +1,12 @@
 #include "mpi/uses.hpp"
 
-#include <structmember.h>
-
 #include <algorithm>
 
 #include "mpi/digest.hpp"
+#include "python/arguments/overlaps.hpp"
 
 namespace starloom::mpi {
 namespace {
-
-Py_ssize_t owner_slot, state_slot;
-
-nb::handle slot(nb::handle data, Py_ssize_t offset) {
-    return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(data.ptr()) + offset);
-}
 
 int64_t origin_in(const FutureUse& use) { return as_future(use.future)->origin; }
 
@@ -23,25 +16,10 @@ nb::object name_in(const Description& description, const Node& node) {
 
 }  // namespace
 
-void learn_data_layout() {
-    auto offset_of = [](const char* name) {
-        nb::object descriptor = nb::handle(data_type).attr(name);
-        return reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member->offset;
-    };
-    owner_slot = offset_of("_owner");
-    state_slot = offset_of("_state");
-}
-
-int owner_of(const Node& node) {
-    if (node.kind == Kind::Future) return home_of(as_future(node.object)->origin);
-    if (node.kind != Kind::Data) return kEverywhere;
-    const nb::handle owner = slot(node.object, owner_slot);
-    return owner.is_none() ? kEverywhere : PyLong_AsLong(owner.ptr());
-}
-
 void Uses::clear() {
     data.clear();
     futures.clear();
+    ++calls_;
 }
 
 Placement Uses::add_call(const Description& description) {
@@ -50,7 +28,7 @@ Placement Uses::add_call(const Description& description) {
 
 void Uses::add_values(const Description& description, bool checked) {
     for (const Node& node : description.nodes) {
-        if (node.has(kArgument)) add(description, node, checked);
+        if (node.has(kArgument) && owner_of(node) != kEverywhere) add(description, node, checked);
     }
 }
 
@@ -59,59 +37,101 @@ void Uses::add_after(nb::handle future) {
     if (home != kEverywhere) futures.push_back({future, home, false, true});
 }
 
-void Uses::add_reduced(nb::handle value) {
-    data.push_back({value, nb::inst_ptr<Datum>(slot(value, state_slot)), Mode::In, {}, {}});
-}
-
-int Uses::add(const Description& description, const Node& node, bool checked) {
+// Returns false for data that is read although nothing has written it.
+bool Uses::add(const Description& description, const Node& node, bool checked) {
     const int owner = owner_of(node);
-    if (owner == kEverywhere) return owner;
     if (owner >= ranks_) raise(hook("no_such_owner")(name_in(description, node), owner, ranks_));
     if (node.kind == Kind::Future) {
         futures.push_back({node.object, owner, writes(node.mode), false});
-        return owner;
+        return true;
     }
-    Datum* datum = datum_of(description, node);
-    if (checked && reads(node.mode) && !datum->written) {
+    DataEntry& whole = entry_of_whole(description, node);
+    if (checked && reads(node.mode) && !whole.written) {
         if (node.has(kDirect)) raise(hook("never_written")(name_in(description, node)));
-        return kEverywhere;  // as in one process, the body finds it as it is
+        return false;  // as in one process, the body gets the sl.Data itself
     }
+    const nb::handle value = node.object;
+    DataEntry& datum = whole_of(value).is(value) ? whole : entry_of_slice(whole, value);
     const nb::handle reduction =
         node.mode == Mode::Reduce ? nb::handle(node.parameter->reduction) : nb::handle();
-    data.push_back({node.object, datum, node.mode, reduction, {}});
-    return owner;
+    data.push_back({value, &datum, node.mode, reduction, {}});
+    return true;
 }
 
-Datum* Uses::datum_of(const Description& description, const Node& node) {
-    const nb::handle value = node.object, state = slot(value, state_slot);
-    if (!state.is_none() && nb::inst_ptr<Datum>(state)->router == router_) {
-        return nb::inst_ptr<Datum>(state);
-    }
+DataEntry& Uses::entry_of_whole(const Description& description, const Node& node) {
+    const nb::handle value = whole_of(node.object), entry = data_field::entry.of(value);
+    DataEntry* const old = entry.is_none() ? nullptr : nb::inst_ptr<DataEntry>(entry);
+    if (old && old->router == router_) return *old;
     if (ranks_ > 1 &&
         PyDataType_REFCHK(reinterpret_cast<PyArray_Descr*>(nb::object(value.attr("dtype")).ptr())))
         raise(hook("holds_objects")(name_in(description, node)));
-    nb::object facts = hook("first_sight")(value, rank_);
-    nb::object fresh = nb::cast(new Datum, nb::rv_policy::take_ownership);
-    Datum& datum = *nb::inst_ptr<Datum>(fresh);
+    nb::object fresh = nb::cast(new DataEntry, nb::rv_policy::take_ownership);
+    DataEntry& datum = *nb::inst_ptr<DataEntry>(fresh);
     datum.router = router_;
-    datum.owner = nb::cast<int>(slot(value, owner_slot));
+    datum.owner = owner_of(node);
     datum.shape = value.attr("shape");
     datum.dtype = value.attr("dtype");
-    datum.bytes = nb::cast<int64_t>(facts[0]);
-    datum.written =
-        nb::cast<bool>(facts[1]) || (!state.is_none() && nb::inst_ptr<Datum>(state)->written);
-    datum.fingerprint = mix(hash_of_text(nb::object(facts[2])), datum.owner * 2 + datum.written);
-    value.attr("_state") = fresh;
-    return &datum;
+    datum.bytes = nb::cast<int64_t>(value.attr("nbytes"));
+    datum.written = data_field::written.of(value).is(Py_True) || (old && old->written);
+    datum.elements = elements_of(value);
+    datum.fingerprint =
+        mix(hash_of_constant(datum.shape) + hash_of_text(nb::object(datum.dtype.attr("str"))),
+            datum.owner * 2 + datum.written);
+    if (datum.owner != rank_) {
+        data_field::written.set(value, Py_False);
+        data_field::array.set(value, Py_None);
+    }
+    data_field::entry.set(value, fresh);
+    return datum;
+}
+
+DataEntry& Uses::entry_of_slice(DataEntry& whole, nb::handle slice) {
+    uint64_t fingerprint = whole.fingerprint;
+    for (DataField* field : {&data_field::offset, &data_field::shape, &data_field::strides})
+        fingerprint = mix(fingerprint, hash_of_constant(field->of(slice)));
+    if (whole.slices.size() > whole.sweep_at) {
+        std::erase_if(whole.slices, [&](const auto& each) {
+            const DataEntry& old = *each.second;
+            return old.copies.empty() && old.contributors.empty() && old.last_used != calls_;
+        });
+        whole.sweep_at = 2 * whole.slices.size() + 8;
+    }
+    std::unique_ptr<DataEntry>& datum = whole.slices[fingerprint];
+    if (!datum) {
+        datum = std::make_unique<DataEntry>();
+        datum->whole = &whole;
+        datum->owner = whole.owner;
+        datum->fingerprint = fingerprint;
+        datum->elements = elements_of(slice);
+        datum->bytes = nb::cast<int64_t>(slice.attr("nbytes"));
+    }
+    datum->last_used = calls_;
+    return *datum;
+}
+
+void Uses::find_aliases() {
+    std::unordered_map<DataEntry*, Overlaps> written;  // by the whole
+    for (size_t i = 0; i < data.size(); ++i) {
+        if (writes(data[i].mode)) written[data[i].datum->whole].add(data[i].datum->elements, i);
+    }
+    for (DataUse& use : data) {
+        written[use.datum->whole].any(use.datum->elements, [&](int other) {
+            if (&data[other] != &use) use.is_aliased = data[other].is_aliased = true;
+            return false;
+        });
+    }
 }
 
 uint64_t Uses::commit() {
     uint64_t hash = 0;
+    bool has_slices = false;
     for (DataUse& use : data) {
-        Datum& datum = *use.datum;
-        if (datum.id == Datum::kUnnumbered) datum.id = next_id_++;
+        DataEntry &datum = *use.datum, &whole = *datum.whole;
+        if (whole.id == DataEntry::kUnnumbered) whole.id = next_id_++;
+        if (datum.is_slice()) datum.id = mix(whole.id, datum.fingerprint), has_slices = true;
         hash = mix(hash + (datum.id << 3) + int(use.mode), datum.fingerprint);
     }
+    if (has_slices && data.size() > 1) find_aliases();
     // A set of futures has another order in each process.
     std::ranges::stable_sort(futures, {}, origin_in);
     for (const FutureUse& use : futures)

@@ -3,7 +3,6 @@
 
 #include "mpi/directory.hpp"
 #include "python/arguments/placement.hpp"
-#include "python/calls/future.hpp"
 
 namespace starloom::mpi {
 
@@ -12,10 +11,12 @@ constexpr int kNowhere = -2;
 // What a call does with one sl.Data.
 struct DataUse {
     nb::handle data;
-    Datum* datum;
+    DataEntry* datum;
     Mode mode;
     nb::handle reduction;  // set if all that it does is this one reduction
     nb::object local;      // the array that the task gets, on a rank that is not the owner
+    // It overlaps another of the call's uses, and one of the two writes.
+    bool is_aliased = false;
 };
 
 struct FutureUse {
@@ -25,10 +26,7 @@ struct FutureUse {
     bool signal_only;  // named by `after`
 };
 
-// The rank that has it, or kEverywhere.
-int owner_of(const Node& node);
-
-// It borrows from the description.
+// Collects them for one call at a time. Its handles are borrowed from the call's description.
 class Uses {
   public:
     Uses(uint64_t router, int rank, int ranks) : router_(router), rank_(rank), ranks_(ranks) {}
@@ -38,7 +36,6 @@ class Uses {
     // written.
     void add_values(const Description& description, bool checked);
     void add_after(nb::handle future);
-    void add_reduced(nb::handle value);
     // Numbers the data that is new, and returns a hash of all uses. Call it once the call is
     // certain.
     uint64_t commit();
@@ -50,16 +47,16 @@ class Uses {
     std::vector<FutureUse> futures;
 
   private:
-    int add(const Description& description, const Node& node, bool checked);
-    Datum* datum_of(const Description& description, const Node& node);
+    bool add(const Description& description, const Node& node, bool checked);
+    DataEntry& entry_of_whole(const Description& description, const Node& node);
+    DataEntry& entry_of_slice(DataEntry& whole, nb::handle slice);
+    void find_aliases();
 
     const uint64_t router_;
     const int rank_;
     const int ranks_;
     uint64_t next_id_ = 0;
+    uint64_t calls_ = 0;
 };
-
-// Finds the slots of sl.Data.
-void learn_data_layout();
 
 }  // namespace starloom::mpi

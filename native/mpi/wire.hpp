@@ -15,7 +15,7 @@ namespace starloom::mpi {
 constexpr size_t kLargestInline = 4000;
 
 struct Header {
-    enum class Kind : int32_t { Inline, Offer, Accept, Refund, Part, Note, Failure, Goodbye };
+    enum class Kind : int32_t { Inline, Offer, Accept, Refund, Part, Control, Failure, Goodbye };
 
     Kind kind;
     int32_t sender;
@@ -32,6 +32,7 @@ struct Bulk {
     int64_t key;
     bool incoming;
     bool is_result = false;  // of the ticket
+    nb::object strided{};    // where a received `array` is to be copied, if anywhere
     int unfinished = 0;
 
     int64_t size() const { return PyArray_NBYTES(as_array(array)); }

@@ -43,6 +43,7 @@ void bind_activation(nb::module_& module, SessionClass& session) {
              })
         .def("close", &Session::close, "cancel"_a, "at_exit"_a)
         .def_prop_ro("closed", [](Session& self) { return self.core().closed(); })
+        .def_prop_ro("nodes", [](Session& self) { return self.core().platform().nodes; })
         .def_prop_ro("inherited", [](Session& self) { return self.core().inherited(); })
         .def_prop_ro("runs_this_thread",
                      [](Session& self) { return self.activation().runs_this_thread(); })

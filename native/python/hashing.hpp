@@ -6,11 +6,19 @@
 
 namespace starloom {
 
-inline uint64_t hash_bytes(const void* data, size_t size, uint64_t seed) {
+// The bytes `ahead` of those that it reads are fetched into the cache meanwhile.
+inline uint64_t hash_bytes(const void* data, size_t size, uint64_t seed, intptr_t ahead = 0) {
     constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+    // The two halves of a 128-bit product, combined.
     auto fold = [](uint64_t a, uint64_t b) {
-        const auto product = static_cast<unsigned __int128>(a ^ b) * kOdd;
-        return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+        uint64_t low = a ^ b, high;
+#ifdef __x86_64__  // GCC would pass each product through the stack
+        asm("mulq %2" : "+a"(low), "=d"(high) : "r"(uint64_t{kOdd}) : "cc");
+#else
+        high = static_cast<unsigned __int128>(low) * kOdd >> 64;
+        low *= kOdd;
+#endif
+        return low ^ high;
     };
     constexpr size_t kLanes = 8;
     uint64_t lanes[kLanes], words[kLanes];
@@ -19,6 +27,7 @@ inline uint64_t hash_bytes(const void* data, size_t size, uint64_t seed) {
     uint64_t hash = fold(seed, size + kOdd);
     if (size >= sizeof words) {
         for (; size >= sizeof words; size -= sizeof words, at += sizeof words) {
+            __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(at) + ahead));
             std::memcpy(words, at, sizeof words);
             for (size_t i = 0; i < kLanes; ++i) lanes[i] = fold(lanes[i], words[i]);
         }

@@ -33,8 +33,14 @@ bool Memories::needs_tracking(const Region& region, int place) const {
 }
 
 Memories::Data& Memories::data_of(Region& region) {
-    region.pinned = true;
-    return data_[&region];
+    if (std::exchange(region.pinned, true)) return data_[&region];
+    Data& data = data_[&region];
+    // A slice starts on the node that holds the data around it, and so does a whole around slices.
+    for (const auto& link : region.links) {
+        if (link.other->pinned) data.home = std::max(data.home, data_.at(link.other).home);
+    }
+    if (data.home >= 0) datum(region, data.home, 0);
+    return data;
 }
 
 Memories::Datum* Memories::find(Region& region, int node) {
@@ -48,8 +54,8 @@ Memories::Datum* Memories::find(Region& region, int node) {
 // `task` is zero if the contents are not needed.
 Memories::Datum& Memories::datum(Region& region, int node, uint64_t task) {
     if (task && !reduced_.empty()) combine(region, task);
-    if (Datum* known = find(region, node)) return *known;
     Data& data = data_of(region);
+    if (Datum* known = find(region, node)) return *known;
     auto fresh = std::make_unique<Datum>(Datum{&region, node, std::vector<Replica>(places_)});
     fresh->at[kHost].valid = true;
     if (data.home >= 0 && task) {
@@ -153,6 +159,7 @@ void Memories::send_inputs(const Task& task, bool to_every_node, Steps& after) {
     const int end = to_every_node ? platform_.nodes : task.node + 1;
     for (const Group* group : task.groups) {
         Region& region = *group->region;
+        if (platform_.nodes > 1 && !region.links.empty()) data_of(region);
         if (!region.pinned || !needs_contents(group->mode) || data_.at(&region).home < 0) continue;
         for (int node = task.node; node < end; ++node) {
             const StepPtr& source = datum(region, node, task.sequence).at[kHost].source;
@@ -171,7 +178,8 @@ void Memories::send_outputs(const Task& task) {
             for (const Group* group : next->groups) {
                 Region& region = *group->region;
                 // Its other inputs go too, if nothing is left to write them.
-                const bool is_final = &region == written->region || !region.writes;
+                const bool is_final =
+                    &region == written->region || (!region.writes && region.links.empty());
                 if (region.pinned && is_final && needs_contents(group->mode))
                     datum(region, next->node, next->sequence);
             }
@@ -226,6 +234,7 @@ void Memories::commit(const Task& task, int place, const StepPtr& step, bool on_
                 on_host(*neighbour, task.sequence);
                 drop_from_devices(*neighbour);
             }
+            if (platform_.nodes > 1) drop_overlapping_copies(region);
         }
         if (!needs_tracking(region, place)) continue;
         if (group->mode == Mode::Reduce) {
@@ -240,6 +249,19 @@ void Memories::commit(const Task& task, int place, const StepPtr& step, bool on_
         data_.at(&region).home = on_every_node || platform_.nodes == 1 ? -1 : task.node;
         make_sole(own, place);
         own.at[place].source = step;
+    }
+}
+
+// A write outdates what other nodes have received of the slices that overlap it.
+void Memories::drop_overlapping_copies(const Region& written) {
+    for (const auto& link : written.links) {
+        if (!link.other->pinned) continue;
+        Data& data = data_.at(link.other);
+        std::erase_if(data.nodes, [&](const std::unique_ptr<Datum>& copy) {
+            const bool is_outdated = data.home >= 0 && copy->node != data.home;
+            if (is_outdated) drop_from_devices(*copy);
+            return is_outdated;
+        });
     }
 }
 

@@ -64,6 +64,7 @@ class Memories {
     Datum& datum(Region& region, int node, uint64_t task);
     void copy(Datum& datum, int from, int to, uint64_t task, Steps after);
     void reduce(const Task& task, Region& region, int place, StepPtr step, bool on_every_node);
+    void drop_overlapping_copies(const Region& written);
     void make_sole(Datum& own, int place);
     void hand_over(Region& region, Mode mode, Steps& after);
     void combine(Region& region, uint64_t task);

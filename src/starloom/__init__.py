@@ -10,6 +10,7 @@ from starloom.data.arguments.registry import register_type
 from starloom.data.arguments.wrappers import opaque
 from starloom.data.modes import Commute, In, InOut, Out, Reduce, reduction
 from starloom.data.owned import Data, empty
+from starloom.data.tiled import TiledArray
 from starloom.errors import (
     AccessError,
     CheckError,
@@ -51,6 +52,7 @@ __all__ = [
     "Runtime",
     "Stats",
     "Task",
+    "TiledArray",
     "Worker",
     "devices",
     "empty",

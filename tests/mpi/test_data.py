@@ -206,11 +206,11 @@ def test_small_messages_wait_at_the_sender_once_the_receiver_is_far_behind(comm)
 
 @on_ranks(2)
 def test_a_message_in_several_chunks(comm):
-    from starloom.mpi import courier
+    from starloom.mpi import progress
 
     values = np.arange(30_001.0)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(courier, "CHUNK_BYTES", 10_000)
+        patch.setattr(progress, "CHUNK_BYTES", 10_000)
         rt = runtime(comm).open()
         tiles = [filled(values * k, 0, len(values)) for k in range(5)]
         with rt.acquire(tiles, sl.In) as arrays:

@@ -198,13 +198,13 @@ def test_data_is_hashed_as_it_is_in_its_turn_however_far_each_rank_has_got(comm)
 
 @on_ranks(2)
 def test_a_table_is_hashed_once_until_it_is_written_or_handed_back(comm):
-    from starloom.mpi.mover import Mover
+    from starloom.mpi.transfers import Transfers
 
-    hashed, hash_later = [], Mover.hash_later
+    hashed, hash_later = [], Transfers.hash_later
 
-    def counting(mover, value, digest):
+    def counting(transfers, value, digest):
         hashed.append(value.shape)
-        hash_later(mover, value, digest)
+        hash_later(transfers, value, digest)
 
     def program():
         with runtime(comm) as rt:
@@ -220,7 +220,7 @@ def test_a_table_is_hashed_once_until_it_is_written_or_handed_back(comm):
             add(table, sums)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Mover, "hash_later", counting)
+        patch.setattr(Transfers, "hash_later", counting)
         with pytest.raises(DivergenceError, match="'source' differs"):
             program()
 
@@ -274,7 +274,7 @@ def test_scatter_compares_the_whole_matrix_unless_it_is_local(comm):
 
 @on_ranks(4)
 def test_a_difference_is_found_through_a_tree_of_ranks(comm):
-    from starloom.mpi import courier
+    from starloom.mpi import progress
 
     def program(odd):
         with runtime(comm) as rt:
@@ -282,7 +282,7 @@ def test_a_difference_is_found_through_a_tree_of_ranks(comm):
             return comm.rank == 3 and read(rt, np.ones(1)), read(rt, data)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(courier, "_FAN_OUT", 2)
+        patch.setattr(progress, "_FAN_OUT", 2)
         program(0)
         with pytest.raises(DivergenceError, match="between rank 1 and rank 3"):
             program(comm.rank == 3)

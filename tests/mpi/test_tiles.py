@@ -4,7 +4,7 @@ import uuid
 
 import numpy as np
 import pytest
-from mpi.programs import boom, fill, messages, runtime, text_of
+from mpi.programs import boom, fill, messages, my_rank, runtime, text_of
 from mpi.ranks import on_ranks
 from numpy.linalg import LinAlgError
 
@@ -99,8 +99,25 @@ def test_scatter_hands_the_array_back_and_sends_only_from_a_root(comm, root):
         rt.wait(tiled)
         assert messages(comm, rt) == (0 if root is None else 4)
         assert gathered(rt, tiled, expected)
-        with pytest.raises(ValueError, match="needs a matrix, not None"):
+        with pytest.raises(ValueError, match="one axis, not None"):
             scatter(None, 35, root=root)
+
+
+@on_ranks(3)
+def test_a_task_takes_a_whole_array_of_any_dimension(comm):
+    @sl.task
+    def double(tiled: sl.InOut):
+        for index in tiled.indices():
+            tiled[index] *= 2
+        return my_rank()
+
+    values = random(3, 4, 5)
+    with runtime(comm) as rt:
+        ran_on = double(tiled := scatter(values, 2))
+        assert rt.gather(ran_on) in (0, None)
+        assert gathered(rt, tiled, 2 * values)
+        with rt.acquire(tiled, sl.In) as held:
+            assert np.array_equal(held, 2 * values)
 
 
 @on_ranks(2)
@@ -126,7 +143,7 @@ def test_linalg_on_plain_arrays_works_on_each_rank_alone(comm):
                 sl.linalg.solve(0 * a, a[0])
         fill(owned := sl.empty(a.shape, owner=1), a)
         assert np.allclose(a @ sl.linalg.solve(owned, a[0]), a[0])
-        with pytest.raises(TypeError, match="use a TiledMatrix"):
+        with pytest.raises(TypeError, match="use a TiledArray"):
             sl.linalg.cholesky(owned, overwrite=True)
     assert messages(comm, rt) == 1
 
@@ -134,15 +151,15 @@ def test_linalg_on_plain_arrays_works_on_each_rank_alone(comm):
 @pytest.mark.parametrize(
     ("misuse", "kind", "cause"),
     [
-        (lambda a: TiledMatrix((4,), 2), TypeError, "shape must be two integers"),
+        (lambda a: TiledMatrix((4, 4.0), 2), TypeError, "shape must be 2 integer"),
         (lambda a: TiledMatrix((4, 4), 0), ValueError, "tile must be at least 1"),
-        (lambda a: TiledMatrix((4, 4), 2.5), TypeError, "tile must be two integers"),
+        (lambda a: TiledMatrix((4, 4), 2.5), TypeError, "tile must be 2 integer"),
         (lambda a: a[2, 0], IndexError, "no tile"),
-        (lambda a: a[0], TypeError, "two integers"),
-        (lambda a: a[:, 0], TypeError, "two integers"),
+        (lambda a: a[0], TypeError, "2 integer"),
+        (lambda a: a[:, 0], TypeError, "2 integer"),
         (np.asarray, TypeError, "gather"),
         (list, TypeError, "indices"),
-        (lambda a: scatter(np.ones(3), 2), ValueError, "needs a matrix"),
+        (lambda a: sl.linalg.cholesky(scatter(np.ones(3), 2)), LinAlgError, "square matrix"),
         (lambda a: scatter(np.eye(3), 2, root=1), ValueError, "not a rank"),
         (lambda a: sl.linalg.cholesky(a, upper=True), ValueError, "upper"),
         (lambda a: sl.linalg.cholesky(scatter(1j * np.eye(4), 2)), TypeError, "complex128"),

@@ -27,7 +27,7 @@ enum Reach : uint32_t {
     kInherited = (1 << 11) - 1,
 
     kChanges = 1 << 11,  // a variable whose value is changed in place
-    kFresh = 1 << 12,    // an array that nothing has ever written
+    kFresh = 1 << 12,    // sl.empty data that nothing has ever written, or its array
     kPending = 1 << 13,  // a future with no value that the call could use yet
     kOpened = 1 << 14,
     kQueued = 1 << 15,

@@ -2,6 +2,7 @@
 
 #include "python/arguments/holders.hpp"
 #include "python/arguments/overlaps.hpp"
+#include "python/arguments/owned.hpp"
 #include "python/arguments/results.hpp"
 #include "python/session/session.hpp"
 
@@ -370,21 +371,29 @@ void Opener::open_future(int index) {
 }
 
 void Opener::open_data(int index) {
-    static Name written("_array");
+    static Name reserve("_reserve"), select("_select");
     if (purpose_ == Purpose::Survey || purpose_ == Purpose::Result) return;
     const Node node = into_.nodes[index];
     if (const Node* earlier = in_earlier(index)) {
         if (!earlier->parts) return;
+        into_.nodes[index].flags |= earlier->flags & kFresh;
         const bool is_fresh =
             earlier_->nodes[earlier_->find(earlier->part_at(0).ptr())].has(kFresh);
         return stand_for(index, earlier->part_at(0), is_fresh ? +kFresh : 0);
     }
     if (const nb::handle other = stand_in_for(node)) return stand_for(index, other);
-    nb::object array = checked(PyObject_GetAttr(node.object, written.get()));
-    if (!array.is_none()) return stand_for(index, array);
-    if (!checks() || reads(node.mode)) return;
-    first_writes_.push_back(index);
-    stand_for(index, nb::handle(node.object).attr("_reserve")(), kFresh);
+    const nb::handle data = node.object, whole = whole_of(data);
+    const bool is_first = data_field::written.of(whole).is(Py_False);
+    if (is_first) {
+        if (!checks() || reads(node.mode)) return;
+        first_writes_.push_back(index);
+        into_.nodes[index].flags |= kFresh;
+        data.attr(reserve.get())();
+    }
+    const nb::object array = nb::borrow(data_field::array.of(whole));
+    if (whole.is(data)) return stand_for(index, array, is_first ? +kFresh : 0);
+    // A slice starts as zeros, which a device has to receive, so its array is never fresh.
+    stand_for(index, data.attr(select.get())(array));
 }
 
 void Opener::open_foreign(int index) {
@@ -455,7 +464,7 @@ void Opener::check(int index) {
     }
     if (!checks()) return;
     if (node.kind == Kind::Data && is_strict && reads(node.mode) &&
-        (!node.parts || into_.nodes[into_.edges[node.last_edge].node].has(kFresh)))
+        (!node.parts || node.has(kFresh)))
         refuse("never_written");
     if (is_alias(node.kind) && node.kind != Kind::Foreign && node.has(kOpened) &&
         node.has(kArgument) && !node.has(kCaptured) && node.has(kPinned) && !node.has(kStray))
@@ -468,11 +477,8 @@ void Opener::check(int index) {
 }
 
 void Opener::commit() {
-    for (int index : first_writes_) {
-        const nb::handle data = into_.nodes[index].object;
-        data.attr("_array") = into_.nodes[index].part_at(0);
-        data.attr("_reserved") = nb::none();
-    }
+    for (int index : first_writes_)
+        data_field::written.set(whole_of(into_.nodes[index].object), Py_True);
 }
 
 }  // namespace starloom

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "python/arguments/description.hpp"
+#include "python/arguments/owned.hpp"
+#include "python/calls/future.hpp"
 
 namespace starloom {
 
@@ -11,6 +13,14 @@ constexpr int kEverywhere = -1;
 constexpr int kRankBits = 24;
 constexpr int64_t origin_of(uint64_t call, int rank) { return call << kRankBits | (rank + 1); }
 constexpr int home_of(int64_t origin) { return (origin & ((1 << kRankBits) - 1)) - 1; }
+
+// The rank that holds a future's value or an sl.Data. For anything else it is kEverywhere.
+inline int owner_of(const Node& node) {
+    if (node.kind == Kind::Future) return home_of(as_future(node.object)->origin);
+    if (node.kind != Kind::Data) return kEverywhere;
+    const nb::handle owner = data_field::owner.of(node.object);
+    return owner.is_none() ? kEverywhere : PyLong_AsLong(owner.ptr());
+}
 
 struct Placement {
     int rank = kEverywhere;
@@ -49,9 +59,10 @@ inline Py_ssize_t count_values(const Node& node) {
 // what it writes decides, then among what it reads, and then among what it reduces into, since a
 // private copy can be anywhere.
 //
-// `owner_of(node)` is called in that order of "first", once for each future and each sl.Data.
-template <class OwnerOf>
-Placement place_call(const Description& description, OwnerOf&& owner_of) {
+// `is_delivered(node)` is called once for each node with an owner, in that order of "first". It
+// returns false for data that is read before any write, which the body gets as an sl.Data.
+template <class IsDelivered>
+Placement place_call(const Description& description, IsDelivered&& is_delivered) {
     using namespace placement_detail;
     Placement placement;
     SmallVector<uint8_t, 16> is_owned;  // or it has something owned in it
@@ -62,7 +73,7 @@ Placement place_call(const Description& description, OwnerOf&& owner_of) {
         const Node& node = description.nodes[index];
         const Node* parent = node.parent < 0 ? nullptr : &description.nodes[node.parent];
         const bool is_data = node.kind == Kind::Data || node.kind == Kind::Future;
-        if (const int owner = is_data ? owner_of(node) : kEverywhere; owner != kEverywhere) {
+        if (const int owner = owner_of(node); owner != kEverywhere && is_delivered(node)) {
             is_owned[index] = true;
             const bool is_reduced = node.mode == Mode::Reduce && node.kind == Kind::Data;
             const int claim = is_reduced ? 1 : writes(node.mode) ? 3 : 2;

@@ -7,12 +7,6 @@ namespace {
 
 constexpr int kStepsBetweenPauses = 256;
 
-int owner_of(const Node& node) {
-    if (node.kind == Kind::Future) return home_of(as_future(node.object)->origin);
-    const nb::object owner = nb::getattr(node.object, "owner");
-    return owner.is_none() ? kEverywhere : nb::cast<int>(owner);
-}
-
 }  // namespace
 
 void Simulation::run_until(const std::function<bool()>& done) {
@@ -49,7 +43,8 @@ void Simulation::prepare(Job& job) {
     job.replayed_s = std::exchange(replayed_s_, kUnknown);
     const int nodes = core_.platform().nodes;
     if (nodes == 1) return;
-    const int owner = place_call(job.description, owner_of).rank;
+    auto is_delivered = [](const Node& node) { return node.kind == Kind::Future || node.parts; };
+    const int owner = place_call(job.description, is_delivered).rank;
     if (owner >= nodes) raise(hook("no_such_node")(job.body->name, owner, nodes));
     job.on_every_node = owner < 0;
     job.node = std::max(owner, 0);

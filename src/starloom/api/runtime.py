@@ -150,7 +150,6 @@ class Runtime:
 
     def wait(self, *arrays: object) -> None:
         """Wait for the tasks on these arrays, or for all, and hand the data back to the caller."""
-        arrays = tuple(a._contents() if hasattr(a, "_contents") else a for a in arrays)
         self._run_to_wait_in("wait").operations.wait(arrays)
 
     def drain(self) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from starloom._core import Future
 from starloom.data import pool
 from starloom.data.owned import Data
+from starloom.data.tiled import TiledArray
 from starloom.linalg import untiled
 from starloom.linalg.operands import (
     are_bare,
@@ -20,8 +21,7 @@ from starloom.linalg.operands import (
     on_plain_arrays,
     product_dtypes,
 )
-from starloom.mpi.chores import simulating
-from starloom.mpi.tiles import TiledMatrix
+from starloom.mpi.copying import simulating
 from starloom.runtime.routine import Routine
 
 Matrix = NDArray[Any]
@@ -31,18 +31,18 @@ _BLAS_INT_MAX = 2**31 - 1
 
 
 @overload
-def cholesky(a: TiledMatrix, tile: None = None, overwrite: bool = False) -> TiledMatrix: ...  # type: ignore[overload-overlap]
+def cholesky(a: TiledArray, tile: None = None, overwrite: bool = False) -> TiledArray: ...
 @overload
 def cholesky(
     a: Operand, tile: int | None = None, overwrite: bool = False, *, upper: bool = False
 ) -> Matrix: ...
 def cholesky(
-    a: Operand | TiledMatrix,
+    a: Operand | TiledArray,
     tile: int | None = None,
     overwrite: bool = False,
     *,
     upper: bool = False,
-) -> Matrix | TiledMatrix:
+) -> Matrix | TiledArray:
     """The Cholesky factor of a positive definite matrix, or of each in a stack.
 
     Only the lower triangle of `a` is read, and the factor is lower; with `upper`, both are upper.
@@ -51,9 +51,9 @@ def cholesky(
     """
     from starloom.linalg import distributed, kernels  # SciPy is slow to import
 
-    if isinstance(a, TiledMatrix):
+    if isinstance(a, TiledArray):
         if upper:
-            raise ValueError("upper=True is not available for a TiledMatrix")
+            raise ValueError("upper=True is not available for a TiledArray")
         return distributed.cholesky(a, tile, overwrite)
     if overwrite and not isinstance(a, np.ndarray | Future | Data):
         raise TypeError(f"overwrite=True needs an array, not {type(a).__name__}")
@@ -138,16 +138,16 @@ def _solve_positive_definite(a: Operand, b: Operand, tile: int | None) -> Matrix
 
 
 @overload
-def matmul(a: TiledMatrix, b: TiledMatrix, tile: None = None) -> TiledMatrix: ...  # type: ignore[overload-overlap]
+def matmul(a: TiledArray, b: TiledArray, tile: None = None) -> TiledArray: ...
 @overload
 def matmul(a: Operand, b: Operand, tile: int | None = None) -> Matrix: ...
 def matmul(
-    a: Operand | TiledMatrix, b: Operand | TiledMatrix, tile: int | None = None
-) -> Matrix | TiledMatrix:
+    a: Operand | TiledArray, b: Operand | TiledArray, tile: int | None = None
+) -> Matrix | TiledArray:
     """The product `a @ b`, as `numpy.matmul` gives it."""
     from starloom.linalg import distributed
 
-    if isinstance(a, TiledMatrix) and isinstance(b, TiledMatrix):
+    if isinstance(a, TiledArray) and isinstance(b, TiledArray):
         return distributed.matmul(a, b, tile)
     with on_plain_arrays(a, b) as (call, (a, b)):
         if are_bare(a, b) and all(x.ndim in (1, 2) and x.dtype.kind in "biufc" for x in (a, b)):

@@ -12,7 +12,8 @@ import starloom.linalg as linalg
 from starloom.api.private_runs import routine
 from starloom.api.runtime import Runtime
 from starloom.data.modes import MODES
-from starloom.mpi import TiledMatrix
+from starloom.data.owned import array_of
+from starloom.data.tiled import TiledArray
 from starloom.mpi.launch import load_mpi
 from starloom.runtime.stats import Stats
 from starloom.tasks.decorator import task
@@ -50,7 +51,7 @@ def on_ranks(
     linalg.cholesky(np.eye(1))
     fill = task(_fill, name="make tile", modes={"target": MODES["Out"]})
     with runtime:
-        a = TiledMatrix((n, n), tile or min(comm.allgather(_tile_size(n, dtype, comm.size))), dtype)
+        a = TiledArray((n, n), tile or min(comm.allgather(_tile_size(n, dtype, comm.size))), dtype)
         for i, j in a.indices():
             if j <= i:
                 fill(a[i, j], n, i, j)
@@ -66,11 +67,11 @@ def on_ranks(
     for i, j in own:
         rows, columns = a.slices(i, j)
         expected[rows] += _tile_of_matrix(n, (i, j), a[i, j].shape, dtype) @ x[columns]
-        halfway[columns] += a[i, j]._written_array().T @ x[rows]
+        halfway[columns] += array_of(a[i, j]).T @ x[rows]
     halfway = comm.allreduce(halfway)
     for i, j in own:
         rows, columns = a.slices(i, j)
-        found[rows] += a[i, j]._written_array() @ halfway[columns]
+        found[rows] += array_of(a[i, j]) @ halfway[columns]
     residual = _relative_error(comm.allreduce(found), comm.allreduce(expected))
     stats = runtime.stats()
     stats.tasks_by_device["cpu"] -= made

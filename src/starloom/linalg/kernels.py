@@ -1,7 +1,7 @@
 """The tasks that the algorithms are made of. Importing this loads SciPy's BLAS."""
 
 from collections.abc import Callable
-from importlib import import_module
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy.linalg import cython_blas, cython_lapack
 
 from starloom._core import Future, tile_kernels
 from starloom.data.modes import In, InOut, Out
-from starloom.mpi.chores import Chore, assign
+from starloom.mpi.copying import MemoryTask, assign
 from starloom.tasks.decorator import task
 from starloom.tasks.native_body import capsule_address, native
 from starloom.tasks.task import Task
@@ -47,11 +47,22 @@ def require_finite_pivots(factor: NDArray[Any], first_row: int = 0) -> None:
         raise not_positive_definite(first_row + int(bad[0]) + 1)
 
 
+@cache
+def _kernels_for(kind: str) -> object:
+    if kind == "cuda":
+        from starloom.linalg import cuda_kernels
+
+        return cuda_kernels
+    from starloom.linalg import opencl_kernels
+
+    return opencl_kernels
+
+
 def _on_device(kind: str, name: str) -> Callable[..., None]:
     """The back end's library loads when a device first runs the kernel."""
 
     def body(*arguments: Any) -> None:
-        getattr(import_module(f"starloom.linalg.{kind}_kernels"), name)(*arguments)
+        getattr(_kernels_for(kind), name)(*arguments)
 
     return body
 
@@ -111,7 +122,7 @@ def _clear(target: Out) -> None:
     target[...] = 0
 
 
-copy, clear = Chore("copy", assign), Chore("clear", _clear)
+copy, clear = MemoryTask("copy", assign), MemoryTask("clear", _clear)
 
 
 @task

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from starloom._core import Future
 from starloom.api.private_runs import routine
-from starloom.mpi.tiles import TiledMatrix, active_cluster
+from starloom.data.tiled import TiledArray
+from starloom.mpi.scattering import active_cluster
 from starloom.runtime.registry import active_run
 from starloom.runtime.routine import Routine
 from starloom.signals import interruptible, shielded_contextmanager
@@ -20,9 +21,9 @@ def on_plain_arrays(
     *operands: object, written: bool = False, needs_workers: bool = True
 ) -> Iterator[tuple[Routine, list[NDArray[Any]]]]:
     """Under MPI each rank then works alone, since ranks with other devices choose other tiles."""
-    if any(isinstance(operand, TiledMatrix) for operand in operands):
+    if any(isinstance(operand, TiledArray) for operand in operands):
         raise TypeError(
-            "cholesky takes one TiledMatrix and matmul takes two. For anything else, "
+            "cholesky takes one TiledArray and matmul takes two. For anything else, "
             "use rt.gather or sl.mpi.scatter first."
         )
     # A runtime would only take NumPy's BLAS threads away.
@@ -52,7 +53,7 @@ def is_real(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fiub" and dtype.itemsize <= 8
 
 
-def factor_dtype(function: str, *arrays: NDArray[Any] | TiledMatrix) -> np.dtype[Any]:
+def factor_dtype(function: str, *arrays: NDArray[Any] | TiledArray) -> np.dtype[Any]:
     for array in arrays:
         if not is_real(array.dtype):
             raise TypeError(f"{function} works in float32 and float64, not {array.dtype}")

@@ -8,7 +8,7 @@ from numpy.linalg import LinAlgError
 from numpy.typing import NDArray
 
 from starloom.data.modes import In
-from starloom.mpi.chores import simulating
+from starloom.mpi.copying import simulating
 from starloom.runtime.routine import Routine
 from starloom.tasks.decorator import task
 from starloom.tasks.task import Task

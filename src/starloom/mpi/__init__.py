@@ -4,9 +4,12 @@ These names also work in a single process, and without mpi4py.
 """
 
 from starloom.data.arguments.wrappers import local
+from starloom.data.tiled import TiledArray
 from starloom.mpi.errors import DivergenceError, RankError, RemoteResultError
 from starloom.mpi.launch import world
-from starloom.mpi.tiles import TiledMatrix, scatter
+from starloom.mpi.scattering import scatter
+
+TiledMatrix = TiledArray
 
 __all__ = [
     "DivergenceError",

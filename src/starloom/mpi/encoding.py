@@ -1,4 +1,4 @@
-"""A value as one message: the memory of its arrays, a pickle of the rest, and that one's length."""
+"""A value as one message: its arrays' memory, a pickle of the rest, and then their layout."""
 
 import io
 import pickle

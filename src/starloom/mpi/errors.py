@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 _LONGEST_TEXT = 4000
 _LARGEST_PICKLE = 1 << 20
+LEFT_WITH = "left the block with "  # how the journal describes a rank's exception
 
 
 class RankError(RuntimeError):
@@ -65,7 +66,7 @@ class Report(NamedTuple):
         return error
 
 
-class Ending(NamedTuple):
+class EarlyEnd(NamedTuple):
     """Why a run stops early on all ranks."""
 
     rank: int | None  # the one to blame; None if they diverged

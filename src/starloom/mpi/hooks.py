@@ -1,4 +1,4 @@
-"""What the extension calls for anything off the per-task path."""
+"""What the C++ in native/mpi calls, by name, for errors and other rare cases."""
 
 import pickle
 from typing import Any
@@ -7,13 +7,12 @@ from starloom import _core
 from starloom._core import Future
 from starloom._core import defer as defer
 from starloom._core import running_id as running_id
-from starloom.data.owned import Data
-from starloom.mpi import _ranks
+from starloom.mpi._ranks import home_of
+from starloom.mpi.canonical import canonical_constant as canonical_constant
+from starloom.mpi.canonical import canonical_foreign as canonical_foreign
+from starloom.mpi.canonical import canonical_generator as canonical_generator
+from starloom.mpi.canonical import without_padding as without_padding
 from starloom.mpi.errors import RemoteResultError
-from starloom.mpi.forms import form_of_constant as form_of_constant
-from starloom.mpi.forms import form_of_foreign as form_of_foreign
-from starloom.mpi.forms import form_of_generator as form_of_generator
-from starloom.mpi.forms import without_padding as without_padding
 from starloom.mpi.results import may_return as may_return
 from starloom.runtime.hooks import Cause
 from starloom.runtime.hooks import deadlock as deadlock
@@ -21,14 +20,6 @@ from starloom.runtime.hooks import describe_site as describe_site
 from starloom.runtime.hooks import never_written as never_written
 
 unpickle = pickle.loads
-
-
-def first_sight(data: Data, rank: int) -> tuple[int, bool, str]:
-    """Its size, whether it was written before this run, and its shape and type."""
-    written = data._array is not None
-    if data.owner != rank:
-        data._array = data._reserved = None
-    return data.nbytes, written, f"{data.shape}{data.dtype.str}"
 
 
 def holds_objects(label: str) -> TypeError:
@@ -55,7 +46,7 @@ def closed() -> RuntimeError:
 
 
 def not_here(future: Future[Any]) -> RemoteResultError:
-    home = _ranks.home_of(_core.origin_of(future))
+    home = home_of(_core.origin_of(future))
     return RemoteResultError(
         f"this future's task ran on rank {home}, and its result is only "
         "there. Pass the future to a task, or call rt.gather(future) or rt.acquire(future, sl.In) "

@@ -18,7 +18,7 @@ from starloom._core import Callable as TaskCall
 from starloom._core import Future, Ticket, defer
 from starloom.mpi._ranks import Mailbox, digest
 from starloom.mpi.encoding import Payload, decode, encode
-from starloom.mpi.errors import Ending
+from starloom.mpi.errors import EarlyEnd
 from starloom.mpi.internal import internal_task, message_key, program_line
 from starloom.runtime.hooks import Cause
 from starloom.runtime.local import StandIns
@@ -46,7 +46,7 @@ def _may_return(function: object) -> bool:
     return False
 
 
-class _Announcement:
+class _RootResult:
     """Rank 0's side. It stays empty if the task fails, and the others then keep what they have."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class _Announcement:
         return result
 
 
-class _Meeting:
+class _OwnResult:
     """Another rank's side. Its own result and rank 0's message may come in either order."""
 
     def __init__(self, on_difference: Callable[[], BaseException]) -> None:
@@ -71,21 +71,21 @@ class _Meeting:
         self._lock = threading.Lock()
         self._waiting: tuple[Ticket, object, int] | None = None
         self._message: Payload | None = None
-        self._has_heard = False
+        self._has_message = False
         self.receipt: Ticket
 
     def __call__(self, result: object) -> object:
         hashed = digest(result)[0]
         with self._lock:
-            if not self._has_heard:
+            if not self._has_message:
                 self._waiting = defer(), result, hashed
                 return None
         return self._choose(result, hashed)
 
     def finish(self, *, result: Payload | None = None, cause: object = None) -> None:
-        """For the mailbox, to which this is the ticket of the task that receives."""
+        """The mailbox calls this, as it would a ticket's, when rank 0's message has come."""
         with self._lock:
-            self._has_heard, self._message = True, result
+            self._has_message, self._message = True, result
             waiting, self._waiting = self._waiting, None
         if waiting:
             ticket, own, hashed = waiting
@@ -116,17 +116,17 @@ class Results:
         mailbox: Mailbox,
         rank: int,
         ranks: int,
-        end: Callable[[Ending], None],
+        end: Callable[[EarlyEnd], None],
     ) -> None:
-        def send(announcement: _Announcement, peer: int, key: int) -> None:
-            mailbox.send(announcement.message, peer, key)
+        def send(root_result: _RootResult, peer: int, key: int) -> None:
+            mailbox.send(root_result.message, peer, key)
 
-        def send_nothing(cause: Cause, announcement: object, peer: int, key: int) -> None:
+        def send_nothing(cause: Cause, root_result: object, peer: int, key: int) -> None:
             mailbox.send(Payload(0, "u1"), peer, key)
 
-        def receive(meeting: _Meeting, key: int) -> None:
-            meeting.receipt = defer()
-            mailbox.receive_bytes(meeting, key)
+        def receive(own_result: _OwnResult, key: int) -> None:
+            own_result.receipt = defer()
+            mailbox.receive_bytes(own_result, key)
 
         self._submit, self._rank, self._ranks, self._end = submit, rank, ranks, end
         self._send = internal_task("send", send, send_nothing)
@@ -137,26 +137,26 @@ class Results:
     ) -> Future[Any]:
         """The messages go even if the call is refused, since one rank can't know that all do."""
         if self._rank:
-            meeting = _Meeting(functools.partial(self._differ, task, program_line()))
-            self._submit(self._receive, (meeting, message_key(stamp, _POSITION, self._rank)))
-            return self._submit(task, args, kwargs, stand_ins, meeting)
-        announcement, sending = _Announcement(), self._send.options()
+            own_result = _OwnResult(functools.partial(self._differ, task, program_line()))
+            self._submit(self._receive, (own_result, message_key(stamp, _POSITION, self._rank)))
+            return self._submit(task, args, kwargs, stand_ins, own_result)
+        root_result, sending = _RootResult(), self._send.options()
         try:
-            future = self._submit(task, args, kwargs, stand_ins, announcement)
+            future = self._submit(task, args, kwargs, stand_ins, root_result)
             sending = self._send.options(after=future)
         finally:
             for peer in range(1, self._ranks):
-                self._submit(sending, (announcement, peer, message_key(stamp, _POSITION, peer)))
+                self._submit(sending, (root_result, peer, message_key(stamp, _POSITION, peer)))
         return future
 
     def _differ(self, task: Any, line: str) -> BaseException:
         name = _core.task_of(task).name
-        ending = Ending(
+        early_end = EarlyEnd(
             None,
             f"task {name}(), submitted at {line}, ran on every rank, and its result on "
             f"rank {self._rank} differs from that on rank 0. It is too large to be replaced, or "
             "can't be pickled. Make the body give the same on every rank, or give it data with an "
             "owner, so that it runs once.",
         )
-        self._end(ending)
-        return ending.exception()
+        self._end(early_end)
+        return early_end.exception()

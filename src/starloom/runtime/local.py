@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from starloom.data.foreign import Resident, adopt
 from starloom.data.modes import MODES, Mode
+from starloom.data.tiled import TiledArray
 from starloom.errors import DataLostError
 from starloom.runtime.extension import Run
 from starloom.runtime.failures import first_of, raise_unseen_failure, report_unseen_failures
@@ -75,10 +78,12 @@ class LocalOperations:
     def gather(self, data: object, root: int) -> Any:
         if root != 0:
             raise ValueError(f"root={root!r} is not a rank of this run, which has only rank 0")
-        if (assemble := getattr(data, "_gather_here", None)) is not None:
-            return assemble(self._run)
         with self.acquire(data, MODES["In"]) as value:
-            return copy.deepcopy(value) if self._run.runs_bodies else value
+            if not isinstance(value, TiledArray):
+                return copy.deepcopy(value) if self._run.runs_bodies else value
+            if self._run.runs_bodies:
+                return np.array(value)
+            return np.broadcast_to(np.zeros((), value.dtype), value.shape)
 
     @shielded
     def finish(self, error: BaseException | None, at_exit: bool) -> None:

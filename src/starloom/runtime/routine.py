@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from starloom import _core
 from starloom.data.foreign import Resident, adopt
 from starloom.data.modes import MODES
-from starloom.data.owned import Data
+from starloom.data.owned import Data, array_of
 from starloom.errors import DeadlockError, DependencyError
 from starloom.runtime.extension import Run
 from starloom.runtime.local import LocalOperations
@@ -43,7 +43,7 @@ class Routine:
             return self.take(operand.result())
         if isinstance(operand, np.ma.MaskedArray):
             raise TypeError("a masked array can't be used here; fill it first")
-        array = operand._written_array() if isinstance(operand, Data) else adopt(operand)
+        array = array_of(operand) if isinstance(operand, Data) else adopt(operand)
         if isinstance(array, Resident):
             raise TypeError("this takes arrays in host memory, and moves their tiles itself")
         if array is None and self._run and not isinstance(operand, np.ndarray):

@@ -12,9 +12,10 @@ from starloom.data.annotations import ANY_ARGUMENTS, mode_in
 from starloom.data.arguments.code import changes_parameter, is_own_function, is_scalar
 from starloom.data.modes import MODES, Mode, require_mode
 from starloom.data.owned import Data
+from starloom.data.tiled import TiledArray
 from starloom.tasks.c_types import CType
 
-_TRACKED = (np.ndarray, Data, _core.Future, list, tuple, dict)
+_TRACKED = (np.ndarray, Data, TiledArray, _core.Future, list, tuple, dict)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 

@@ -21,6 +21,7 @@ from starloom.data.arguments.objects import (
 )
 from starloom.data.arguments.origins import is_own_frame
 from starloom.data.modes import Reduction
+from starloom.data.tiled import TiledArray
 from starloom.errors import AccessError
 
 _READ_ONLY = re.compile(r"read-?only|not writ(e)?able|must be writ(e)?able", re.IGNORECASE)
@@ -208,7 +209,7 @@ def check_reducible(node: Node) -> None:
             if isinstance(each, np.generic) or (is_scalar(each) and each is not None):
                 raise not_reducible(name, each)
     elif node.kind not in (Kind.FOREIGN, Kind.OPAQUE) and not isinstance(
-        value, tuple | list | dict
+        value, tuple | list | dict | TiledArray
     ):
         raise not_reducible(name, value)
 

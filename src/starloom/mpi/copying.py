@@ -1,4 +1,4 @@
-"""Library tasks that only move memory, which a simulated machine need not list."""
+"""Library tasks that only copy or fill memory, whose costs a simulated machine need not give."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def simulating() -> bool:
     return run is not None and not run.runs_bodies
 
 
-class Chore:
+class MemoryTask:
     """A task whose last argument is what it writes. Real runs learn its cost as usual."""
 
     def __init__(self, name: str, body: Callable[..., None]) -> None:

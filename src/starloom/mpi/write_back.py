@@ -1,7 +1,7 @@
 """A future's value that a task on another rank changes, and the way back for those changes.
 
-Pickle numbers the objects that it meets in the same way at both ends. So the borrower can say what
-each of the lender's own objects holds now, and the lender updates them in place, aliases and all.
+Pickle numbers the objects that it meets in the same way at both ends. So the rank with the copy can
+say what each of the original's objects holds now, and those are updated in place, aliases and all.
 """
 
 import random
@@ -16,8 +16,8 @@ from starloom._core import describe_value
 from starloom.data.arguments.kinds import Kind, Rule
 from starloom.data.arguments.objects import attributes, flat, set_attributes, slots_of
 from starloom.data.host_view import array_at
+from starloom.mpi.canonical import canonical_generator
 from starloom.mpi.encoding import Array, Decoder, Encoder, Payload, address_of
-from starloom.mpi.forms import form_of_generator
 
 _CHANGEABLE = (Kind.LIST, Kind.DICT, Kind.INSTANCE, Kind.CUSTOM, Kind.HANDLE, Kind.GENERATOR)
 
@@ -50,7 +50,7 @@ def _items(holder: Any, rule: Rule | None) -> Sequence[object]:
     if isinstance(holder, random.Random):
         return (holder.getstate(),)
     if hasattr(holder, "__next__") or isinstance(holder, np.random.SeedSequence):
-        return (form_of_generator(holder),)
+        return (canonical_generator(holder),)
     try:
         return (memoryview(holder).tobytes(),)
     except (TypeError, ValueError):
@@ -97,17 +97,17 @@ def _cannot_return(holder: object) -> TypeError:
     )
 
 
-class Lender:
+class Original:
     """On the rank that has the value."""
 
-    def lend(self, value: object) -> Payload:
+    def encode(self, value: object) -> Payload:
         encoder = Encoder()
         payload = encoder.encode(value)
         self._objects = dict(encoder.memo.copy().values())
         self._arrays, self._places = encoder.arrays, encoder.places
         return payload
 
-    def take_back(self, value: object, message: Payload) -> None:
+    def apply_changes(self, value: object, message: Payload) -> None:
         memory, changes = Decoder(message, self._resolve).load()
         rules = {id(holder): rule for holder, rule in _reached(value)}
         for holder, *_ in changes:
@@ -143,7 +143,7 @@ class Lender:
         return array_at(address_of(array) + offset, shape, strides, dtype, array).view(dtype)
 
 
-class Borrower:
+class RemoteCopy:
     """On the rank whose task changes it."""
 
     def receive(self, payload: Payload) -> object:
@@ -151,21 +151,22 @@ class Borrower:
         value = decoder.load()
         self._objects = decoder.memo.copy()  # alive, so that their ids stay theirs
         self._memory, self._arrays = decoder.memory, decoder.arrays
-        self._forms = [(array.shape, array.dtype) for array in self._arrays]
+        self._types = [(array.shape, array.dtype) for array in self._arrays]
         self._before = [
             (holder, rule, _items(holder, rule), attributes(holder))
             for holder, rule in _reached(value)
         ]
         return value
 
-    def give_back(self) -> Payload:
+    def encode(self, value: object) -> Payload:
+        """What has changed in the value since `receive`."""
         self._known = {id(each): ("object", number) for number, each in self._objects.items()}
         self._known |= {id(each): ("array", number) for number, each in enumerate(self._arrays)}
         self._starts = sorted(
             (byte_bounds(array)[0], n) for n, array in enumerate(self._arrays) if array.nbytes
         )
-        for array, form in zip(self._arrays, self._forms, strict=True):
-            if (array.shape, array.dtype) != form:
+        for array, shape_and_type in zip(self._arrays, self._types, strict=True):
+            if (array.shape, array.dtype) != shape_and_type:
                 raise _cannot_return(array)
         changes = []
         for holder, rule, old_items, old in self._before:

@@ -1,7 +1,7 @@
-"""What ranks compare in place of an object that the extension can't hash by itself.
+"""What ranks hash in place of an object that native/mpi/digest.cpp can't read by itself.
 
-A form is a tuple, a text or bytes. Equal objects have equal forms in every process. None of these
-raises: what can't be read is known by its type alone.
+Each function gives a tuple, a text or bytes, which is the same for equal objects in every process.
+None of them raises: what can't be read is known by its type alone.
 """
 
 import io
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 
 
-def form_of_constant(value: Any) -> object:
+def canonical_constant(value: Any) -> object:
     if isinstance(value, ModuleType):
         return value.__name__
     with suppress(Exception):
@@ -35,7 +35,7 @@ def form_of_constant(value: Any) -> object:
     return type(value).__name__
 
 
-def form_of_generator(source: Any) -> object:
+def canonical_generator(source: Any) -> object:
     with suppress(Exception):
         if isinstance(source, random.Random):
             return source.getstate()
@@ -49,7 +49,7 @@ def form_of_generator(source: Any) -> object:
     return type(source).__name__
 
 
-def form_of_foreign(array: Any) -> object:
+def canonical_foreign(array: Any) -> object:
     """Its elements, if they are in host memory."""
     with suppress(Exception):
         return np.from_dlpack(array)

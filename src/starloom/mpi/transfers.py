@@ -6,7 +6,6 @@ devices, and passes failures on, as it does for any task.
 
 import pickle
 from collections import deque
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,13 +15,13 @@ from starloom import _core
 from starloom._core import Future, Session
 from starloom.data import pool
 from starloom.data.modes import In, InOut, Out, Reduction
-from starloom.data.owned import Data
-from starloom.mpi._ranks import Digest, Mailbox, call_of
-from starloom.mpi.errors import Ending
-from starloom.mpi.internal import ForeignCause, for_other_ranks, internal_task
+from starloom.data.owned import Data, packed_like
+from starloom.mpi._ranks import Digest
+from starloom.mpi.futures import FutureTransfers
+from starloom.mpi.internal import for_other_ranks, internal_task
+from starloom.mpi.progress import ProgressThread
 from starloom.mpi.results import Results
 from starloom.mpi.spares import MOST_SPARE_BYTES, Spares
-from starloom.mpi.values import Values
 from starloom.runtime.hooks import Cause
 
 
@@ -48,40 +47,35 @@ _COMBINE = internal_task("combine", _combine)
 _ORDER = internal_task("free copies", _order)
 
 
-def call_behind(cause: Cause, session: Session) -> int:
-    """The number of the call that failed; 0 if there is none, or this rank has seen its failure."""
-    if isinstance(cause, ForeignCause):
-        return cause.call
-    future = session.failed_with(cause)
-    return 0 if future is None else call_of(_core.origin_of(future))
+class Transfers:
+    """native/mpi/router.cpp uses its public names."""
 
+    def __init__(self, session: Session, progress: ProgressThread, budget: int) -> None:
+        mailbox, rank, ranks = progress.mailbox, progress.rank, progress.size
 
-class Mover:
-    def __init__(
-        self,
-        session: Session,
-        mailbox: Mailbox,
-        rank: int,
-        ranks: int,
-        budget: int,
-        end: Callable[[Ending], None],
-        on_broken: Callable[[BaseException], None],
-    ) -> None:
         def report(cause: Cause, source: object, peer: int, key: int) -> None:
-            foreign = for_other_ranks(cause, rank, call_behind(cause, session))
-            mailbox.send_failure(pickle.dumps(foreign), peer, key)
+            mailbox.send_failure(pickle.dumps(for_other_ranks(cause, rank, session)), peer, key)
 
-        # The router uses all the public names.
         self.submit = submit = session.submit_here
-        self.session, self.on_broken, self.reserve = session, on_broken, pool.reserve
+        self.session, self.leave_with = session, progress.leave_with
+        self.reserve, self.zeros = pool.reserve, pool.zeros
         self.send = internal_task("send", mailbox.send, report, first=In)
         self.receive = internal_task("receive", mailbox.receive, first=Out)
         self.spares = Spares(min(budget, MOST_SPARE_BYTES), lambda *data: submit(_ORDER, data))
-        self.values = Values(submit, mailbox, rank, ranks, report)
-        self.results = Results(submit, mailbox, rank, ranks, end)
+        self.futures = FutureTransfers(submit, mailbox, rank, ranks, report)
+        self.results = Results(submit, mailbox, rank, ranks, progress.end)
         self._hashing: deque[Future[None]] = deque()
 
+    def allocate_slice(
+        self, data: Data, number: int, reuses: bool, is_written: bool
+    ) -> NDArray[Any]:
+        """An array for this rank's copy of a slice. One that receives nothing starts as zeros."""
+        if reuses and is_written:
+            return packed_like(data, lambda packed: self.spares.take(packed, number))
+        return packed_like(data, lambda packed: pool.zeros(packed.shape, packed.dtype))
+
     def hash_later(self, value: object, digest: Digest) -> None:
+        """Hash a value in a task, once the earlier tasks that write it have finished."""
         while self._hashing and self._hashing[0].done():
             self._hashing.popleft()
         # In a holder, it is ordered as an argument is, but none of an argument's refusals apply.
@@ -93,11 +87,13 @@ class Mover:
         self._hashing.clear()
 
     def start_partial(self, data: Data, reduction: Reduction) -> NDArray[Any]:
+        """An array in which this rank adds up its own share of a reduction."""
         partial = pool.reserve(data.shape, data.dtype)
         self.submit(_START_PARTIAL, (partial, reduction.identity))
         return partial
 
     def combine(self, data: Data, reduction: Reduction, keys: list[int]) -> None:
+        """On the owner: receive the other ranks' shares of a reduction, and add them in."""
         buffers = [pool.reserve(data.shape, data.dtype) for _ in range(2)]  # for all senders
         for turn, key in enumerate(keys):
             self.submit(self.receive, (buffers[turn % 2], key))

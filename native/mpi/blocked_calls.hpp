@@ -1,4 +1,4 @@
-// What an open `acquire` holds up, on any rank.
+// What an open `acquire` blocks, on any rank.
 //
 // A rank's own engine sees only its share of a chain of tasks that passes through other ranks. But
 // every rank sees every call, so each can tell by itself which of them must wait for the block.
@@ -9,12 +9,13 @@
 
 #include "mpi/survey.hpp"
 #include "python/arguments/overlaps.hpp"
+#include "python/arguments/owned.hpp"
 
 namespace starloom::mpi {
 
-class HeldUp {
+class BlockedCalls {
   public:
-    explicit HeldUp(const Survey& held) : thread(PyThread_get_thread_ident()) { add(held); }
+    explicit BlockedCalls(const Survey& held) : thread(PyThread_get_thread_ident()) { add(held); }
 
     // With `takes_all`, as if it wrote everything that it reaches.
     bool blocks(const Description& description, bool takes_all = false) const {
@@ -24,9 +25,13 @@ class HeldUp {
             auto conflicts = [&](Mode other) {
                 return mode != other || mode == Mode::Out || mode == Mode::InOut;
             };
-            if (node.array())
-                return memory_.any(claimed_by(node),
-                                   [&](int other) { return conflicts(Mode(other)); });
+            auto conflicts_with = [&](int other) { return conflicts(Mode(other)); };
+            if (node.array()) return memory_.any(claimed_by(node), conflicts_with);
+            if (node.kind == Kind::Data) {
+                auto parts = data_.find(whole_of(node.object).ptr());
+                return parts != data_.end() &&
+                       parts->second.any(elements_of(node.object), conflicts_with);
+            }
             auto known = objects_.find(node.identity());
             return blocks_future(node.object) ||
                    (known != objects_.end() && conflicts(known->second));
@@ -59,6 +64,9 @@ class HeldUp {
         for (const Node& node : survey->description.nodes) {
             if (node.array()) {
                 memory_.add(claimed_by(node), int(mode_of(node)));
+            } else if (node.kind == Kind::Data) {
+                data_[whole_of(node.object).ptr()].add(elements_of(node.object),
+                                                       int(mode_of(node)));
             } else if (is_ordered(node) && (node.kind != Kind::Variable || node.is_written())) {
                 Mode& mode = objects_.try_emplace(node.identity(), mode_of(node)).first->second;
                 if (mode != mode_of(node)) mode = Mode::InOut;
@@ -67,6 +75,7 @@ class HeldUp {
     }
 
     Overlaps memory_;
+    std::unordered_map<PyObject*, Overlaps> data_;  // by the whole sl.Data
     std::unordered_map<const void*, Mode> objects_;
     std::unordered_set<PyObject*> futures_;
     // So that nothing else gets their addresses.

@@ -1,4 +1,4 @@
-"""Futures as data. A result is owned by the rank whose task made it."""
+"""Sends the value of a future from the rank whose task made it to the ranks that use it."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,20 +9,20 @@ from starloom.data.modes import In, InOut
 from starloom.mpi._ranks import EVERYWHERE, Mailbox
 from starloom.mpi.encoding import Payload, decode, encode
 from starloom.mpi.internal import internal_task, message_key
-from starloom.mpi.loans import Borrower, Lender
+from starloom.mpi.write_back import Original, RemoteCopy
 from starloom.runtime.hooks import Cause
 
 Use = tuple[Future[Any], int, bool, bool]  # the future, its owner, written, only named by `after`
 
 
-def _take_back(value: InOut, message: In, lender: Lender) -> None:
-    lender.take_back(value, message)
+def _write_back(value: InOut, message: In, original: Original) -> None:
+    original.apply_changes(value, message)
 
 
-_TAKE_BACK = internal_task("write back", _take_back)
+_WRITE_BACK = internal_task("write back", _write_back)
 
 
-class Values:
+class FutureTransfers:
     def __init__(
         self,
         submit: Callable[..., Future[Any]],
@@ -43,11 +43,15 @@ class Values:
         def send(value: In, peer: int, key: int) -> None:
             post(lambda: encode(value), peer, key)
 
-        # Written, since a reader would get a copy of the value.
-        def send_own(value: InOut, peer: int, key: int, end: Lender | Borrower) -> None:
-            post(lambda: end.lend(value) if isinstance(end, Lender) else end.give_back(), peer, key)
+        # InOut gives it the very objects, where In would give it a copy of them.
+        def send_own(value: InOut, peer: int, key: int, end: Original | RemoteCopy) -> None:
+            post(
+                lambda: end.encode(value),
+                peer,
+                key,
+            )
 
-        def receive(key: int, end: Lender | Borrower | None) -> None:
+        def receive(key: int, end: Original | RemoteCopy | None) -> None:
             mailbox.receive_bytes(_Receipt(defer(), end), key)
 
         self._submit, self._rank = submit, rank
@@ -58,18 +62,18 @@ class Values:
         # Each end remembers its own half, for as long as the program has the future.
         self._sent_to: WeakKeyDictionary[Future[Any], set[int]] = WeakKeyDictionary()
         self._copies: WeakKeyDictionary[Future[Any], Future[Any]] = WeakKeyDictionary()
-        self._loans: dict[Future[Any], Lender | Borrower] = {}  # of the call that is being made
+        self._changed: dict[Future[Any], Original | RemoteCopy] = {}  # by the current call
 
     def fetch(self, uses: list[Use], runner: int, stamp: int) -> dict[int, Future[Any]]:
         """Bring the values to where the call runs. Returns this rank's stand-ins."""
         stand_ins: dict[int, Future[Any]] = {}
         runners = self._ranks if runner == EVERYWHERE else [runner]
         for position, (future, home, written, signal_only) in _distinct(uses):
-            is_loan = written and runner not in (home, EVERYWHERE)
-            if home == self._rank and is_loan:
-                self._loans[future] = lender = Lender()
+            is_sent_back = written and runner not in (home, EVERYWHERE)
+            if home == self._rank and is_sent_back:
+                self._changed[future] = original = Original()
                 key = message_key(stamp, position, runner)
-                self._submit(self._send_own, (future, runner, key, lender))
+                self._submit(self._send_own, (future, runner, key, original))
             elif home == self._rank:
                 has_it = self._sent_to.setdefault(future, set())
                 for peer in set(runners) - has_it - {home}:
@@ -79,12 +83,12 @@ class Values:
                     if not signal_only:
                         has_it.add(peer)
             elif self._rank in runners:
-                if is_loan:
-                    self._loans[future] = Borrower()
-                copy = None if is_loan else self._copies.get(future)
+                if is_sent_back:
+                    self._changed[future] = RemoteCopy()
+                copy = None if is_sent_back else self._copies.get(future)
                 if copy is None:
                     key = message_key(stamp, position, self._rank)
-                    copy = self._submit(self._receive, (key, self._loans.get(future)))
+                    copy = self._submit(self._receive, (key, self._changed.get(future)))
                     if not signal_only:
                         self._copies[future] = copy
                 stand_ins[id(future)] = copy
@@ -95,12 +99,12 @@ class Values:
             if not written:
                 continue
             self._sent_to.pop(future, None)
-            copy, end = self._copies.pop(future, None), self._loans.pop(future, None)
+            copy, end = self._copies.pop(future, None), self._changed.pop(future, None)
             key = message_key(stamp, position, home)
-            if isinstance(end, Borrower):
+            if isinstance(end, RemoteCopy):
                 self._submit(self._send_own, (copy, home, key, end))
             elif end:
-                self._submit(_TAKE_BACK, (future, self._submit(self._receive, (key, end)), end))
+                self._submit(_WRITE_BACK, (future, self._submit(self._receive, (key, end)), end))
 
     def drop_copies(self) -> None:
         self._sent_to.clear()
@@ -116,12 +120,14 @@ def _distinct(uses: list[Use]) -> Iterator[tuple[int, Use]]:
 
 
 class _Receipt:
-    def __init__(self, ticket: Ticket, end: Lender | Borrower | None) -> None:
+    """Takes the place of a ticket in the mailbox, and decodes the message for the real one."""
+
+    def __init__(self, ticket: Ticket, end: Original | RemoteCopy | None) -> None:
         self._ticket, self._end = ticket, end
 
     def finish(self, *, result: Any = None, cause: object = None) -> None:
         try:
-            if not cause and not isinstance(self._end, Lender):
+            if not cause and not isinstance(self._end, Original):
                 result = self._end.receive(result) if self._end else decode(result)
         except Exception as error:
             self._ticket.finish(error)
