@@ -7,21 +7,9 @@ import pytest
 from structure import faults
 from support import ROOT
 
-# Temporary. Delete a line when you mend its fault, and add none.
-NOT_YET_MENDED = (
-    #
-    "starloom.api.runtime uses another package's private _contents",
-    "starloom.linalg.demo uses another package's private _written_array",
-    "starloom.linalg.distributed uses another package's private _contents",
-    "starloom.mpi.hooks uses another package's private _array",
-    "starloom.mpi.hooks uses another package's private _reserved",
-    "starloom.runtime.local uses another package's private _gather_here",
-    "starloom.runtime.routine uses another package's private _written_array",
-)
-
 
 def test_the_source_has_no_fault():
-    assert [fault for fault in faults(ROOT) if not fault.startswith(NOT_YET_MENDED)] == []
+    assert faults(ROOT) == []
 
 
 SOUND = {
