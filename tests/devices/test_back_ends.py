@@ -57,7 +57,7 @@ def test_its_trace_is_explained_converted_and_replayed(tmp_path):
     assert (replay["workers"], replay["tasks_by_device"]["toy"]) == ({"cpu": 1, "toy": 3}, 8)
 
 
-def test_check_compares_its_implementation_with_the_others():
+def test_check_compares_its_implementation_with_the_others(monkeypatch):
     @sl.task
     def halve(x: sl.InOut):
         x /= 2
@@ -69,6 +69,9 @@ def test_check_compares_its_implementation_with_the_others():
     with runtime_with("toy", check=True):
         bump.options(on="toy")(counting(4))
     with pytest.raises(sl.CheckError, match="toy"), runtime_with("toy", check=True):
+        halve(np.ones(4))
+    monkeypatch.setattr(sl.devices.find("toy")[0], "refused_dtypes", "d")
+    with runtime_with("toy", check=True):
         halve(np.ones(4))
 
 

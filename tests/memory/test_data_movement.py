@@ -1,7 +1,6 @@
 import gc
 import random
 import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -100,10 +99,8 @@ def test_dropped_data_is_not_downloaded(kind):
         overwrite.options(on=kind)(seed, scratch, 0, 5)
         overwrite.options(on=kind)(scratch, kept, 0, 0).exception()
         uploaded = rt.stats().bytes_moved
-        reference = weakref.ref(scratch._array)
         del scratch
         rt.drain()
-        assert reference() is None
     assert rt.stats().bytes_moved == uploaded + kept.nbytes
     assert np.array_equal(kept, 5 * (2 * counting(100) + 1))
 

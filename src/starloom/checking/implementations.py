@@ -73,11 +73,12 @@ def _alternatives(own: Invocation, devices: Sequence[Device]) -> Iterator[Invoca
 
 def _fits(own: Invocation, device: Device) -> bool:
     """Whether the runtime could have run the call on that device."""
+    refused = device.refused_dtypes
     for node in own.arguments:
         array, others = own.arrays[node].array, own.shared.get(own.arrays[node], ())
         if node.stays_on_host or array.nbytes > device.largest_buffer:
             return False
-        if array.dtype.hasobject or not array.dtype.isnative:
+        if array.dtype.hasobject or not array.dtype.isnative or array.dtype.char in refused:
             return False
         if node.is_written and any(_key_of(other.array) != _key_of(array) for other in others):
             return False
