@@ -20,18 +20,24 @@ inline uint64_t hash_bytes(const void* data, size_t size, uint64_t seed, intptr_
 #endif
         return low ^ high;
     };
-    constexpr size_t kLanes = 8;
-    uint64_t lanes[kLanes], words[kLanes];
-    for (size_t i = 0; i < kLanes; ++i) lanes[i] = seed + (i + 1) * kOdd;
+    constexpr size_t kLanes = 8, kLine = 8 * kLanes;
     const char* at = static_cast<const char*>(data);
     uint64_t hash = fold(seed, size + kOdd);
-    if (size >= sizeof words) {
-        for (; size >= sizeof words; size -= sizeof words, at += sizeof words) {
+    if (size >= kLine) {
+        // The loops are unrolled so that the lanes stay in registers.
+        uint64_t lanes[kLanes], word;
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kLanes; ++i) lanes[i] = seed + (i + 1) * kOdd;
+        for (; size >= kLine; size -= kLine, at += kLine) {
             __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(at) + ahead));
-            std::memcpy(words, at, sizeof words);
-            for (size_t i = 0; i < kLanes; ++i) lanes[i] = fold(lanes[i], words[i]);
+#pragma GCC unroll 8
+            for (size_t i = 0; i < kLanes; ++i) {
+                std::memcpy(&word, at + 8 * i, 8);
+                lanes[i] = fold(lanes[i], word);
+            }
         }
-        for (uint64_t lane : lanes) hash = fold(hash, lane);
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kLanes; ++i) hash = fold(hash, lanes[i]);
     }
     for (size_t i = 0; i < size; i += 8) {
         uint64_t word = 0;
