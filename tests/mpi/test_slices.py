@@ -57,6 +57,7 @@ def test_a_copy_of_a_slice_rounds_as_the_original(comm):
             data, array = random_slice(rng, whole, values)
             with rt.acquire(data, sl.In) as held:
                 assert (held.sum(), np.exp(held).sum()) == (array.sum(), np.exp(array).sum())
+                assert held.flags.forc == array.flags.forc
 
 
 @on_ranks(2)
