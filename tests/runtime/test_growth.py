@@ -16,7 +16,7 @@ COUNT = 48
 
 
 def counted_blocks():
-    class Blocks:  # a class, so that the tasks share it unordered
+    class Blocks:
         """Makes large results whose pages are never touched, and counts those that are alive."""
 
         submitted = threading.Event()
@@ -35,8 +35,9 @@ def counted_blocks():
 
 
 def tasks_on(blocks):
-    produce = sl.task(lambda: blocks.make(()), name="produce")
-    combine = sl.task(lambda *inputs: blocks.make(inputs), name="combine")
+    make = sl.opaque(blocks.make)  # or else its list would put the tasks in program order
+    produce = sl.task(lambda: make(()), name="produce")
+    combine = sl.task(lambda *inputs: make(inputs), name="combine")
     return lambda: [produce() for _ in range(COUNT)], combine
 
 
