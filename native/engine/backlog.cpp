@@ -7,7 +7,7 @@
 namespace starloom {
 namespace {
 
-// Writing this much takes several times as long as finding one task its turn.
+// Writing this many bytes takes several times as long as working out one task's turn.
 constexpr int64_t kBytesPerCredit = 8 << 10;
 
 // A busy worker accounts for the inputs of its task, and for those that wait to be combined with

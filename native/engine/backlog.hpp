@@ -19,12 +19,12 @@ struct MemoryAllowance {
     int workers;
 
     // However large the buffers are, there must be enough of them to keep every worker busy.
-    // Each step of `doublings` doubles the bytes.
+    // The allowance in bytes is doubled so many times.
     bool exceeded_by(int64_t bytes, int64_t buffers, int doublings) const {
         return (bytes >> doublings) > kBytes && buffers > workers + 1;
     }
 
-    // How long nothing may finish before the next step. Growing it faster than the bytes keeps
+    // How long nothing may finish before the next doubling. Growing it faster than the bytes keeps
     // one long task from using up memory, yet no finite need waits for ever.
     static double patience_s(int doublings) { return std::ldexp(0.25, 2 * doublings); }
 };
@@ -61,7 +61,7 @@ class Backlog {
         if (std::exchange(task.requeued, false)) --held_[task.places].released;
         count_producer(task);
     }
-    // Its worker has let go of it.
+    // Its worker has come back from the body.
     void note_stop(Task& task) {
         if (task.worker != kNoWorker && running_[task.worker] == &task) {
             running_[task.worker] = nullptr;
@@ -78,9 +78,9 @@ class Backlog {
     bool is_active() const { return held_count_ || is_full(); }
     // Looks for better turns, if the graph has changed and enough results have paid for the walk.
     void review_turns(const Unfinished& unfinished);
-    // For when nothing can run. The consumers wait for the program or for another process, which
-    // may in turn wait for a producer, and only program order is sure to suit them. Returns whether
-    // any turn has changed.
+    // The engine calls this if nothing can run. The consumers wait for the program or for another
+    // process, which may in turn wait for a producer, and only program order is sure to suit them.
+    // Returns whether any turn has changed.
     bool restore_program_order(const Unfinished& unfinished);
 
     // Returns false if the task may run now.
@@ -92,7 +92,8 @@ class Backlog {
     // Never holds this task back from now on. True if it was held, and must go to the policy.
     bool exempt(Task& task);
 
-    // For when the consumers turn out to be waiting for something that needs the producers.
+    // An idle worker calls this once nothing has finished for `patience_s`, since the consumers may
+    // be waiting for something that needs the producers.
     void double_allowance() { ++doublings_; }
     double patience_s() const { return MemoryAllowance::patience_s(doublings_); }
 

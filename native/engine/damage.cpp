@@ -9,7 +9,7 @@ void Damage::mark(const Layout& layout, const Fault& fault) {
     at(layout).origin = std::make_shared<Origin>(Origin{layout, fault});
 }
 
-// Each mark that this visits is removed, but for a few, so the search is paid for.
+// Nearly every mark that this visits is removed, so the cost of the search is amortised.
 void Damage::displace(const Layout& layout) {
     std::vector<Mark*> covered;
     std::vector<std::pair<Mark*, std::vector<Layout>>> cut;
@@ -66,7 +66,8 @@ void Damage::replace(Mark& mark, const std::vector<Layout>& pieces) {
     index_.erase(mark);
     marks_.erase(Layout(*mark.layout));
     for (Layout piece : pieces) {
-        piece.kind = origin->layout.kind;  // gaps that count as bad must not stand in for bad bytes
+        piece.kind =
+            origin->layout.kind;  // gaps that count as bad must not replace bytes that are bad
         if (Mark& added = at(piece); !added.origin) added.origin = origin;
     }
 }

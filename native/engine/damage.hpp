@@ -19,10 +19,10 @@ class Damage {
     size_t size() const { return marks_.size(); }
 
     void mark(const Layout& layout, const Fault& fault);
-    // In doubt, bytes stay bad.
+    // Where the difference is too hard to work out, bytes stay bad.
     void repair(const Layout& overwritten);
     void clear();
-    // Why some of it is bad, or null.
+    // Why some of these bytes are bad, or null.
     Fault find(const Layout& layout) const;
 
   private:
@@ -35,7 +35,7 @@ class Damage {
         std::shared_ptr<const Origin> origin;
     };
 
-    // Marks may overlap, so a new one leaves older ones whole where cutting them would be dear:
+    // Marks may overlap, so a new one leaves older ones whole where cutting them would be costly:
     // a row across many columns, or strides that have little in common.
     static constexpr size_t kMostCutByMark = 8;
     static constexpr int64_t kStepsForMark = 64;

@@ -51,7 +51,7 @@ class Engine {
     // Some thread waits for this task, so holding it back would save nothing. True if that has
     // given the policy a task.
     bool demand(Task& task);
-    // For a running task whose arguments turn out to have this profile.
+    // The driver calls this once it knows the arguments of a running task, and so its real profile.
     void reprofile(Task& task, Profile& actual);
 
     // Host tasks that have become Running since the caller last emptied this list.
@@ -79,7 +79,7 @@ class Engine {
     // Whether an unfinished task has an argument with exactly this layout.
     bool is_needed(const Layout& layout);
 
-    // For memory that is being freed; see RegionTable.
+    // The driver calls this when memory is freed; see RegionTable.
     void forget(const Layout& memory, const std::function<void(Region&)>& visit) {
         regions_.forget(memory, visit);
     }

@@ -27,7 +27,7 @@ struct Moments {
 // So a rare spike changes little, while frequent ones widen the margin until they count in full.
 class Estimator {
   public:
-    // What has been learned since it was last asked for.
+    // What has been learned since `take_updates` was last called.
     struct Update {
         Moments samples;
         bool replaces = false;

@@ -165,7 +165,7 @@ class Planner {
         }
     }
 
-    // Places one ancestor, unless that is being seen to. The nodes on the way get new deadlines as
+    // Places one ancestor, unless one is wanted already. The nodes on the way get new deadlines as
     // their predecessors are placed, so no path is walked twice.
     void pursue(int index) {
         while (nodes_[index].lacking) {

@@ -41,9 +41,9 @@ struct Option {
     double profile_spent_s = 0;  // as of its last use
     uint64_t profile_calls = 0;
 
-    // Without the rough guesses that scheduling makes do with.
+    // The expected time, or unknown. It leaves out the rough guesses that scheduling falls back on.
     double predicted_s() const { return time.known() && !fixed ? time.recent().mean : prior_s; }
-    // For a call that was chosen, and does not run this way after all.
+    // The engine calls this if it chose this option for a call that then runs another way.
     void withdraw() {
         if (trial == Trial::Running) trial = Trial::None;
     }
@@ -65,13 +65,13 @@ class Profile {
 
     Profile& resolved() { return likely ? *likely : *this; }
 
-    // Unknown if nothing says.
+    // The option's expected time, or unknown if there is nothing to go by.
     double seconds(const Option& option) const {
         return option.time.known() && !option.fixed ? option.time.recent().mean : guess(option);
     }
-    // The best there, trials apart. Null if it has no option on that hardware.
+    // The best option on that hardware, ignoring trials. Null if it has none there.
     Option* best(int hardware) const;
-    // Of the best option there, with a cautious stand-in if that is unknown.
+    // The time of the best option there, with a cautious guess if that is unknown.
     double planning_seconds(int hardware) const;
     // Whether some option's first measurement is under way.
     bool calibrating() const;
@@ -79,7 +79,7 @@ class Profile {
     // Whether the next call should run there to be measured. `extra_s` is what getting there costs.
     bool wants_trial(int hardware, double extra_s) const { return due(hardware, extra_s); }
     void reserve_trial(int hardware, double extra_s);
-    // For a call that is starting. Each must be followed by `record`.
+    // The engine calls this as a task starts, and `record` as it ends.
     Option* choose(int hardware);
     // `seconds` is unknown if the call was not timed. Returns whether an estimate has jumped.
     bool record(Option& option, double seconds, bool failed);

@@ -35,14 +35,16 @@ class SmallVector {
 
   private:
     T* grow_by_one() {
-        if (size_ == capacity_) {
-            T* larger = static_cast<T*>(::operator new(sizeof(T) * capacity_ * 2));
-            std::memcpy(larger, data_, sizeof(T) * size_);
-            free_heap();
-            data_ = larger;
-            capacity_ *= 2;
-        }
+        if (size_ == capacity_) double_capacity();
         return data_ + size_++;
+    }
+    // Inlined, it would crowd every caller's usual path.
+    [[gnu::noinline]] void double_capacity() {
+        T* larger = static_cast<T*>(::operator new(sizeof(T) * capacity_ * 2));
+        std::memcpy(larger, data_, sizeof(T) * size_);
+        free_heap();
+        data_ = larger;
+        capacity_ *= 2;
     }
     void free_heap() {
         if (capacity_ > N) ::operator delete(data_);

@@ -85,24 +85,24 @@ struct Task {
     float work_s = 0;
     float urgency = 0;  // orders tasks of equal priority
 
+    // The engine's.
   private:
-    State state_ = State::Waiting;  // here, it shares a cache line with the fields below
+    State state_ = State::Waiting;
 
   public:
-    // The engine's.
     bool is_trial = false;  // it runs this way to be measured
     bool commutes = false;
     bool produces = false;  // counted by the Backlog while it runs
     bool admitted = false;  // the Backlog has let it go
-    bool requeued = false;  // and it is with the policy again
+    bool requeued = false;  // the Backlog has given it back to the policy
     uint32_t unmet = 0;     // groups and tasks that it still waits for
     uint32_t weight = 0;    // its share of the submission window
     int worker = -1;        // once running
     uint64_t sequence = 0;
     uint64_t turn = 0;  // see Backlog
     Profile* chosen_from = nullptr;
-    Option* option = nullptr;  // once running: how
-    Fault fault;               // once running: set if it reads bad data
+    Option* option = nullptr;  // set as it starts: which implementation runs it
+    Fault fault;               // set as it starts, if it reads bad data
     SmallVector<Group*, 4> groups;
     SmallVector<Task*, 2> successors;
 

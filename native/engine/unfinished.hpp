@@ -32,7 +32,7 @@ class Unfinished {
         return sequence % kRing < ring_.size() ? ring_[sequence % kRing] : nullptr;
     }
 
-    // In no order.
+    // Visits them in no particular order.
     template <class Visit>
     void for_each(Visit&& visit) const {
         for (Task* task : lapped_) visit(*task);

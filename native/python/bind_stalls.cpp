@@ -1,4 +1,4 @@
-// The facts behind starloom.runtime.stalls.
+// Tells starloom.runtime.stalls what each unfinished task is doing, and what it waits for.
 #include <nanobind/stl/optional.h>
 
 #include "exec/census.hpp"
@@ -8,9 +8,10 @@
 namespace starloom {
 namespace {
 
-// A copy, since a job may be retired as soon as any Python runs.
-struct Party {
-    explicit Party(const Census::Who& who) : who(who) {
+// What the report says of one task. It is copied, since a job may be retired as soon as any Python
+// runs.
+struct TaskFacts {
+    explicit TaskFacts(const Census::Who& who) : who(who) {
         const auto* job = static_cast<const Job*>(who.work);
         if (!job || !job->body) return;
         name = nb::borrow(job->body->name);
@@ -42,10 +43,10 @@ nb::object label_of(const Census::Who& who, const Layout& data) {
     return nb::none();
 }
 
-nb::tuple describe(const Party& party) {
-    return nb::make_tuple(party.who.sequence, !party.who.work, party.internal, party.name,
-                          party.code ? party.code : nb::none(), party.instruction,
-                          (unsigned long)party.who.thread);
+nb::tuple describe(const TaskFacts& task) {
+    return nb::make_tuple(task.who.sequence, !task.who.work, task.internal, task.name,
+                          task.code ? task.code : nb::none(), task.instruction,
+                          (unsigned long)task.who.thread);
 }
 
 nb::list census(Session& session) {
@@ -53,28 +54,28 @@ nb::list census(Session& session) {
         const Job& job = static_cast<const Job&>(work);
         return Census::Origin(job.body, job.code.ptr(), job.instruction);
     });
-    std::deque<Party> parties;
+    std::deque<TaskFacts> facts;
     for (const Census::Entry& entry : entries) {
-        parties.emplace_back(entry.who);
+        facts.emplace_back(entry.who);
         for (const Census::Blocker& blocker : entry.blockers) {
-            Party& first = parties.emplace_back(blocker.first);
+            TaskFacts& first = facts.emplace_back(blocker.first);
             first.label =
                 label_of(entry.who, blocker.data.value_or(Layout::identity(first.future.ptr())));
         }
     }
 
     nb::list all;
-    auto next = parties.begin();
+    auto next = facts.begin();
     for (const Census::Entry& entry : entries) {
-        const Party& party = *next++;
+        const TaskFacts& task = *next++;
         nb::list blockers;
         for (const Census::Blocker& blocker : entry.blockers) {
-            const Party& first = *next++;
+            const TaskFacts& first = *next++;
             blockers.append(nb::make_tuple(describe(first), blocker.others,
                                            blocker.data ? int(blocker.mode) : -1, first.label));
         }
-        all.append(nb::make_tuple(describe(party), int(entry.doing), entry.worker,
-                                  entry.predicted_s, entry.alike, blockers));
+        all.append(nb::make_tuple(describe(task), int(entry.doing), entry.worker, entry.predicted_s,
+                                  entry.alike, blockers));
     }
     return all;
 }

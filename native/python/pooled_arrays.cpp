@@ -32,7 +32,7 @@ void FirstWrites::find(const Description& call) {
         if (is_aliased || !PyArray_ISONESEGMENT(array)) continue;
         if (auto write =
                 HostPool::shared().expect_write(PyArray_DATA(array), PyArray_NBYTES(array)))
-            writes_.push_back(std::move(write));
+            writes_.push_front(std::move(write));
     }
 }
 

@@ -1,8 +1,8 @@
 // NumPy's side of the host memory pool.
 #pragma once
 
+#include <forward_list>
 #include <memory>
-#include <vector>
 
 #include "pool/host_pool.hpp"
 #include "python/arguments/description.hpp"
@@ -22,7 +22,8 @@ class FirstWrites {
     }
 
   private:
-    std::vector<std::unique_ptr<HostPool::FirstWrite>> writes_;
+    // It belongs to the submitter, and then to the worker. A list keeps each job small.
+    std::forward_list<std::unique_ptr<HostPool::FirstWrite>> writes_;
 };
 
 void bind_pool(nb::module_& module);

@@ -1,5 +1,7 @@
-// What every binding file needs from Python and NumPy. Unless a comment says otherwise, all state
-// in this folder is guarded by the GIL, which in a free-threaded build means the state lock.
+// What every binding file needs from Python and NumPy.
+//
+// Throughout this folder, "the GIL" means the state lock in a free-threaded build; see locking.hpp.
+// Fields that are references or const are set once, and need no lock.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -20,7 +22,7 @@
 
 namespace starloom {
 
-// The parts that are written in Python: starloom.runtime.hooks.
+// The parts that are written in Python: starloom.runtime.hooks. Constant once it is imported.
 inline PyObject* hooks = nullptr;
 inline PyObject* run_on_device = nullptr;  // runs a call that needs a device, with no runtime open
 inline PyTypeObject* data_type = nullptr;
@@ -53,7 +55,7 @@ class Name {
 
   private:
     const char* text_;
-    PyObject* interned_ = nullptr;
+    PyObject* interned_ = nullptr;  // guarded by the GIL
 };
 
 template <class Body>

@@ -7,7 +7,7 @@
 namespace starloom {
 
 // What is known of classes, modules or code objects, for as long as each lives. It is never
-// destroyed, and no value may refer to its key.
+// destroyed, and no value may refer to its key. The GIL guards it.
 class WeakCache {
   public:
     nb::object find(PyObject* key) const {

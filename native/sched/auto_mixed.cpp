@@ -9,7 +9,8 @@ namespace {
 constexpr double kShortQueueS = 2e-3;
 constexpr double kLinkIsBottleneck = 0.65;
 
-// Of each lane. Those at the bottom can wait longest, which suits slow workers.
+// How many tasks of each lane are looked at. Those at the bottom can wait longest, which suits slow
+// workers.
 constexpr size_t kCandidatesFromTop = 32;
 constexpr size_t kCandidatesFromBottom = 8;
 
@@ -170,7 +171,7 @@ double AutoMixed::due_in_s(const Task& task) {
     return std::max(ranking_->work_above(after_s), (path_s_ - after_s) / path_share_);
 }
 
-// What a CPU writes in a device's stead will probably have to go back to one.
+// What a CPU writes instead of a device will probably have to go back to one.
 double AutoMixed::return_trip_s(const Task& task) const {
     double seconds = 0;
     for (const Group* group : task.groups) {

@@ -48,7 +48,7 @@ class StealingQueues {
         return task;
     }
 
-    // Needs a task to be there.
+    // Some queue must have a task.
     int64_t top_priority() const {
         if (!ordered_) return 0;
         int64_t top = std::numeric_limits<int64_t>::min();

@@ -47,7 +47,7 @@ class OfferingPolicy : public ForecastingPolicy {
     virtual size_t kept() const = 0;
     // Calls `offer` for one of the `open` places and returns true, or finds nothing for them.
     virtual bool offer_one(Places open, double now) = 0;
-    // CPU workers that have other work to take.
+    // How many CPU workers have other work to take.
     virtual size_t cpus_spoken_for() const { return 0; }
     virtual bool has_room(int place) const = 0;
 

@@ -34,13 +34,13 @@ std::vector<Kind> kinds_of(const Platform& platform, std::span<Task* const> task
         }
         kinds[index].count += 1.0 / platform.nodes;
     }
-    if (kinds.size() > kMostKinds) {  // the commonest of each stretch stands for it
+    if (kinds.size() > kMostKinds) {  // each run of neighbours is merged into its commonest
         std::vector<Kind> merged;
         for (size_t i = 0; i < kMostKinds; ++i) {
-            const std::span stretch(kinds.begin() + i * kinds.size() / kMostKinds,
-                                    kinds.begin() + (i + 1) * kinds.size() / kMostKinds);
-            merged.push_back({std::ranges::max_element(stretch, {}, &Kind::count)->example, 0});
-            for (const Kind& kind : stretch) merged.back().count += kind.count;
+            const std::span run(kinds.begin() + i * kinds.size() / kMostKinds,
+                                kinds.begin() + (i + 1) * kinds.size() / kMostKinds);
+            merged.push_back({std::ranges::max_element(run, {}, &Kind::count)->example, 0});
+            for (const Kind& kind : run) merged.back().count += kind.count;
         }
         kinds = std::move(merged);
     }

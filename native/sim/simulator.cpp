@@ -15,7 +15,7 @@ uint64_t mix(uint64_t x) {  // SplitMix64
     return x ^ x >> 31;
 }
 
-// Log-normal with mean 1. It depends on the task alone, so every scheduler meets the same luck.
+// Log-normal with mean 1. It depends on the task alone, so every scheduler sees the same noise.
 double noise_factor(double deviation, uint64_t seed, uint64_t task) {
     const uint64_t bits = mix(mix(seed + 1) + task * 0x9e3779b97f4a7c15);
     const double u = ((bits >> 32) + 0.5) / 0x1p32, v = (bits & 0xFFFFFFFF) / 0x1p32;
@@ -174,7 +174,7 @@ void Simulator::dispatch(Lock& guard) {
 }
 
 bool Simulator::step(double until) {
-    if (std::exchange(stepping_, true)) return false;  // another thread is at it
+    if (std::exchange(stepping_, true)) return false;  // another thread is stepping
     struct Reset {
         bool& flag;
         ~Reset() { flag = false; }
@@ -187,7 +187,7 @@ bool Simulator::step(double until) {
     const double next = timeline_.next_end();
     if (next == kNever) return false;
     Policy& policy = executor_->engine_.policy();
-    // Reviews thin out while nothing ends, or a long wait would cost time by its length.
+    // Reviews get rarer while nothing ends, or simulating a long wait would itself take long.
     const double least_s = std::max((timeline_.now() - last_end_) / 64, 1e-9);
     if (const double review =
             Timeline::rounded(timeline_.now() + std::max(policy.review_after(), least_s));

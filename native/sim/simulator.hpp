@@ -16,7 +16,7 @@ class Simulator {
         uint64_t seed = 0;
     };
 
-    // It becomes the platform's clock.
+    // It makes its virtual clock the platform's.
     Simulator(Platform& platform, Settings settings);
     // The policy for the engine, made of one for each node.
     std::unique_ptr<Policy> combine(std::vector<std::unique_ptr<Policy>> policies);
@@ -29,15 +29,15 @@ class Simulator {
     // then. The host is called, so the interpreter must be locked.
     bool step(double until = kNever);
     void advance_to(double time);
-    // For the program's own access: `fetch` its data, or with null all data, and step until that
-    // `has_fetched`.
+    // Before the program uses data itself, the driver calls `fetch` with its hold, or with null for
+    // all data, and then steps until `has_fetched`.
     void fetch(const Task* hold);
     bool has_fetched();
     void keep(Region& region) { memories_.keep(region); }
     void forget(Region& region) { memories_.forget(region); }
 
     const Timeline& timeline() const { return timeline_; }
-    // Of the tasks alone, beyond idle power.
+    // The energy of the tasks alone, beyond idle power.
     double joules() const { return joules_; }
     const std::vector<double>& busy_s() const { return busy_s_; }  // by place
 
@@ -45,7 +45,7 @@ class Simulator {
     using Lock = Executor::Lock;
     struct Worker {
         StepPtr last;
-        Work* taken = nullptr;  // and waiting for room on the device
+        Work* taken = nullptr;  // a task that waits for room on the device
         int load = 0;
         double idle_since = 0;
     };

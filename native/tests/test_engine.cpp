@@ -196,3 +196,19 @@ TEST_CASE("a task stays with the device that has its data, unless that device is
     graph.engine.complete(*first);
     CHECK(graph.take_all() == std::vector{&follower});
 }
+
+TEST_CASE("a launch that completes before its worker is back ends when the worker is") {
+    Graph graph;
+    Task& task = *graph.submit({});
+    REQUIRE(graph.engine.take(0) == &task);
+    task.move_to(Task::State::CompletedEarly);
+    graph.engine.finish(task, 0, {.in_flight = true});
+    CHECK(task.state() == Task::State::Finished);
+}
+
+TEST_CASE("a transition that is not in the table is an internal error") {
+    Task task;
+    CHECK_THROWS_WITH(task.move_to(Task::State::InFlight),
+                      "internal error: a task went from Waiting to InFlight");
+    CHECK(task.state() == Task::State::Waiting);
+}

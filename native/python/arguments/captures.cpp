@@ -11,7 +11,7 @@ enum { kFunctions, kVariables, kDefinitions, kClasses };
 
 nb::handle field(nb::handle captures, int which) { return PyTuple_GET_ITEM(captures.ptr(), which); }
 
-// Where the first that has another value now starts, or -1.
+// The index of the first variable whose value has changed, or -1.
 Py_ssize_t first_changed(nb::handle variables) {
     PyObject** items = PySequence_Fast_ITEMS(variables.ptr());
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(variables.ptr()); i += 3) {
@@ -70,7 +70,8 @@ nb::object copy_bodies(const Callable& callable) {
                           opener.classes() ? opener.classes() : nb::none());
 }
 
-// Null unless one copy of the bodies serves. The opener has had the arguments.
+// Null unless the shared copy of the bodies can serve this call. The opener must have been given
+// the arguments already.
 nb::object constant_captures(const Opener& opener, const Callable& callable) {
     Body& body = *callable.body;
     if (body.has_state || opener.has_code() || callable.functions || body.interceptor) return {};

@@ -42,7 +42,7 @@ inline bool needs_checksum(const Node& node, bool is_suspect, uint64_t body) {
     if (!(is_suspect || PyArray_ISWRITEABLE(array)) || !PyArray_SIZE(array) ||
         layout_of(array).kind != Layout::Kind::Exact)
         return false;
-    return node.has(kStray) ||
+    return node.has(kMoved) ||
            PyArray_NBYTES(array) <= (node.has(kArgument) ? kLargeArgument : kLargeGlobal) ||
            is_turn_to_sum(array, body);
 }

@@ -5,9 +5,10 @@
 
 namespace starloom {
 
+// It belongs to the thread that submits, which has the GIL.
 class Claims {
   public:
-    // Notes in the job which futures it needs. `session` is null for a call that runs at once.
+    // Notes in the job which futures it needs. `session` is null for a call that runs inline.
     Claims(Job& job, Session* session);
 
     void add_after(Future& future);

@@ -282,7 +282,7 @@ nb::object Delivery::make_parts(int index) {
     return parts;
 }
 
-// Only a copied function or a stand-in for a module asks for this.
+// Only a copied function or a copied module asks for this.
 void Delivery::make_variable(int index) {
     const Node& node = description.nodes[index];
     const nb::object parts = make_parts(index);

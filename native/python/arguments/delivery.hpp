@@ -12,6 +12,7 @@ class Devices;
 class Reductions;
 struct Job;
 
+// It belongs to the thread that runs the body, which has the GIL.
 class Delivery {
   public:
     // A written holder whose parts are no longer those that it was given with.
@@ -56,7 +57,7 @@ class Delivery {
     }
     nb::handle worker() const { return worker_; }
 
-    // After the body. It sends home what was lent from another memory.
+    // Call it after the body. It copies back the arrays that were brought from another memory.
     std::vector<Change> finish() const;
     // Raises if something that the body may only read has changed.
     void verify() const;

@@ -19,11 +19,11 @@ enum Reach : uint32_t {
     kPinned = 1 << 3,        // through something that can't be copied, so the body gets it itself
     kWatched = 1 << 4,       // pinned, and a change to it is an error
     kLate = 1 << 5,          // an unfinished task may change it, so it is read when this one starts
-    kHostOnly = 1 << 6,      // through something that no device can stand in for
+    kHostOnly = 1 << 6,      // through something that has no counterpart on a device
     kLocal = 1 << 7,         // through sl.mpi.local
     kDeclared = 1 << 8,      // under a writing mode that the user gave
     kKeepsFutures = 1 << 9,  // from code that calls a future's own methods
-    kStray = 1 << 10,        // see PendingWrites
+    kMoved = 1 << 10,        // a body moved it here, and this task may only read it
     kInherited = (1 << 11) - 1,
 
     kChanges = 1 << 11,  // a variable whose value is changed in place
@@ -106,6 +106,7 @@ struct Edge {
     bool rebinds;
 };
 
+// Guarded by the GIL. A worker may read a job's description without it; see Job.
 class Description {
   public:
     struct Root {

@@ -150,11 +150,11 @@ void Opener::arrive(int index, const Route& route) {
     Node& node = into_.nodes[index];
     Mode mode = route.mode;
     // Later tasks have it too, and may have run already, so this one must leave it as it is.
-    if (earlier_ && !(route.flags & kStray) &&
+    if (earlier_ && !(route.flags & kMoved) &&
         session_->moved_data().is_read_only(node, sequence_)) {
         const Node* earlier = in_earlier(index);
         if (!earlier || (writes(mode) && !writes(earlier->mode)))
-            return arrive(index, {Mode::In, kPinned | kWatched | kStray, route.parameter});
+            return arrive(index, {Mode::In, kPinned | kWatched | kMoved, route.parameter});
     }
     if (node.kind == Kind::Generator && purpose_ != Purpose::Order) mode = Mode::InOut;
     if (node.parameter) {
@@ -467,7 +467,7 @@ void Opener::check(int index) {
         (!node.parts || node.has(kFresh)))
         refuse("never_written");
     if (is_alias(node.kind) && node.kind != Kind::Foreign && node.has(kOpened) &&
-        node.has(kArgument) && !node.has(kCaptured) && node.has(kPinned) && !node.has(kStray))
+        node.has(kArgument) && !node.has(kCaptured) && node.has(kPinned) && !node.has(kMoved))
         raise(hook("cannot_replace")(into_.name_of(index), nb::handle(node.object)));
     if (node.mode == Mode::Reduce && !node.has(kPending) && node.kind != Kind::Resident) {
         const bool is_usual = node.kind == Kind::Array && !node.parameter->reduction_is_special &&

@@ -9,6 +9,7 @@ struct Future;
 class Session;
 class Originals;
 
+// It belongs to the thread that makes it, which has the GIL.
 class Opener {
   public:
     enum class Purpose {
@@ -21,16 +22,17 @@ class Opener {
         Result,   // what a body returned or stored
     };
 
-    // `session` is null for a call that runs where it stands.
+    // `session` is null for a call that runs inline.
     Opener(Description& into, Session* session, Purpose purpose)
         : into_(into), session_(session), purpose_(purpose) {}
 
-    // For Start: what was settled then keeps the contents that it had.
+    // For Start: holders that no task was changing at the call keep the contents that they had
+    // then.
     void continue_from(const Description& earlier, uint64_t sequence) {
         earlier_ = &earlier;
         sequence_ = sequence;
     }
-    // For Result: these end the walk.
+    // For Result: the walk does not look into the objects that the body was given.
     void stop_at(const Originals& originals) { originals_ = &originals; }
     // A dict from the ids of futures and sl.empty data to what takes their place. A holder whose id
     // is in it is kFixed.
@@ -46,7 +48,7 @@ class Opener {
     bool has_code() const { return !functions_.empty() || !classes_.empty(); }
     // A tuple of the program's classes that it has met, or null if there are none.
     nb::object classes() const;
-    // Whether unfinished tasks may touch some of it unannounced; see PendingWrites.
+    // Whether unfinished tasks may touch some of it without being ordered by it; see MovedData.
     bool met_moved_data() const { return met_moved_data_; }
 
   private:

@@ -144,7 +144,7 @@ void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t fla
     }
 }
 
-// If code only ever reads attributes of a module or class, it can be given a stand-in that has
+// If code only ever reads attributes of a module or class, it can be given a copy that has
 // them as they were at the call.
 void Opener::add_attributes(int from, int variable, nb::handle space, const Use& use) {
     const nb::object rule = rule_of_namespace(space);
@@ -167,7 +167,7 @@ void Opener::add_attributes(int from, int variable, nb::handle space, const Use&
         escapes |= into_.edges[edge].flags & kPinned;
     }
     if (escapes) add_capture(from, space.ptr(), kPinned);
-    // It may have passed its routes on already.
+    // It may have been visited before it had these parts, so it is queued again.
     Node& namespace_node = into_.nodes[node];
     if (namespace_node.parameter && !namespace_node.has(kQueued)) {
         namespace_node.flags |= kQueued;

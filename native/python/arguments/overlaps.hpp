@@ -8,6 +8,7 @@
 namespace starloom {
 
 // Finds which of some numbered layouts overlap another, without comparing it to each.
+// It belongs to the thread that makes it.
 class Overlaps {
   public:
     void add(const Layout& layout, int number) {

@@ -24,6 +24,7 @@ class Originals {
     std::unordered_map<PyObject*, int> nodes_;
 };
 
+// Like Originals, it belongs to the thread that runs the body, which has the GIL.
 class Results {
   public:
     explicit Results(const Delivery& delivery) : delivery_(delivery) {}

@@ -1,5 +1,5 @@
 // How each type is opened, and what each function's code refers to. Python works both out once;
-// see starloom.data.arguments.
+// see starloom.data.arguments. The GIL guards the caches, and each Rule, Use and Code.
 #pragma once
 
 #include <vector>

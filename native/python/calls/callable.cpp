@@ -74,7 +74,7 @@ Callable& initialised(PyObject* self) {
 Call::Call(PyObject* self, PyObject* args, PyObject* kwargs)
     : object(self), callable(initialised(self)), plan(collect(args, kwargs)) {}
 
-const Plan& Call::collect(PyObject* args, PyObject* kwargs) {
+inline const Plan& Call::collect(PyObject* args, PyObject* kwargs) {
     const size_t positional_count = PyTuple_GET_SIZE(args);
     for (size_t i = 0; i < positional_count; ++i) given_.push_back(PyTuple_GET_ITEM(args, i));
     nb::object keywords;
@@ -91,21 +91,21 @@ const Plan& Call::collect(PyObject* args, PyObject* kwargs) {
 nb::object dispatch(PyObject* self, PyObject* args, PyObject* kwargs, Session* chosen,
                     const Routing& routing) {
     Callable& callable = initialised(self);
-    if (Session* session = chosen ? nullptr : Activation::active();
-        session && session->cluster().router) {
+    Session* session = chosen ? chosen : Activation::active();
+    if (session && !chosen && session->cluster().router) {
         nb::object router = session->cluster().router;
         return router(nb::handle(self), nb::handle(args), nb::handle(kwargs ? kwargs : Py_None));
     }
+    // A runtime can close while a call is being prepared for it.
+    nb::object keep_alive = nb::borrow(session ? session->object() : nb::handle());
     Call request(self, args, kwargs);
     request.routing = routing;
-    if (chosen) {
-        if (nb::object future = chosen->core().closed() ? nb::object() : chosen->submit(request))
+    while (session) {
+        if (nb::object future = session->core().closed() ? nb::object() : session->submit(request))
             return future;
-        throw std::runtime_error("this runtime has closed");
-    }
-    // A runtime can close while a call is being prepared for it.
-    while (Session* session = Activation::active()) {
-        if (nb::object future = session->submit(request)) return future;
+        if (chosen) throw std::runtime_error("this runtime has closed");
+        session = Activation::active();
+        if (session) keep_alive = nb::borrow(session->object());
     }
     const Kinds kinds = callable.body->kinds & callable.allowed_kinds;
     if (kinds >> std::max(running_kind(), kCpuKind) & 1) return run_inline(request);

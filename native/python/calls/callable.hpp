@@ -1,4 +1,5 @@
-// What `@sl.task` makes.
+// What `@sl.task` makes. The GIL guards a Body and a Callable, and a Plan is constant. Workers read
+// the `address` and C types of a native body without it, since those never change.
 #pragma once
 
 #include <memory>
@@ -120,7 +121,7 @@ struct Routing {
     bool on_one_rank = false;
 };
 
-// A call as the user made it.
+// A call as the user made it. It belongs to the calling thread.
 struct Call {
     // Raises if the arguments don't fit. They must outlive it.
     Call(PyObject* callable, PyObject* args, PyObject* kwargs);

@@ -14,18 +14,22 @@ class Contexts {
         if (current && is_latest(current)) return latest_;
         const nb::object copy = checked(PyContext_CopyCurrent());
         if (is_latest(copy)) return latest_;
+        latest_variables_ = variables_of(copy);
         latest_ = copy;  // dropping the old one may let another thread replace this one
         return copy;
     }
 
     // For one body to run in.
     nb::object copy_of(nb::handle snapshot) {
-        if (spare_ && variables_of(spare_) == variables_of(snapshot)) return std::move(spare_);
+        if (spare_ && snapshot.is(latest_) && spare_variables_ == latest_variables_)
+            return std::move(spare_);
         return checked(PyContext_Copy(snapshot.ptr()));
     }
     // A copy that its body has neither changed nor kept serves the next one too.
     void recycle(nb::object copy) {
-        if (has_one_reference(copy.ptr()) && is_latest(copy)) std::swap(spare_, copy);
+        if (!has_one_reference(copy.ptr()) || !is_latest(copy)) return;
+        spare_variables_ = latest_variables_;
+        std::swap(spare_, copy);
     }
 
     void clear() {
@@ -35,7 +39,7 @@ class Contexts {
 
   private:
     bool is_latest(nb::handle context) const {
-        return latest_ && variables_of(context) == variables_of(latest_);
+        return latest_ && variables_of(context) == latest_variables_;
     }
 
     // The last object that a context refers to is its immutable map of variables.
@@ -49,9 +53,11 @@ class Contexts {
         return found;
     }
 
-    // Guarded by the GIL.
+    // Guarded by the GIL. No code runs in these two contexts, so their variables stay as they are.
     nb::object latest_;
     nb::object spare_;
+    PyObject* latest_variables_ = nullptr;
+    PyObject* spare_variables_ = nullptr;
 };
 
 }  // namespace starloom

@@ -211,14 +211,14 @@ nb::object Job::invoke(Delivery& delivery, int kind, int64_t& result_bytes) {
     return value;
 }
 
-nb::handle Job::function(const Delivery& delivery, int kind) const {
+inline nb::handle Job::function(const Delivery& delivery, int kind) const {
     const int index = implementation_for(kind);
     if (body->address && index == 0) return {};
     return captures ? copied_function(*this, index)
                     : delivery.root(plan->parameters.size() + index);
 }
 
-nb::object Job::call_body(const Delivery& delivery, int kind) {
+inline nb::object Job::call_body(const Delivery& delivery, int kind) {
     SmallVector<PyObject*, 8> values;
     for (size_t i = 0; i < plan->parameters.size(); ++i) values.push_back(delivery.root(i));
 

@@ -30,16 +30,16 @@ struct Job : Work {
     static Owner make();
     ~Job();
 
-    // Null for the runtime's own jobs, which only carry an order.
+    // Null for a barrier, which only carries an order.
     Body* body = nullptr;
     const Plan* plan = nullptr;
     nb::object callable;
     nb::object future_object;
-    nb::object context;  // the submitter's context variables, NumPy's error state among them
-    nb::object code;     // with `instruction`, where it was submitted
-    int instruction = 0;
+    nb::object context;       // the submitter's context variables, NumPy's error state among them
     nb::object policy_error;  // what a policy written in Python raised for it
     nb::object on_result;     // if set, it turns a CPU body's result into the task's, and may defer
+    nb::object code;          // with `instruction`, where it was submitted
+    int instruction = 0;
     Kinds kinds = 0;
     int pinned_implementation = -1;
     bool on_one_rank = false;  // of several
@@ -86,7 +86,7 @@ struct Job : Work {
     void publish_result();
 
   private:
-    // The one that was chosen, or else the first for that kind.
+    // The implementation that the scheduler chose, or else the first for that kind of device.
     int implementation_for(int kind) const {
         return option ? option->implementation : body->first_of_kind[kind];
     }

@@ -44,7 +44,8 @@ class GilSharing {
         stepped_aside_ = Clock::now();
     }
 
-    // For a submitted Python task. The workers can't run tiny ones while the submitter keeps going.
+    // Whether the submitter should now wait for the workers. They can't run tiny ones while the
+    // submitter keeps going.
     bool is_workers_turn(const Executor& executor, uint64_t pending) {
         return ++since_turn_ >= kBatch << fruitless_turns_ && pending >= kBatch + kLeftOver &&
                long_votes_ < kMaxVotes / 2 && holds_gil() && executor.interpreter_waiters() > 0;

@@ -121,7 +121,7 @@ Outcome Runner::run_with_gil(Job& job, int worker) {
     return outcome;
 }
 
-void Runner::run_or_skip(Job& job, int worker, Outcome& outcome) {
+inline void Runner::run_or_skip(Job& job, int worker, Outcome& outcome) {
     Future& future = job.future();
     if (job.cancelled) {
         if (!future.done())
@@ -142,7 +142,7 @@ void Runner::run_or_skip(Job& job, int worker, Outcome& outcome) {
     }
 }
 
-void Runner::run_on_cpu(Job& job, int worker, Outcome& outcome) {
+inline void Runner::run_on_cpu(Job& job, int worker, Outcome& outcome) {
     Executor& executor = parts_.core.executor();
     if (worker != kNoWorker) thread_limits_.apply_after_imports(worker);
     running_ = &job;

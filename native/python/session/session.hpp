@@ -23,7 +23,7 @@ class Session {
     ~Session();
     void close(bool cancel, bool at_exit);
 
-    // Returns the future, or null if the runtime has closed.
+    // Returns the future, or null if the runtime has closed. The caller keeps the session alive.
     nb::object submit(const Call& call, int attempt = 0);
     void cancel(Future& future);
     // The program is about to get the future's value, and so to reach that memory directly.

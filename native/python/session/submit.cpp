@@ -23,7 +23,6 @@ bool program_shares_generator(const Description& description) {
 
 nb::object Session::submit(const Call& call, int attempt) {
     core_.usable_executor();
-    const nb::object keep_alive = nb::borrow(object());
     if (closer_ != std::thread::id()) wait_while_closing();
     runner_.thread_limits().apply_after_imports(kNoWorker);
 
@@ -74,7 +73,7 @@ nb::object Session::submit(const Call& call, int attempt) {
     return future_object;
 }
 
-void Session::choose_places(Job& job, const Call& call, const Claims& claims) {
+inline void Session::choose_places(Job& job, const Call& call, const Claims& claims) {
     Body& body = *job.body;
     job.kinds = body.kinds & call.callable.allowed_kinds;
     const Places places = devices_.places_for(job.kinds) & call.callable.allowed_places;
@@ -85,7 +84,7 @@ void Session::choose_places(Job& job, const Call& call, const Claims& claims) {
                       job.on_result;
 }
 
-void Session::prepare_to_run(Job& job, const Call& call) {
+inline void Session::prepare_to_run(Job& job, const Call& call) {
     const Body& body = *job.body;
     if (job.counted) job.profile = &profiles_.of(job, !job.description.binds_late || simulation_);
     recording_.prepare(job);
@@ -101,7 +100,7 @@ void Session::prepare_to_run(Job& job, const Call& call) {
 
 // Returns the weight of all unfinished tasks. It runs no Python, so no other thread can retire this
 // job, or those that it follows, meanwhile.
-uint64_t Session::enqueue(Job::Owner job, Future& future, const Claims& claims) {
+inline uint64_t Session::enqueue(Job::Owner job, Future& future, const Claims& claims) {
     job->share_references();
     SmallVector<Task*, 4> after;
     for (Future* needed : job->needs) {
