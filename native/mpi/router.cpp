@@ -45,7 +45,7 @@ class Router::CallScope {
     }
     ~CallScope() {
         router_.uses_.clear();
-        router_.stand_ins_.reset();
+        router_.substitutes_.reset();
         router_.plain_.finish = {};
         router_.busy_ = router_.exposes_copies_ = false;
     }
@@ -104,12 +104,13 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
         nb::object chosen = nb::borrow(object);
         if (shares_result || (is_shared && placement.writes_plain))
             chosen = on_first_cpu_body(object, description);
-        if (callable.after && stand_ins_) chosen = with_stand_ins_after(chosen);
+        if (callable.after && substitutes_) chosen = with_substitutes_after(chosen);
         for (size_t i = 0; ranks_ > 1 && !is_shared && i < placement.fixed.size(); ++i)
-            add_stand_in(description.nodes[placement.fixed[i]].object, nb::none());
+            add_substitute(description.nodes[placement.fixed[i]].object, nb::none());
         if (!shares_result)
-            return submit_(chosen, args, kwargs, stand_ins(), nb::none(), ranks_ > 1 && !is_shared);
-        return transfers_.attr("results").attr("submit")(chosen, args, kwargs, stand_ins(),
+            return submit_(chosen, args, kwargs, substitutes(), nb::none(),
+                           ranks_ > 1 && !is_shared);
+        return transfers_.attr("results").attr("submit")(chosen, args, kwargs, substitutes(),
                                                          journal.stamp());
     });
     if (!future) future = future_elsewhere();
@@ -128,26 +129,26 @@ bool Router::may_return(nb::handle object) {
     return may_return_[body.id] = answer;
 }
 
-nb::object Router::with_stand_ins_after(nb::handle object) const {
+nb::object Router::with_substitutes_after(nb::handle object) const {
     const Callable& callable = *nb::inst_ptr<Callable>(object);
     nb::list after;
     for (nb::handle future : callable.after)
-        after.append(stand_ins_.attr("get")(id_of(future), future));
+        after.append(substitutes_.attr("get")(id_of(future), future));
     nb::object copy = copy_call_options({nb::inst_ptr<Callable>(object), object});
     nb::inst_ptr<Callable>(copy)->after = nb::tuple(after);
     return copy;
 }
 
-void Router::add_stand_in(nb::handle object, nb::handle stand_in) {
-    if (!stand_ins_) stand_ins_ = nb::dict();
-    stand_ins_[id_of(object)] = stand_in;
+void Router::add_substitute(nb::handle object, nb::handle substitute) {
+    if (!substitutes_) substitutes_ = nb::dict();
+    substitutes_[id_of(object)] = substitute;
 }
 
-nb::object Router::stand_ins() {
+nb::object Router::substitutes() {
     for (const DataUse& use : uses_.data) {
-        if (use.local) add_stand_in(use.data, use.local);
+        if (use.local) add_substitute(use.data, use.local);
     }
-    return stand_ins_ ? stand_ins_ : nb::none();
+    return substitutes_ ? substitutes_ : nb::none();
 }
 
 void Router::note_if_blocked(const Survey& call, const Callable& callable, nb::handle future) {
@@ -198,7 +199,7 @@ nb::object Router::perform(nb::str name, nb::str site, int rank, nb::handle valu
         }
     }
     nb::object result =
-        carry_out(rank, [&] { return action.is_none() ? nb::object() : action(stand_ins()); });
+        carry_out(rank, [&] { return action.is_none() ? nb::object() : action(substitutes()); });
     return result ? result : nb::none();
 }
 
@@ -261,7 +262,7 @@ void Router::prepare(int runner) {
         }
     }
     if (nb::object futures = future_uses_for(runner)) {
-        stand_ins_ = transfers_.attr("futures").attr("fetch")(futures, runner, journal.stamp());
+        substitutes_ = transfers_.attr("futures").attr("fetch")(futures, runner, journal.stamp());
     }
 }
 

@@ -18,7 +18,7 @@ class Router {
 
     nb::object route(nb::handle callable, nb::handle args, nb::handle kwargs);
     // A step of the program that is no task. It uses `value` as a task on `rank` would, and on that
-    // rank returns `action(stand_ins)`. With kNowhere it fetches nothing, and every rank acts on
+    // rank returns `action(substitutes)`. With kNowhere it fetches nothing, and every rank acts on
     // what it has. That completes its reductions, or all if the value is None.
     nb::object perform(nb::str name, nb::str site, int rank, nb::handle value, nb::handle mode,
                        nb::handle action);
@@ -58,9 +58,9 @@ class Router {
     template <class Submit>
     nb::object carry_out(int runner, Submit&& submit);
     bool may_return(nb::handle callable);
-    nb::object with_stand_ins_after(nb::handle callable) const;
-    void add_stand_in(nb::handle object, nb::handle stand_in);
-    nb::object stand_ins();
+    nb::object with_substitutes_after(nb::handle callable) const;
+    void add_substitute(nb::handle object, nb::handle substitute);
+    nb::object substitutes();
     void note_if_blocked(const Survey& call, const Callable& callable, nb::handle future);
     void refuse_if_blocked(const Description& description, bool takes_all) const;
     void prepare(int runner);
@@ -91,7 +91,7 @@ class Router {
     nb::object transfers_, session_, submit_, send_, receive_, spares_;
     nb::object empty_array_, not_here_, elsewhere_;
     nb::object refusal_;
-    nb::object stand_ins_;  // for this call; see Opener::substitute
+    nb::object substitutes_;  // for this call; see Opener::substitute
     bool busy_ = false;
     bool exposes_copies_ = false;  // the program may keep the copies that this call gets
 };

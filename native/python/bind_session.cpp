@@ -78,11 +78,11 @@ void bind_waiting(nb::module_& module, SessionClass& session) {
         .def(
             "hold",
             [](Session& self, nb::handle data, nb::handle mode, nb::str label, bool checked,
-               nb::handle stand_ins) {
+               nb::handle substitutes) {
                 return new PythonHold(self, data, make_parameter(label, mode), checked, {},
-                                      null_unless_dict(stand_ins));
+                                      null_unless_dict(substitutes));
             },
-            "data"_a.none(), "mode"_a, "label"_a, "checked"_a, "stand_ins"_a = nb::none(),
+            "data"_a.none(), "mode"_a, "label"_a, "checked"_a, "substitutes"_a = nb::none(),
             nb::rv_policy::take_ownership)
         .def("drain", &Session::drain)
         .def("hand_back", &Session::hand_back)
@@ -202,13 +202,13 @@ void bind_cluster_support(nb::module_& module, SessionClass& session) {
         .def(
             "submit_here",
             [](Session& self, nb::pointer_and_handle<Callable> task, nb::tuple args,
-               nb::handle kwargs, nb::handle stand_ins, nb::handle on_result, bool on_one_rank) {
+               nb::handle kwargs, nb::handle substitutes, nb::handle on_result, bool on_one_rank) {
                 if (!kwargs.is_none() && !PyDict_Check(kwargs.ptr())) throw nb::type_error();
                 return dispatch(
                     task.h.ptr(), args.ptr(), null_unless_dict(kwargs).ptr(), &self,
-                    {null_unless_dict(stand_ins), null_if_none(on_result), on_one_rank});
+                    {null_unless_dict(substitutes), null_if_none(on_result), on_one_rank});
             },
-            "task"_a, "args"_a, "kwargs"_a = nb::none(), "stand_ins"_a = nb::none(),
+            "task"_a, "args"_a, "kwargs"_a = nb::none(), "substitutes"_a = nb::none(),
             "on_result"_a = nb::none(), "on_one_rank"_a = false);
 
     LockedClass<Ticket>(module, "Ticket")

@@ -88,7 +88,7 @@ nb::object constant_captures(const Opener& opener, const Callable& callable) {
 }
 
 void add_arguments(Opener& opener, const Call& call) {
-    opener.substitute(call.routing.stand_ins);
+    opener.substitute(call.routing.substitutes);
     for (const Parameter& parameter : call.plan.parameters) {
         opener.add_argument(call.argument_for(parameter), parameter);
     }

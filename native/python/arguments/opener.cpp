@@ -251,9 +251,9 @@ const Node* Opener::in_earlier(int node) const {
     return index < 0 ? nullptr : &earlier_->nodes[index];
 }
 
-nb::handle Opener::stand_in_for(const Node& node) const {
-    if (!stand_ins_) return {};
-    return PyDict_GetItem(stand_ins_.ptr(), checked(PyLong_FromVoidPtr(node.object)).ptr());
+nb::handle Opener::substitute_for(const Node& node) const {
+    if (!substitutes_) return {};
+    return PyDict_GetItem(substitutes_.ptr(), checked(PyLong_FromVoidPtr(node.object)).ptr());
 }
 
 nb::object Opener::parts_of(int index) {
@@ -287,7 +287,7 @@ void Opener::open_holder(int index) {
     node.parts = parts.release().ptr();
     const Rule* rule = node.rule();
     const Node* earlier = in_earlier(index);
-    if (earlier ? earlier->has(kFixed) : bool(stand_in_for(node))) node.flags |= kFixed;
+    if (earlier ? earlier->has(kFixed) : bool(substitute_for(node))) node.flags |= kFixed;
     // An object with nothing in it is there for its identity.
     if (rule && (rule->by_reference || (is_empty && node.kind == Kind::Instance)))
         node.flags |= kPinned | kWatched;
@@ -331,7 +331,7 @@ void Opener::open_future(int index) {
     if (purpose_ == Purpose::Result) return;
     const Node* earlier = in_earlier(index);
     if (earlier && earlier->parts) return stand_for(index, earlier->part_at(0));
-    if (const nb::handle other = stand_in_for(node)) return stand_for(index, other);
+    if (const nb::handle other = substitute_for(node)) return stand_for(index, other);
     if (is_handle) return;
     if (purpose_ == Purpose::Survey) return void(node.flags |= kPending | kOpened);
 
@@ -381,7 +381,7 @@ void Opener::open_data(int index) {
             earlier_->nodes[earlier_->find(earlier->part_at(0).ptr())].has(kFresh);
         return stand_for(index, earlier->part_at(0), is_fresh ? +kFresh : 0);
     }
-    if (const nb::handle other = stand_in_for(node)) return stand_for(index, other);
+    if (const nb::handle other = substitute_for(node)) return stand_for(index, other);
     const nb::handle data = node.object, whole = whole_of(data);
     const bool is_first = data_field::written.of(whole).is(Py_False);
     if (is_first) {

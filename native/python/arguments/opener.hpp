@@ -36,7 +36,7 @@ class Opener {
     void stop_at(const Originals& originals) { originals_ = &originals; }
     // A dict from the ids of futures and sl.empty data to what takes their place. A holder whose id
     // is in it is kFixed.
-    void substitute(nb::handle stand_ins) { stand_ins_ = stand_ins; }
+    void substitute(nb::handle substitutes) { substitutes_ = substitutes; }
 
     void add_argument(nb::handle object, const Parameter& parameter);
     void add_body(nb::handle function, const Parameter& parameter);
@@ -76,7 +76,7 @@ class Opener {
     void stand_for(int node, nb::handle value, uint32_t flags = 0);
     Route route_from(const Node& node, const Edge& edge) const;
     const Node* in_earlier(int node) const;
-    nb::handle stand_in_for(const Node& node) const;
+    nb::handle substitute_for(const Node& node) const;
     void check(int node);
     void update_some_in_place();
     bool opens_code() const {
@@ -110,7 +110,7 @@ class Opener {
     const Description* earlier_ = nullptr;
     uint64_t sequence_ = 0;
     const Originals* originals_ = nullptr;
-    nb::handle stand_ins_;
+    nb::handle substitutes_;
     nb::object snapshots_;  // see Future
 
     SmallVector<int32_t, 16> queue_;

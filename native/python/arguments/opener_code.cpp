@@ -193,7 +193,7 @@ nb::object Opener::classes() const {
 void Opener::add_members() {
     for (bool is_done = false; !std::exchange(is_done, true);) {
         for (size_t i = 0; i < classes_.size(); ++i) {
-            // A stand-in for a class has just the attributes that the code takes from it by name.
+            // A copy of a class has just the attributes that the code takes from it by name.
             const bool is_class = into_.nodes[classes_[i].node].kind == Kind::Namespace;
             if (is_class && !into_.nodes[classes_[i].node].has(kPinned)) continue;
             // One round is for the methods that need no mention.
@@ -269,22 +269,23 @@ void Opener::decide_on_copies() {
 // A body reads these attributes from the real module, class or function, and so when it runs and
 // not at its call. A change in between must be an error, unless it is the code's own.
 void Opener::watch_attributes() {
-    auto has_stand_in = [&](int owner) {
+    auto has_copy = [&](int owner) {
         return into_.nodes[owner].kind == Kind::Namespace && !into_.nodes[owner].has(kPinned);
     };
     std::vector<int> copied;
     for (const auto& [owner, variable] : attributes_) {
-        if (has_stand_in(owner)) copied.push_back(variable);
+        if (has_copy(owner)) copied.push_back(variable);
     }
     for (const auto& [owner, variable] : attributes_) {
         const Node& node = into_.nodes[variable];
         const bool is_handle =
             into_.nodes[owner].kind == Kind::Namespace && into_.nodes[owner].has(kArgument);
-        if (is_handle || has_stand_in(owner) || node.has(kShared) || !node.part_count()) continue;
+        if (is_handle || has_copy(owner) || node.has(kShared) || !node.part_count()) continue;
         // Properties and slots are left out, since they would keep a body off the fast path.
         PyObject* value = node.part_at(0).ptr();
         if (Py_TYPE(value)->tp_descr_get && !PyCallable_Check(value)) continue;
-        // If a stand-in has it too, the program may assign to it, but not change its value.
+        // If a copied module or class has it too, the program may assign to it, but not change its
+        // value.
         const bool is_copied = std::ranges::count(copied, variable);
         if (is_copied && node.last_edge < 0) continue;
         arrive(is_copied ? into_.edges[node.last_edge].node : variable,

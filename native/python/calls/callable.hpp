@@ -116,8 +116,8 @@ inline nb::object copy_call_options(CallableRef callable) {
 
 // What a layer over several processes adds to a call.
 struct Routing {
-    nb::handle stand_ins;  // see Opener::substitute
-    nb::handle on_result;  // see Job
+    nb::handle substitutes;  // see Opener::substitute
+    nb::handle on_result;    // see Job
     bool on_one_rank = false;
 };
 

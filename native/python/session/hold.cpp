@@ -9,7 +9,7 @@
 namespace starloom {
 
 PythonHold::PythonHold(Session& session, nb::handle data, const Parameter& parameter, bool checked,
-                       std::optional<double> timeout_s, nb::handle stand_ins)
+                       std::optional<double> timeout_s, nb::handle substitutes)
     : session_(session), session_object_(nb::borrow(session.object())) {
     Executor& executor = session.core().usable_executor();
     try {
@@ -20,7 +20,7 @@ PythonHold::PythonHold(Session& session, nb::handle data, const Parameter& param
             Description& description = references_->description;
             Opener opener(description, &session,
                           checked ? Opener::Purpose::Acquire : Opener::Purpose::Order);
-            opener.substitute(stand_ins);
+            opener.substitute(substitutes);
             opener.add_argument(data, parameter);
             opener.finish();
             if (opener.met_moved_data() && !timeout_s) {

@@ -13,7 +13,7 @@ class PythonHold {
   public:
     // A checked hold refuses misuse and has a value. An unchecked Out hands the data back as it is.
     PythonHold(Session& session, nb::handle data, const Parameter& parameter, bool checked,
-               std::optional<double> timeout_s = {}, nb::handle stand_ins = {});
+               std::optional<double> timeout_s = {}, nb::handle substitutes = {});
     ~PythonHold() {
         Locked lock;
         release();

@@ -70,7 +70,7 @@ class Session:
     """The native side of a run. A layer over several processes needs these parts of it:
 
     - `router` gets each call that is made outside a task. `submit_here` submits past it.
-    - `stand_ins` maps the ids of futures and `sl.empty` data to what takes their place.
+    - `substitutes` maps the ids of futures and `sl.empty` data to what takes their place.
     - `on_result` turns the result of a body on a CPU into the task's, and may `defer`.
     - `on_one_rank` says that the other ranks don't run the call.
     - `watch_futures` takes two functions. The first gets a future and a timeout before the program
@@ -102,7 +102,7 @@ class Session:
         task: Callable,
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None = None,
-        stand_ins: dict[int, object] | None = None,
+        substitutes: dict[int, object] | None = None,
         on_result: Function[[Any], object] | None = None,
         on_one_rank: bool = False,
     ) -> Future[Any]: ...
@@ -120,7 +120,7 @@ class Session:
         mode: object,
         label: str,
         checked: bool,
-        stand_ins: dict[int, Any] | None = None,
+        substitutes: dict[int, Any] | None = None,
     ) -> Hold: ...
     def watch_futures(
         self,

@@ -14,7 +14,7 @@ from starloom.mpi.internal import call_number, failed_call, program_line
 from starloom.mpi.progress import ProgressThread
 from starloom.mpi.transfers import Transfers
 from starloom.runtime.hooks import Cause
-from starloom.runtime.local import StandIns
+from starloom.runtime.local import Substitutes
 
 
 class _Failures(NamedTuple):
@@ -46,7 +46,7 @@ class Collective:
         rank: int,
         value: object = None,
         mode: object = MODES["In"],
-        action: Callable[[StandIns], Any] | None = None,
+        action: Callable[[Substitutes], Any] | None = None,
     ) -> Any:
         """Log a call that is no task, and bring `value` to `rank`. See the router's `perform`."""
         return self.router.perform(name, f"{name} at {program_line()}", rank, value, mode, action)

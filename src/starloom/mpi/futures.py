@@ -65,8 +65,8 @@ class FutureTransfers:
         self._changed: dict[Future[Any], Original | RemoteCopy] = {}  # by the current call
 
     def fetch(self, uses: list[Use], runner: int, stamp: int) -> dict[int, Future[Any]]:
-        """Bring the values to where the call runs. Returns this rank's stand-ins."""
-        stand_ins: dict[int, Future[Any]] = {}
+        """Bring the values to where the call runs. Returns this rank's substitutes."""
+        substitutes: dict[int, Future[Any]] = {}
         runners = self._ranks if runner == EVERYWHERE else [runner]
         for position, (future, home, written, signal_only) in _distinct(uses):
             is_sent_back = written and runner not in (home, EVERYWHERE)
@@ -91,8 +91,8 @@ class FutureTransfers:
                     copy = self._submit(self._receive, (key, self._changed.get(future)))
                     if not signal_only:
                         self._copies[future] = copy
-                stand_ins[id(future)] = copy
-        return stand_ins
+                substitutes[id(future)] = copy
+        return substitutes
 
     def write_back(self, uses: list[Use], runner: int, stamp: int) -> None:
         for position, (future, home, written, _) in _distinct(uses):

@@ -22,7 +22,7 @@ from starloom.mpi.copying import assign
 from starloom.mpi.internal import call_number, internal_task
 from starloom.runtime.extension import Run
 from starloom.runtime.hooks import deadlock
-from starloom.runtime.local import LocalOperations, StandIns
+from starloom.runtime.local import LocalOperations, Substitutes
 
 
 def _snapshot(value: In) -> Any:
@@ -44,8 +44,8 @@ class ClusterOperations:
     def wait(self, data: tuple[object, ...]) -> None:
         if not data:
             self._refuse_if_calls_are_blocked()
-        stand_ins = self.ranks.step("wait()", NOWHERE, data or None, action=lambda found: found)
-        hand_back = partial(self._local.settle, data, stand_ins)
+        substitutes = self.ranks.step("wait()", NOWHERE, data or None, action=lambda found: found)
+        hand_back = partial(self._local.settle, data, substitutes)
         try:
             self.ranks.barrier(hand_back, failures_from=0, forgives=True, all_done=not data)
         finally:
@@ -62,9 +62,9 @@ class ClusterOperations:
         has_owner, blocked = self._router.prepare_access("acquire()", data, mode)
         with ExitStack() as stack:
 
-            def hold(stand_ins: StandIns) -> tuple[Any, DependencyError | None]:
+            def hold(substitutes: Substitutes) -> tuple[Any, DependencyError | None]:
                 try:
-                    holding = self._local.acquire(data, mode, stand_ins)
+                    holding = self._local.acquire(data, mode, substitutes)
                     return stack.enter_context(holding), None
                 except DependencyError as error:  # on every rank alike
                     return None, error
@@ -140,8 +140,8 @@ class ClusterOperations:
             self._router.local_thread = outer
             self._router.forget_hashes(is_settled=False)
 
-    def _submit(self, task: Any, args: tuple[object, ...], stand_ins: StandIns) -> Future[Any]:
-        return self._session.submit_here(task, args, None, stand_ins)
+    def _submit(self, task: Any, args: tuple[object, ...], substitutes: Substitutes) -> Future[Any]:
+        return self._session.submit_here(task, args, None, substitutes)
 
     def _end_hold(self, blocked: BlockedCalls) -> None:
         if blocked in self._router.holds:  # Ctrl-C may have come first

@@ -21,7 +21,7 @@ from starloom.mpi.encoding import Payload, decode, encode
 from starloom.mpi.errors import EarlyEnd
 from starloom.mpi.internal import internal_task, message_key, program_line
 from starloom.runtime.hooks import Cause
-from starloom.runtime.local import StandIns
+from starloom.runtime.local import Substitutes
 
 LARGEST_SENT = 1 << 20
 _POSITION = -1  # among a call's messages
@@ -133,16 +133,16 @@ class Results:
         self._receive = internal_task("receive", receive)
 
     def submit(
-        self, task: TaskCall, args: object, kwargs: object, stand_ins: StandIns, stamp: int
+        self, task: TaskCall, args: object, kwargs: object, substitutes: Substitutes, stamp: int
     ) -> Future[Any]:
         """The messages go even if the call is refused, since one rank can't know that all do."""
         if self._rank:
             own_result = _OwnResult(functools.partial(self._differ, task, program_line()))
             self._submit(self._receive, (own_result, message_key(stamp, _POSITION, self._rank)))
-            return self._submit(task, args, kwargs, stand_ins, own_result)
+            return self._submit(task, args, kwargs, substitutes, own_result)
         root_result, sending = _RootResult(), self._send.options()
         try:
-            future = self._submit(task, args, kwargs, stand_ins, root_result)
+            future = self._submit(task, args, kwargs, substitutes, root_result)
             sending = self._send.options(after=future)
         finally:
             for peer in range(1, self._ranks):

@@ -16,7 +16,7 @@ from starloom.runtime.failures import first_of, raise_unseen_failure, report_uns
 from starloom.runtime.registry import open_runs
 from starloom.signals import interruptible, shielded, shielded_contextmanager
 
-StandIns = dict[int, Any] | None  # see `_core.Session`
+Substitutes = dict[int, Any] | None  # see `_core.Session`
 
 
 class LocalOperations:
@@ -27,11 +27,11 @@ class LocalOperations:
         self.settle(data)
         raise_unseen_failure(self._session)
 
-    def settle(self, data: tuple[object, ...], stand_ins: StandIns = None) -> None:
+    def settle(self, data: tuple[object, ...], substitutes: Substitutes = None) -> None:
         """`wait`, but the tasks' failures stay unseen."""
         try:
             if data:
-                self.wait_for(data, MODES["Out"], stand_ins)
+                self.wait_for(data, MODES["Out"], substitutes)
                 self._session.wait_for_callbacks()
             else:
                 self._drain()
@@ -40,9 +40,9 @@ class LocalOperations:
         except DataLostError as loss:
             raise first_of(self._session.take_failure(), loss)  # noqa: B904
 
-    def wait_for(self, data: object, mode: Mode, stand_ins: StandIns = None) -> None:
+    def wait_for(self, data: object, mode: Mode, substitutes: Substitutes = None) -> None:
         """Wait as a task would, and hand the data back. Bad data raises, but Out makes it good."""
-        held = self._session.hold(data, mode, "the result", checked=False, stand_ins=stand_ins)
+        held = self._session.hold(data, mode, "the result", checked=False, substitutes=substitutes)
         try:
             self.hand_back(held.arrays)
         finally:
@@ -62,9 +62,9 @@ class LocalOperations:
             self._run.costs.save(last=False)
 
     @shielded_contextmanager
-    def acquire(self, data: object, mode: Mode, stand_ins: StandIns = None) -> Iterator[Any]:
+    def acquire(self, data: object, mode: Mode, substitutes: Substitutes = None) -> Iterator[Any]:
         held = interruptible(self._session.hold)(
-            data, mode, "acquire()", checked=True, stand_ins=stand_ins
+            data, mode, "acquire()", checked=True, substitutes=substitutes
         )
         with ExitStack() as stack:
             stack.callback(held.release)
