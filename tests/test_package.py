@@ -13,7 +13,7 @@ from support import ROOT, run_python
 
 import starloom as sl
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 API = ROOT / "docs" / "api.md"
 SUBPACKAGES = ("counters", "dask", "devices", "energy", "linalg", "models", "mpi", "trace")
 
