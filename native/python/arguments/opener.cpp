@@ -22,6 +22,22 @@ bool holds_only_simplest(PyObject* tuple) {
                        [](PyObject* item) { return is_simplest(Py_TYPE(item)); });
 }
 
+// The items of a list of numbers, or null for any other. The time for a long one goes to fetching
+// the items, so it checks and copies them in one pass.
+nb::object read_numbers(PyObject* list) {
+    const Py_ssize_t size = PyList_GET_SIZE(list);
+    if (!size || !is_simplest(Py_TYPE(PyList_GET_ITEM(list, 0)))) return {};
+    nb::object parts = checked(PyTuple_New(size));
+    if (size != PyList_GET_SIZE(list)) return {};  // a collection has let another thread in
+    PyObject **from = PySequence_Fast_ITEMS(list), **to = PySequence_Fast_ITEMS(parts.ptr());
+    for (Py_ssize_t i = 0; i < size; ++i) {
+        if (!is_simplest(Py_TYPE(from[i]))) return {};
+        to[i] = Py_NewRef(from[i]);
+    }
+    PyObject_GC_UnTrack(parts.ptr());
+    return parts;
+}
+
 bool has_objects(PyArrayObject* array) {
     return PyDataType_REFCHK(PyArray_DESCR(array)) && PyArray_TYPE(array) != NPY_VSTRING;
 }
@@ -256,7 +272,7 @@ nb::handle Opener::substitute_for(const Node& node) const {
     return PyDict_GetItem(substitutes_.ptr(), checked(PyLong_FromVoidPtr(node.object)).ptr());
 }
 
-nb::object Opener::parts_of(int index) {
+nb::object Opener::parts_of(int index, bool* only_numbers) {
     Node& node = into_.nodes[index];
     const bool is_live = node.rule() && node.rule()->is_live;
     if (purpose_ == Purpose::Start) {
@@ -276,11 +292,15 @@ nb::object Opener::parts_of(int index) {
         if ((is_live || node.mode == Mode::Commute) && purpose_ != Purpose::Survey)
             node.flags |= kLate;
     }
+    if (only_numbers && node.kind == Kind::List && holds_gil()) {
+        if (nb::object numbers = read_numbers(node.object)) return *only_numbers = true, numbers;
+    }
     return read_parts(node, node.object);
 }
 
 void Opener::open_holder(int index) {
-    nb::object parts = parts_of(index);
+    bool only_numbers = false;
+    nb::object parts = parts_of(index, &only_numbers);
     Node& node = into_.nodes[index];
     into_.plain_bytes += kBytesOfPart * PyTuple_GET_SIZE(parts.ptr());
     const bool is_empty = PyTuple_GET_SIZE(parts.ptr()) == 0;
@@ -294,7 +314,7 @@ void Opener::open_holder(int index) {
     if (rule && rule->has_members) {
         note_class(index, nb::handle(node.object).type(), nb::borrow(node.extra));
     }
-    link_parts(index);
+    if (!only_numbers) link_parts(index);
 }
 
 void Opener::link_parts(int index) {

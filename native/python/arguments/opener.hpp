@@ -68,7 +68,7 @@ class Opener {
     void run();
     void open(int node);
     void open_holder(int node);
-    nb::object parts_of(int node);
+    nb::object parts_of(int node, bool* only_numbers = nullptr);
     void link_parts(int node);
     void open_future(int node);
     void open_data(int node);
