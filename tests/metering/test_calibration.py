@@ -168,7 +168,7 @@ def test_with_no_meter_or_a_dead_one_nothing_is_stored(rt, monkeypatch):
     found = rt.calibrate_energy(factor, *given)
     assert (found.joules, found.stored) == (None, False)
     assert "no RAPL zone" in found.why
-    monkeypatch.setattr("starloom.energy.tracker._PATIENCE_S", 0.01)
+    monkeypatch.setattr("starloom.energy.tracker._TIMEOUT_S", 0.01)
     with installed(ManualMeter(period_s=0.001)), rt.credit_energy(factor, *given, count=1) as found:
         ran.append(True)
     assert (ran, found.joules, found.why) == ([True], None, "the meter does not advance")

@@ -218,10 +218,10 @@ class Runtime:
         **kwargs: object,
     ) -> "Calibration":
         """Measure and store this call's joules, by repeating it on copies of its arguments."""
-        from starloom.metering.calibration import calibrate
+        from starloom.metering.calibration import Request, calibrate
 
         run = self._run_to_wait_in("calibrate_energy")
-        return calibrate(run, task, args, kwargs, on, device, implementation, seconds)
+        return calibrate(run, task, Request(args, kwargs, on, device, implementation), seconds)
 
     def credit_energy(
         self,
@@ -235,10 +235,10 @@ class Runtime:
         **kwargs: object,
     ) -> "AbstractContextManager[Calibration]":
         """Measure a `with` block on one device, and store it as `count` calls like this one."""
-        from starloom.metering.calibration import credit
+        from starloom.metering.calibration import Request, credit
 
         run = self._run_to_wait_in("credit_energy")
-        return credit(run, task, args, kwargs, on, device, implementation, count)
+        return credit(run, task, Request(args, kwargs, on, device, implementation), count)
 
     def _open(self, shared: bool) -> Run:
         if self._run is not None:

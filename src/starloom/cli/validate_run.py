@@ -34,7 +34,7 @@ from starloom.validate.errors import BadInput
 from starloom.validate.measure import Stop
 from starloom.validate.plan import RVS_MODULES
 from starloom.validate.results import Report
-from starloom.validate.run import Choices, everywhere, prepare
+from starloom.validate.run import Choices, prepare
 from starloom.validate.session import Listener, Session
 
 INTERRUPTED = 130
@@ -105,8 +105,8 @@ def run(choices: Choices, times: int, outputs: Outputs) -> None:
             session, report = prepare(choices, cluster, stop)
             is_root = cluster.rank == 0
             with ExitStack() as opened:
-                files = everywhere(
-                    cluster, lambda: _open_files(choices, outputs, opened) if is_root else {}
+                files = cluster.everywhere(
+                    lambda: _open_files(choices, outputs, opened) if is_root else {}
                 )
                 if is_root:
                     _run_and_show(session, report, choices, times, outputs, files)

@@ -231,9 +231,8 @@ def _runs_together(group: list[Event]) -> bool:
 class OpenCounters:
     """A plan's groups on the calling "thread", the whole "process", or its next "command"."""
 
-    def __init__(self, plan: Plan, scope: str) -> None:
-        self._plan = plan
-        self._closing = ExitStack()
+    def __init__(self, plan: Plan, scope: str, closing: ExitStack) -> None:
+        self._closing = closing
         self._descriptors: list[tuple[int, int]] = []  # each with its event's place in the plan
         self.failed: dict[Event, CounterError] = {}
         flags = {"thread": 0, "process": _INHERIT, "command": _INHERIT | _ENABLE_ON_EXEC}[scope]
@@ -246,15 +245,11 @@ class OpenCounters:
                     raise
                 threads = []
                 self.failed = {event: refusal for group in plan.groups for event in group}
-        try:
-            self._count = 0
-            for group in plan.groups:
-                self._open(group, threads, flags)
-                self._count += len(group)
-            self._start = self._read()
-        except BaseException:
-            self.close()
-            raise
+        self._count = 0
+        for group in plan.groups:
+            self._open(group, threads, flags)
+            self._count += len(group)
+        self._start = self._read()
 
     def _open(self, group: list[Event], threads: list[int], flags: int) -> None:
         opened: list[tuple[int, int]] = []
@@ -280,7 +275,3 @@ class OpenCounters:
 
     def differences(self) -> NDArray[np.int64]:
         return self._read() - self._start
-
-    def close(self) -> None:
-        self._descriptors = []
-        self._closing.close()

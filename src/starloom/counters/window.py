@@ -65,8 +65,7 @@ class Counts:
         with ExitStack() as closing:
             if metrics := list(filter(events.is_gpu_metric, self.names)):
                 self._open_gpu(metrics, closing)
-            self._cpu = perf.OpenCounters(self._plan, self._scope)
-            closing.callback(self._cpu.close)
+            self._cpu = perf.OpenCounters(self._plan, self._scope, closing)
             self._start_s = time.monotonic()
             self._closing = closing.pop_all()
 

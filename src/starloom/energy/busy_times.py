@@ -33,9 +33,8 @@ class BusyTimes:
             last = self.edges[-1]
             needed_s = _WINDOW_IN_UNCERTAINTIES * max(last.uncertainty_s, update.uncertainty_s)
             if update.time_s - last.time_s < max(needed_s, self._shortest_s):
-                if (
-                    len(self.edges) == 1 and update.uncertainty_s < last.uncertainty_s / 2
-                ):  # a better start
+                is_sharper = update.uncertainty_s < last.uncertainty_s / 2
+                if len(self.edges) == 1 and is_sharper:  # a better start
                     self.edges[0] = update
                     self.busy_s[0] += self.busy_s[1]
                     self.busy_s[1] = 0

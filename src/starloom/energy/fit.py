@@ -74,13 +74,8 @@ def _weighted_fit(
     values = inverse @ (x.T @ y)
     residuals = y - x @ values
     misfit = spare * np.log(residuals @ residuals + 1e-300)
-    return (
-        misfit + np.log(pivots).sum() - np.linalg.slogdet(inverse)[1],
-        values,
-        x,
-        inverse,
-        residuals,
-    )
+    deviance = misfit + np.log(pivots).sum() - np.linalg.slogdet(inverse)[1]
+    return deviance, values, x, inverse, residuals
 
 
 def _student(degrees: int) -> float:

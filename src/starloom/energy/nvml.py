@@ -67,13 +67,12 @@ class NvmlMeter(Meter):
         temperature = self._optional("TemperatureV", _GPU_TEMPERATURE)
         if temperature is None:
             temperature = self._optional("Temperature", _GPU_TEMPERATURE)
+        reasons = tuple(reason for bit, reason in _THROTTLE_BITS.items() if (bits or 0) & bit)
         return Health(
             temperature_c=temperature,
             clock_mhz=self._optional("ClockInfo", _SM_CLOCK),
             memory_clock_mhz=self._optional("ClockInfo", _MEMORY_CLOCK),
-            throttle_reasons=None
-            if bits is None
-            else tuple(reason for bit, reason in _THROTTLE_BITS.items() if bits & bit),
+            throttle_reasons=None if bits is None else reasons,
         )
 
 

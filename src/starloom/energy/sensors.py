@@ -44,10 +44,8 @@ class Sensors:
             seconds = time.monotonic() - self._since_s
             if seconds < 10 * max((meter.period_s for meter in self.meters), default=0):
                 return None
-            ended, self._accumulators = (
-                self._accumulators,
-                [Accumulator(meter) for meter in self.meters],
-            )
+            ended = self._accumulators
+            self._accumulators = [Accumulator(meter) for meter in self.meters]
             self._since_s += seconds
             for accumulator in ended:
                 accumulator.read(insist=True)
@@ -61,14 +59,13 @@ class Sensors:
         with self._lock:
             before, now = self._throttles, _throttle_counts()
             self._throttles = now
+        reasons = tuple(why for why in now if now[why] > before.get(why, now[why]))
         clocks_khz = _numbers(_cpus(), "cpu[0-9]*/cpufreq/scaling_cur_freq")
         return Health(
             temperature_c=max(_cpu_temperatures(), default=None),
             clock_mhz=sum(clocks_khz) / len(clocks_khz) / 1e3 if clocks_khz else None,
             watts=self.watts(),
-            throttle_reasons=tuple(why for why in now if now[why] > before.get(why, now[why]))
-            if now
-            else None,
+            throttle_reasons=reasons if now else None,
         )
 
 

@@ -66,9 +66,8 @@ class Tracker:
 
     def _show(self, update: Update) -> None:
         shown, seconds = self._shown, update.time_s - self._shown.time_s
-        if self._on_power and seconds > _STEP_IN_UNCERTAINTIES * max(
-            shown.uncertainty_s, update.uncertainty_s
-        ):
+        uncertainty_s = max(shown.uncertainty_s, update.uncertainty_s)
+        if self._on_power and seconds > _STEP_IN_UNCERTAINTIES * uncertainty_s:
             self._shown = update
             self._on_power(shown.time_s, (update.joules - shown.joules) / seconds)
 
@@ -81,9 +80,8 @@ class Tracker:
                 latest = self._latest
             if latest.time_s - latest.uncertainty_s / 2 >= asked_s:
                 seen.add(latest)
-                if (
-                    latest.uncertainty_s < _PRECISE_S or len(seen) > 3
-                ):  # else this thread was held up
+                # A vague update means that this thread was held up, so look for a better one.
+                if latest.uncertainty_s < _PRECISE_S or len(seen) > 3:
                     break
             time.sleep(0.002)
         return min(seen, key=lambda update: update.uncertainty_s, default=None)

@@ -84,10 +84,8 @@ def _summary(accumulators: list[Accumulator], seconds: float, missing: list[Miss
     by_domain: dict[str, float | None] = {}
     platform: dict[str, float | None] = {}
     for accumulator in accumulators:
-        meter, joules = (
-            accumulator.meter,
-            None if accumulator.failure else accumulator.joules or None,
-        )
+        meter = accumulator.meter
+        joules = None if accumulator.failure else accumulator.joules or None
         (by_domain if meter.in_total else platform)[meter.name] = joules
         if joules is None:
             why = accumulator.failure or f"its reading did not advance in {seconds:.3g} s"

@@ -20,7 +20,6 @@ from starloom.data.modes import MODES
 from starloom.data.owned import Data
 from starloom.devices import cpu
 from starloom.devices.base import Device
-from starloom.metering.metered_run import Variant
 from starloom.runtime.extension import Run
 from starloom.runtime.local import LocalOperations
 from starloom.signals import interruptible, shielded
@@ -33,20 +32,24 @@ _LAUNCHES_S = 0.02  # of a device's work between two waits for it
 
 
 class Batch:
-    """What a body updates is reset before each run: a factorisation can't take its own output."""
+    """What a body updates is reset before each run: a factorisation can't take its own output.
+
+    `number` is the implementation's among the task's, and `device` is None for the CPUs.
+    """
 
     def __init__(
         self,
         owner: Task[Any],
-        variant: Variant,
+        number: int,
+        device: Device | None,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         run: Run,
     ) -> None:
-        self._device = device = variant.device
+        self._device = device
         self._acquire, self._name = LocalOperations(run).acquire, owner.name
         self._submit = run.session.submit_here  # not to other ranks
-        self._body: Any = _core.functions_of(owner)[variant.number]
+        self._body: Any = _core.functions_of(owner)[number]
         if isinstance(self._body, NativeBody):  # inside a task, this call runs at once
             self._body = task(
                 self._body, name=owner.name, modes=owner.definition.planner.modes_by_position()

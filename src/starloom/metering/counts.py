@@ -16,7 +16,6 @@ from starloom.counters import CounterError, RangeProfiler, events, perf
 from starloom.devices import discovery
 from starloom.devices.base import Device
 from starloom.metering.metered_run import Kind, MeteredRun
-from starloom.metering.metrics import Metrics
 from starloom.signals import RLock
 
 _MAX_KINDS = 4096
@@ -47,7 +46,7 @@ class TaskCounts:
 
     def __init__(self, run: MeteredRun, session: _core.Session, asked: Iterable[str]) -> None:
         names = events.split(asked)
-        self._run, self._metrics = run, Metrics(run.trace)
+        self._run = run
         self._lock = RLock()  # guards the sums
         self._sums: dict[Kind, dict[str, Count]] = {}
         self._plan = perf.Plan.of(name for name in names if not events.is_gpu_metric(name))
@@ -97,58 +96,53 @@ class TaskCounts:
 
     @contextmanager
     def _range(self, device: Device, task: int, entry: int) -> Iterator[None]:
-        """A fault of the profiler ends the profiling, and never fails the task."""
-        profiler, values = self._profilers[device], None
-        scope = profiler.range(self._run.kind_of(entry))
-        try:
-            values = scope.__enter__()
-        except CounterError as error:
-            self._give_up(device, error)
-        if values is None:
+        profiler, values = self._profilers[device], {}
+        with ExitStack() as scope:
+            with self._giving_up_on_faults(device):
+                values = scope.enter_context(profiler.range(self._run.kind_of(entry)))
+            start_ns = time.monotonic_ns()
             yield
-            return
-        start_ns = time.monotonic_ns()
-        yield
-        try:
-            scope.__exit__(None, None, None)
-        except CounterError as error:
-            self._give_up(device, error)
+            with self._giving_up_on_faults(device):
+                scope.close()
         for name, value in values.items():
             if value is not None:
                 unit = profiler.units[name]
                 self._add(name, unit, np.array([task]), np.array([entry]), np.array([value]))
-                self._metrics.sample(f"{name} {self._run.label(device)}", unit, start_ns, value)
+                self._run.write_sample(f"{name} {self._run.label(device)}", unit, start_ns, value)
 
-    def _give_up(self, device: Device, error: CounterError) -> None:
-        profiler = self._profilers.pop(device)
-        self._missing.update(dict.fromkeys(profiler.names, error))
-        profiler.close()
+    @contextmanager
+    def _giving_up_on_faults(self, device: Device) -> Iterator[None]:
+        """A fault of the profiler ends the profiling, and never fails the task."""
+        try:
+            yield
+        except CounterError as error:
+            profiler = self._profilers.pop(device)
+            self._missing.update(dict.fromkeys(profiler.names, error))
+            profiler.close()
 
     def collect(self) -> None:
         """Take what the CPU workers have counted since the last call."""
-        if self._probe is None:
+        if (probe := self._probe) is None:
             return
         with self._lock:
-            rows = np.frombuffer(self._probe.take_rows(), np.int64).reshape(
-                -1, self._probe.row_words
-            )
+            rows = np.frombuffer(probe.take_rows(), np.int64).reshape(-1, probe.row_words)
             since_ns, self._since_ns = self._since_ns, time.monotonic_ns()
             seconds = max(self._since_ns - since_ns, 1) * 1e-9
         raw = rows[:, _columns(self._plan)]
         self._ran |= len(rows) > 0
         for name in self._plan.parts:
             values, unit = self._plan.scaled(name, raw)[0], self._plan.unit(name)
-            counted = ~np.isnan(values)
+            counted, total = ~np.isnan(values), np.nansum(values)
             self._add(name, unit, rows[counted, 0], rows[counted, 1], values[counted])
             if counted.any() or not len(rows):
-                self._metrics.sample(name, f"{unit}/s", since_ns, values[counted].sum() / seconds)
+                self._run.write_sample(name, f"{unit}/s", since_ns, total / seconds)
 
     def _add(
         self, name: str, unit: str, tasks: NDArray[Any], entries: NDArray[Any], values: NDArray[Any]
     ) -> None:
         if not len(tasks):
             return
-        self._metrics.write(name, unit, tasks, values)
+        self._run.write_metric(name, unit, tasks, values)
         counts, totals = np.bincount(entries), np.bincount(entries, values)
         kinds = {int(entry): self._run.kind_of(int(entry)) for entry in np.flatnonzero(counts)}
         with self._lock:

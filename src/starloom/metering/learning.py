@@ -16,7 +16,6 @@ from starloom.energy.attribution import Attribution
 from starloom.energy.busy_times import MAX_KINDS
 from starloom.energy.tracker import Tracker
 from starloom.metering.metered_run import Kind, MeteredRun
-from starloom.metering.metrics import Metrics
 from starloom.models import Footprint, Key, Summary
 
 OWN_WORK = "(calibration)"
@@ -44,7 +43,6 @@ class DeviceLearner:
 
     def __init__(self, run: MeteredRun, device: Device | None, meters: list[Meter]) -> None:
         self._run, self._device, self.label = run, device, run.label(device)
-        self._metrics = Metrics(run.trace)
         self._lock = threading.Lock()  # guards the two below
         self._entries: dict[Kind, tuple[Key, Footprint] | None] = {}  # None: not to be stored
         self._spool: IO[bytes] | None = None  # a task's joules are known only when the run ends
@@ -59,7 +57,7 @@ class DeviceLearner:
                 self._spool = self._closing.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
 
     def _show_power(self, time_s: float, watts: float) -> None:
-        self._metrics.sample(f"power {self.label}", "W", round(time_s * 1e9), watts)
+        self._run.write_sample(f"power {self.label}", "W", round(time_s * 1e9), watts)
 
     def add(self, records: NDArray[Any], profiled: bool) -> None:
         counts = np.bincount(records["entry"])
@@ -139,7 +137,7 @@ class DeviceLearner:
         while len(rows := np.frombuffer(self._spool.read(_SPOOLED.itemsize << 18), _SPOOLED)):
             joules = watts[rows["kind"]] * rows["seconds"]
             known = ~np.isnan(joules)
-            self._metrics.write("energy", "J", rows["task"][known], joules[known])
+            self._run.write_metric("energy", "J", rows["task"][known], joules[known])
 
 
 def _plain(found: Attribution) -> dict[str, Any]:

@@ -1,16 +1,18 @@
-"""A run as metering sees it: its devices, its kinds of task and its models."""
+"""A run as metering sees it: its devices, its kinds of task, its models and its trace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from starloom.costs.base import Hardware
-from starloom.costs.calls import Call
+import numpy as np
+from numpy.typing import NDArray
+
 from starloom.costs.learned import LearnedCosts
 from starloom.devices.base import Device
 from starloom.models import Footprint, Key, Summary, cpu_hardware, device_hardware
 from starloom.runtime.extension import Run
-from starloom.tasks.task import Task
+from starloom.signals import RLock
+from starloom.trace.recording.layout import RECORDS
 
 
 class Kind(NamedTuple):
@@ -26,25 +28,18 @@ class Kind(NamedTuple):
         return f"{self.task}({self.footprint}){label} on {self.device}"
 
 
-class Variant(NamedTuple):
-    """One way to run a call."""
-
-    key: Key  # of its time model
-    footprint: Footprint
-    number: int  # among the task's implementations
-    device: Device | None  # None for the CPUs
-
-
 class MeteredRun:
     def __init__(self, run: Run) -> None:
         assert isinstance(run.costs, LearnedCosts)
         self.cpus, self.devices, self.trace = run.setup.cpus, run.devices, run.trace
         self.frozen = run.options.calibrate == "freeze"  # nothing is to be stored
-        self._costs = run.costs
+        self.costs = run.costs
         self._kinds: dict[int, Kind] = {}
+        self._lock = RLock()  # guards the metrics' numbers
+        self._metrics: dict[str, int] = {}
 
     def entry(self, number: int) -> tuple[Key, Footprint]:
-        return self._costs.entries[number][:2]
+        return self.costs.entries[number][:2]
 
     def kind_of(self, entry: int) -> Kind:
         if entry not in self._kinds:
@@ -58,33 +53,20 @@ class MeteredRun:
             return "cpu"
         return f"{device.kind}:{[d for d in self.devices if d.kind == device.kind].index(device)}"
 
-    def choose(
-        self,
-        task: Task[Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        on: str,
-        number: int,
-        implementation: str | None,
-    ) -> Variant:
-        call = Call.of(task, args, dict(kwargs))
-        places = {self.label(d): d for d in (*[None] * bool(self.cpus), *self.devices)}
-        label = "cpu" if (on, number) == ("cpu", 0) else f"{on}:{number}"
-        if label not in places:
-            raise ValueError(f"this runtime has no device {label!r}, only {', '.join(places)}")
-        bodies = {
-            i: body for i, body in enumerate(task.definition.implementations) if body.kind == on
-        }
-        if not bodies:
-            raise ValueError(f"{task.name}() has no implementation on {on!r}")
-        chosen = [i for i, body in bodies.items() if implementation in (None, body.label)]
-        if len(chosen) != 1:
-            labels = ", ".join(repr(body.label) for body in bodies.values())
-            raise ValueError(f"name one implementation= of {task.name}() on {on!r}: {labels}")
-        device = places[label]
-        hardware = Hardware(on, cpu_hardware() if device is None else device_hardware(device))
-        key = self._costs.key_of(call, bodies[chosen[0]], hardware)
-        return Variant(key, call.footprint(), chosen[0], device)
+    def write_metric(self, name: str, unit: str, tasks: NDArray[Any], values: NDArray[Any]) -> None:
+        """Give these tasks a value each in the trace, if there is one."""
+        if self.trace is None or not len(tasks):
+            return
+        with self._lock:
+            if name not in self._metrics:
+                self.trace.metric(self._metrics.setdefault(name, len(self._metrics)), name, unit)
+        records = np.zeros(len(tasks), RECORDS["metrics"][1])
+        records["task"], records["metric"], records["value"] = tasks, self._metrics[name], values
+        self.trace.write_records("metrics", records.view(np.uint8))
+
+    def write_sample(self, name: str, unit: str, time_ns: int, value: float) -> None:
+        if self.trace is not None:
+            self.trace.track(name, unit, time_ns, float(value))
 
     def save(self, entries: Sequence[tuple[Key, Footprint, Summary]], anew: bool) -> None:
         """Store joules beside these time models, and have this runtime predict from them."""
@@ -96,17 +78,17 @@ class MeteredRun:
             if key.code  # else it is one of too many tasks to keep
         ]
         for key, footprint, summary, _ in updates:
-            model = self._costs.model(key)
+            model = self.costs.model(key)
             old = None if anew else model.entries.get(footprint)
             model.set(footprint, old.merge(summary) if old else summary)
-        self._costs.store.add(updates)
+        self.costs.store.add(updates)
 
     def save_watts(self, device: Device | None, name: str, watts: float) -> None:
         if not self.frozen:
-            self._costs.store.add_rate(_metered_hardware(device), name, watts)
+            self.costs.store.add_rate(_metered_hardware(device), name, watts)
 
     def idle_watts(self, device: Device | None) -> float | None:
-        recent = sorted(self._costs.store.rates(_metered_hardware(device), "idle_watts")[-5:])
+        recent = sorted(self.costs.store.rates(_metered_hardware(device), "idle_watts")[-5:])
         return recent[len(recent) // 2] if recent else None
 
 

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 T = TypeVar("T")
+Work = Callable[["Connection"], T]
 
 FORMAT_VERSION = 1
 LOCK_TIMEOUT_S = 20.0
@@ -92,20 +93,21 @@ class Database:
         self._warned: set[str] = set()
         self._timeout_s = LOCK_TIMEOUT_S
 
-    def read(self, work: Callable[["Connection"], T], default: T) -> T:
+    def read(self, work: Work[T], default: T) -> T:
         try:
             if not self.path.exists():
                 return default
         except OSError as error:
             self._report(f"cannot be read ({error})")
             return default
-        return self._attempt(work, default, writing=False)
+        found = self._attempt(work, writing=False)
+        return default if found is None else found
 
-    def write(self, work: Callable[["Connection"], T], default: T) -> T:
-        return self._attempt(work, default, writing=True)
+    def write(self, work: Work[None]) -> None:
+        self._attempt(work, writing=True)
 
     @shielded  # an exception that is kept would keep a cursor, and with it SQLite's lock
-    def _attempt(self, work: Callable[["Connection"], T], default: T, writing: bool) -> T:
+    def _attempt(self, work: Work[T], writing: bool) -> T | None:
         try:
             import sqlite3  # a process that finds no store and saves nothing never needs it
         except ImportError:
@@ -113,7 +115,7 @@ class Database:
                 "is left untouched, and what this run learns is not kept, because this Python has "
                 "no sqlite3 module. Use a Python that was built with SQLite"
             )
-            return default
+            return None
         from starloom.models import lockless
 
         cause = ""
@@ -124,15 +126,15 @@ class Database:
                     self.path.parent.mkdir(parents=True, exist_ok=True)
                 with self._folder_lock(fcntl.LOCK_SH):
                     if not writing and not self.path.exists():
-                        return default
+                        return None
                     has_locks = not lockless.is_needed(self.path)
                     inode = self._inode()
                     if has_locks:
-                        return self._with_locks(work, default, writing)
-                    return self._without_locks(work, default, writing)
+                        return self._with_locks(work, writing)
+                    return self._without_locks(work, writing)
             except StoreError as newer:
                 self._report(str(newer))
-                return default
+                return None
             except MemoryError:  # SQLite's answer to some damage too, but a sound file must stay
                 cause = "out of memory, which may mean that it is damaged"
                 break
@@ -153,59 +155,52 @@ class Database:
                 break
         action = "written, so what this run learned is not kept" if writing else "read"
         self._report(f"cannot be {action} ({cause}). STARLOOM_HOME names another folder")
-        return default
+        return None
 
-    def _with_locks(self, work: Callable[["Connection"], T], default: T, writing: bool) -> T:
+    def _with_locks(self, work: Work[T], writing: bool) -> T | None:
         import sqlite3
 
         deadline = time.monotonic() + self._timeout_s
         while True:
             try:
-                return self._transact(self.path.as_uri(), _DURABLE, work, default, writing)
+                return self._transact(self.path.as_uri(), _DURABLE, work, writing)
             except sqlite3.OperationalError as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
             interruptible(time.sleep)(0.001)
 
-    def _without_locks(self, work: Callable[["Connection"], T], default: T, writing: bool) -> T:
+    def _without_locks(self, work: Work[T], writing: bool) -> T | None:
         from starloom.models import lockless
 
         if not (writing or self._journal.exists()):
-            return self._transact(f"{self.path.as_uri()}?immutable=1", (), work, default, False)
+            return self._transact(f"{self.path.as_uri()}?immutable=1", (), work, False)
         with lockless.locked_copy(self.path, self._timeout_s) as copy:
             itself = f"{self.path.as_uri()}?vfs=unix-none"
             if not writing:
-                return self._transact(itself, _DURABLE, work, default, False)
+                return self._transact(itself, _DURABLE, work, False)
             if self._journal.exists():  # of a save with locks that crashed: reading rolls it back
-                self._transact(itself, _DURABLE, lambda _: None, None, False)
+                self._transact(itself, _DURABLE, lambda _: None, False)
                 self._journal.unlink(missing_ok=True)
             lockless.fill(copy, self.path)
             address = f"{copy.as_uri()}?vfs=unix-none&mode=rw"
-            result = self._transact(address, _PRIVATE, work, default, True)
+            result = self._transact(address, _PRIVATE, work, True)
             lockless.commit(copy, self.path)
             return result
 
-    def _transact(
-        self,
-        address: str,
-        settings: tuple[str, ...],
-        work: Callable[["Connection"], T],
-        default: T,
-        writing: bool,
-    ) -> T:
+    def _transact(self, uri: str, pragmas: Sequence[str], work: Work[T], writing: bool) -> T | None:
         import sqlite3
 
-        connection = sqlite3.connect(address, timeout=_BUSY_S, isolation_level=None, uri=True)
+        connection = sqlite3.connect(uri, timeout=_BUSY_S, isolation_level=None, uri=True)
         with closing(connection) as db:
-            for setting in settings:
-                db.execute(f"PRAGMA {setting}")
+            for pragma in pragmas:
+                db.execute(f"PRAGMA {pragma}")
             db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
             (version,) = db.execute("PRAGMA user_version").fetchone()
             (application,) = db.execute("PRAGMA application_id").fetchone()
             if version == 0 and not db.execute("SELECT 1 FROM sqlite_master").fetchone():
                 if not writing:
-                    return default
+                    return None
                 for statement in _SCHEMA:
                     db.execute(statement)
             elif version > FORMAT_VERSION:

@@ -9,8 +9,6 @@ from starloom.models.store import Store
 from starloom.text import table
 
 _PREFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""), (1e-3, "m"), (1e-6, "u"), (1e-9, "n"))
-
-
 _WIDEST = 48
 
 

@@ -115,7 +115,7 @@ class Store:
             _shrink(db)
 
         if by_key:
-            self._database.write(work, None)
+            self._database.write(work)
 
     def models(self, task: str | None = None) -> list[Listing]:
         """Every model, or those of one task, the most recently updated first."""
@@ -147,7 +147,7 @@ class Store:
                 _drop(db, model)
 
         if rows:
-            self._database.write(work, None)
+            self._database.write(work)
 
     def clear(self) -> None:
         """Forget all models and links. Rates stay: they are a device's record, not a cache."""
@@ -157,7 +157,7 @@ class Store:
                 db.execute(f"DELETE FROM {table}")
 
         if self.path.exists():
-            self._database.write(work, None)
+            self._database.write(work)
 
     def link(self, source: str, target: str) -> Link | None:
         """The link from one piece of hardware's memory to another's."""
@@ -184,7 +184,7 @@ class Store:
             db.execute("INSERT OR REPLACE INTO links VALUES (?, ?, ?, ?)", row)
             _keep_newest(db, "links", _MAX_ROWS)
 
-        self._database.write(work, None)
+        self._database.write(work)
 
     def add_rate(self, hardware: str, name: str, value: float) -> None:
         """Append to the history of a named measurement, such as "idle_watts"."""
@@ -197,7 +197,7 @@ class Store:
             _keep_newest(db, "rates", MAX_RATES, "WHERE hardware = ? AND name = ?", names)
             _keep_newest(db, "rates", _MAX_ROWS)
 
-        self._database.write(work, None)
+        self._database.write(work)
 
     def rates(self, hardware: str, name: str) -> list[float]:
         """The last `MAX_RATES` values, oldest first. Noise may have made one negative: it is 0."""

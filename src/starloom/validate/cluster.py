@@ -3,7 +3,7 @@
 import socket
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from starloom.mpi.launch import world
@@ -34,13 +34,19 @@ class Cluster:
             time.sleep(_POLL_S)
         return list(self._world.allgather(item))
 
-    def agree(self, error: BadInput | None) -> None:
-        """Raise on every rank if any has an error."""
-        errors = self.exchange(error and (self.host, str(error)))
+    def everywhere(self, step: Callable[[], Item]) -> Item:
+        """Take a step on every rank. If one finds bad input, all raise it."""
+        failure = None
+        try:
+            value = step()
+        except BadInput as error:
+            failure = self.host, str(error)
+        errors = self.exchange(failure)
         for rank, found in enumerate(errors):
             if found:
                 local = not all(other and other[1] == found[1] for other in errors)
                 raise BadInput(f"{found[0]} rank {rank}: {found[1]}" if local else found[1])
+        return value
 
     def abort(self) -> None:
         """Ends every rank after a bug on this one, for which the others would wait for ever."""

@@ -8,13 +8,13 @@ from typing import Any
 import yaml
 
 from starloom.validate import document
+from starloom.validate.document import Entries, place
 from starloom.validate.errors import BadInput
 from starloom.validate.gemm import Gemm
 from starloom.validate.keys import DEFAULTS, KEYS
 from starloom.validate.plan import RVS_MODULES, UNSUPPORTED_RVS_MODULES, Action
 
 Values = dict[str, Any]
-Entries = dict[str, list[tuple[yaml.Node, yaml.Node]]]
 
 _DEFAULT_SIZE = 5760
 _MEMORY_LOAD_BYTES = 256 << 20
@@ -48,88 +48,76 @@ _ONLY_INPUT = {"float64": "float64", "float16": "float16", "tf32": "float32", "i
 def load(path: Path) -> tuple[list[Action], list[str]]:
     """The actions, and warnings."""
     root = document.read(path)
-    top = document.entries(path, root) if isinstance(root, yaml.MappingNode) else {}
+    top = document.entries(root) if isinstance(root, yaml.MappingNode) else {}
     if "actions" not in top:
-        raise BadInput(f"{document.place(path, root)}: the file needs a list of `actions`")
+        raise BadInput(f"{place(root)}: the file needs a list of `actions`")
     if len(top["actions"]) > 1:
-        raise BadInput(f"{document.place(path, top['actions'][1][0])}: `actions` is given twice")
+        raise BadInput(f"{place(top['actions'][1][0])}: `actions` is given twice")
     [(key, listed)] = top["actions"]
     if not (isinstance(listed, yaml.SequenceNode) and listed.value):
-        raise BadInput(f"{document.place(path, key)}: `actions` must be a list of one or more")
-    reader = _Reader(path)
-    return [reader.action(node, i) for i, node in enumerate(listed.value)], reader.warnings
+        raise BadInput(f"{place(key)}: `actions` must be a list of one or more")
+    warnings: list[str] = []
+    return [_read_action(node, i, warnings) for i, node in enumerate(listed.value)], warnings
 
 
 def _nearest(word: str, choices: Iterable[str]) -> str:
     return get_close_matches(word.lower()[:64], list(choices), n=1, cutoff=0)[0]
 
 
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.warnings: list[str] = []
+def _read_action(node: yaml.Node, position: int, warnings: list[str]) -> Action:
+    where = place(node)
+    entries = document.entries(node)
+    if "module" not in entries:
+        raise BadInput(f"{where}: the action has no `module`")
+    module = _value(entries, "module", str.lower)
+    name = _value(entries, "name", str) if "name" in entries else f"action_{position + 1}"
+    if module not in (known := RVS_MODULES + UNSUPPORTED_RVS_MODULES):
+        where = place(entries["module"][0][0])
+        nearest = _nearest(module, known)
+        raise BadInput(f"{where}: RVS has no module {module[:60]!r}. The nearest is {nearest!r}")
+    if module not in RVS_MODULES:
+        why = f"the module {module} is not supported; only {', '.join(RVS_MODULES)} are"
+        return Action(name, module, where, why)
 
-    def action(self, node: yaml.Node, position: int) -> Action:
-        where = document.place(self._path, node)
-        entries = document.entries(self._path, node)
-        if "module" not in entries:
-            raise BadInput(f"{where}: the action has no `module`")
-        module = self._value(entries, "module", str.lower)
-        name = f"action_{position + 1}"
-        name = self._value(entries, "name", str) if "name" in entries else name
-        if module not in (known := RVS_MODULES + UNSUPPORTED_RVS_MODULES):
-            where = document.place(self._path, entries["module"][0][0])
-            nearest = _nearest(module, known)
-            raise BadInput(
-                f"{where}: RVS has no module {module[:60]!r}. The nearest is {nearest!r}"
-            )
-        if module not in RVS_MODULES:
-            why = f"the module {module} is not supported; only {', '.join(RVS_MODULES)} are"
-            return Action(name, module, where, why)
+    keys = KEYS[module]
+    unknown = tuple(key for key in entries if key not in keys)
+    for key in unknown:
+        at = place(entries[key][0][0])
+        if len(warnings) == _MAX_WARNINGS:
+            raise BadInput(f"{at}: the file has more than {_MAX_WARNINGS} unknown keys")
+        hint = f"The nearest is {_nearest(key, keys)!r}"
+        warnings.append(f"{at}: {module} has no key {key!r}, so it is ignored. {hint}")
+    values = {key: _value(entries, key, keys[key]) for key in entries if key in keys}
+    target = "target_power" if module == "iet" else "target_stress"
+    if target not in values:
+        alike = get_close_matches(target, unknown, n=1)
+        hint = f"; it has {alike[0]!r}" if alike else ""
+        raise BadInput(f"{where}: the {module} action {name!r} needs `{target}`{hint}")
+    if not (values.get("cp_workload", True) or values.get("bw_workload")):
+        raise BadInput(f"{where}: `cp_workload` and `bw_workload` are both false: no load")
+    types = {_NAMES[key].get(values[key]) for key in ("ops_type", "data_type") if key in values}
+    if len(types) > 1:
+        raise BadInput(f"{where}: `ops_type` and `data_type` name different types")
+    return _action(name, module, where, unknown, values[target], DEFAULTS[module] | values)
 
-        keys = KEYS[module]
-        unknown = tuple(key for key in entries if key not in keys)
-        for key in unknown:
-            self._warn_of(key, entries[key][0][0], module)
-        values = {key: self._value(entries, key, keys[key]) for key in entries if key in keys}
-        target = "target_power" if module == "iet" else "target_stress"
-        if target not in values:
-            alike = get_close_matches(target, unknown, n=1)
-            hint = f"; it has {alike[0]!r}" if alike else ""
-            raise BadInput(f"{where}: the {module} action {name!r} needs `{target}`{hint}")
-        if not (values.get("cp_workload", True) or values.get("bw_workload")):
-            raise BadInput(f"{where}: `cp_workload` and `bw_workload` are both false: no load")
-        types = {_NAMES[key].get(values[key]) for key in ("ops_type", "data_type") if key in values}
-        if len(types) > 1:
-            raise BadInput(f"{where}: `ops_type` and `data_type` name different types")
-        return _action(name, module, where, unknown, values[target], DEFAULTS[module] | values)
 
-    def _warn_of(self, key: str, node: yaml.Node, module: str) -> None:
-        where = document.place(self._path, node)
-        if len(self.warnings) == _MAX_WARNINGS:
-            raise BadInput(f"{where}: the file has more than {_MAX_WARNINGS} unknown keys")
-        nearest = _nearest(key, KEYS[module])
-        self.warnings.append(
-            f"{where}: {module} has no key {key!r}, so it is ignored. The nearest is {nearest!r}"
-        )
-
-    def _value(self, entries: Entries, key: str, parse: Any) -> Any:
-        values = []
-        for name, node in entries[key]:
-            where = document.place(self._path, name)
-            is_list = isinstance(node, yaml.SequenceNode) and key in ("device", "device_index")
-            parts = node.value if is_list else [node]
-            if not all(isinstance(part, yaml.ScalarNode) for part in parts):
-                raise BadInput(f"{where}: `{key}` must be a single value")
-            if not (text := " ".join(part.value for part in parts).strip()):
-                raise BadInput(f"{where}: `{key}` has no value")
-            try:
-                values.append(parse(text))
-            except ValueError as error:
-                raise BadInput(f"{where}: `{key}` {error}, but is {text[:60]!r}") from None
-            if values[-1] != values[0]:
-                raise BadInput(f"{where}: `{key}` is given twice, with different values")
-        return values[0]
+def _value(entries: Entries, key: str, parse: Any) -> Any:
+    values = []
+    for name, node in entries[key]:
+        where = place(name)
+        is_list = isinstance(node, yaml.SequenceNode) and key in ("device", "device_index")
+        parts = node.value if is_list else [node]
+        if not all(isinstance(part, yaml.ScalarNode) for part in parts):
+            raise BadInput(f"{where}: `{key}` must be a single value")
+        if not (text := " ".join(part.value for part in parts).strip()):
+            raise BadInput(f"{where}: `{key}` has no value")
+        try:
+            values.append(parse(text))
+        except ValueError as error:
+            raise BadInput(f"{where}: `{key}` {error}, but is {text[:60]!r}") from None
+        if values[-1] != values[0]:
+            raise BadInput(f"{where}: `{key}` is given twice, with different values")
+    return values[0]
 
 
 def _action(

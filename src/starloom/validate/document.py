@@ -1,5 +1,6 @@
 """Reads a YAML file as text values with line numbers, within limits."""
 
+import io
 import json
 from pathlib import Path
 
@@ -13,20 +14,25 @@ MAX_NODES = 200_000  # with every alias written out
 MAX_DEPTH = 32
 _CHARACTERS_PER_NODE = 64  # a long text counts as several, since an alias repeats all of it
 
+Entries = dict[str, list[tuple[yaml.Node, yaml.Node]]]
+
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-def place(path: Path, node: yaml.Node | yaml.Event) -> str:
+def place(node: yaml.Node | yaml.Event) -> str:
     assert node.start_mark is not None
-    return f"{path}, line {node.start_mark.line + 1}"
+    return f"{node.start_mark.name}, line {node.start_mark.line + 1}"
 
 
 def read(path: Path) -> yaml.Node:
     """The root node. Nothing is constructed from it, so tags and aliases do nothing."""
     text = _text(path)
+    stream = io.StringIO(text)
+    stream.name = str(path)  # PyYAML puts it in each node's mark
     try:
-        _check_size(path, text)
-        documents = [node for node in yaml.compose_all(text, _Loader) if node.value]
+        _check_size(stream)
+        stream.seek(0)
+        documents = [node for node in yaml.compose_all(stream, _Loader) if node.value]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = str(error.problem)
@@ -39,7 +45,7 @@ def read(path: Path) -> yaml.Node:
     if not documents:
         raise BadInput(f"{path}, line 1: the file is empty, and needs a list of `actions`")
     if len(documents) > 1:
-        raise BadInput(f"{place(path, documents[1])}: a second YAML document; remove the `---`")
+        raise BadInput(f"{place(documents[1])}: a second YAML document; remove the `---`")
     root: yaml.Node = documents[0]
     return root
 
@@ -54,11 +60,11 @@ def _text(path: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _check_size(path: Path, text: str) -> None:
+def _check_size(stream: io.StringIO) -> None:
     nodes = 0
     anchored: dict[str | None, int] = {}  # the nodes that each anchor stands for
     open_nodes: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(stream, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append((event.anchor, nodes))
             anchored[event.anchor] = MAX_NODES  # an alias inside its own anchor has no end
@@ -73,26 +79,24 @@ def _check_size(path: Path, text: str) -> None:
             nodes += weight
         if nodes > MAX_NODES:
             cause = "aliases expand to" if isinstance(event, yaml.AliasEvent) else "the file has"
-            raise BadInput(f"{place(path, event)}: {cause} more than {MAX_NODES} values")
+            raise BadInput(f"{place(event)}: {cause} more than {MAX_NODES} values")
         if len(open_nodes) > MAX_DEPTH:
-            raise BadInput(f"{place(path, event)}: nested more than {MAX_DEPTH} levels deep")
+            raise BadInput(f"{place(event)}: nested more than {MAX_DEPTH} levels deep")
 
 
-def entries(
-    path: Path, mapping: yaml.Node, depth: int = 0
-) -> dict[str, list[tuple[yaml.Node, yaml.Node]]]:
+def entries(mapping: yaml.Node, depth: int = 0) -> Entries:
     """The key and value nodes of each key, which may repeat. Merge keys (`<<`) are followed."""
     if not isinstance(mapping, yaml.MappingNode):
-        raise BadInput(f"{place(path, mapping)}: expected `key: value` pairs")
+        raise BadInput(f"{place(mapping)}: expected `key: value` pairs")
     if depth > MAX_DEPTH:
-        raise BadInput(f"{place(path, mapping)}: merged more than {MAX_DEPTH} levels deep")
-    own: dict[str, list[tuple[yaml.Node, yaml.Node]]] = {}
+        raise BadInput(f"{place(mapping)}: merged more than {MAX_DEPTH} levels deep")
+    own: Entries = {}
     for key, value in mapping.value:
         if not isinstance(key, yaml.ScalarNode):
-            raise BadInput(f"{place(path, key)}: a key must be plain text")
+            raise BadInput(f"{place(key)}: a key must be plain text")
         own.setdefault(key.value.strip(), []).append((key, value))
-    merged: dict[str, list[tuple[yaml.Node, yaml.Node]]] = {}
+    merged: Entries = {}
     for _, value in reversed(own.pop("<<", [])):  # the earliest source wins
         for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
-            merged |= entries(path, source, depth + 1)
+            merged |= entries(source, depth + 1)
     return merged | own

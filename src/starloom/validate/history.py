@@ -2,7 +2,6 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import astuple
 from zlib import crc32
 
@@ -48,12 +47,12 @@ class History:
             if self._forget:
                 self._store.add_rate(*key, _NEW_START)
             self._store.add_rate(*key, statistics.median(values))
-        self._seed_models(self._good)
+        self._seed_models()
 
-    def _seed_models(self, good: Iterable[tuple[Action, Engine, Result]]) -> None:
+    def _seed_models(self) -> None:
         flops = defaultdict[tuple[str, str], float](float)
         links = defaultdict[tuple[str, str], list[Link]](list)
-        for action, engine, result in good:
+        for action, engine, result in self._good:
             rate = (result.rate or 0) * 1e9
             if action.gemm:
                 key = engine.hardware, f"flops/{action.gemm.precision}"

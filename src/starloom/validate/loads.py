@@ -11,12 +11,22 @@ from starloom.validate.engines.base import Engine
 from starloom.validate.gemm import Gemm
 from starloom.validate.operands import Check, Operands
 
+SLICE_S = 0.1
 _LATENCY_SAMPLES = 51
 _CHUNK = 1 << 18  # words
 
 
 class Load(ABC):
     work: int  # operations or bytes in one call
+    call_s = SLICE_S  # the time of one, as last measured
+    _most_calls = 1
+
+    def calls_in(self, seconds: float) -> int:
+        return max(1, min(round(min(seconds, SLICE_S) / self.call_s), self._most_calls))
+
+    def learn(self, calls: int, seconds: float) -> None:
+        self.call_s = max(seconds / calls, 1e-9)
+        self._most_calls = max(self._most_calls, 8 * calls)  # one lucky call must not start a flood
 
     @abstractmethod
     def run(self, calls: int) -> None:

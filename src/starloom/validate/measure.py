@@ -8,16 +8,15 @@ verification and sensors fall between slices.
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from starloom.energy import Health, Sensors
 from starloom.validate.engines.base import Engine
-from starloom.validate.loads import CopyLoad, GemmLoad, Load
+from starloom.validate.loads import SLICE_S, CopyLoad, GemmLoad, Load
 from starloom.validate.plan import LINK_MODULES, Action
 from starloom.validate.results import Result
 
-_SLICE_S = 0.1
 _WARM_UP_S = 0.1
 _OPEN_BURST_S = 1.0  # of a perf action with neither hot_calls nor a duration
 _VERIFY_SHARE = 0.025  # checks beyond the first and last stay within this share of the run
@@ -29,22 +28,6 @@ class Stop:
     """A flag that a signal handler may set, which rules out anything with a lock."""
 
     requested: bool = False
-
-
-class _TimedLoad:
-    """A load, and how many of its calls fill a stretch of time."""
-
-    def __init__(self, load: Load) -> None:
-        self.load = load
-        self.call_s = _SLICE_S
-        self._most = 1
-
-    def calls_in(self, seconds: float) -> int:
-        return max(1, min(round(min(seconds, _SLICE_S) / self.call_s), self._most))
-
-    def learn(self, calls: int, seconds: float) -> None:
-        self.call_s = max(seconds / calls, 1e-9)
-        self._most = max(self._most, 8 * calls)  # one lucky call must not start a flood
 
 
 class Measurement:
@@ -73,12 +56,12 @@ class Measurement:
         if action.copy_bytes:
             way = action.module if action.module in LINK_MODULES else "memory"
             loads.append(CopyLoad(engine, way, action.copy_bytes))
-        self._main, *self._secondary = map(_TimedLoad, loads)
-        self._result.work = self._main.load.work
-        for timed in (self._main, *self._secondary):
-            self._slice(timed, 1)
+        self._main, *self._secondary = loads
+        self._result.work = self._main.work
+        for load in (self._main, *self._secondary):
+            self._slice(load, 1)
         if action.gemm:
-            self._verify(self._main.load)
+            self._verify(self._main)
         self._sensors = Sensors(engine.device)
 
     def run(self) -> None:
@@ -91,31 +74,31 @@ class Measurement:
         self._sustain()
         if self._stop.requested:
             return
-        for timed in self._secondary:
-            self._slice(timed, 1, fresh=True)
-            self._verify(timed.load)
-        if isinstance(load := self._main.load, CopyLoad) and action.module in LINK_MODULES:
-            self._result.latency_s = load.latency_s()
+        for load in self._secondary:
+            self._slice(load, 1, fresh=True)
+            self._verify(load)
+        if isinstance(self._main, CopyLoad) and action.module in LINK_MODULES:
+            self._result.latency_s = self._main.latency_s()
         self._result.run_s = self._clock() - self._start
         self._result.completed = True
 
     def _ramp(self, seconds: float) -> None:
-        action, timed = self._action, self._main
+        action, load = self._action, self._main
         end = self._clock() + seconds
         left = 0
-        while (remaining := end - self._clock()) > timed.call_s / 2 and not self._stop.requested:
+        while (remaining := end - self._clock()) > load.call_s / 2 and not self._stop.requested:
             if left == 0:
-                left = (action.module == "gst" and action.warm_calls) or timed.calls_in(remaining)
+                left = (action.module == "gst" and action.warm_calls) or load.calls_in(remaining)
                 if action.copy_matrix:
-                    timed.load.upload()
-            calls = min(left, timed.calls_in(remaining))
-            self._slice(timed, calls)
+                    load.upload()
+            calls = min(left, load.calls_in(remaining))
+            self._slice(load, calls)
             left -= calls
             self._run_secondary()
 
     def _sustain(self) -> None:
         """Batches until the time is up, or one batch. The last call is always verified."""
-        action, timed, result = self._action, self._main, self._result
+        action, load, result = self._action, self._main, self._result
         one_batch = action.module == "perf" or self._duration_s == math.inf
         size = action.hot_calls
         start = opened = self._clock()
@@ -123,18 +106,18 @@ class Measurement:
         left = 0.0
         while not self._stop.requested:
             if left == 0:
-                left = size or (math.inf if action.module == "perf" else timed.calls_in(_SLICE_S))
+                left = size or (math.inf if action.module == "perf" else load.calls_in(SLICE_S))
                 if action.copy_matrix:
-                    timed.load.upload()
+                    load.upload()
             now = self._clock()
             remaining = start + self._duration_s - now
             ends_checked = one_batch or action.check_every_batch
-            last = remaining < 1.5 * timed.call_s or (one_batch and left == 1)
+            last = remaining < 1.5 * load.call_s or (one_batch and left == 1)
             checked = last or (ends_checked and left == 1) or self._can_afford_check(now)
-            room = min(remaining - timed.call_s, opened + self._interval_s - now)
-            calls = 1 if checked else int(min(left - ends_checked, timed.calls_in(room)))
+            room = min(remaining - load.call_s, opened + self._interval_s - now)
+            calls = 1 if checked else int(min(left - ends_checked, load.calls_in(room)))
 
-            seconds = self._slice(timed, calls, fresh=checked)
+            seconds = self._slice(load, calls, fresh=checked)
             result.seconds, result.calls = result.seconds + seconds, result.calls + calls
             left -= calls
             self._run_secondary()
@@ -148,31 +131,31 @@ class Measurement:
                 self._end_interval(result.calls - before[0], result.seconds - before[1])
                 opened, before = now, (result.calls, result.seconds)
             if checked:
-                self._verify(timed.load)
+                self._verify(load)
             if last:
                 return
 
-    def _slice(self, timed: _TimedLoad, calls: int, fresh: bool = False) -> float:
+    def _slice(self, load: Load, calls: int, fresh: bool = False) -> float:
         if fresh:
             start = self._clock()
-            timed.load.reset()
+            load.reset()
             self._result.verify_s += self._clock() - start
         start = self._clock()
-        timed.load.run(calls)
+        load.run(calls)
         seconds = self._clock() - start
-        timed.learn(calls, seconds)
+        load.learn(calls, seconds)
         return seconds
 
     def _run_secondary(self) -> None:
-        for timed in self._secondary:
-            self._slice(timed, timed.calls_in(self._main.call_s * max(self._action.hot_calls, 1)))
+        for load in self._secondary:
+            self._slice(load, load.calls_in(self._main.call_s * max(self._action.hot_calls, 1)))
 
     def _can_afford_check(self, now: float) -> bool:
         action, result = self._action, self._result
         if not action.gemm or action.module == "iet":  # the pause would lower the power
             return False
         budget = _VERIFY_SHARE * (now - self._start)
-        due = (result.checks + 1) * _SLICE_S <= result.seconds
+        due = (result.checks + 1) * SLICE_S <= result.seconds
         return due and result.verify_s + 2 * self._check_s <= budget
 
     def _verify(self, load: Load) -> None:
@@ -225,13 +208,11 @@ def _worst(so_far: Health, now: Health) -> Health:
         values = [getattr(health, name) for health in (so_far, now)]
         return choose([value for value in values if value is not None], default=None)
 
-    worst = Health(
+    known = [h.throttle_reasons for h in (so_far, now) if h.throttle_reasons is not None]
+    return Health(
         temperature_c=pick(max, "temperature_c"),
         clock_mhz=pick(min, "clock_mhz"),
         memory_clock_mhz=pick(min, "memory_clock_mhz"),
         watts=pick(max, "watts"),
+        throttle_reasons=tuple(sorted(set().union(*known))) if known else None,
     )
-    if so_far.throttle_reasons is None and now.throttle_reasons is None:
-        return worst
-    reasons = {*(so_far.throttle_reasons or ()), *(now.throttle_reasons or ())}
-    return replace(worst, throttle_reasons=tuple(sorted(reasons)))

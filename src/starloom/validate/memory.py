@@ -4,25 +4,39 @@ import os
 import resource
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from starloom.devices import cgroups
 from starloom.energy.meter import read_text
 from starloom.validate.engines.base import Engine
-from starloom.validate.gemm import Gemm
 from starloom.validate.operands import workspace_bytes
 from starloom.validate.plan import Action
 
 _BYTES_PER_MEMBER = 1024  # the CPU keeps the arguments for each member of a batch
 
 
-class Need(NamedTuple):
-    host: int
-    refusal: str | None  # what the device itself lacks
+def shortage(action: Action, engines: Sequence[Engine], ranks: int) -> str | None:
+    """Why the action's loads do not fit, if they don't. `ranks` on this host have the same."""
+    amounts = []
+    for engine in engines:
+        try:
+            host, device, largest = _needed(engine, action)
+            free, limit, label = engine.free_bytes(), engine.largest_buffer, engine.label
+        except Exception:  # it lacks the type or does not open, which its turn will report
+            continue
+        if free is not None and device > free:
+            return f"{_size(device)} of memory on {label}, which has {_size(free)} free"
+        if engine.device and largest > limit:
+            return f"{_size(largest)} of memory in one piece; {label} allows {_size(limit)}"
+        amounts.append(host)
+    host = sum(amounts) if action.parallel else max(amounts, default=0)
+    if host > (available := available_bytes(ranks)):
+        return f"{_size(host)} of host memory, and {_size(available)} is available"
+    return None
 
 
-def needed(engine: Engine, action: Action, gemm: Gemm | None) -> Need:
-    """The memory that an action's loads need on one device."""
+def _needed(engine: Engine, action: Action) -> tuple[int, int, int]:
+    """The bytes that an action's loads take on the host, on the device, and in one buffer."""
+    gemm = action.gemm and engine.adapt(action.gemm)
     host = device = shared = 2 * action.copy_bytes  # the CPU has one copy of what is shared
     largest = action.copy_bytes
     if gemm:
@@ -35,24 +49,7 @@ def needed(engine: Engine, action: Action, gemm: Gemm | None) -> Need:
         host += device - shared + (gemm.copies * gemm.batch * _BYTES_PER_MEMBER if gemm else 0)
     elif engine.in_host_memory:
         host += device
-
-    refusal, free, limit = None, engine.free_bytes(), engine.largest_buffer
-    if free is not None and device > free:
-        refusal = f"{_size(device)} of memory on {engine.label}, which has {_size(free)} free"
-    elif engine.device and largest > limit:
-        refusal = f"{_size(largest)} of memory in one piece; {engine.label} allows {_size(limit)}"
-    return Need(host, refusal)
-
-
-def shortage(needs: Sequence[Need], parallel: bool, ranks: int) -> str | None:
-    """Why the loads do not fit, if they don't. `ranks` on this host have the same to run."""
-    if refusals := [need.refusal for need in needs if need.refusal]:
-        return refusals[0]
-    amounts = [need.host for need in needs]
-    host = sum(amounts) if parallel else max(amounts, default=0)
-    if host > (available := available_bytes(ranks)):
-        return f"{_size(host)} of host memory, and {_size(available)} is available"
-    return None
+    return host, device, largest
 
 
 def available_bytes(ranks: int = 1) -> int:

@@ -69,15 +69,9 @@ class Action:
         if gemm := self.gemm:
             facts = {
                 "type": self.type,
-                "m": gemm.m,
-                "n": gemm.n,
-                "k": gemm.k,
-                "batch": gemm.batch,
+                **{name: getattr(gemm, name) for name in ("m", "n", "k", "batch")},
                 "flop_per_call": gemm.flop,
-                "transa": gemm.transa,
-                "transb": gemm.transb,
-                "alpha": gemm.alpha,
-                "beta": gemm.beta,
+                **{name: getattr(gemm, name) for name in ("transa", "transb", "alpha", "beta")},
                 **{f"ld{name}": x.leading for name, x in zip("abc", gemm.layouts, strict=True)},
                 "hot_calls": self.hot_calls,
                 "copy_matrix": self.copy_matrix,

@@ -1,10 +1,9 @@
 """From the command line's choices to a plan that every rank agrees on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from starloom.devices.launchers import warn_if_bound
 from starloom.validate import config, plan
@@ -18,8 +17,6 @@ from starloom.validate.results import Outcome, Report
 from starloom.validate.session import Session
 from starloom.validate.suite import Traits, default_suite
 from starloom.validate.verdict import Rules
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -36,26 +33,16 @@ class Choices:
     strict: bool = False
 
 
-def everywhere(cluster: Cluster, step: Callable[[], Value]) -> Value:
-    """Take a step on every rank. If one finds bad input, all stop."""
-    try:
-        value = step()
-    except BadInput as error:
-        cluster.agree(error)
-        raise
-    cluster.agree(None)
-    return value
-
-
 def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Report]:
     """Finds the devices and checks the plan. Nothing is allocated until the session runs."""
     path = choices.config
-    loaded = everywhere(cluster, lambda: config.load(path) if path and not cluster.rank else None)
+    loaded = cluster.everywhere(lambda: config.load(path) if path and not cluster.rank else None)
     actions, warnings = cluster.exchange(loaded)[0] or ([], [])
 
     # A file can be checked where its devices are not, such as on a login node.
     needs_devices = not (choices.dry_run and path and not choices.kinds)
-    visible = everywhere(cluster, lambda: _devices(choices) if needs_devices else [])
+    find = partial(discovery.find, choices.kinds, cpu_beside_gpus=path is None)
+    visible = cluster.everywhere(find) if needs_devices else []
     chosen = [e for e in visible if not choices.devices or _is_named(e, visible, choices.devices)]
     own = share(cluster, chosen)
     if any(engine.kind == "cpu" for engine in own.engines):
@@ -79,21 +66,17 @@ def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Re
     for outcome in outcomes:
         action = outcome.action
         try:
-            everywhere(cluster, partial(session.check_memory, action))
+            cluster.everywhere(partial(session.check_memory, action))
         except BadInput as error:
             if not choices.dry_run:
                 raise
             report.warnings.append(str(error))
         if choices.dry_run and needs_devices:
-            everywhere(cluster, partial(session.require_devices, action))
+            cluster.everywhere(partial(session.require_devices, action))
         if choices.dry_run and not outcome.skipped:
             outcome.skipped = session.why_skipped_here(action)
     report.drop_what_devices_lack()
     return session, report
-
-
-def _devices(choices: Choices) -> list[Engine]:
-    return discovery.find(choices.kinds, cpu_beside_gpus=choices.config is None)
 
 
 def _untested_gpus(visible: Sequence[Engine], cluster: Cluster) -> list[Outcome]:

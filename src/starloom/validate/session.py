@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -38,16 +38,12 @@ class Listener:
 
 class Session:
     def __init__(
-        self,
-        cluster: Cluster,
-        share: Share,
-        host: Host,
-        history: History,
-        rules: Rules,
-        stop: Stop,
+        self, cluster: Cluster, share: Share, host: Host, history: History, rules: Rules, stop: Stop
     ) -> None:
         self._cluster, self._share, self._host = cluster, share, host
         self._history, self._rules, self._stop = history, rules, stop
+        rank = cluster.rank if cluster.size > 1 else None
+        self._result = partial(Result, host=cluster.host, rank=rank)
         self._listeners: Sequence[Listener] = ()
         self._threads: list[threading.Thread] = []
         self._has_run = False
@@ -57,32 +53,35 @@ class Session:
         """Whether a device is still inside a call that Ctrl-C did not wait for."""
         return any(thread.is_alive() for thread in self._threads)
 
+    def _engines(self, action: Action) -> list[Engine]:
+        """This rank's devices that the action selects."""
+        return [
+            engine
+            for engine in self._share.engines
+            if action.family in (None, engine.family)
+            and engine.gpu_id in (action.ids or [engine.gpu_id])
+            and engine.index in (action.indexes or [engine.index])
+            and action.pci_device in (0, engine.pci_device)
+        ]
+
     def check_memory(self, action: Action) -> None:
         if action.unsupported:
             return
-        needs = []
-        for engine in self._share.engines:
-            if _selects(action, engine):
-                # It lacks the type or does not open, which its turn will report.
-                with suppress(Exception):
-                    gemm = action.gemm and engine.adapt(action.gemm)
-                    needs.append(memory.needed(engine, action, gemm))
-        if short := memory.shortage(needs, action.parallel, self._share.ranks_on_host):
+        if short := memory.shortage(action, self._engines(action), self._share.ranks_on_host):
             raise BadInput(f"{action.where}: the action {action.name!r} needs {short}")
 
     def require_devices(self, action: Action) -> None:
         """Fails a dry run that names an absent device. A real run reports it as a failed result."""
         if action.unsupported:
             return
-        matches = self._cluster.exchange(any(_selects(action, e) for e in self._share.engines))
+        matches = self._cluster.exchange(bool(self._engines(action)))
         reasons = [result.reasons[0] for result in self._absent(action, 0)]
         if reasons or not any(matches):
             raise BadInput(f"{action.where}: {'; '.join(reasons) or _NO_MATCH}")
 
     def why_skipped_here(self, action: Action) -> str | None:
         """Why none of this rank's devices has the action's type."""
-        engines = [engine for engine in self._share.engines if _selects(action, engine)]
-        reasons = [self._why_skipped(action, engine, power=False) for engine in engines]
+        reasons = [self._why_skipped(action, e, power=False) for e in self._engines(action)]
         return reasons[0] if reasons and all(reasons) else None
 
     def run(self, report: Report, times: int, listeners: Sequence[Listener]) -> None:
@@ -115,11 +114,7 @@ class Session:
         return True
 
     def _repetition(self, action: Action, repeat: int) -> tuple[list[Result], bool]:
-        mine = [
-            (engine, self._new_result(engine, repeat))
-            for engine in self._share.engines
-            if _selects(action, engine)
-        ]
+        mine = [(engine, self._new_result(engine, repeat)) for engine in self._engines(action)]
         for engine, result in mine:
             result.history = self._history.usual(action, engine)
             if why := self._why_skipped(action, engine, power=True):
@@ -219,30 +214,16 @@ class Session:
         ]
 
     def _absent_result(self, device: str, why: str, repeat: int) -> Result:
-        failure: dict[str, Any] = {"status": "failed", "absent": True, "reasons": [why]}
-        return Result(device, repeat=repeat, **failure, **self._origin())
+        return self._result(device, repeat=repeat, status="failed", absent=True, reasons=[why])
 
     def _new_result(self, engine: Engine, repeat: int) -> Result:
         facts = (engine.name, engine.hardware, engine.threads, engine.index, engine.gpu_id)
-        return Result(engine.label, *facts, repeat=repeat, **self._origin())
-
-    def _origin(self) -> dict[str, Any]:
-        cluster = self._cluster
-        return {"host": cluster.host, "rank": cluster.rank if cluster.size > 1 else None}
+        return self._result(engine.label, *facts, repeat=repeat)
 
     def _pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0 and not self._stop.requested:
             time.sleep(min(left, _POLL_S))
-
-
-def _selects(action: Action, engine: Engine) -> bool:
-    return (
-        action.family in (None, engine.family)
-        and engine.gpu_id in (action.ids or [engine.gpu_id])
-        and engine.index in (action.indexes or [engine.index])
-        and action.pci_device in (0, engine.pci_device)
-    )
 
 
 def _snapshot(result: Result) -> Result:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from starloom.counters.cupti import library, structs
-from starloom.counters.cupti.library import CuptiError
+from starloom.counters.cupti.library import Call, CuptiError
 from starloom.counters.cupti.structs import CONSTANTS
 from starloom.counters.errors import CounterError, unknown
 
@@ -52,9 +52,7 @@ class Catalogue:
         self._kinds: dict[str, str] = {}
         with self.host() as host:
             for kind in _DEFAULTS:
-                found = self._cupti.call(
-                    "ProfilerHostGetBaseMetrics", pHostObject=host, metricType=_type_of(kind)
-                )
+                found = host("GetBaseMetrics", metricType=_type_of(kind))
                 names = structs.strings_at(found.ppMetricNames, found.numMetrics)
                 self._kinds.update(dict.fromkeys(names, kind))
 
@@ -63,46 +61,37 @@ class Catalogue:
         return sorted(self._kinds)
 
     @contextmanager
-    def host(self) -> Iterator[int]:
+    def host(self) -> Iterator[Call]:
         """Metrics can't be taken out of a host object, so each trial needs its own."""
-        host = self._cupti.call(
+        use = "PM_SAMPLING" if self.sampling else "RANGE_PROFILER"
+        made = self._cupti.call(
             "ProfilerHostInitialize",
-            profilerType=CONSTANTS[
-                f"CUPTI_PROFILER_TYPE_{'PM_SAMPLING' if self.sampling else 'RANGE_PROFILER'}"
-            ],
+            profilerType=CONSTANTS[f"CUPTI_PROFILER_TYPE_{use}"],
             pChipName=self.chip.encode(),
             pCounterAvailabilityImage=self._availability,
-        ).pHostObject
+        )
+        host = self._cupti.calls_on("ProfilerHost", pHostObject=made.pHostObject)
         try:
             yield host
         finally:
-            self._cupti.call("ProfilerHostDeinitialize", pHostObject=host)
+            host("Deinitialize")
 
     def describe(self, names: Iterable[str] | None = None) -> list[Metric]:
         with self.host() as host:
             return [self._describe(host, name) for name in (self.names if names is None else names)]
 
-    def _describe(self, host: int, name: str) -> Metric:
+    def _describe(self, host: Call, name: str) -> Metric:
         base = self._base_of(name)
         kind = self._kinds[base]
-        found = self._cupti.call(
-            "ProfilerHostGetSubMetrics",
-            pHostObject=host,
-            metricType=_type_of(kind),
-            pMetricName=base.encode(),
-        )
+        found = host("GetSubMetrics", metricType=_type_of(kind), pMetricName=base.encode())
         suffixes = structs.strings_at(found.ppSubMetrics, found.numOfSubmetrics)
         full = name if name[len(base) :] in suffixes else base + _DEFAULTS[kind][0]
         try:
-            about = self._cupti.call(
-                "ProfilerHostGetMetricProperties", pHostObject=host, pMetricName=full.encode()
-            )
+            about = host("GetMetricProperties", pMetricName=full.encode())
         except CuptiError:
             return Metric(base, kind, "", "", suffixes)
-        unit, description = (
-            (text or b"").decode() for text in (about.pDimUnit, about.pDescription)
-        )
-        return Metric(base, kind, unit, description, suffixes)
+        unit, description = about.pDimUnit or b"", about.pDescription or b""
+        return Metric(base, kind, unit.decode(), description.decode(), suffixes)
 
     def _base_of(self, name: str) -> str:
         base = name
@@ -110,11 +99,10 @@ class Catalogue:
             base = base.rpartition(".")[0]
         if base:
             return base
-        unit, mark, rest = name.partition("__")
-        _, dot, suffix = rest.partition(".")
+        _, dot, suffix = name.partition("__")[2].partition(".")
         known = [f"{candidate}{dot}{suffix}" for candidate in self._kinds]
         what = f"{self.chip} {'sampling ' * self.sampling}metric"
-        raise unknown(what, unit + mark + rest, known, f"starloom counters list --chip {self.chip}")
+        raise unknown(what, name, known, f"starloom counters list --chip {self.chip}")
 
     def resolve(self, name: str) -> tuple[str, ...]:
         """The full names. A bare counter gives its sum, then its mean, minimum and maximum."""
@@ -137,30 +125,12 @@ class Catalogue:
         if self._cupti.version < structs.SAYS_SCOPE:
             return bool(_DEVICE_WIDE.fullmatch(self._base_of(full_name)))
         with self.host() as host:
-            about = self._cupti.call(
-                "ProfilerHostGetMetricProperties", pHostObject=host, pMetricName=full_name.encode()
-            )
+            about = host("GetMetricProperties", pMetricName=full_name.encode())
         return bool(about.metricCollectionScope != structs.CONTEXT_SCOPE)
-
-    def configure(self, host: int, full_names: tuple[str, ...]) -> Any:
-        """The configuration image."""
-        call, names = self._cupti.call, structs.string_array(full_names)
-        call(
-            "ProfilerHostConfigAddMetrics",
-            pHostObject=host,
-            ppMetricNames=names,
-            numMetrics=len(names),
-        )
-        size = call("ProfilerHostGetConfigImageSize", pHostObject=host).configImageSize
-        image = structs.image(size)
-        call(
-            "ProfilerHostGetConfigImage", pHostObject=host, configImageSize=size, pConfigImage=image
-        )
-        return image
 
     def passes(self, full_names: Iterable[str]) -> int:
         with self.host() as host:
-            image = self.configure(host, tuple(full_names))
+            image = MetricSet(host, tuple(full_names)).config
         found = self._cupti.call(
             "ProfilerHostGetNumOfPasses", configImageSize=len(image), pConfigImage=image
         )
@@ -200,16 +170,16 @@ class Catalogue:
 class MetricSet:
     """One pass's metrics, ready to configure the GPU and to evaluate what it counted."""
 
-    def __init__(self, catalogue: Catalogue, host: int, names: tuple[str, ...]) -> None:
-        self.names, self.pointers = names, structs.string_array(names)
-        self.config = catalogue.configure(host, names)
-        self._host, self._cupti = host, library.cupti()
+    def __init__(self, host: Call, names: tuple[str, ...]) -> None:
+        self._host, self.names, self.pointers = host, names, structs.string_array(names)
+        host("ConfigAddMetrics", ppMetricNames=self.pointers, numMetrics=len(names))
+        self.config = structs.image(host("GetConfigImageSize").configImageSize)
+        host("GetConfigImage", configImageSize=len(self.config), pConfigImage=self.config)
 
     def evaluate(self, image: Any, index: int) -> list[float]:
         values = (ctypes.c_double * len(self.names))()
-        self._cupti.call(
-            "ProfilerHostEvaluateToGpuValues",
-            pHostObject=self._host,
+        self._host(
+            "EvaluateToGpuValues",
             pCounterDataImage=image,
             counterDataImageSize=len(image),
             rangeIndex=index,

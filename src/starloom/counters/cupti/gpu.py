@@ -54,8 +54,7 @@ class Gpu:
         return image
 
     def prepare(self, sets: Iterable[tuple[str, ...]]) -> list[MetricSet]:
-        catalogue, enter = self.catalogue, self._closing.enter_context
-        return [MetricSet(catalogue, enter(catalogue.host()), names) for names in sets]
+        return [MetricSet(self._closing.enter_context(self.catalogue.host()), s) for s in sets]
 
     def clock_hz(self) -> float:
         rate = ctypes.c_int()

@@ -4,7 +4,7 @@ import ctypes
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,8 @@ from typing import Any
 
 from starloom.counters.cupti import structs
 from starloom.counters.errors import CounterError
+
+Call = Callable[..., Any]
 
 # CUPTI 12.8, 12.9, and 13.0 to 13.5: their headers agree with `structs`.
 KNOWN_VERSIONS = (range(26, 29), range(130000, 130600))
@@ -72,6 +74,10 @@ class Cupti:
         parameters = structs.parameters(function, self.version, **fields)
         self.check(function, getattr(self.library, f"cupti{function}")(ctypes.byref(parameters)))
         return parameters
+
+    def calls_on(self, prefix: str, **handle: int) -> Call:
+        """`call` for one object's functions, which are then named without their prefix."""
+        return lambda function, **fields: self.call(prefix + function, **handle, **fields)
 
     def check(self, function: str, code: int, detail: str = "") -> None:
         if not code:

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self
+from typing import Self
 
 from starloom.counters import events
 from starloom.counters.cupti import structs
@@ -32,9 +32,7 @@ class RangeProfiler:
     ) -> None:
         self.names = events.split(names)
         self._lock = threading.Lock()  # held while a range is open
-        self._object: int | None = None
         self._enabled_for: MetricSet | None = None
-        self._image: Any = None
         self._turns: dict[Hashable, int] = {}
         self._sums: dict[Hashable, dict[str, tuple[float, int]]] = {}
         self._closed = False
@@ -50,7 +48,6 @@ class RangeProfiler:
             self._sets = self._gpu.prepare(plan.sets)
             about = catalogue.describe(self._full.values())
             self.units = {name: metric.unit for name, metric in zip(self.names, about, strict=True)}
-            self.amounts = [name for name, full in self._full.items() if catalogue.is_amount(full)]
             if self._sets:  # so that a refusal comes now, and not in the middle of the work
                 with self._gpu.current():
                     self._enable(self._sets[0])
@@ -123,8 +120,10 @@ class RangeProfiler:
         if self._enabled_for is chosen:
             return
         self._disable()
-        enabled = self._gpu.cupti.call("RangeProfilerEnable", ctx=self._gpu.context)
-        self._object, self._enabled_for = enabled.pRangeProfilerObject, chosen
+        cupti = self._gpu.cupti
+        made = cupti.call("RangeProfilerEnable", ctx=self._gpu.context).pRangeProfilerObject
+        self._call = cupti.calls_on("RangeProfiler", pRangeProfilerObject=made)
+        self._enabled_for = chosen
         sized = self._call(
             "GetCounterDataSize",
             pMetricNames=chosen.pointers,
@@ -169,20 +168,15 @@ class RangeProfiler:
         if dropped or not info.numTotalRanges:
             raise CounterError("CUPTI dropped the range")
 
-    def _call(self, function: str, **fields: Any) -> Any:
-        return self._gpu.cupti.call(
-            f"RangeProfiler{function}", pRangeProfilerObject=self._object, **fields
-        )
-
     def _try(self, function: str) -> None:
         """Calls a clean-up function and ignores its error, which would hide the first one."""
-        if self._object is not None and not self._gpu.inherited:
+        if self._enabled_for is not None and not self._gpu.inherited:
             with suppress(CounterError), self._gpu.current():
                 self._call(function)
 
     def _disable(self) -> None:
         self._try("Disable")
-        self._object = self._enabled_for = None
+        self._enabled_for = None
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -55,7 +55,10 @@ class Stream:
         self._running = self.overflowed = False
         by_cycles = gpu.catalogue.chip.startswith(_NO_TIME_TRIGGER)
         interval = max(1, round(sample_s * (gpu.clock_hz() if by_cycles else 1e9)))
-        self._object = gpu.cupti.call("PmSamplingEnable", deviceIndex=gpu.ordinal).pPmSamplingObject
+        trigger = _constant(f"TRIGGER_MODE_GPU_{'SYSCLK' if by_cycles else 'TIME'}_INTERVAL")
+        made = gpu.cupti.call("PmSamplingEnable", deviceIndex=gpu.ordinal).pPmSamplingObject
+        self._call = gpu.cupti.calls_on("PmSampling", pPmSamplingObject=made)
+        self._enabled = True
         try:
             self._call(
                 "SetConfig",
@@ -63,9 +66,7 @@ class Stream:
                 pConfig=metrics.config,
                 hardwareBufferSize=_HARDWARE_BUFFER_BYTES,
                 samplingInterval=interval,
-                triggerMode=_constant(
-                    f"TRIGGER_MODE_GPU_{'SYSCLK' if by_cycles else 'TIME'}_INTERVAL"
-                ),
+                triggerMode=trigger,
                 hwBufferAppendMode=_constant("HARDWARE_BUFFER_APPEND_MODE_KEEP_OLDEST"),
             )
             sized = self._call(
@@ -81,11 +82,6 @@ class Stream:
         except BaseException:
             self.close()
             raise
-
-    def _call(self, function: str, **fields: Any) -> Any:
-        return self._gpu.cupti.call(
-            f"PmSampling{function}", pPmSamplingObject=self._object, **fields
-        )
 
     def _clear(self) -> None:
         image = self._image
@@ -120,10 +116,10 @@ class Stream:
     def close(self) -> None:
         with suppress(CounterError):
             self.stop()
-        if self._object is not None:
+        if self._enabled:
+            self._enabled = False
             with suppress(CounterError):
                 self._call("Disable")
-            self._object = None
 
 
 class Sampler:
@@ -169,9 +165,8 @@ class Sampler:
             self.sets = plan.sets
             about = gpu.catalogue.describe(self.names)
             self.units = {name: metric.unit for name, metric in zip(self.names, about, strict=True)}
-            for name, full in self._full.items():
-                if full[0] in plan.refused:
-                    self.missing[name] = plan.refused[full[0]]
+            refused = plan.refused
+            self.missing = {n: refused[f[0]] for n, f in self._full.items() if f[0] in refused}
             self._sets = gpu.prepare(plan.sets)
             gpu.synchronize()
             self._whole, self._period = _Totals(gpu, self._full), _Totals(gpu, self._full)
