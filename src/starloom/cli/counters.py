@@ -8,7 +8,6 @@ import typer
 
 from starloom.cli.energy import CommandArgument, run_command
 from starloom.cli.output import (
-    BAD_INPUT,
     NOT_MEASURED,
     NOTHING_FOUND,
     JsonOption,
@@ -63,16 +62,15 @@ def counters(
     as_json: JsonOption = False,
 ) -> None:
     """Count a command's events. With `list` in its place, show what can be counted."""
-
     names = split(events or [])
     if events and not names:
-        fail("-e needs at least one name, such as page-faults", BAD_INPUT)
+        fail("-e needs at least one name, such as page-faults")
     if listing and command:
-        fail(f"`list` takes only options, not {command[0]!r}", BAD_INPUT)
+        fail(f"`list` takes only options, not {command[0]!r}")
     if names and not command and not listing:
-        fail("give a command to measure, as in: starloom counters -e faults -- ls", BAD_INPUT)
+        fail("give a command to measure, as in: starloom counters -e faults -- ls")
     if command and (chip or sampling):
-        fail("--chip and --sampling go with `list`, not with a command", BAD_INPUT)
+        fail("--chip and --sampling go with `list`, not with a command")
     with failing_on(ValueError, CounterError):
         if command:
             report = _count(command, names, device, (sample_s, rotate_s, report_s), as_json)
@@ -99,7 +97,6 @@ def _count(
     periods: tuple[float, float, float],
     as_json: bool,
 ) -> dict[str, Any]:
-
     names = names or list(DEFAULT_EVENTS)
     metrics = list(filter(is_gpu_metric, names))
     counts = Counts([name for name in names if name not in metrics], "command", device)
@@ -156,7 +153,6 @@ def _missing_lines(missing: list[dict[str, str]]) -> list[str]:
 
 
 def _list(names: list[str], chip: str | None, device: int, sampling: bool) -> dict[str, Any]:
-
     metrics = list(filter(is_gpu_metric, names))
     events = [name for name in names if name not in metrics]
     report: dict[str, Any] = {"events": [], "chip": None, "metrics": [], "sets": [], "missing": []}

@@ -3,9 +3,8 @@
 import math
 import shlex
 from collections import Counter
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Literal, NoReturn
 
 import numpy as np
 import typer
@@ -20,22 +19,14 @@ _EXAMPLE = (
 )
 _TOLERANCE_IN_EPSILONS = 100
 
-app = typer.Typer(
-    help="Run a built-in program and check its answer.",
-    epilog=_EXAMPLE,
-)
-
-
-class Precision(StrEnum):
-    float32 = "float32"
-    float64 = "float64"
+app = typer.Typer(help="Run a built-in program and check its answer.", epilog=_EXAMPLE)
 
 
 @app.command(epilog=_EXAMPLE)
 def cholesky(
     n: Annotated[int, typer.Option("--n", min=1, help="Order of the matrix.")] = 4096,
     tile: Annotated[int | None, typer.Option(min=1, help="Tile size; chosen if left out.")] = None,
-    dtype: Annotated[Precision, typer.Option(help="Precision.")] = Precision.float64,
+    dtype: Annotated[Literal["float32", "float64"], typer.Option(help="Precision.")] = "float64",
     scheduler: Annotated[str, typer.Option(help=f"One of {', '.join(SCHEDULERS)}.")] = "auto",
     opencl: Annotated[
         int | None, typer.Option(min=0, help="OpenCL devices; by default, GPUs only.")
@@ -68,9 +59,9 @@ def cholesky(
             progress=is_root and not as_json,
         )
         if comm is None:
-            outcome = demo.on_one_process(runtime, n, tile, np.dtype(dtype.value))
+            outcome = demo.on_one_process(runtime, n, tile, np.dtype(dtype))
         else:
-            outcome = demo.on_ranks(runtime, comm, n, tile, np.dtype(dtype.value))
+            outcome = demo.on_ranks(runtime, comm, n, tile, np.dtype(dtype))
     except (ValueError, RuntimeError, MemoryError, ImportError, OSError) as error:
         stop(str(error), CHECK_FAILED if isinstance(error, np.linalg.LinAlgError) else BAD_INPUT)
 
@@ -80,14 +71,14 @@ def cholesky(
     for _, share in shares:
         tasks.update(share.tasks_by_device)
     messages = sum(share.messages_sent for _, share in shares)
-    tolerance = _TOLERANCE_IN_EPSILONS * float(np.finfo(dtype.value).eps)
+    tolerance = _TOLERANCE_IN_EPSILONS * float(np.finfo(dtype).eps)
     gflops = n**3 / 3 / seconds / 1e9
     passed = residual <= tolerance
     if is_root and as_json:
         print_json(
             {
                 "n": n,
-                "dtype": dtype.value,
+                "dtype": dtype,
                 "scheduler": scheduler,
                 "ranks": len(shares),
                 "seconds": seconds,
@@ -101,7 +92,7 @@ def cholesky(
     elif is_root:
         workers = f"{sum(cpus for cpus, _ in shares)} CPU worker(s)"
         spread = "" if comm is None else f" on {len(shares)} ranks, {messages} messages"
-        typer.echo(f"Cholesky, n = {n}, {dtype.value}, {workers}{spread}")
+        typer.echo(f"Cholesky, n = {n}, {dtype}, {workers}{spread}")
         where = ", ".join(f"{count} on {kind}" for kind, count in tasks.items())
         typer.echo(f"{tasks.total()} tasks ({where}) in {seconds:.3f} s: {gflops:.1f} GFLOP/s")
         typer.echo(f"relative residual {residual:.1e}: {'correct' if passed else 'WRONG'}")

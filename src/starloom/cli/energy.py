@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import starloom as sl
-from starloom.cli.output import BAD_INPUT, NOT_MEASURED, JsonOption, fail, print_json
+from starloom.cli.output import NOT_MEASURED, JsonOption, fail, print_json
 
 CommandArgument = Annotated[
     list[str] | None,
@@ -28,7 +28,7 @@ EXAMPLE = "starloom energy -- python solve.py"
 def energy(command: CommandArgument = None, as_json: JsonOption = False) -> None:
     """Run a command, and show the energy used meanwhile."""
     if not command:
-        fail(f"give a command to measure, as in: {EXAMPLE}", BAD_INPUT)
+        fail(f"give a command to measure, as in: {EXAMPLE}")
     with sl.energy.measure() as measured:
         status = run_command(command, as_json)
     if as_json:

@@ -42,7 +42,6 @@ Hardware = Annotated[
 @app.command("list", epilog="Example: starloom models list --json")
 def list_(as_json: JsonOption = False) -> None:
     """List the stored models and links."""
-
     with _store() as store:
         found = report.listing(store)
     _print(found, report.listing_lines(found), as_json)
@@ -55,7 +54,6 @@ def show(
     target: Target, hardware: Hardware = "", energy: Energy = False, as_json: JsonOption = False
 ) -> None:
     """Show the entries of a stored model or of a StarPU model file."""
-
     with _store() as store:
         series, facts = _series(store, target, hardware, energy)
     _print(facts | report.shown(series), report.shown_lines(series), as_json)
@@ -75,7 +73,6 @@ def plot(
     as_json: JsonOption = False,
 ) -> None:
     """Plot cost against size, with the predictions between the sizes seen."""
-
     with _store() as store:
         series, facts = _series(store, target, hardware, energy)
         from starloom.models.plot import plot  # Matplotlib is slow to import
@@ -98,7 +95,6 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Bring StarPU model files into the store."""
-
     with _store() as store:
         files = [file for path in paths for file in _files(path)]
         models, notes = import_files(store, files, name, local, _quantity(energy))
@@ -129,7 +125,6 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write a stored model as a StarPU model file of version 45."""
-
     path = Path(output)
     with _store() as store:
         keys = _keys(store, name, hardware, _quantity(energy))
@@ -221,7 +216,6 @@ def _series(
     store: Store, target: str, hardware: str, energy: bool
 ) -> tuple[list[Series], dict[str, Any]]:
     """A stored task wins over a file of the same name, unless that is written as a path."""
-
     as_path, exists = os.sep in target, os.path.exists(target)
     if (as_path and exists) or ((as_path or exists) and not store.models(target)):
         series, facts = file_series(Path(target), _quantity(energy))

@@ -28,9 +28,9 @@ def failing_on(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), BAD_INPUT)
+        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except errors as error:
-        fail(str(error), BAD_INPUT)
+        fail(str(error))
 
 
 @contextmanager
@@ -54,6 +54,6 @@ def print_json(report: dict[str, Any]) -> None:
     typer.echo(json.dumps(report, indent=2, allow_nan=False))
 
 
-def fail(message: str, status: int) -> NoReturn:
+def fail(message: str, status: int = BAD_INPUT) -> NoReturn:
     note(message, "Error")
     raise typer.Exit(status)

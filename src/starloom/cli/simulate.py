@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import starloom as sl
-from starloom.cli.output import (
-    JsonOption,
-    failing_on,
-    note,
-    print_json,
-    print_text,
-)
+from starloom.cli.output import JsonOption, failing_on, note, print_json, print_text
 from starloom.runtime.options import MAX_DEVICES, MAX_WORKERS, SCHEDULERS, device_counts
 from starloom.text import printable
 from starloom.trace.text import duration, size

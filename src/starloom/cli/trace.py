@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import starloom as sl
 from starloom.cli.output import (
-    BAD_INPUT,
     NOTHING_FOUND,
     JsonOption,
     fail,
@@ -36,16 +34,10 @@ Paths = Annotated[
     list[Path],
     typer.Argument(metavar="PATH...", help="Trace files or folders. Several files are ranks."),
 ]
+Format = Literal["perfetto", "paje", "parquet", "dot"]
 Repair = Annotated[
     bool, typer.Option(help="Delay ranks until no message arrives before it was sent.")
 ]
-
-
-class Format(StrEnum):
-    perfetto = "perfetto"
-    paje = "paje"
-    parquet = "parquet"
-    dot = "dot"
 
 
 def load(paths: Sequence[Path], repair: bool = True) -> "sl.trace.Trace":
@@ -59,7 +51,6 @@ def load(paths: Sequence[Path], repair: bool = True) -> "sl.trace.Trace":
 @app.command(epilog=_SUMMARY_EXAMPLE)
 def summary(paths: Paths, repair: Repair = True, as_json: JsonOption = False) -> None:
     """Print the makespan, the time in each kind of task, and the messages."""
-
     with failing_on(TraceError):
         report = sl.trace.summary(load(paths, repair))
     if as_json:
@@ -77,7 +68,12 @@ def _print_summary(report: dict[str, Any]) -> None:
         f"{sum(each['count'] for each in report['tasks'].values())} task(s), "
         f"makespan {duration(report['makespan_s'] * 1e9)}"
     )
-    _print_tasks(report["tasks"])
+    rows = []
+    for name, each in report["tasks"].items():
+        shown = name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}..."
+        total = each["total_s"] * 1e9
+        rows.append((shown, each["count"], duration(total), duration(total / each["count"])))
+    _print_table(("task", "count", "total", "mean"), rows, len(rows))
     _print_messages(report["messages"])
 
 
@@ -93,29 +89,19 @@ def convert(
     as_json: JsonOption = False,
 ) -> None:
     """Merge the ranks of a run, and write it for another tool."""
-
     with failing_on(TraceError):
         trace = load(paths, repair)
         # Our own workers have states even when they do nothing.
         events = _EVENTS if trace.metadata.format == "starloom" else (*_EVENTS, "states")
         if not any(len(trace.table(name)) for name in events):
             fail("the trace holds no events, so nothing was written", NOTHING_FOUND)
-        files = [str(file) for file in sl.trace.write(trace, output, to.value)]
+        files = [str(file) for file in sl.trace.write(trace, output, to)]
     if as_json:
         notes = list(map(asdict, trace.notes))
         print_json({"to": to, "files": files, "ranks": len(trace.metadata.ranks), "notes": notes})
     else:
         for file in files:
             typer.echo(f"Wrote {printable(file)}", err=not Path(file).is_file())  # it may be a pipe
-
-
-def _print_tasks(tasks: dict[str, dict[str, Any]]) -> None:
-    rows = []
-    for name, each in tasks.items():
-        shown = name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}..."
-        total = each["total_s"] * 1e9
-        rows.append((shown, each["count"], duration(total), duration(total / each["count"])))
-    _print_table(("task", "count", "total", "mean"), rows, len(rows))
 
 
 def _print_messages(messages: dict[str, Any]) -> None:
@@ -166,7 +152,7 @@ def explain(
     with failing_on(TraceError):
         trace = sl.trace.load(*paths)
         if output and output.exists() and any(map(output.samefile, trace.metadata.files)):
-            fail(f"{output} is the trace. Give the report another name.", BAD_INPUT)
+            fail(f"{output} is the trace. Give the report another name.")
         result = sl.trace.explain(trace)
         if output:
             result.save(output)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from starloom.cli.output import BAD_INPUT, NEW_FILE, JsonOption, fail
+from starloom.cli.output import NEW_FILE, JsonOption, fail
 
 KINDS = ("cpu", "cuda", "opencl")  # those that it has loads for
 EXAMPLES = """\b
@@ -113,20 +113,20 @@ def validate(
     from starloom.validate.verdict import Rules
 
     if shipped is not None:
-        fail("-r and -m choose among the files that RVS ships. Give the file with -c", BAD_INPUT)
+        fail("-r and -m choose among the files that RVS ships. Give the file with -c")
     if conf and config:
-        fail(f"give one file, not both {conf} and {config}", BAD_INPUT)
+        fail(f"give one file, not both {conf} and {config}")
     kinds = _words("--device", ",".join(device).lower() if device else None)
     if unknown := [kind for kind in kinds if kind not in KINDS]:
-        fail(f"--device takes {', '.join(KINDS)}, not {unknown[0]!r}", BAD_INPUT)
+        fail(f"--device takes {', '.join(KINDS)}, not {unknown[0]!r}")
     numbers = _words("-i", None if indexes == "all" else indexes and indexes.replace(" ", ","))
     if not all(word.isascii() and word.isdigit() and len(word) < 19 for word in numbers):
-        fail(f"-i takes numbers with commas between them, not {indexes!r}", BAD_INPUT)
+        fail(f"-i takes numbers with commas between them, not {indexes!r}")
     if parallel is not None and parallel.lower() not in ("true", "false"):
-        fail(f"-p takes true or false, not {parallel!r}", BAD_INPUT)
+        fail(f"-p takes true or false, not {parallel!r}")
     for name, value in (("-t", duration), ("--margin", margin)):
         if value is not None and not math.isfinite(value * 1000):
-            fail(f"{name} takes a finite number, not {value}", BAD_INPUT)
+            fail(f"{name} takes a finite number, not {value}")
 
     if version or list_tests or list_devices:
         validate_run.describe(version, list_tests, kinds if list_devices else None, as_json)
@@ -152,5 +152,5 @@ def validate(
 def _words(option: str, text: str | None) -> list[str]:
     words = [word.strip() for word in (text or "").split(",") if word.strip()]
     if text is not None and not words:
-        fail(f"{option} needs a value", BAD_INPUT)
+        fail(f"{option} needs a value")
     return words

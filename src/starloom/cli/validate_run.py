@@ -118,7 +118,7 @@ def run(choices: Choices, times: int, outputs: Outputs) -> None:
     except BadInput as error:
         if cluster and cluster.rank:
             raise typer.Exit(BAD_INPUT) from None
-        fail(str(error), BAD_INPUT)
+        fail(str(error))
     except Exception:
         if cluster and cluster.size > 1:
             traceback.print_exc()

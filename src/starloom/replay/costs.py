@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +13,13 @@ from starloom.simulation import Machine
 from starloom.simulation.costs import KnownCall, way_on
 
 
-class EntryCost(NamedTuple):
-    """What the tasks of one entry in the trace cost in the replay."""
-
-    call: KnownCall
-    places: int  # a mask of those where such a task takes its own recorded time
-
-
 class ReplayCosts:
     """The machine's costs come first, and the trace's fill the gaps."""
 
     def __init__(self, run: RecordedRun, machine: Machine) -> None:
         self.from_trace: set[str] = set()  # where the trace had to fill one
+        # By entry, a mask of the places where a task takes its own recorded time. `call` fills it.
+        self.recorded_places = defaultdict[int, int](int)
         self.has_cpus = machine.cpus > 0
         self._run = run
         self._machine = machine
@@ -44,18 +39,17 @@ class ReplayCosts:
                 way["seconds"] = measured[entry]
             if entry in measured or way.get("allowed", True):
                 self._profiles[way["profile"]].append(way)
-        self._calls: dict[int, tuple[KnownCall, defaultdict[int, int]]] = {}
+        self._calls: dict[int, KnownCall] = {}
 
-    def of(self, entry: int) -> EntryCost | None:
+    def call(self, entry: int) -> KnownCall | None:
         """None for one of the runtime's own jobs, which take no time and only order others."""
         if (way := self._ways.get(entry)) is None:
             return None
         if way["profile"] not in self._calls:
             self._calls[way["profile"]] = self._call(way)
-        call, places = self._calls[way["profile"]]
-        return EntryCost(call, places[entry])
+        return self._calls[way["profile"]]
 
-    def _call(self, sample: dict[str, Any]) -> tuple[KnownCall, defaultdict[int, int]]:
+    def _call(self, sample: dict[str, Any]) -> KnownCall:
         name, recorded = sample["name"], self._profiles[sample["profile"]]
         footprint = Footprint(
             tuple((tuple(shape), dtype) for shape, dtype in sample["arrays"]),
@@ -63,7 +57,7 @@ class ReplayCosts:
             tuple(map(tuple, sample["terms"])),
         )
         ways: list[Way] = []
-        places, lacking = defaultdict[int, int](int), []
+        lacking = []
         for place in range(0 if self._machine.cpus else 1, len(self._kinds)):
             own = [way for way in recorded if way["kind"] == self._kinds[place]]
             if not own and self._kinds[place] in self._recorded_kinds:
@@ -72,7 +66,7 @@ class ReplayCosts:
             for way in [] if found else self._most_alike(place, own):
                 time = Estimate(way["seconds"], 0.0, "trace")
                 found.append(self._way(name, way["implementation"], place, time, None))
-                places[way["id"]] |= 1 << place
+                self.recorded_places[way["id"]] |= 1 << place
                 self.from_trace.add(f"{name}() on {self._kinds[place]}")
             ways += found
             lacking += [] if found else [place]
@@ -87,7 +81,7 @@ class ReplayCosts:
             raise ValueError(
                 f"task {name}() runs only on {only}, and the replay has no such worker"
             )
-        return KnownCall(footprint, sample.get("flops"), ways), places
+        return KnownCall(footprint, sample.get("flops"), ways)
 
     def _from_machine(
         self, name: str, footprint: Footprint, place: int, own: list[dict[str, Any]]

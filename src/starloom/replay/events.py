@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from starloom.replay.recorded import RecordedRun
+from starloom.trace.analysis.spans import Spans
 from starloom.trace.recording import layout
 
 SUBMIT = 15  # after the kinds of request
@@ -50,22 +51,12 @@ def _pauses_s(run: RecordedRun, times: Times, what: Times) -> NDArray[np.float64
     fetching = np.flatnonzero((what[:-1] < layout.OUTCOME) | (what[:-1] == layout.HAND_BACK))
     fetched = np.maximum(times[fetching], _latest(arrivals, times[fetching + 1]))
     starts, ends = np.concatenate([starts, times[fetching]]), np.concatenate([released, fetched])
-    own = times - _covered(starts, ends, times)
-    pauses: NDArray[np.float64] = np.diff(own, prepend=own[0]).clip(0) / 1e9
-    return pauses
+    # Counted from the first event, since a float can't hold a whole clock reading.
+    waiting, times = Spans.of(starts - times[0], ends - times[0]), times - times[0]
+    previous = np.concatenate([[0], times[:-1]])
+    return np.asarray((times - previous - waiting.within(previous, times)).round().clip(0) / 1e9)
 
 
 def _latest(instants: Times, times: Times) -> Times:
     """The last of the sorted instants up to each time, or 0."""
     return np.concatenate([[0], instants])[instants.searchsorted(times, "right")]
-
-
-def _covered(starts: Times, ends: Times, times: Times) -> Times:
-    """How much of all time up to each of `times` lies in any of the spans."""
-    order = starts.argsort()
-    ends = np.maximum.accumulate(np.concatenate([[0], ends[order]]))
-    starts = np.maximum(starts[order], ends[:-1])
-    begun = starts.searchsorted(times, "right")
-    total = np.concatenate([[0], (ends[1:] - starts).cumsum()])
-    covered: Times = total[begun] - (ends[begun] - times).clip(0)
-    return covered

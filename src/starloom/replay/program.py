@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from starloom import _core
 from starloom.errors import DependencyError
-from starloom.replay.costs import EntryCost, ReplayCosts
+from starloom.replay.costs import ReplayCosts
 from starloom.replay.events import SUBMIT, events
 from starloom.replay.recorded import RecordedRun
 from starloom.replay.stand_ins import MODE_OF, Regions, StandIns
+from starloom.simulation.costs import KnownCall
 from starloom.tasks.task import Task
 from starloom.trace.recording import layout
 
@@ -51,7 +52,7 @@ class Program:
         self._link_overlaps(session)
         stand_ins = StandIns(costs.has_cpus)
         entries = np.unique(self._run.tasks["entry"]).tolist()
-        by_entry = {entry: costs.of(entry) for entry in entries}
+        calls = {entry: costs.call(entry) for entry in entries}
         tasks = _rows(
             *(self._run.tasks[name] for name in ("id", "entry", "priority", "outcome")),
             self._own_seconds(),
@@ -64,11 +65,10 @@ class Program:
                 self._free(frees)
                 continue
             id, entry, priority, outcome, seconds, first, last = next(tasks)
-            cost = by_entry[entry]
-            task, arguments = self._call(id, cost, priority, slice(first, last), stand_ins)
+            task, arguments = self._call(id, calls[entry], priority, slice(first, last), stand_ins)
             # These were freed when their tasks ended, perhaps while this call waited for room.
             self._free(frees)
-            session.replay(group[0][1], cost.places if cost else 0, seconds)
+            session.replay(group[0][1], costs.recorded_places[entry], seconds)
             future = task(*arguments)
             del arguments
             if outcome in (layout.SKIPPED, layout.CANCELLED):
@@ -111,19 +111,19 @@ class Program:
                 session.hold(data, MODE_OF[what], "acquire()", checked=False).release()
 
     def _call(
-        self, id: int, cost: EntryCost | None, priority: int, span: slice, stand_ins: StandIns
+        self, id: int, known: KnownCall | None, priority: int, span: slice, stand_ins: StandIns
     ) -> tuple[Any, list[object]]:
         modes, values = self._modes[span].tobytes(), self._values[span].tolist()
         count = len(modes.rstrip(bytes([layout.AFTER])))
         modes, regions = modes[:count], values[:count]
-        task, index = stand_ins.find(cost.call if cost else None, modes)
+        task, index = stand_ins.find(known, modes)
         earlier = (self._futures[id - distance] for distance in values[count:])
         after = [future for future in earlier if future is not None]
         on = "cpu" if self._overlaps and self._needs_cpu(task, regions, modes) else None
-        call = (
-            task.options(priority=priority, after=after, on=on) if priority or after or on else task
-        )
-        return call, [index, *(self._regions[region] for region in regions)]
+        arguments = [index, *(self._regions[region] for region in regions)]
+        if priority or after or on:
+            return task.options(priority=priority, after=after, on=on), arguments
+        return task, arguments
 
     def _needs_cpu(self, task: Task[None], regions: list[int], modes: bytes) -> bool:
         """A device can't take a written argument that overlaps another."""

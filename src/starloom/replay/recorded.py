@@ -22,9 +22,6 @@ from starloom.trace.recording.fields import Malformed
 from starloom.trace.source import Source
 
 _USUAL_LINK = Link(10e-6, 8e9)  # what the policies assume of a link that was never measured
-_SIMULATE_IT = (
-    "Run the program itself with sl.Runtime(simulate=machine), on a machine with several nodes."
-)
 
 
 class RecordedRun:
@@ -35,11 +32,11 @@ class RecordedRun:
         self.file = file = self._open(path)
         require_consistent(file)
         facts = {key: value for key, value in file.metadata.items() if value is not None}
-        if file.header["ranks"] > 1 or facts.get("nodes", 1) > 1:
-            count = max(file.header["ranks"], facts.get("nodes", 1))
+        if (count := max(file.header["ranks"], facts.get("nodes", 1))) > 1:
             raise TraceError(
                 f"{path} is a run on {count} ranks or nodes, and only a run on one can be "
-                f"replayed. {_SIMULATE_IT}"
+                "replayed. Run the program itself with sl.Runtime(simulate=machine), on a machine "
+                "with several nodes."
             )
         self.notes += [file.note.message] if file.note else []
         self.simulated = bool(facts.get("simulated"))
@@ -60,7 +57,9 @@ class RecordedRun:
         self._workers = [worker for _, worker in sorted(file.declared("worker").items())]
         self.cpus = sum(worker["kind"] == "cpu" for worker in self._workers)
         self.machine = self._machine()
-        self.hardware = self._hardware()
+        # The number that the trace's ways know each place by.
+        numbers = facts.get("hardware") or range(len(self.machine.devices) + 1)
+        self.hardware = {self.machine.place_name(at): int(n) for at, n in enumerate(numbers)}
         self.gil_share = float(self._waits_ns(layout.GIL_WAIT)) / max(
             self.makespan_s * 1e9 * len(self._workers), 1
         )
@@ -117,11 +116,6 @@ class RecordedRun:
             peers_share_host_link=bool(facts.get("peers_share_host_link")),
             task_overhead_s=overhead_s or 0.0,
         )
-
-    def _hardware(self) -> dict[str, int]:
-        """The number that the trace's ways know each place by."""
-        numbers = self.file.metadata.get("hardware") or range(len(self.machine.devices) + 1)
-        return {self.machine.place_name(place): int(n) for place, n in enumerate(numbers)}
 
     def _link(self, stated: Any, source: int, target: int) -> Link:
         """Real copies meet page faults and contention, so their own speed comes first."""

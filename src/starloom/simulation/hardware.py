@@ -33,21 +33,19 @@ class MachineDevice:
             raise ValueError(f"a device needs a name such as '{self.kind}0', not {self.name!r}")
         if self.memory_bytes is not None:
             check_count("memory_bytes", self.memory_bytes, 1, 2**63 - 1)
-        check_amounts(idle_watts=self.idle_watts, busy_watts=self.busy_watts)
+        check_amounts(self, "idle_watts", "busy_watts")
         check_links(upload=self.upload, download=self.download)
 
 
 def check_count(name: str, value: Any, least: int, most: int) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_whole and least <= value <= most):
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
 
 
-def check_amounts(**amounts: Any) -> None:
-    for name, value in amounts.items():
+def check_amounts(owner: object, *fields: str) -> None:
+    for name in fields:
+        value = getattr(owner, name)
         if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
             raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
 

@@ -40,10 +40,8 @@ def describe_local(cpus: int | None, counts: discovery.Counts) -> dict[str, Any]
         devices.append(MachineDevice(device.kind, name, upload, download, memory, *watts, hardware))
 
     cores = cpu.usable_cores()
-    places = {host: "cpu"} | {
-        device.hardware: device.hardware for device in devices if device.hardware
-    }
     idle_watts = {device.hardware: device.idle_watts for device in devices if device.hardware}
+    places = {host: "cpu"} | {hardware: hardware for hardware in idle_watts}
     idle_watts["cpu"] = rate(host, "idle_watts", cores)
     return {
         "cpus": cores if cpus is None else cpus,

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -22,7 +23,7 @@ from starloom.simulation.hardware import (
     check_links,
 )
 from starloom.simulation.local_machine import describe_local
-from starloom.simulation.machine_costs import CostTable
+from starloom.simulation.machine_costs import Cost, CostTable
 from starloom.simulation.machine_file import read_machine
 from starloom.simulation.machine_writer import write_machine
 from starloom.simulation.starpu_machine import read_starpu
@@ -63,12 +64,7 @@ class Machine:
         check_count("nodes times cpus", self.nodes * self.cpus, 0, MAX_CLUSTER_CPUS)
         if self.nodes > 1 and self.network is None:
             raise ValueError("a machine of several nodes needs a network link")
-        check_amounts(
-            cpu_idle_watts=self.cpu_idle_watts,
-            cpu_busy_watts=self.cpu_busy_watts,
-            task_overhead_s=self.task_overhead_s,
-            noise=self.noise,
-        )
+        check_amounts(self, "cpu_idle_watts", "cpu_busy_watts", "task_overhead_s", "noise")
         check_count("seed", self.seed, 0, 2**63 - 1)
         check_links(host_link=self.host_link, network=self.network)
         peers = {ends: link for ends, link in self.peer_links.items() if names.issuperset(ends)}
@@ -155,9 +151,24 @@ class Machine:
         """
         if quantity not in ("time", "energy"):
             raise ValueError(f"quantity is 'time' or 'energy', not {quantity!r}")
-        costs = self.costs.choose(task_name, self._names(place), footprint, implementation, code)
-        timed = next((cost for cost in costs if cost.estimate(footprint, "time")), None)
-        time = timed.estimate(footprint, "time") if timed else None
+        names = self._names(place)
+        versions = self.costs.newest(task_name) if code is None else self.costs.of(task_name)
+        times = {
+            cost: cost.estimate(footprint, "time")
+            for cost in versions
+            if cost.on in names
+            and (code is None or cost.code in (None, code))
+            and (implementation is None or cost.implementation in (None, implementation))
+        }
+
+        def rank(cost: Cost) -> tuple[int, bool, float]:
+            """The most specific place first, then an implementation's own, then the fastest."""
+            time = times[cost]
+            return names.index(cost.on), cost.implementation is None, time.mean if time else inf
+
+        costs = sorted(times, key=rank)
+        timed = next(filter(times.get, costs), None)
+        time = times[timed] if timed else None
         if quantity == "time":
             return time
         if implementation is None and timed is not None:

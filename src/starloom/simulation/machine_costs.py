@@ -1,12 +1,12 @@
 """What tasks cost on a described machine, wherever that knowledge comes from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from starloom.models import Estimate, Footprint, Model
 
 
-@dataclass
+@dataclass(eq=False)
 class Cost:
     """One task's cost `on` some workers: "cpu", or a device's name, hardware or kind."""
 
@@ -60,30 +60,3 @@ class CostTable:
         for cost in self.of(task):
             first.setdefault((cost.on, cost.implementation), cost)
         return list(first.values())
-
-    def choose(
-        self,
-        task: str,
-        names: Sequence[str],
-        footprint: Footprint,
-        implementation: str | None,
-        code: str | None,
-    ) -> list[Cost]:
-        """The costs that apply, the best first: by `names`, then an implementation's own."""
-        costs = self.newest(task) if code is None else self.of(task)
-        costs = [cost for cost in costs if code is None or cost.code in (None, code)]
-
-        def rank(cost: Cost) -> tuple[int, bool, float]:
-            time = cost.estimate(footprint, "time")
-            seconds = time.mean if time else float("inf")
-            return names.index(cost.on), cost.implementation is None, seconds
-
-        return sorted(
-            (
-                cost
-                for cost in costs
-                if cost.on in names
-                and (implementation is None or cost.implementation in (None, implementation))
-            ),
-            key=rank,
-        )

@@ -3,6 +3,8 @@
 import re
 import tomllib
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +25,17 @@ from starloom.simulation.machine_costs import Cost, CostTable
 from starloom.simulation.machine_table import Table
 
 FORMAT_VERSION = 1
-TOP_KEYS = (
-    "name",
-    "nodes",
-    "network",
-    "host_link",
-    "peers_share_host_link",
-    "task_overhead_s",
-    "noise",
-    "seed",
-)
+# The top-level keys that are fields of a `Machine`, and how each is read.
+TOP_KEYS: dict[str, Callable[[Table, str], Any]] = {
+    "name": Table.text,
+    "nodes": partial(Table.count, least=1, most=MAX_NODES),
+    "network": Table.link,
+    "host_link": Table.link,
+    "peers_share_host_link": partial(Table.get, types=(bool,), what="true or false"),
+    "task_overhead_s": Table.number,
+    "noise": Table.number,
+    "seed": partial(Table.count, least=0),
+}
 AMOUNTS = {"time": ("seconds", "std_s"), "energy": ("joules", "std_j")}
 
 _WATTS = ("idle_watts", "busy_watts")
@@ -63,26 +66,17 @@ def read_machine(path: Path) -> dict[str, Any]:
     top.allow("version", *TOP_KEYS, "cpu", "device", "peer_link", "cost")
     cpu = top.table("cpu").allow("workers", *_WATTS).require("workers")
     devices = _devices(top)
-    nodes = top.count("nodes", 1, MAX_NODES) or 1
-    if nodes > 1:
+    given = {key: read(top, key) for key, read in TOP_KEYS.items() if key in top.values}
+    if (nodes := given.get("nodes", 1)) > 1:
         top.require("network")
     costs = _costs(top, devices)
-    return {
-        "cpus": cpu.count(
-            "workers", 0 if devices else 1, min(MAX_WORKERS, MAX_CLUSTER_CPUS // nodes)
-        ),
+    most_cpus = min(MAX_WORKERS, MAX_CLUSTER_CPUS // nodes)
+    return given | {
+        "cpus": cpu.count("workers", 0 if devices else 1, most_cpus),
         "devices": tuple(devices),
         "peer_links": _peer_links(top, [device.name for device in devices]),
-        "host_link": top.link("host_link"),
         "cpu_idle_watts": cpu.number("idle_watts"),
         "cpu_busy_watts": cpu.number("busy_watts"),
-        "nodes": nodes,
-        "network": top.link("network"),
-        "task_overhead_s": top.number("task_overhead_s") or 0.0,
-        "peers_share_host_link": bool(top.get("peers_share_host_link", (bool,), "true or false")),
-        "noise": top.number("noise") or 0.0,
-        "seed": top.count("seed", 0) or 0,
-        "name": top.text("name") or "",
         "costs": CostTable(costs.keys, lambda task: costs.get(task, [])),
     }
 

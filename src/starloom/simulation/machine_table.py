@@ -1,7 +1,6 @@
 """A TOML table whose values are checked as they are taken, with errors that name the key."""
 
 import difflib
-import math
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +48,8 @@ class Table:
     def number(self, key: str, least: float = 0.0) -> Any:
         value = self.get(key, (int, float), "a number")
         if value is not None and not least <= value < 1e100:
-            bound = f", {least:g} or more" if math.isfinite(least) else ""
-            raise self.error(key, f"expected a finite number{bound}, found {value!r:.60}")
+            cause = f"expected a finite number, {least:g} or more, found {value!r:.60}"
+            raise self.error(key, cause)
         return None if value is None else float(value)
 
     def count(self, key: str, least: int, most: int = 2**63 - 1) -> Any:

@@ -4,20 +4,7 @@ Names load on first use, so that a run that only records does not import PyArrow
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from starloom.trace.analysis.findings import Finding
-    from starloom.trace.errors import TraceError, TraceWarning
-    from starloom.trace.explanation import Explanation, explain
-    from starloom.trace.graph import task_graph
-    from starloom.trace.loading import load, register_reader
-    from starloom.trace.merging import merge
-    from starloom.trace.model import Metadata, Note, Trace
-    from starloom.trace.source import Reader, Source
-    from starloom.trace.summarising import summary
-    from starloom.trace.traffic import bandwidth, communication_matrix
-    from starloom.trace.writing import register_writer, write
+from typing import TYPE_CHECKING
 
 _MODULES = {
     "analysis.findings": ["Finding"],
@@ -33,35 +20,34 @@ _MODULES = {
     "writing": ["register_writer", "write"],
 }
 
-__all__ = [
-    "Explanation",
-    "Finding",
-    "Metadata",
-    "Note",
-    "Reader",
-    "Source",
-    "Trace",
-    "TraceError",
-    "TraceWarning",
-    "bandwidth",
-    "communication_matrix",
-    "explain",
-    "load",
-    "merge",
-    "register_reader",
-    "register_writer",
-    "summary",
-    "task_graph",
-    "write",
-]
+if TYPE_CHECKING:
+    from starloom.trace.analysis.findings import Finding as Finding
+    from starloom.trace.errors import TraceError as TraceError
+    from starloom.trace.errors import TraceWarning as TraceWarning
+    from starloom.trace.explanation import Explanation as Explanation
+    from starloom.trace.explanation import explain as explain
+    from starloom.trace.graph import task_graph as task_graph
+    from starloom.trace.loading import load as load
+    from starloom.trace.loading import register_reader as register_reader
+    from starloom.trace.merging import merge as merge
+    from starloom.trace.model import Metadata as Metadata
+    from starloom.trace.model import Note as Note
+    from starloom.trace.model import Trace as Trace
+    from starloom.trace.source import Reader as Reader
+    from starloom.trace.source import Source as Source
+    from starloom.trace.summarising import summary as summary
+    from starloom.trace.traffic import bandwidth as bandwidth
+    from starloom.trace.traffic import communication_matrix as communication_matrix
+    from starloom.trace.writing import register_writer as register_writer
+    from starloom.trace.writing import write as write
+else:
+    __all__ = sorted(name for names in _MODULES.values() for name in names)
 
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

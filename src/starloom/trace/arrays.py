@@ -109,9 +109,9 @@ def lanes(start: Array, end: Array) -> Array:
 
 
 def load_curve(start: Array, end: Array, weight: Array) -> tuple[Array, Array]:
-    """The summed whole weight of the intervals that are open, at each time that it may change."""
+    """The summed weight of the intervals that are open, at each time that it may change."""
     times, at = np.unique(np.concatenate([start, end]), return_inverse=True)
-    steps = np.zeros(len(times), np.int64)
+    steps = np.zeros(len(times), weight.dtype)
     np.add.at(steps, at, np.concatenate([weight, -weight]))
     return times, np.cumsum(steps)
 
@@ -141,12 +141,6 @@ def rows_by_group(groups: NDArray[Any], count: int) -> list[Ints]:
     order = groups.argsort(kind="stable")
     bounds = groups[order].searchsorted(np.arange(count + 1))
     return [order[bounds[group] : bounds[group + 1]] for group in range(count)]
-
-
-def rows_by_key(*columns: Array) -> list[Ints]:
-    """The rows of each distinct combination, in the order in which those first appear."""
-    keys = number_keys(*columns)
-    return rows_by_group(keys, int(keys.max(initial=-1)) + 1)
 
 
 def quantiles(groups: Ints, values: NDArray[Any], count: int, *levels: float) -> list[Reals]:

@@ -1,5 +1,6 @@
 """The one model that every reader fills and every writer and analysis reads."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
@@ -143,6 +144,12 @@ def texts(table: pa.Table, column: str, absent: str = "") -> tuple[NDArray[np.in
     if (codes < 0).any():
         return np.where(codes < 0, len(names), codes), [*names, absent]
     return codes, names
+
+
+def matching(table: pa.Table, column: str, pattern: str) -> NDArray[np.bool_]:
+    """Whether each row's whole text matches, in either case."""
+    codes, names = texts(table, column)
+    return np.array([bool(re.fullmatch(pattern, name, re.I)) for name in names], bool)[codes]
 
 
 def known(table: pa.Table, *columns: str) -> pa.Table:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from starloom.trace.analysis.measurements import Analysis
-from starloom.trace.model import texts
+from starloom.trace.model import matching
 from starloom.trace.text import counted, short
 
 
@@ -31,12 +31,10 @@ def caveats(analysis: Analysis) -> Iterator[str]:
     if unused := [short(kind) for kind, count in zip(run.kinds, used, strict=True) if not count]:
         yield f"No task ran on {' or '.join(unused)} workers, so the work bound leaves them out."
 
-    codes, outcomes = texts(trace.tasks, "outcome")
-    counts = dict(zip(outcomes, np.bincount(codes, minlength=len(outcomes)), strict=True))
     stopped = [
-        f"{counted(int(counts[outcome]), 'task')} {outcome}"
+        f"{counted(count, 'task')} {outcome}"
         for outcome in ("failed", "skipped", "cancelled")
-        if counts.get(outcome)
+        if (count := int(matching(trace.tasks, "outcome", outcome).sum()))
     ]
     if stopped:
         yield f"The run did not do all its work: {', '.join(stopped)}."

@@ -6,7 +6,7 @@ import numpy as np
 
 from starloom.trace.analysis.run import Run
 from starloom.trace.arrays import Ints, number_keys
-from starloom.trace.model import known, numbers, texts
+from starloom.trace.model import known, matching, numbers
 from starloom.trace.recording._native import Graph
 
 _PASS_ON = np.iinfo(np.int64).min
@@ -26,10 +26,9 @@ def find_order(run: Run, work: Ints, without: str | None = None) -> Order | str:
     `without` is a kind of dependency to leave out.
     """
     edges = known(run.trace.dependencies, "from_task", "to_task")
-    codes, kinds = texts(edges, "kind")
-    if without in kinds:
-        edges = edges.filter(codes != kinds.index(without))
-    local = any(kinds[code] != "message" for code in np.flatnonzero(np.bincount(codes)))
+    if without:
+        edges = edges.filter(~matching(edges, "kind", without))
+    local = not matching(edges, "kind", "message").all()
     if not (local or run.streams or run.trace.metadata.format in _LIST_EVERY_EDGE):
         return "The trace holds no dependencies, so the critical path is unknown."
     messages = known(run.trace.messages, "sent", "received", "to_task")

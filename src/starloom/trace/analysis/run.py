@@ -1,6 +1,5 @@
 """A trace in the shape that the analyses share: the tasks that ran, as NumPy arrays."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,21 +10,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from starloom.trace.analysis.spans import NEVER, Spans
-from starloom.trace.arrays import (
-    Flags,
-    Ints,
-    Reals,
-    find_rows,
-    number_keys,
-    rows_by_group,
-    rows_by_key,
-)
+from starloom.trace.arrays import Flags, Ints, Reals, find_rows, groups, number_keys, rows_by_group
 from starloom.trace.errors import TraceError
-from starloom.trace.model import Trace, known, names_by, numbers, texts
+from starloom.trace.model import Trace, known, matching, names_by, numbers, texts
 from starloom.trace.schemas import HOST
 from starloom.trace.summarising import makespan_ns
-
-_COLLECTIVE = re.compile(r"(void )?[nr]ccl", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -34,7 +23,7 @@ class Worker:
     name: str  # with its rank, if there are several
     kind: str
     memory: int
-    lanes: tuple[tuple[int, str], ...]  # numbers and names in the trace; a GPU's streams are one
+    lanes: list[tuple[int, str]]  # numbers and names in the trace; a GPU's streams are one
 
 
 class Run:
@@ -109,20 +98,11 @@ class Run:
 
     def in_state(self, pattern: str) -> "SpansByThread":
         """When each (rank, worker number) was in a state whose whole name matches."""
-        states = self.trace.states
-        codes, names = self._state_names
-        wanted = [code for code, name in enumerate(names) if re.fullmatch(pattern, name, re.I)]
-        states = known(states.filter(np.isin(codes, wanted)), "start", "end", "worker")
-        ranks, threads = numbers(states["rank"]), numbers(states["worker"])
+        states = self.trace.states.filter(matching(self.trace.states, "state", pattern))
+        states = known(states, "start", "end", "worker")
         starts, ends = self.spans(states)
-        return SpansByThread(
-            ((int(ranks[rows[0]]), int(threads[rows[0]])), Spans.of(starts[rows], ends[rows]))
-            for rows in rows_by_key(ranks, threads)
-        )
-
-    @cached_property
-    def _state_names(self) -> tuple[NDArray[np.int32], list[str]]:
-        return texts(self.trace.states, "state")
+        threads = groups(numbers(states["rank"]), numbers(states["worker"]))
+        return SpansByThread((key, Spans.of(starts[rows], ends[rows])) for key, rows in threads)
 
     @cached_property
     def kinds(self) -> list[str]:
@@ -153,8 +133,9 @@ class Run:
     @cached_property
     def collective(self) -> Flags:
         """Kernels that only move data between GPUs."""
-        by_name = np.array([self.streams and bool(_COLLECTIVE.match(n)) for n in self.names])
-        return by_name[self.name]
+        if not self.streams:
+            return np.zeros(len(self), bool)
+        return matching(self.tasks, "name", r"(?s)(void )?[nr]ccl.*")
 
     @cached_property
     def sources(self) -> tuple[NDArray[np.int32], list[str]]:
@@ -165,32 +146,23 @@ class Run:
         for row in self.tasks.group_by(["rank", "worker"]).aggregate([]).to_pylist():
             rows.setdefault((row["rank"], row["worker"]), row)
         several = len({rank for rank, _ in rows}) > 1
-        units: dict[tuple[int, int], list[dict[str, Any]]] = {}
+        workers: dict[tuple[int, int], Worker] = {}
         for (rank, number), row in sorted(rows.items()):
-            units.setdefault((rank, row.get("memory") or 0 if self.streams else number), []).append(
-                {**row, "name": row.get("name") or f"worker {number}"}
-            )
-        workers = []
-        for (rank, unit), lanes in units.items():
-            name = self.memory_names.get((rank, unit), "GPU") if self.streams else lanes[0]["name"]
-            workers.append(
-                Worker(
-                    rank=rank,
-                    name=f"rank {rank} {name}" if several else name,
-                    kind=lanes[0].get("kind") or "unknown",
-                    memory=lanes[0].get("memory") or 0,
-                    lanes=tuple((lane["worker"], lane["name"]) for lane in lanes),
-                )
-            )
-        return workers
+            lane, memory = row.get("name") or f"worker {number}", row.get("memory") or 0
+            name = self.memory_names.get((rank, memory), "GPU") if self.streams else lane
+            name = f"rank {rank} {name}" if several else name
+            new = Worker(rank, name, row.get("kind") or "unknown", memory, lanes=[])
+            unit = rank, memory if self.streams else number
+            workers.setdefault(unit, new).lanes.append((number, lane))
+        return list(workers.values())
 
     def memory_name(self, rank: int, memory: int) -> str:
         usual = "host" if memory == HOST else "?" if memory < 0 else f"memory {memory}"
         return self.memory_names.get((rank, memory), usual)
 
 
-class SpansByThread(dict[tuple[int, int], Spans]):
-    def __missing__(self, key: tuple[int, int]) -> Spans:
+class SpansByThread(dict[tuple[int, ...], Spans]):
+    def __missing__(self, key: tuple[int, ...]) -> Spans:
         return NEVER
 
     def of(self, worker: Worker) -> Spans:

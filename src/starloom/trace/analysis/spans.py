@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.trace.arrays import Flags, Ints, Reals
+from starloom.trace.arrays import Flags, Ints, Reals, load_curve
 
 _FOREVER = np.array([2**62])
 
@@ -85,9 +85,8 @@ class Rate:
     @classmethod
     def summing(cls, starts: Ints, ends: Ints, heights: Reals) -> Self:
         """The sum of boxes."""
-        edges, where = np.unique(np.r_[starts, ends], return_inverse=True)
-        steps = np.bincount(where, np.r_[heights, -heights], len(edges))
-        return cls(edges, np.maximum(np.cumsum(steps)[:-1], 0))
+        edges, sums = load_curve(starts, ends, heights)
+        return cls(edges, np.maximum(sums[:-1], 0))
 
     def over(self, starts: Ints, ends: Ints) -> Reals:
         """The integral over each interval."""

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from starloom.trace.analysis.measurements import Analysis
-from starloom.trace.analysis.run import Run
-from starloom.trace.analysis.tracks import Track, joules_shared_out
-from starloom.trace.arrays import Ints, Reals, number_keys, quantiles
-from starloom.trace.model import known, numbers, texts
+from starloom.trace.analysis.tracks import joules_shared_out
+from starloom.trace.arrays import Reals, number_keys, quantiles
+from starloom.trace.timeline import Track, task_metrics
 
 
 def task_statistics(analysis: Analysis, tracks: list[Track]) -> list[dict[str, Any]]:
@@ -28,7 +27,7 @@ def task_statistics(analysis: Analysis, tracks: list[Track]) -> list[dict[str, A
         with np.errstate(over="ignore"):  # an infinite figure is reported as unknown
             return np.asarray(above / np.where(below > 0, below, np.nan))
 
-    metrics = _metrics(run)
+    metrics = dict(task_metrics(run.trace, run.tasks))
     recorded = next((values for (_, unit), values in metrics.items() if unit == "J"), None)
     joules = joules_shared_out(run, tracks) if recorded is None else recorded
     gflop, sizes = run.reals("flops") / 1e9, np.bincount(group)
@@ -48,7 +47,7 @@ def task_statistics(analysis: Analysis, tracks: list[Track]) -> list[dict[str, A
         "gflop_per_joule": ratio(gflop, joules),
     }
     means = {key: ratio(values, 1.0) for key, values in metrics.items()}
-    measured = {key: np.bincount(group, np.isfinite(values)) for key, values in metrics.items()}
+    measured = {name: np.bincount(group, np.isfinite(v)) for (name, _), v in metrics.items()}
     source = "power curve" if recorded is None else "recorded"
     return [
         {
@@ -58,11 +57,7 @@ def task_statistics(analysis: Analysis, tracks: list[Track]) -> list[dict[str, A
             **{key: _figure(values[g]) for key, values in columns.items()},
             "joules_source": source if np.isfinite(columns["mean_joules"][g]) else None,
             "metrics": {
-                name: {
-                    "mean": _figure(mean[g]),
-                    "unit": unit,
-                    "tasks": int(measured[name, unit][g]),
-                }
+                name: {"mean": float(mean[g]), "unit": unit, "tasks": int(measured[name][g])}
                 for (name, unit), mean in means.items()
                 if np.isfinite(mean[g])
             },
@@ -73,18 +68,3 @@ def task_statistics(analysis: Analysis, tracks: list[Track]) -> list[dict[str, A
 
 def _figure(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
-
-
-def _metrics(run: Run) -> dict[tuple[str, str], Reals]:
-    """Each task's value, or NaN, by the metric's name and unit."""
-    table = known(run.trace.metrics, "task", "value")
-    rows: Ints = run.row_of(numbers(table["rank"]), numbers(table["task"]))
-    (name, names), (unit, units) = texts(table, "name", "unnamed"), texts(table, "unit")
-    values, found = numbers(table["value"]), {}
-    for code in np.unique(name):
-        mine = (name == code) & (rows >= 0)
-        if mine.any():
-            by_task = np.full(len(run), np.nan)
-            by_task[rows[mine]] = values[mine]
-            found[names[code], units[unit[mine][0]]] = by_task
-    return found

@@ -1,41 +1,21 @@
 """Curves that a trace holds, and the energy that its power curves add up to."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 import pyarrow as pa
 
 from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import Rate
-from starloom.trace.arrays import Ints, Reals, rows_by_key
-from starloom.trace.model import known, numbers, texts
-
-
-@dataclass(frozen=True)
-class Track:
-    """Each value holds until the next time."""
-
-    rank: int
-    name: str
-    unit: str
-    times: Ints
-    values: Reals
-
-    def until(self, end: int) -> Rate:
-        return Rate(np.r_[self.times, max(end, self.times[-1])], self.values)
+from starloom.trace.arrays import Reals
+from starloom.trace.timeline import Track, series
 
 
 def read_tracks(run: Run, table: pa.Table) -> list[Track]:
-    samples = known(table, "time", "value")
-    samples = samples.filter(np.isfinite(numbers(samples["value"]))).sort_by("time")
-    ranks, values = numbers(samples["rank"]), numbers(samples["value"])
-    (name, names), (unit, units) = texts(samples, "name", "unnamed"), texts(samples, "unit")
-    times = run.times(samples, "time")
-    tracks = [
-        Track(int(ranks[r[0]]), names[name[r[0]]], units[unit[r[0]]], times[r], values[r])
-        for r in rows_by_key(ranks, name)
-    ]
-    return sorted(tracks, key=lambda track: (track.name, track.rank))
+    return sorted(series(table, run.origin), key=lambda track: (track.name, track.rank))
+
+
+def rate_of(track: Track, run: Run) -> Rate:
+    """The last value holds to the end of the run."""
+    return Rate(np.r_[track.times, max(run.makespan, track.times[-1])], track.values)
 
 
 def power_tracks(run: Run, tracks: list[Track], rank: int) -> list[Track]:
@@ -48,7 +28,7 @@ def power_tracks(run: Run, tracks: list[Track], rank: int) -> list[Track]:
     # Ranks on one node have their own devices, and all read the same processors' meter.
     neighbours = sum(other.get("host") == host for other in facts.by_rank.values())
     shared = ("power", "power cpu")
-    return [replace(t, values=t.values / neighbours) if t.name in shared else t for t in mine]
+    return [t._replace(values=t.values / neighbours) if t.name in shared else t for t in mine]
 
 
 def joules_of_run(run: Run, tracks: list[Track]) -> float | None:
@@ -57,7 +37,7 @@ def joules_of_run(run: Run, tracks: list[Track]) -> float | None:
     if not curves or any(track.times[0] > 0.05 * run.makespan for track in curves):
         return None
     whole = np.array([0]), np.array([run.makespan])
-    return float(sum(track.until(run.makespan).over(*whole)[0] for track in curves)) / 1e9
+    return float(sum(rate_of(track, run).over(*whole)[0] for track in curves)) / 1e9
 
 
 def joules_shared_out(run: Run, tracks: list[Track]) -> Reals:
@@ -73,7 +53,7 @@ def joules_shared_out(run: Run, tracks: list[Track]) -> Reals:
             starts, ends = run.start[rows], run.end[rows]
             edges = np.unique(np.concatenate([starts, ends, track.times]))
             steps = edges[:-1], edges[1:]
-            energy = track.until(run.makespan).over(*steps) / 1e9
+            energy = rate_of(track, run).over(*steps) / 1e9
             task_time = Rate.summing(starts, ends, np.ones(len(rows))).over(*steps)
             each = Rate(edges, energy / np.maximum(task_time, 1)).over(starts, ends)
             joules[rows] += np.where(starts >= track.times[0], each, np.nan)

@@ -5,10 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from starloom.trace.arrays import NOWHERE, Array
-from starloom.trace.model import Metadata, Note, Trace, text_column
+from starloom.trace.arrays import NOWHERE
+from starloom.trace.model import Metadata, Note, Trace
 from starloom.trace.paje_names import COPY_LINKS, SIMULATED, WORKER_STATES, state_name
 from starloom.trace.readers.building import Numbering, Rows
 from starloom.trace.readers.paje_entities import Container, Entities, Link, State
@@ -63,7 +61,7 @@ class _Tables:
         self._entities = entities
         self._names = entities.value_names()
         self._keys = list(entities.values)
-        self._texts = Numbering[str]()
+        self._state_names, self._texts = Numbering[str](), Numbering[str]()
         self._rows: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         self._states = Rows("rank", "worker", "state", "start", "end")
         self._marks = Rows("rank", "name", "start", "end", "thread", "category")
@@ -89,25 +87,15 @@ class _Tables:
         for container, kind in entities.variables:
             self._add_variable(container, kind)
         for (container, kind), events in entities.events.items():
-            for time, value in zip(*(c.tolist() for c in events.columns().values()), strict=True):
-                self.counts["Event"] += 1
-                self._add_mark(container, kind, State(time, time, 0, value, NOWHERE))
+            self.counts["Event"] += len(events)
+            for event in events:
+                self._add_mark(container, kind, event)
 
     def finish(self) -> dict[str, Any]:
         states, marks = self._states.columns(), self._marks.columns()
-        return {
-            **self._rows,
-            "states": {**states, "state": self._text_column(states["state"])},
-            "marks": {
-                **marks,
-                **{name: self._text_column(marks[name]) for name in ("name", "thread", "category")},
-            },
-        }
-
-    def _text_column(self, codes: Array) -> Any:
-        used, renumbered = np.unique(codes, return_inverse=True)
-        texts = list(self._texts)
-        return text_column(renumbered, [texts[at] for at in used])
+        states["state"] = self._state_names.column(states["state"])
+        marks |= {name: self._texts.column(marks[name]) for name in ("name", "thread", "category")}
+        return {**self._rows, "states": states, "marks": marks}
 
     def _add(self, table: str, **row: Any) -> None:
         for name, value in row.items():
@@ -178,12 +166,12 @@ class _Tables:
             if not state.depth and state.end > state.start and name not in ("Overhead", "Nothing"):
                 name = state_name(name) if name in WORKER_STATES.values() else name
                 who = _THREADS.get(type_name, worker or 0)
-                self._states.add(rank, who, self._texts[name], state.start, state.end)
+                self._states.add(rank, who, self._state_names[name], state.start, state.end)
 
         def of_worker(state: State) -> None:
             if state.task != NOWHERE:
                 self._add_task(rank, worker or 0, state)
-            elif self._entities.is_defined(self._keys[state.value]):
+            elif self._keys[state.value] in self._entities.defined_values:
                 of_thread(state)
             elif state.end > state.start:  # a task of a build that records no details
                 self._add_task(rank, worker or 0, state)

@@ -5,10 +5,9 @@ StarPU does not sort its lines, so changes are collected first and put in order 
 
 import io
 import re
-from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ _OLD_NAMES = {
     "DestContainer": "EndContainer",
 }
 Fields = dict[str, str]
+_Change = tuple[int, int, float]  # of a variable: the time, the sign or 0 to set it, and the amount
 
 _STATE_CHANGES = {"SetState": 0, "PushState": 1, "PopState": 2, "ResetState": 3}
 _SET, _PUSH, _POP, _RESET = _STATE_CHANGES.values()
@@ -122,12 +122,6 @@ class State(NamedTuple):
     task: int  # in `Entities.tasks`, or -1
 
 
-@dataclass
-class _Variable:
-    changes: Rows = field(default_factory=lambda: Rows("time", "sign"))
-    amounts: "array[float]" = field(default_factory=lambda: array("d"))
-
-
 class Entities:
     def __init__(self, source: Source) -> None:
         self.type_names: dict[str, str] = {}
@@ -135,17 +129,17 @@ class Entities:
         self.values = Numbering[tuple[str, str]]()  # type and value, as written
         self.tasks: list[str] = []  # the task fields of a StarPU state, joined to save memory
         self.links: list[Link] = []
-        self.events: dict[tuple[Container, str], Rows] = defaultdict(lambda: Rows("time", "value"))
+        self.events: dict[tuple[Container, str], list[State]] = defaultdict(list)
         self.states: dict[tuple[Container, str], Rows] = defaultdict(
             lambda: Rows("time", "change", "value", "task")
         )
-        self.variables: dict[tuple[Container, str], _Variable] = defaultdict(_Variable)
+        self.variables: dict[tuple[Container, str], list[_Change]] = defaultdict(list)
         self.from_starpu = False
         self.first = self.last = 0
         self._escaped = SIGNATURE in source.head_text
         self._aliases = {"0": self.containers[0]}
         self._type_aliases: dict[str, str] = {}
-        self._value_names: dict[tuple[str, str], str] = {}
+        self.defined_values: dict[tuple[str, str], str] = {}
         self._half_links: dict[tuple[str, str, str], Link] = {}
 
         lines = Lines(source)
@@ -168,10 +162,7 @@ class Entities:
         return unescaped(written) if self._escaped else written
 
     def value_names(self) -> list[str]:
-        return [self.text(self._value_names.get(key, key[1])) for key in self.values]
-
-    def is_defined(self, value: tuple[str, str]) -> bool:
-        return value in self._value_names
+        return [self.text(self.defined_values.get(key, key[1])) for key in self.values]
 
     def replay_states(self, container: Container, kind: str) -> Iterator[State]:
         changes = self.states[container, kind].columns()
@@ -192,14 +183,10 @@ class Entities:
                 stack.append((time, value, task))
 
     def replay_variable(self, container: Container, kind: str) -> dict[int, float]:
-        variable = self.variables[container, kind]
-        times, signs = variable.changes.columns().values()
         value = 0.0
         values = {}
-        for at in np.argsort(times, kind="stable").tolist():
-            amount = variable.amounts[at]
-            value = value + int(signs[at]) * amount if signs[at] else amount
-            values[int(times[at])] = value
+        for time, sign, amount in sorted(self.variables[container, kind], key=lambda c: c[0]):
+            values[time] = value = value + sign * amount if sign else amount
         return values
 
     def _apply(self, kind: str, fields: Fields) -> None:
@@ -222,11 +209,11 @@ class Entities:
             value = self.values[of_type, fields.get("Value", "")]
             self.states[where, of_type].add(time, _STATE_CHANGES[kind], value, task)
         elif kind in _VARIABLE_CHANGES:
-            amount = float(fields["Value"])
-            self.variables[where, of_type].amounts.append(amount)
-            self.variables[where, of_type].changes.add(time, _VARIABLE_CHANGES[kind])
+            change = time, _VARIABLE_CHANGES[kind], float(fields["Value"])
+            self.variables[where, of_type].append(change)
         elif kind == "NewEvent":
-            self.events[where, of_type].add(time, self.values[of_type, fields["Value"]])
+            value = self.values[of_type, fields["Value"]]
+            self.events[where, of_type].append(State(time, time, 0, value, -1))
         elif kind in ("StartLink", "EndLink"):
             self._link(kind == "StartLink", time, of_type, fields)
         elif kind == "CreateContainer":
@@ -242,7 +229,7 @@ class Entities:
         alias = fields.get("Alias", name)
         if kind == "DefineEntityValue":
             of_type = self._type_aliases.get(fields["Type"], fields["Type"])
-            self._value_names[of_type, alias] = name
+            self.defined_values[of_type, alias] = name
         else:
             self.type_names[alias] = self.text(name)
             self._type_aliases[alias] = alias

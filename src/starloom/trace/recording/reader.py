@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from starloom.text import encodable
+from starloom.trace.arrays import find, find_rows
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Metadata, Note, Trace, text_column
 from starloom.trace.recording import _native, layout
@@ -110,10 +111,8 @@ class _Lookup:
         return self.texts([item.get(field) for item in self.items])
 
     def texts(self, values: list[Any]) -> pa.Array:
-        known = [row for row, value in enumerate(values) if value is not None]
-        codes = np.full(len(values), -1, np.int32)
-        codes[known] = range(len(known))
-        return text_column(codes[self._rows], [encodable(values[row]) for row in known])
+        texts = [None if value is None else encodable(value) for value in values]
+        return pa.array(texts, pa.string()).dictionary_encode().take(self._rows)
 
     def numbers(self, values: list[Any], kind: pa.DataType) -> pa.Array:
         return pa.array(values, kind).take(self._rows)
@@ -198,7 +197,9 @@ def _dependencies(file: Recording) -> Columns:
 
     # Undeclared writes get edges of their own, so that the graph can be studied without them.
     marks = file.records("undeclared")
-    marked = _is_marked(task, value, marks) if len(marks) else np.zeros(len(task), bool)
+    marked = np.zeros(len(task), bool)
+    if len(marks):
+        marked = find_rows((marks["task"].astype(np.int64), marks["region"]), (task, value)) >= 0
     earlier, later = derive(data & ~marked, last_id)
     edges = [(earlier, later, np.zeros(len(later), np.int32))]
     edges.append((task[after] - value[after], task[after], np.ones(after.sum(), np.int32)))
@@ -216,34 +217,24 @@ def _dependencies(file: Recording) -> Columns:
     }
 
 
-def _is_marked(task: NDArray[Any], region: NDArray[Any], marks: NDArray[np.void]) -> Any:
-    tasks = np.unique(np.concatenate([task, marks["task"].astype(np.int64)]), return_inverse=True)
-    keys = tasks[1] << 32 | np.concatenate([region, marks["region"]])
-    return np.isin(keys[: len(task)], keys[len(task) :])
-
-
 def _held_up(file: Recording, earlier: NDArray[Any], later: NDArray[Any]) -> Any:
     """Whether each edge delayed its later task, which it can't if that was submitted late."""
     tasks, marks = file.records("tasks"), file.records("undeclared")
     if not len(tasks):
         return np.ones(len(later), bool)
-    order = tasks["id"].argsort(kind="stable")
-    ids = tasks["id"][order].astype(np.int64)
-    a, b = (np.minimum(ids.searchsorted(each), len(ids) - 1) for each in (earlier, later))
-    are_tasks = (ids[a] == earlier) & (ids[b] == later)
-    came_late = are_tasks & (tasks["submitted"][order[b]] >= tasks["end"][order[a]])
+    a, b = (find(tasks["id"].astype(np.int64), each) for each in (earlier, later))
+    came_late = (a >= 0) & (b >= 0) & (tasks["submitted"][b] >= tasks["end"][a])
     return ~came_late | np.isin(earlier, marks["task"][marks["awaited"] != 0].astype(np.int64))
 
 
 def _data(file: Recording) -> Columns:
     regions, declared = file.records("regions"), file.declared("region")
     ids, first = np.unique(regions["region"], return_index=True)
-    named = np.isin(ids, list(declared))
-    codes = np.where(named, named.cumsum() - 1, -1).astype(np.int32)
+    named = find(np.array(list(declared)), ids)
     return {
         "region": ids.astype(np.int64),
         "bytes": regions["bytes"][first],
-        "name": text_column(codes, [encodable(declared[id]["name"]) for id in ids[named].tolist()]),
+        "name": text_column(named, [encodable(region["name"]) for region in declared.values()]),
     }
 
 

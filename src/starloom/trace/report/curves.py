@@ -6,7 +6,7 @@ import numpy as np
 
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.spans import Rate
-from starloom.trace.analysis.tracks import read_tracks
+from starloom.trace.analysis.tracks import rate_of, read_tracks
 from starloom.trace.report.lanes import links
 from starloom.trace.text import short
 from starloom.trace.traffic import bandwidth, rate_curves
@@ -31,21 +31,17 @@ def charts(analysis: Analysis) -> list[dict[str, Any]]:
         return f"r{rank} {name}".strip() if several else name
 
     if analysis.order or run.has("ready"):
-        add(
-            "Ready tasks",
-            "",
-            "",
-            Rate.summing(analysis.breakdown.runnable, run.start, np.ones(len(run))),
-        )
+        ready = Rate.summing(analysis.breakdown.runnable, run.start, np.ones(len(run)))
+        add("Ready tasks", "", "", ready)
     for track in read_tracks(run, run.trace.tracks):
         shared = {"B": "Memory", "W": "Power"}.get(track.unit)
         name = on(track.rank, track.name if shared else "")
-        add(shared or track.name, track.unit, name, track.until(run.makespan))
+        add(shared or track.name, track.unit, name, rate_of(track, run))
     for rank, name, starts, ends, sizes in links(analysis):
         for _, times, rates in rate_curves(np.zeros(len(sizes), np.int8), starts, ends, sizes):
             add("Transfer bandwidth", "B/s", on(rank, name), Rate(times, rates[:-1]))
     for track in read_tracks(run, bandwidth(run.trace)):
-        add(track.name.capitalize(), track.unit, f"r{track.rank}", track.until(run.makespan))
+        add(track.name.capitalize(), track.unit, f"r{track.rank}", rate_of(track, run))
 
     ordered = sorted(found, key=lambda key: (*_FIRST, key[0]).index(key[0]))
     return [

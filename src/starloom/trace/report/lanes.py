@@ -2,13 +2,14 @@
 
 import base64
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from starloom.trace.analysis.measurements import Analysis
-from starloom.trace.arrays import Ints, rows_by_key
+from starloom.trace.arrays import Ints, groups
 from starloom.trace.model import known, matched, numbers, texts
 from starloom.trace.recording import reader
 from starloom.trace.schemas import SUBMITTER
@@ -114,10 +115,10 @@ class Lanes:
         labels = codes + len(self.labels)
         self.labels += [short(name, _LONGEST_LABEL) for name in names]
         ranks, (starts, ends) = numbers(marks["rank"]), run.spans(marks)
-        threads = rows_by_key(ranks, numbers(marks["worker"], -9), texts(marks, "thread")[0])
+        threads = groups(ranks, numbers(marks["worker"], -9), texts(marks, "thread")[0])
         room = dict.fromkeys(run.ranks, _MARK_LANES_PER_RANK)
-        for rows in sorted(threads, key=lambda rows: -(ends[rows] - starts[rows]).sum()):
-            rank = int(ranks[rows[0]])
+        lengths = ends - starts
+        for (rank, *_), rows in sorted(threads, key=lambda thread: -lengths[thread[1]].sum()):
             rows = rows[np.lexsort((-ends[rows], starts[rows]))]
             ended = np.sort(ends[rows]).searchsorted(starts[rows], "right")
             depth = np.maximum(np.arange(len(rows)) - ended, 0)
@@ -133,18 +134,15 @@ class Lanes:
             self._row(rank, name, layer, thin=True)
 
 
-def links(analysis: Analysis) -> list[tuple[int, str, Ints, Ints, Ints]]:
+def links(analysis: Analysis) -> Iterator[tuple[int, str, Ints, Ints, Ints]]:
     """For each direction between two memories: its rank and name, and its copies."""
     run = analysis.run
     copies = known(run.trace.transfers, "start", "end")
     columns = [numbers(copies[name], -1) for name in ("rank", "from_memory", "to_memory")]
     sizes, (starts, ends) = numbers(copies["bytes"]), run.spans(copies)
-    found = []
-    for rows in rows_by_key(*columns):
-        rank, source, target = (int(column[rows[0]]) for column in columns)
-        name = " → ".join(run.memory_name(rank, memory) for memory in (source, target))
-        found.append((rank, name, starts[rows], ends[rows], sizes[rows]))
-    return found
+    for (rank, *memories), rows in groups(*columns):
+        name = " → ".join(run.memory_name(rank, memory) for memory in memories)
+        yield rank, name, starts[rows], ends[rows], sizes[rows]
 
 
 def _steps(values: Ints) -> NDArray[np.float64]:

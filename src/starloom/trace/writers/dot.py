@@ -40,14 +40,11 @@ def job_ids(trace: Trace, rank: Any, task: Any) -> pa.Array:
     return join(rank, "_", task) if trace.metadata.ranks != (0,) else as_bytes(task)
 
 
-def node_names(trace: Trace, nodes: int) -> pa.Array:
+def node_names(trace: Trace, graph: pa.Table) -> pa.Array:
     """The job ids of the tasks, and then of any bookkeeping that stayed in the graph."""
+    nodes = 1 + max(int(numbers(graph[end]).max(initial=-1)) for end in ("before", "after"))
     joins = join("join_", np.arange(max(0, nodes - len(trace.tasks))))
     return pa.concat_arrays([job_ids(trace, trace.tasks["rank"], trace.tasks["id"]), joins])
-
-
-def count_nodes(graph: pa.Table) -> int:
-    return 1 + max(int(numbers(graph[end]).max(initial=-1)) for end in ("before", "after"))
 
 
 def _style(name: str) -> str:
@@ -59,7 +56,7 @@ def _style(name: str) -> str:
 
 def content(trace: Trace) -> Iterator[Any]:
     tasks, graph = trace.tasks, task_graph(trace)
-    nodes = join('"task_', node_names(trace, count_nodes(graph)), '"')
+    nodes = join('"task_', node_names(trace, graph), '"')
     yield FIRST_LINE + b"\trankdir=LR\n\tnode [shape=box, style=filled]\n"
     several = len(trace.metadata.ranks) > 1
     names = tasks.select(["name"]).combine_chunks()

@@ -12,12 +12,12 @@ from starloom.trace.errors import TraceError
 from starloom.trace.model import Trace, known, matched, numbers, text_codes
 from starloom.trace.paje_names import COPY_LINKS, WORKER_STATES, state_name
 from starloom.trace.schemas import COMMUNICATOR, HOST, SUBMITTER
+from starloom.trace.timeline import READY, bounds, series, spans, task_counts
 from starloom.trace.traffic import INCOMING, bandwidth, rate_curves
 from starloom.trace.writers import dot, rec
 from starloom.trace.writers import paje_header as ids
 from starloom.trace.writers.columns import Content, join, map_text, names_folder, optional
 from starloom.trace.writers.paje_file import PajeFile, each_container, quoted, tabs
-from starloom.trace.writers.timeline import READY, bounds, series, spans, task_counts
 
 _LINK_TYPES = {kind: alias for alias, kind in COPY_LINKS.items()}
 _MEGA = 1e6
@@ -143,7 +143,7 @@ def _add_variables(file: PajeFile, trace: Trace) -> None:
     for rank, name, _, times, rates in series(bandwidth(trace)):
         kind = "bwi_mpi" if name == INCOMING else "bwo_mpi"
         file.variable(file.communicator(rank), kind, times, rates / _MEGA)
-    for rank, name, times, counts in task_counts(trace):
+    for rank, name, _, times, counts in task_counts(trace):
         kind = "nready" if name == READY else "nsubmitted"
         file.variable(file.scheduler(rank), kind, times, counts)
     kinds: dict[str, str] = {}

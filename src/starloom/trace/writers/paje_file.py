@@ -9,9 +9,9 @@ import pyarrow as pa
 from starloom.trace.arrays import Array, groups
 from starloom.trace.model import Trace
 from starloom.trace.paje_names import SIMULATED, escaped
+from starloom.trace.timeline import extent
 from starloom.trace.writers.columns import BATCH_ROWS, Part, flat, join, milliseconds
 from starloom.trace.writers.paje_header import DESTROY, SET_VARIABLE, header
-from starloom.trace.writers.timeline import extent
 
 _FEW = 4096
 

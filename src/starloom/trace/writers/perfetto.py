@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from starloom.trace.arrays import Array, find_rows, groups, lanes, pick_or_null
+from starloom.trace.arrays import Array, groups, lanes
 from starloom.trace.graph import task_graph
 from starloom.trace.model import Trace, known, names_by, numbers, text_codes
 from starloom.trace.schemas import COMMUNICATOR, SUBMITTER
+from starloom.trace.timeline import Track, bounds, extent, series, spans, task_counts, task_metrics
 from starloom.trace.traffic import bandwidth
 from starloom.trace.writers.columns import (
     BATCH_ROWS,
@@ -25,8 +26,7 @@ from starloom.trace.writers.columns import (
     map_text,
     optional,
 )
-from starloom.trace.writers.protobuf import fixed, present, sized, whole
-from starloom.trace.writers.timeline import bounds, extent, series, spans, task_counts
+from starloom.trace.writers.protobuf import fixed, sized, whole
 
 _PACKET = 1
 _TIMESTAMP, _SEQUENCE, _EVENT, _SEQUENCE_FLAGS, _DESCRIPTOR = 8, 10, 11, 13, 60
@@ -87,11 +87,8 @@ class _Timeline:
         yield from self._marks()
         yield from self._memory()
         yield from self._messages()
-        for rank, name, times, counts in task_counts(trace):
-            yield from self._counter(rank, name, "tasks", times, counts)
-        for tracks in (bandwidth(trace), trace.tracks):
-            for each in series(tracks):
-                yield from self._counter(*each)
+        for track in (*task_counts(trace), *series(bandwidth(trace)), *series(trace.tracks)):
+            yield from self._counter(track)
 
     def _track(self, rank: int, name: str | None, which: Any = 0, unit: str | None = None) -> int:
         """A track's id; with no name, the rank's. Tracks of one name show as lanes of one row."""
@@ -113,31 +110,31 @@ class _Timeline:
         return b"".join(descriptors)
 
     def _events(self, kind: int, times: Array, tracks: Any, *fields: Any) -> pa.Array:
-        event = sized(_EVENT, whole(_TYPE, kind), whole(_TRACK, tracks), *present(*fields))
+        present = (field if isinstance(field, bytes) else optional(field) for field in fields)
+        event = sized(_EVENT, whole(_TYPE, kind), whole(_TRACK, tracks), *present)
         return sized(_PACKET, whole(_TIMESTAMP, times - self._zero), whole(_SEQUENCE, 1), event)
 
     def _slices(
-        self,
-        table: pa.Table,
-        span: tuple[Array, Array | None],
-        keys: list[Array],
-        title: Callable[..., str],
-        describe: Describe,
+        self, table: pa.Table, keys: list[Array], title: Callable[..., str], describe: Describe
     ) -> Iterator[Any]:
-        """`keys` are the rank and then whatever tells tracks apart, which `title` gets."""
-        start, end = span
+        """Each row is a span, or an instant if the table has a `time`.
+
+        `keys` are the rank and then whatever tells tracks apart, which `title` gets.
+        """
+        instants = "time" in table.column_names
+        start, end = (numbers(table["time"]),) * 2 if instants else bounds(table)
         track = np.zeros(len(table), np.int64)
         for key, rows in groups(*keys):
-            lane = np.zeros(len(rows), int) if end is None else lanes(start[rows], end[rows])
+            lane = lanes(start[rows], end[rows])
             uuids = [self._track(key[0], title(*key), (key, at)) for at in range(lane.max() + 1)]
             track[rows] = np.array(uuids)[lane]
         yield self._new_tracks()
         # At equal times Perfetto keeps the order of the file, so each end follows its start.
-        order = np.lexsort((start if end is None else end, start))
+        order = np.lexsort((end, start))
         for first in range(0, len(order), BATCH_ROWS):
             rows = order[first : first + BATCH_ROWS]
             fields = describe(table.take(rows), rows)
-            if end is None:
+            if instants:
                 yield flat(self._events(_INSTANT, start[rows], track[rows], *fields))
             else:
                 begin = self._events(_BEGIN, start[rows], track[rows], *fields)
@@ -163,56 +160,42 @@ class _Timeline:
             gather(fixed(field, flows, "<u8"), np.searchsorted(row, ends[drawn]), len(tasks))
             for field, ends in ((_FLOW, before), (_FLOW_END, after))
         ]
-        metrics = list(self._metrics(tasks))
+        metrics = {name: values for (name, _), values in task_metrics(trace, tasks)}
 
         def describe(some: pa.Table, rows: Array) -> list[Any]:
             return [
                 _named(some["name"]),
                 sized(_CATEGORY, "task"),
                 *_annotations(some, *_TASK_DETAILS, *_TASK_TEXTS),
-                *(_annotation(name, values.take(rows)) for name, values in metrics),
+                *(_annotation(k, pa.array(v[rows], from_pandas=True)) for k, v in metrics.items()),
                 *(each.take(rows) for each in arrows),
             ]
 
         keys = [numbers(tasks["rank"]), numbers(tasks["worker"], _NO_WORKER)]
-        yield from self._slices(tasks, bounds(tasks), keys, self._on_workers(), describe)
-
-    def _metrics(self, tasks: pa.Table) -> Iterator[tuple[str, pa.Array]]:
-        metrics = self._trace.metrics.select(["rank", "task", "name", "value"]).drop_null()
-        codes, names = text_codes(metrics["name"])
-        rank, task, value = (numbers(metrics[name]) for name in ("rank", "task", "value"))
-        for (code,), rows in groups(codes):
-            own = find_rows([rank[rows], task[rows]], [numbers(tasks[k]) for k in ("rank", "id")])
-            yield names[code], pick_or_null(value[rows], own)
+        yield from self._slices(tasks, keys, self._on_workers(), describe)
 
     def _states(self) -> Iterator[Any]:
+        def describe(some: pa.Table, _: Array) -> list[Any]:
+            return [_named(some["state"]), sized(_CATEGORY, "state")]
+
         states = spans(self._trace.states)
-        yield from self._slices(
-            states,
-            bounds(states),
-            [numbers(states["rank"]), numbers(states["worker"], SUBMITTER)],
-            self._on_workers(" states"),
-            lambda some, _: [_named(some["state"]), sized(_CATEGORY, "state")],
-        )
+        keys = [numbers(states["rank"]), numbers(states["worker"], SUBMITTER)]
+        return self._slices(states, keys, self._on_workers(" states"), describe)
 
     def _marks(self) -> Iterator[Any]:
         marks = spans(self._trace.marks)
         thread, threads = text_codes(marks["thread"])
         on_worker = self._on_workers(" marks")
 
+        def title(rank: int, worker: int, at: int) -> str:
+            return threads[at] if at >= 0 and worker < 0 else on_worker(rank, worker)
+
         def describe(some: pa.Table, _: Array) -> list[Any]:
             category = _named(some["category"], _CATEGORY).fill_null(sized(_CATEGORY, "mark"))
             return [_named(some["name"]), category]
 
-        yield from self._slices(
-            marks,
-            bounds(marks),
-            [numbers(marks["rank"]), numbers(marks["worker"], _NO_WORKER), thread],
-            lambda rank, worker, at: (
-                threads[at] if at >= 0 and worker < 0 else on_worker(rank, worker)
-            ),
-            describe,
-        )
+        keys = [numbers(marks["rank"]), numbers(marks["worker"], _NO_WORKER), thread]
+        return self._slices(marks, keys, title, describe)
 
     def _memory(self) -> Iterator[Any]:
         names = names_by(self._trace.memories, "memory")
@@ -223,7 +206,6 @@ class _Timeline:
         copies, evictions = spans(self._trace.transfers), self._trace.evictions
         yield from self._slices(
             copies,
-            bounds(copies),
             [numbers(copies[name], -1) for name in ("rank", "from_memory", "to_memory")],
             lambda rank, source, target: f"{memory(rank, source)} to {memory(rank, target)}",
             lambda some, _: [
@@ -234,7 +216,6 @@ class _Timeline:
         )
         yield from self._slices(
             evictions,
-            (numbers(evictions["time"]), None),
             [numbers(evictions[name], -1) for name in ("rank", "memory")],
             lambda rank, number: f"evictions from {memory(rank, number)}",
             lambda some, _: [
@@ -257,32 +238,19 @@ class _Timeline:
                 fixed(field, some["flow"], "<u8"),
             ]
 
-        sends = known(messages, "sent")
-        start = numbers(sends["sent"])
-        end = np.maximum(start, numbers(pc.coalesce(sends["received"], sends["sent"])))
-        yield from self._slices(
-            sends,
-            (start, end),
-            [numbers(sends["from_rank"])],
-            lambda _: "sends",
-            describe("send to rank ", "to_rank", _FLOW),
-        )
-        receives = known(messages, "received")
-        yield from self._slices(
-            receives,
-            (numbers(receives["received"]), None),
-            [numbers(receives["to_rank"])],
-            lambda _: "receives",
-            describe("receive from rank ", "from_rank", _FLOW_END),
-        )
+        sent, received = messages["sent"], messages["received"]
+        flights = messages.append_column("start", sent)
+        flights = spans(flights.append_column("end", pc.coalesce(received, sent)))
+        send = describe("send to rank ", "to_rank", _FLOW)
+        yield from self._slices(flights, [numbers(flights["from_rank"])], lambda _: "sends", send)
+        ends = known(messages.append_column("time", received), "time")
+        receive = describe("receive from rank ", "from_rank", _FLOW_END)
+        yield from self._slices(ends, [numbers(ends["to_rank"])], lambda _: "receives", receive)
 
-    def _counter(
-        self, rank: int, name: str, unit: str, times: Array, values: Array
-    ) -> Iterator[Any]:
-        track = self._track(rank, name, unit, unit)
+    def _counter(self, track: Track) -> Iterator[Any]:
+        uuid = self._track(track.rank, track.name, track.unit, track.unit)
         yield self._new_tracks()
-        for first in range(0, len(times), BATCH_ROWS):
+        for first in range(0, len(track.times), BATCH_ROWS):
             rows = slice(first, first + BATCH_ROWS)
-            yield flat(
-                self._events(_SAMPLE, times[rows], track, fixed(_VALUE, values[rows], "<f8"))
-            )
+            values = fixed(_VALUE, track.values[rows], "<f8")
+            yield flat(self._events(_SAMPLE, track.times[rows], uuid, values))

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from starloom.trace.arrays import Array
 from starloom.trace.model import numbers
-from starloom.trace.writers.columns import Part, as_bytes, from_pieces, join, optional
+from starloom.trace.writers.columns import Part, as_bytes, from_pieces, join
 
 _VARINT, _FIXED64, _SIZED = 0, 1, 2
 
@@ -67,8 +67,3 @@ def sized(field: int, *parts: Part) -> Any:
         return _key(field, _SIZED) + _varint(len(body)) + body
     rows = join(*parts)
     return join(_key(field, _SIZED), _varints(numbers(pc.binary_length(rows))), rows)
-
-
-def present(*fields: Any) -> list[Any]:
-    """The fields, with nothing in place of each null."""
-    return [field if isinstance(field, bytes) else optional(field) for field in fields]

@@ -22,7 +22,7 @@ from starloom.trace.writers.columns import (
     milliseconds,
     optional,
 )
-from starloom.trace.writers.dot import count_nodes, job_ids, node_names
+from starloom.trace.writers.dot import job_ids, node_names
 
 _MODES = {"in": "R", "out": "W", "inout": "RW", "commute": "RWC", "reduce": "X", "scratch": "S"}
 
@@ -70,7 +70,7 @@ def tasks_rec(trace: Trace, zero: int) -> Iterator[Any]:
         return [numbers(table["rank"]), numbers(table[column], NOWHERE)]
 
     graph = task_graph(trace)
-    earlier = node_names(trace, count_nodes(graph)).take(numbers(graph["before"]))
+    earlier = node_names(trace, graph).take(numbers(graph["before"]))
     owner = find_rows(keys(tasks, "id"), keys(accesses, "task"))
     sizes = pick(
         numbers(data["bytes"]), find_rows(keys(data, "region"), keys(accesses, "region")), 0

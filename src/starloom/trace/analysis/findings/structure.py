@@ -5,8 +5,8 @@ import numpy as np
 from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.order import find_order
-from starloom.trace.arrays import Ints, number_keys
-from starloom.trace.model import known, numbers, texts
+from starloom.trace.arrays import Ints, find_rows, number_keys
+from starloom.trace.model import known, matching, numbers
 from starloom.trace.text import counted, ns_text, short
 
 _SPAWN = (
@@ -60,9 +60,7 @@ def serial(analysis: Analysis, explained: float) -> Finding | None:
 def _longest_commuting(analysis: Analysis) -> Ints:
     """Commuting updates of one region have no edges, and still run one at a time."""
     run, accesses = analysis.run, analysis.run.trace.accesses
-    codes, modes = texts(accesses, "mode")
-    wanted = [code for code, mode in enumerate(modes) if mode == "commute"]
-    accesses = known(accesses.filter(np.isin(codes, wanted)), "task", "region")
+    accesses = known(accesses.filter(matching(accesses, "mode", "commute")), "task", "region")
     ranks = numbers(accesses["rank"])
     rows = run.row_of(ranks, numbers(accesses["task"]))
     regions = number_keys(ranks, numbers(accesses["region"]))[rows >= 0]
@@ -144,17 +142,13 @@ def _most_shared(analysis: Analysis) -> tuple[str, Ints] | None:
     if not len(data):
         return None
     accesses = known(run.trace.accesses, "task", "region")
-    codes, modes = texts(accesses, "mode")
-    rows = run.row_of(numbers(accesses["rank"]), numbers(accesses["task"]))
-    reads = [code for code, mode in enumerate(modes) if mode == "in"]
-    wanted = np.isin(rows, analysis.path) & ~np.isin(codes, reads)
-    accesses, rows = accesses.filter(wanted), rows[wanted]
-    keys = number_keys(
-        *(np.concatenate([numbers(data[c]), numbers(accesses[c])]) for c in ("rank", "region"))
-    )
-    named, used = keys[: len(data)], keys[len(data) :]
-    totals = np.bincount(used, analysis.work[rows], int(keys.max()) + 1)[named]
+    ranks, regions = numbers(accesses["rank"]), numbers(accesses["region"])
+    rows = run.row_of(ranks, numbers(accesses["task"]))
+    writes = np.isin(rows, analysis.path) & ~matching(accesses, "mode", "in")
+    named = numbers(data["rank"]), numbers(data["region"])
+    used, rows = find_rows(named, (ranks[writes], regions[writes])), rows[writes]
+    totals = np.bincount(used[used >= 0], analysis.work[rows[used >= 0]])
     if not totals.any():
         return None
     best = int(totals.argmax())
-    return data["name"][best].as_py(), np.unique(rows[used == named[best]])
+    return data["name"][best].as_py(), np.unique(rows[used == best])
