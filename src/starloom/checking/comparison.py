@@ -76,17 +76,22 @@ def _array_difference(first: Any, second: Any, tolerance: Tolerance, depth: int)
         )
         return next(filter(None, fields), None)
     allowed = 0.0
+    are_numbers = a.dtype.kind in "biufc" and b.dtype.kind in "biufc"
     if a.dtype == object or b.dtype == object:
         if not (isinstance(first, np.ndarray) or isinstance(second, np.ndarray)):  # huge integers
             return None if first == second else f"one gives {first} and the other {second}"
         pairs = zip(a.flat, b.flat, strict=True)
         verdicts = [difference(x, y, tolerance, depth + 1) is not None for x, y in pairs]
         differs = np.array(verdicts, bool).reshape(a.shape)
-    elif a.dtype.kind in "biufc" and b.dtype.kind in "biufc":
-        differs, allowed = _numbers_that_differ(a, b, tolerance)
-    elif a.dtype == b.dtype or a.dtype.kind == b.dtype.kind != "V":
+    elif are_numbers or a.dtype == b.dtype or a.dtype.kind == b.dtype.kind != "V":
         with np.errstate(all="ignore"):
-            differs = np.asarray((a != b) & ((a == a) | (b == b)))
+            differs = np.asarray((a != b) & ((a == a) | (b == b)))  # NaN agrees with NaN
+            if are_numbers and tolerance is not EXACT and differs.any():
+                scale = max(largest_magnitude(a), largest_magnitude(b))
+                allowed = tolerance.allowance(scale, max(_epsilon(a.dtype), _epsilon(b.dtype)))
+            if allowed:
+                wide = np.result_type(a, b, np.float64)
+                differs &= ~(np.abs(a.astype(wide) - b.astype(wide)) <= allowed)
     else:
         return f"one has dtype {a.dtype} and the other {b.dtype}"
     if not differs.any():
@@ -98,19 +103,6 @@ def _array_difference(first: Any, second: Any, tolerance: Tolerance, depth: int)
         return values
     count = np.count_nonzero(differs)
     return f"{count} of {a.size} elements differ: at {index_text(at, a.shape)} {values}"
-
-
-def _numbers_that_differ(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, float]:
-    with np.errstate(all="ignore"):
-        differs = np.asarray((a != b) & ((a == a) | (b == b)))  # NaN agrees with NaN
-        if tolerance is EXACT or not differs.any():
-            return differs, 0.0
-        precision = max(_epsilon(a.dtype), _epsilon(b.dtype))
-        allowed = tolerance.allowance(max(largest_magnitude(a), largest_magnitude(b)), precision)
-        if allowed:
-            wide = np.result_type(a, b, np.float64)
-            differs &= ~(np.abs(a.astype(wide) - b.astype(wide)) <= allowed)
-        return differs, allowed
 
 
 def _epsilon(dtype: np.dtype[Any]) -> float:

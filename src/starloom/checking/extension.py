@@ -1,7 +1,7 @@
 """Joins the checks to a runtime, and raises their findings when the program waits."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from starloom import _core
@@ -24,7 +24,8 @@ class Checker(Extension):
         run.session.on_inquiry = self._changes.release_indirect
 
     def wrap(self, inner: Operations) -> Operations:
-        return _CheckedOperations(inner, self._router, self._changes)
+        self._inner, self.acquire, self.gather = inner, inner.acquire, inner.gather
+        return self
 
     @shielded
     def hand_back(self, arrays: Sequence[Any] | None, written: bool) -> None:
@@ -38,11 +39,6 @@ class Checker(Extension):
         with self._changes.ignoring([] if mode is MODES["In"] else arrays):
             yield
 
-
-class _CheckedOperations:
-    def __init__(self, inner: Operations, router: Router, changes: CallerChanges) -> None:
-        self._inner, self._router, self._changes = inner, router, changes
-
     def wait(self, data: tuple[object, ...]) -> None:
         self._inner.wait(data)
         self._raise_first_finding(verifies_all=False)
@@ -50,12 +46,6 @@ class _CheckedOperations:
     def drain(self) -> None:
         self._inner.drain()
         self._raise_first_finding(verifies_all=True)
-
-    def acquire(self, data: object, mode: Mode) -> AbstractContextManager[Any]:
-        return self._inner.acquire(data, mode)
-
-    def gather(self, data: object, root: int) -> Any:
-        return self._inner.gather(data, root)
 
     def finish(self, error: BaseException | None, at_exit: bool) -> None:
         try:

@@ -54,22 +54,17 @@ class RandomState:
 
     def read(self) -> tuple[Any, ...]:
         source = self._source
-        if isinstance(source, random.Random):
-            return (pickle.dumps(source.getstate()),)
-        is_legacy = isinstance(source, np.random.RandomState)
-        return (pickle.dumps(source.get_state(legacy=False) if is_legacy else source.state),)
+        is_bits = isinstance(source, np.random.BitGenerator)  # whose pickle has its seeds too
+        return (pickle.dumps(source.state if is_bits else source.__getstate__()),)
 
     def holds(self, parts: tuple[Any, ...]) -> bool:
         return self.read() == parts
 
     def restore(self, parts: tuple[Any, ...]) -> None:
-        source, state = self._source, pickle.loads(parts[0])
-        if isinstance(source, random.Random):
-            source.setstate(state)
-        elif isinstance(source, np.random.RandomState):
-            source.set_state(state)
+        if isinstance(self._source, np.random.BitGenerator):
+            self._source.state = pickle.loads(parts[0])
         else:
-            source.state = state
+            self._source.__setstate__(pickle.loads(parts[0]))
 
 
 def random_states(nodes: list[Node]) -> list[RandomState]:

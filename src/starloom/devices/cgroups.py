@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 # No pathlib here: importing it slows a start by 4 ms.
 _OWN_GROUPS = "/proc/self/cgroup"
@@ -108,12 +109,8 @@ def _unescaped(path: str) -> str:
 
 
 def _read(name: str, folder: int | None = None) -> str:
-    chunks = []
-    with suppress(OSError):
-        file = os.open(name, os.O_RDONLY, dir_fd=folder)
-        try:
-            while chunk := os.read(file, 1 << 16):
-                chunks.append(chunk)
-        finally:
-            os.close(file)
-    return os.fsdecode(b"".join(chunks).removeprefix(b"\xef\xbb\xbf"))
+    try:
+        with open(name, "rb", opener=partial(os.open, dir_fd=folder)) as file:
+            return os.fsdecode(file.read().removeprefix(b"\xef\xbb\xbf"))
+    except OSError:
+        return ""

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 
 from starloom.devices import cgroups, openmp
 from starloom.devices.cgroups import sysfs_mount as sysfs_mount
@@ -31,12 +32,9 @@ def cgroup_quota() -> float | None:
 
 
 def model_name() -> str | None:
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
-            for line in file:
-                key, _, value = line.partition(":")
-                if key.strip() == "model name":
-                    return value.strip()
-    except OSError:
-        pass
+    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+        for line in file:
+            key, _, value = line.partition(":")
+            if key.strip() == "model name":
+                return value.strip()
     return None

@@ -25,7 +25,6 @@ from starloom.devices.base import (
     Unavailable,
     Worker,
 )
-from starloom.devices.cuda_bodies import OUT_OF_MEMORY
 from starloom.devices.cuda_context import Context, Resource
 
 _PORTABLE = 1  # cudaHostRegisterPortable and cudaHostAllocPortable: pinned for every device
@@ -94,20 +93,13 @@ class CudaDevice(Device):
     def allocate(self, nbytes: int) -> Buffer:
         with self._current():
             try:
-                owner = self._malloc(nbytes)
+                ptr = cuda_bodies.malloc(nbytes)
             except MemoryError:
                 cupy.get_default_memory_pool().free_all_blocks()  # what bodies left cached
-                owner = self._malloc(nbytes)
-        memory = cupy.cuda.UnownedMemory(owner.ptr, nbytes, owner, self._ordinal)
+                ptr = cuda_bodies.malloc(nbytes)
+        owner = Resource(self._context, ptr, runtime.free)
+        memory = cupy.cuda.UnownedMemory(ptr, nbytes, owner, self._ordinal)
         return cupy.cuda.MemoryPointer(memory, 0)
-
-    def _malloc(self, nbytes: int) -> Resource:
-        try:
-            return Resource(self._context, runtime.malloc(nbytes), runtime.free)
-        except runtime.CUDARuntimeError as error:
-            if error.status != OUT_OF_MEMORY:
-                raise
-            raise MemoryError(str(error)) from error
 
     def array(
         self, buffer: Buffer | None, shape: tuple[int, ...], dtype: np.dtype[Any]

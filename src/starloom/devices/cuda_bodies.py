@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
 from typing import Any
 
@@ -11,7 +11,7 @@ from cupy.cuda import runtime
 
 from starloom.devices.base import Worker
 
-OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class _Thread(threading.local):
@@ -146,18 +146,21 @@ class _RoomMaker(cupy.cuda.MemoryHook):  # type: ignore[misc]
         if mem_ptr or runtime.getDevice() != self._ordinal or mem_size > runtime.memGetInfo()[1]:
             return
         cupy.get_default_memory_pool().free_all_blocks()
-        while not _fits(mem_size):
+        while True:
+            with suppress(MemoryError):
+                runtime.free(malloc(mem_size))
+                return
             # Free memory may be in pieces, so there can seem to be enough.
             lacking = max(mem_size - runtime.memGetInfo()[0], mem_size // 8)
             if not self._worker.make_room(lacking):
                 return
 
 
-def _fits(nbytes: int) -> bool:
+def malloc(nbytes: int) -> int:
+    """Straight from the driver, and not from CuPy's pool."""
     try:
-        runtime.free(runtime.malloc(nbytes))
+        return int(runtime.malloc(nbytes))
     except runtime.CUDARuntimeError as error:
-        if error.status != OUT_OF_MEMORY:
+        if error.status != _OUT_OF_MEMORY:
             raise
-        return False
-    return True
+        raise MemoryError(str(error)) from error

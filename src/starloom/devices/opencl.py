@@ -183,17 +183,13 @@ def devices() -> list[OpenCLDevice]:
         platforms = cl.get_platforms()
     except cl.Error as error:
         raise Unavailable(f"no OpenCL platform was found ({error})", remedy) from None
-    found = [OpenCLDevice(device) for platform in platforms for device in _devices_of(platform)]
+    found: list[OpenCLDevice] = []
+    for platform in platforms:
+        with suppress(cl.Error):  # one broken driver must not hide the others
+            found += map(OpenCLDevice, platform.get_devices())
     if not found:
         raise Unavailable("no OpenCL platform has a device", remedy)
     return sorted(found, key=lambda device: device.is_cpu)
-
-
-def _devices_of(platform: Any) -> list[Any]:
-    try:
-        return list(platform.get_devices())
-    except cl.Error:  # one broken driver must not hide the others
-        return []
 
 
 def adopt(array: Any) -> Adopted:

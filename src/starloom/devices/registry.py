@@ -81,10 +81,7 @@ def back_end_of(kind: object) -> BackEnd:
 
 
 def mask_of(kinds: Iterable[str]) -> int:
-    mask = 0
-    for kind in kinds:
-        mask |= 1 << number_of(kind)
-    return mask
+    return sum({1 << number_of(kind) for kind in kinds})
 
 
 def kinds_in(mask: int = ALL_KINDS) -> list[str]:

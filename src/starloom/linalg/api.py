@@ -66,7 +66,7 @@ def cholesky(
             matrix = _square(np.asarray(a))
             factor = _tiled_cholesky(call, matrix.T if upper else matrix, tile, overwrite)
             return a if overwrite else factor.T if upper else factor
-        factor = untiled.cholesky(call, a, upper)
+        factor = untiled.run(call, untiled.cholesky, [a], upper)
         if not overwrite:
             return factor
         kernels.copy(factor, a)
@@ -108,7 +108,7 @@ def solve(a: Operand, b: Operand, assume_a: str | None = None, tile: int | None 
     if assume_a not in (None, "gen", "general"):
         raise ValueError(f'assume_a must be None, "gen" or "pos", not {assume_a!r}')
     with on_plain_arrays(a, b, needs_workers=False) as (call, (a, b)):
-        return untiled.solve(call, a, b)
+        return untiled.run(call, untiled.solve, [a, b])
 
 
 def _solve_positive_definite(a: Operand, b: Operand, tile: int | None) -> Matrix:
@@ -154,7 +154,7 @@ def matmul(
             product = _tiled_matmul(call, np.asarray(a), np.asarray(b), tile)
             if not _may_hide_an_error(product):
                 return product
-        return untiled.matmul(call, a, b)
+        return untiled.run(call, untiled.matmul, [a, b])
 
 
 def _tiled_matmul(call: Routine, a: Matrix, b: Matrix, tile: int | None) -> Matrix:

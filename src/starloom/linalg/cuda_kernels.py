@@ -4,7 +4,7 @@ Arrays arrive C-contiguous. Those libraries are column-major, so they see every 
 a lower triangle is their upper one, and the factors of a product swap sides.
 """
 
-import threading
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -15,19 +15,7 @@ from cupy_backends.cuda.libs import cublas, cusolver
 _UPPER = cublas.CUBLAS_FILL_MODE_UPPER
 _OPERATION = {False: cublas.CUBLAS_OP_N, True: cublas.CUBLAS_OP_T}
 _C_TYPES = {"f": "float", "d": "double"}
-
-
-class _WorkerState(threading.local):
-    """A device has one worker thread, so nothing here is shared or made again for each task."""
-
-    def __init__(self) -> None:
-        self.scalars: dict[tuple[float, str], Any] = {}
-        self.workspace: Any = None
-        self.status: Any = None
-        self.module: Any = None
-
-
-_state = _WorkerState()
+_constant = cache(np.array)  # cuBLAS takes scalars by their address, so they must stay alive
 
 
 def gemm(alpha: float, a: Any, transpose_a: bool, b: Any, transpose_b: bool, c: Any) -> None:
@@ -58,18 +46,16 @@ def potrf(a: Any, first_row: int) -> None:
     n = len(a)
     problem = (cupy.cuda.device.get_cusolver_handle(), _UPPER, n, *_matrix(a))
     count = _routine(cusolver, "potrf_bufferSize", a)(*problem)
-    if _state.workspace is None or _state.workspace.nbytes < count * a.itemsize:
-        _state.workspace = cupy.empty(count * a.itemsize, np.uint8)
-    if _state.module is None:
-        source = files("starloom.linalg").joinpath("finish_factor.cu").read_text()
-        names = [f"finish_factor<{name}>" for name in _C_TYPES.values()]
-        _state.module = cupy.RawModule(code=source, name_expressions=names)
-        _state.status = cupy.empty(1, np.int32)
-    _routine(cusolver, "potrf", a)(
-        *problem, _state.workspace.data.ptr, count, _state.status.data.ptr
-    )
-    finish = _state.module.get_function(f"finish_factor<{_C_TYPES[a.dtype.char]}>")
-    finish((n,), (256,), (a, np.int32(n), _state.status))
+    workspace, status = cupy.empty(count, a.dtype), cupy.empty(1, np.int32)
+    _routine(cusolver, "potrf", a)(*problem, workspace.data.ptr, count, status.data.ptr)
+    _finish_factor(a.dtype.char)((n,), (256,), (a, np.int32(n), status))
+
+
+@cache
+def _finish_factor(letter: str) -> Any:
+    source = files("starloom.linalg").joinpath("finish_factor.cu").read_text()
+    name = f"finish_factor<{_C_TYPES[letter]}>"
+    return cupy.RawModule(code=source, name_expressions=[name]).get_function(name)
 
 
 def _routine(library: Any, name: str, like: Any) -> Any:
@@ -86,7 +72,4 @@ def _matrix(array: Any) -> tuple[int, int]:
 
 
 def _scalar(value: float, like: Any) -> int:
-    key = value, like.dtype.char
-    if key not in _state.scalars:
-        _state.scalars[key] = np.array(value, like.dtype)
-    return int(_state.scalars[key].ctypes.data)
+    return int(_constant(value, like.dtype.char).ctypes.data)

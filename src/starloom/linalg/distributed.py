@@ -108,7 +108,7 @@ def _computing(result: TiledArray) -> Iterator[_Work]:
     """Waits for the result, and raises on every rank if it is not good."""
     with routine() as call:
         cluster = active_cluster()
-        first_call = cluster.ranks.router.calls + 1 if cluster else 0
+        first_call = cluster.router.calls + 1 if cluster else 0
         tiles = tiling.choose(call, max(result.tile), max(result.shape), result.dtype.itemsize)
         work = _Work(tiles.kinds, tiles_of(result), [])
         yield work

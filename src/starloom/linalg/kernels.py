@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,13 +50,7 @@ def require_finite_pivots(factor: NDArray[Any], first_row: int = 0) -> None:
 
 @cache
 def _kernels_for(kind: str) -> object:
-    if kind == "cuda":
-        from starloom.linalg import cuda_kernels
-
-        return cuda_kernels
-    from starloom.linalg import opencl_kernels
-
-    return opencl_kernels
+    return import_module(f"starloom.linalg.{kind}_kernels")
 
 
 def _on_device(kind: str, name: str) -> Callable[..., None]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom._core import Future
 from starloom.api.private_runs import routine
 from starloom.data.tiled import TiledArray
 from starloom.mpi.scattering import active_cluster
@@ -33,14 +32,7 @@ def on_plain_arrays(
             on_every_rank = interruptible(cluster.on_every_rank)
             operands = tuple(on_every_rank(operand, written) for operand in operands)
             stack.enter_context(cluster.on_this_rank_alone())
-        yield call, [_take(call, operand) for operand in operands]
-
-
-def _take(call: Routine, operand: object) -> NDArray[Any]:
-    if isinstance(operand, Future):
-        return _take(call, interruptible(operand.result)())
-    array = call.take(operand)
-    return operand if isinstance(operand, np.ndarray) else array
+        yield call, [call.take(operand) for operand in operands]
 
 
 def are_bare(*arrays: NDArray[Any]) -> bool:

@@ -138,13 +138,12 @@ class Coherence:
             self._write_back(neighbour)
         host = datum.host
         buffer, blockers = memory.buffers.allocate(host.nbytes, lambda: self._evict(memory))
-        replica = Replica(datum, buffer, None, blockers)
+        replica = Replica(datum, buffer, blockers, used=True)
         try:
             replica.array = memory.device.array(buffer, host.shape, host.dtype)
         except BaseException:
             memory.recycle(replica)
             raise
-        replica.used = True
         return replica
 
     def _fill(self, memory: Memory, replica: Replica, reads: bool) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -72,22 +73,19 @@ class Datum:
         return not (self.replicas or self.users or unfinished(steps) or self.loss())
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Replica:
     """A datum's buffer on one device."""
 
-    __slots__ = ("array", "blockers", "buffer", "datum", "last_launch", "readers", "source", "used")
-
-    def __init__(
-        self, datum: Datum, buffer: Buffer, array: DeviceArray, blockers: list[Step]
-    ) -> None:
-        self.datum = datum
-        self.buffer = buffer
-        self.array = array
-        self.source: Step | None = None  # what gave it its contents
-        self.blockers = blockers  # what the next launch with it must follow
-        self.readers: list[Step] = []  # copies from it, which the next write must follow
-        self.last_launch: Launch | None = None
-        self.used = False  # by the task that is being launched
+    datum: Datum
+    buffer: Buffer
+    blockers: list[Step]  # what the next launch with it must follow
+    array: DeviceArray = None
+    source: Step | None = None  # what gave it its contents
+    # Copies from it, which the next write must follow.
+    readers: list[Step] = field(default_factory=list)
+    last_launch: Launch | None = None
+    used: bool = False  # by the task that is being launched
 
     def is_invalid(self, reads: bool) -> bool:
         """Whether its contents are known to be bad."""

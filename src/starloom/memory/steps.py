@@ -4,38 +4,27 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from starloom.devices.base import Device, Event
 from starloom.errors import DataLostError, DeviceError
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Step:
     """A copy or a task's launch."""
 
-    __slots__ = (
-        "done",
-        "ended_ns",
-        "error",
-        "event",
-        "held",
-        "needs",
-        "on_host",
-        "report",
-        "watcher",
-    )
-
-    def __init__(self, watcher: "Watcher", event: Event | None, needs: Sequence["Step"]) -> None:
-        self.watcher = watcher
-        self.event = event
-        self.needs = needs  # the steps that made its input: their failure is its own
-        self.on_host: Callable[[], None] | None = None  # the part that follows the event
-        self.held: object = None  # host memory that must outlive it
-        # For a trace. It is told when the step could begin at the earliest, and when it had ended.
-        self.report: Callable[[int, int], None] | None = None
-        self.ended_ns = 0
-        self.done = False
-        self.error: BaseException | None = None
+    watcher: "Watcher"
+    event: Event | None
+    needs: Sequence["Step"]  # the steps that made its input: their failure is its own
+    on_host: Callable[[], None] | None = None  # the part that follows the event
+    held: object = None  # host memory that must outlive it
+    # For a trace. It is told when the step could begin at the earliest, and when it had ended.
+    report: Callable[[int, int], None] | None = None
+    ended_ns: int = 0
+    done: bool = False
+    error: BaseException | None = None
 
     def wait(self) -> None:
         if not self.done:

@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,18 +37,15 @@ class Transfers:
         """The host memory is waiting for `downloads`, whose failure concerns only a reader."""
         device, host = memory.device, replica.datum.host
         owner = host.live_owner()
-        rows = self._direct_rows(device, host, owner)
-        held: object = owner
-        if rows is None:
+        if (rows := self._direct_rows(device, host, owner)) is None:
             for step in downloads:
                 step.wait()
-            rows, items, held = self._stage(device, host)
+            rows, items = self._stage(device, host)
             items[...] = host.items(owner)
         after = events_to_follow(replica.blockers + downloads, device)
-        step = Step(
-            memory.uploads, device.upload(replica.buffer, rows, after), downloads if reads else ()
-        )
-        return self._started(step, host.nbytes, held, None, memory)
+        event = device.upload(replica.buffer, rows, after)
+        step = Step(memory.uploads, event, downloads if reads else (), held=rows)
+        return self._started(step, host.nbytes, None, memory)
 
     def download(self, memory: Memory, replica: Replica, after: list[Step]) -> Step | None:
         """None if the host array is gone."""
@@ -56,20 +53,14 @@ class Transfers:
         owner = host.owner()
         if owner is None:
             return None
-        rows = self._direct_rows(device, host, owner)
-        held: object = owner
-        unpack: Callable[[], None] | None = None
-        if rows is None:
-            rows, items, held = self._stage(device, host)
-
-            def unpack() -> None:
-                host.items(owner)[...] = items
-
+        unpack = None
+        if (rows := self._direct_rows(device, host, owner)) is None:
+            rows, items = self._stage(device, host)
+            unpack = partial(np.copyto, host.items(owner), items)
         needs = [replica.source] if replica.source else []
         event = device.download(replica.buffer, rows, events_to_follow(after + needs, device))
-        step = Step(memory.downloads, event, needs)
-        step.on_host = unpack
-        return self._started(step, host.nbytes, held, memory, None)
+        step = Step(memory.downloads, event, needs, on_host=unpack, held=rows)
+        return self._started(step, host.nbytes, memory, None)
 
     def copy_across(
         self, memory: Memory, replica: Replica, other: Memory, source: Replica, reads: bool
@@ -78,7 +69,7 @@ class Transfers:
         after = events_to_follow(replica.blockers + source.needs(reads=True), device)
         event = device.copy_from(replica.buffer, other.device, source.buffer, nbytes, after)
         step = Step(memory.uploads, event, source.needs(reads))
-        return self._started(step, nbytes, None, other, memory)
+        return self._started(step, nbytes, other, memory)
 
     def close(self) -> None:
         for owner_id in list(self._pinned):
@@ -86,7 +77,7 @@ class Transfers:
         self._staging.clear()
 
     def _started(
-        self, step: Step, nbytes: int, held: object, source: Memory | None, target: Memory | None
+        self, step: Step, nbytes: int, source: Memory | None, target: Memory | None
     ) -> Step:
         self.bytes_moved += nbytes
         device_end = source or target
@@ -96,7 +87,6 @@ class Transfers:
             step.report = lambda free, end: trace.transfer(
                 *ends, nbytes, min(max(asked, free), end), end, task
             )
-        step.held = held
         step.watcher.add(step)
         return step
 
@@ -118,20 +108,12 @@ class Transfers:
             device, address, _ = pinned
             device.unpin(address)
 
-    def _stage(self, device: Device, host: HostView) -> tuple[Rows, NDArray[Any], "_Loan"]:
+    def _stage(self, device: Device, host: HostView) -> tuple[Rows, NDArray[Any]]:
+        """The buffer goes back to its pool when the rows are dropped, so the step holds them."""
         size = max(1 << (host.nbytes - 1).bit_length(), 4096)
         spare = self._staging.setdefault((device, size), deque(maxlen=_SPARE_STAGING_BYTES // size))
         buffer = spare.pop() if spare else device.pinned_buffer(size)
         memory = buffer[: host.nbytes]
+        weakref.finalize(memory, spare.append, buffer)
         items = memory.view(f"V{host.dtype.itemsize}").reshape(host.shape)
-        return Rows(memory, host.nbytes, 1, host.nbytes), items, _Loan(buffer, spare)
-
-
-class _Loan:
-    """Returns a staging buffer to its pool when the step that holds this lets go of it."""
-
-    def __init__(self, buffer: NDArray[np.uint8], pool: deque[NDArray[np.uint8]]) -> None:
-        self._buffer, self._pool = buffer, pool
-
-    def __del__(self) -> None:
-        self._pool.append(self._buffer)
+        return Rows(memory, host.nbytes, 1, host.nbytes), items

@@ -16,7 +16,6 @@ from starloom.devices.discovery import Counts
 from starloom.errors import DependencyError
 from starloom.mpi import clocks, hooks, resources, shutdown
 from starloom.mpi._ranks import NOWHERE, Router, install
-from starloom.mpi.collective import Collective
 from starloom.mpi.errors import LEFT_WITH, EarlyEnd, RankError, Report, summary
 from starloom.mpi.operations import ClusterOperations
 from starloom.mpi.progress import ProgressThread
@@ -86,8 +85,7 @@ class Cluster(Extension):
         transfers = Transfers(session, progress, self._budgets[self.rank])
         router = session.router = Router(self.rank, self._budgets, transfers)
         progress.start(router)
-        self._ranks = Collective(session, router, progress, transfers)
-        self.operations = ClusterOperations(run, self._ranks, self._finish)
+        self.operations = ClusterOperations(run, router, progress, transfers, self._finish)
 
     def wrap(self, inner: Operations) -> Operations:
         self._inner = inner
@@ -134,9 +132,9 @@ class Cluster(Extension):
         finally:
             self._release(bool(early_end), at_exit)
         if raised:
-            raise self._ranks.with_rank(raised)
+            raise self.operations.with_rank(raised)
         if leaving:
-            self._ranks.with_rank(leaving)
+            self.operations.with_rank(leaving)
 
     def _start_together(self, value: object, problem: BaseException | None) -> list[Any]:
         """Every rank's value, unless one has a problem, which all then raise."""
@@ -150,22 +148,22 @@ class Cluster(Extension):
         """Leaving is a call like any other. If all ranks leave alike, their tasks still finish."""
         with self._progress.ending_run_on_error():
             if leaving is None:
-                self._ranks.step("the end of the block", NOWHERE)
+                self.operations.step("the end of the block", NOWHERE)
             elif isinstance(leaving, KeyboardInterrupt):
                 return self._progress.leave_with(leaving)
             else:
                 site = LEFT_WITH + summary(leaving)
-                self._ranks.router.perform("leaving", site, NOWHERE, None, MODES["In"], None)
+                self.operations.router.perform("leaving", site, NOWHERE, None, MODES["In"], None)
                 try:
                     self._progress.allgather(timeout_s=PATIENCE_S)
                 except TimeoutError:
                     return self._progress.leave_with(leaving)
-            self._ranks.router.stop(hooks.closed)
-        self._ranks.barrier(self._session.drain, failures_from=0)
+            self.operations.router.stop(hooks.closed)
+        self.operations.barrier(self._session.drain, failures_from=0)
 
     def _release(self, ended_early: bool, at_exit: bool) -> None:
-        self._ranks.router.close()
-        del self._ranks.transfers
+        self.operations.router.close()
+        del self.operations.transfers
         if not ended_early:
             return self._comm.Free()
         shutdown.note_departure(self._comm)

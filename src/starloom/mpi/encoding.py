@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from starloom.data.arguments.objects import attributes, set_attributes
-from starloom.data.host_view import array_at
+from starloom.data.host_view import address_of, array_at
 
 Array = NDArray[Any]
 Payload = np.ndarray[tuple[int], np.dtype[np.uint8]]
@@ -101,10 +101,6 @@ def decode(payload: Payload) -> Any:
     return Decoder(payload).load()
 
 
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
 def _lay_out(arrays: list[Array]) -> tuple[list[Place], list[tuple[Place, Array]], int]:
     """Each array's place, what to copy where, and the size of it all."""
     places: dict[int, Place] = {}
@@ -113,7 +109,7 @@ def _lay_out(arrays: list[Array]) -> tuple[list[Place], list[tuple[Place, Array]
         if len(group) == 1:
             (source,) = group
             order: Any = "F" if source.flags.fnc else "C"
-            strides = _dense_strides(source.shape, source.itemsize, order)
+            strides = np.empty(source.shape, source.dtype, order).strides
             copies.append((Place(end, source.shape, strides, source.dtype), source))
             places[id(source)], size = copies[-1][0], source.nbytes
         else:  # the whole span, so that they share memory as they did
@@ -127,13 +123,6 @@ def _lay_out(arrays: list[Array]) -> tuple[list[Place], list[tuple[Place, Array]
                 places[id(array)] = Place(offset, array.shape, array.strides, array.dtype)
         end = (end + size) // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
     return [places[id(array)] for array in arrays], copies, end
-
-
-def _dense_strides(shape: tuple[int, ...], step: int, order: str) -> tuple[int, ...]:
-    strides = [0] * len(shape)
-    for axis in range(len(shape))[:: 1 if order == "F" else -1]:
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
 
 
 def _sharing_memory(arrays: list[Array]) -> Iterator[list[Array]]:

@@ -6,13 +6,15 @@ from weakref import WeakKeyDictionary
 
 from starloom._core import Future, Ticket, defer
 from starloom.data.modes import In, InOut
-from starloom.mpi._ranks import EVERYWHERE, Mailbox
-from starloom.mpi.encoding import Payload, decode, encode
+from starloom.mpi._ranks import EVERYWHERE
+from starloom.mpi.encoding import decode, encode
 from starloom.mpi.internal import internal_task, message_key
+from starloom.mpi.progress import ProgressThread
 from starloom.mpi.write_back import Original, RemoteCopy
 from starloom.runtime.hooks import Cause
 
 Use = tuple[Future[Any], int, bool, bool]  # the future, its owner, written, only named by `after`
+End = Original | RemoteCopy  # of a value that goes out to be changed, and comes back
 
 
 def _write_back(value: InOut, message: In, original: Original) -> None:
@@ -26,43 +28,32 @@ class FutureTransfers:
     def __init__(
         self,
         submit: Callable[..., Future[Any]],
-        mailbox: Mailbox,
-        rank: int,
-        ranks: int,
-        report: Callable[[Cause, object, int, int], None],
+        progress: ProgressThread,
+        report: Callable[..., None],
     ) -> None:
-        def post(make: Callable[[], Payload], peer: int, key: int) -> None:
+        mailbox = progress.mailbox
+
+        def send(value: object, peer: int, key: int, end: End | None = None) -> None:
             try:
-                payload = make()
+                payload = end.encode(value) if end else encode(value)
             except Exception as error:
                 error.add_note("A task on another rank needs this result, so it must be pickled.")
                 report(Cause("sending a task's result", error), None, peer, key)
                 raise
             mailbox.send(payload, peer, key)
 
-        def send(value: In, peer: int, key: int) -> None:
-            post(lambda: encode(value), peer, key)
-
-        # InOut gives it the very objects, where In would give it a copy of them.
-        def send_own(value: InOut, peer: int, key: int, end: Original | RemoteCopy) -> None:
-            post(
-                lambda: end.encode(value),
-                peer,
-                key,
-            )
-
-        def receive(key: int, end: Original | RemoteCopy | None) -> None:
+        def receive(key: int, end: End | None) -> None:
             mailbox.receive_bytes(_Receipt(defer(), end), key)
 
-        self._submit, self._rank = submit, rank
-        self._send = internal_task("send", send, report)
-        self._send_own = internal_task("send", send_own, lambda *given: report(*given[:-1]))
+        self._submit, self._rank, self._ranks = submit, progress.rank, range(progress.size)
+        self._send = internal_task("send", send, report, first=In)
+        # InOut gives it the very objects, where In would give it a copy of them.
+        self._send_own = internal_task("send", send, report, first=InOut)
         self._receive = internal_task("receive", receive)
-        self._ranks = range(ranks)
         # Each end remembers its own half, for as long as the program has the future.
         self._sent_to: WeakKeyDictionary[Future[Any], set[int]] = WeakKeyDictionary()
         self._copies: WeakKeyDictionary[Future[Any], Future[Any]] = WeakKeyDictionary()
-        self._changed: dict[Future[Any], Original | RemoteCopy] = {}  # by the current call
+        self._changed: dict[Future[Any], End] = {}  # by the current call
 
     def fetch(self, uses: list[Use], runner: int, stamp: int) -> dict[int, Future[Any]]:
         """Bring the values to where the call runs. Returns this rank's substitutes."""
@@ -122,7 +113,7 @@ def _distinct(uses: list[Use]) -> Iterator[tuple[int, Use]]:
 class _Receipt:
     """Takes the place of a ticket in the mailbox, and decodes the message for the real one."""
 
-    def __init__(self, ticket: Ticket, end: Original | RemoteCopy | None) -> None:
+    def __init__(self, ticket: Ticket, end: End | None) -> None:
         self._ticket, self._end = ticket, end
 
     def finish(self, *, result: Any = None, cause: object = None) -> None:

@@ -152,9 +152,10 @@ class ProgressThread:
     def _iterate(self) -> None:
         # While a worker polls, this thread would only take the GIL and the core from it.
         worker_polls, self._worker_polled = self._worker_polled, False
-        active = not worker_polls and (
-            self._session.run_internal() + self.mailbox.poll(self._attempts()) > 0
-        )
+        active = False
+        if not worker_polls:
+            active = bool(self._session.run_internal())
+            active |= self.mailbox.poll(_ATTEMPTS if self.mailbox.moving else 1)
         while self._inbox:
             self._read(*pickle.loads(self._inbox.popleft()))
         now = time.monotonic()
@@ -167,9 +168,6 @@ class ProgressThread:
         while self._requests:
             self._requests.popleft()()
             self._last_event = time.monotonic()
-
-    def _attempts(self) -> int:
-        return _ATTEMPTS if self.mailbox.moving else 1
 
     def _sleep_s(self, now: float) -> float:
         quiet_s = now - self._last_event

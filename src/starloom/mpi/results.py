@@ -16,10 +16,11 @@ from typing import Any
 from starloom import _core
 from starloom._core import Callable as TaskCall
 from starloom._core import Future, Ticket, defer
-from starloom.mpi._ranks import Mailbox, digest
+from starloom.mpi._ranks import digest
 from starloom.mpi.encoding import Payload, decode, encode
 from starloom.mpi.errors import EarlyEnd
 from starloom.mpi.internal import internal_task, message_key, program_line
+from starloom.mpi.progress import ProgressThread
 from starloom.runtime.hooks import Cause
 from starloom.runtime.local import Substitutes
 
@@ -110,14 +111,9 @@ class _OwnResult:
 
 
 class Results:
-    def __init__(
-        self,
-        submit: Callable[..., Future[Any]],
-        mailbox: Mailbox,
-        rank: int,
-        ranks: int,
-        end: Callable[[EarlyEnd], None],
-    ) -> None:
+    def __init__(self, submit: Callable[..., Future[Any]], progress: ProgressThread) -> None:
+        mailbox = progress.mailbox
+
         def send(root_result: _RootResult, peer: int, key: int) -> None:
             mailbox.send(root_result.message, peer, key)
 
@@ -128,7 +124,7 @@ class Results:
             own_result.receipt = defer()
             mailbox.receive_bytes(own_result, key)
 
-        self._submit, self._rank, self._ranks, self._end = submit, rank, ranks, end
+        self._submit, self._rank, self._progress = submit, progress.rank, progress
         self._send = internal_task("send", send, send_nothing)
         self._receive = internal_task("receive", receive)
 
@@ -145,7 +141,7 @@ class Results:
             future = self._submit(task, args, kwargs, substitutes, root_result)
             sending = self._send.options(after=future)
         finally:
-            for peer in range(1, self._ranks):
+            for peer in range(1, self._progress.size):
                 self._submit(sending, (root_result, peer, message_key(stamp, _POSITION, peer)))
         return future
 
@@ -158,5 +154,5 @@ class Results:
             "can't be pickled. Make the body give the same on every rank, or give it data with an "
             "owner, so that it runs once.",
         )
-        self._end(early_end)
+        self._progress.end(early_end)
         return early_end.exception()

@@ -31,7 +31,7 @@ def scatter(
     """
     cluster = active_cluster()
     if cluster and root is not None:
-        return _scatter_from(cluster, cluster.ranks.require_rank("root", root), array, tile, grid)
+        return _scatter_from(cluster, cluster.require_rank("root", root), array, tile, grid)
     if root not in (None, 0):
         raise ValueError(f"root={root!r} is not a rank of this run, which has only rank 0")
     with routine_in(active_run()) as call:
@@ -55,10 +55,9 @@ def _scatter_from(
         nonlocal whole
         whole = _as_array(array)
 
-    ranks = cluster.ranks
-    ranks.step("scatter()", root)
-    ranks.barrier(convert if ranks.rank == root else None)  # so that all raise if the root does
-    shape, dtype = ranks.allgather(None if whole is None else (whole.shape, whole.dtype))[root]
+    cluster.step("scatter()", root)
+    cluster.barrier(convert if cluster.rank == root else None)  # all raise if the root does
+    shape, dtype = cluster.allgather(None if whole is None else (whole.shape, whole.dtype))[root]
     tiled = TiledArray(shape, tile, dtype, grid)
     cluster.copy_tiles(tiled, whole, root, gathers=False)
     return tiled

@@ -43,7 +43,7 @@ def abort_unless_all_have_left() -> None:
 
 
 def _abort(why: str) -> None:
-    print(f"Starloom: rank {MPI.COMM_WORLD.rank} is early_end the job: {why}.", file=sys.stderr)
+    print(f"Starloom: rank {MPI.COMM_WORLD.rank} is ending the job: {why}.", file=sys.stderr)
     sys.stdout.flush()
     sys.stderr.flush()
     MPI.COMM_WORLD.Abort(1)

@@ -51,9 +51,9 @@ class Transfers:
     """native/mpi/router.cpp uses its public names."""
 
     def __init__(self, session: Session, progress: ProgressThread, budget: int) -> None:
-        mailbox, rank, ranks = progress.mailbox, progress.rank, progress.size
+        mailbox, rank = progress.mailbox, progress.rank
 
-        def report(cause: Cause, source: object, peer: int, key: int) -> None:
+        def report(cause: Cause, source: object, peer: int, key: int, *_: object) -> None:
             mailbox.send_failure(pickle.dumps(for_other_ranks(cause, rank, session)), peer, key)
 
         self.submit = submit = session.submit_here
@@ -62,8 +62,8 @@ class Transfers:
         self.send = internal_task("send", mailbox.send, report, first=In)
         self.receive = internal_task("receive", mailbox.receive, first=Out)
         self.spares = Spares(min(budget, MOST_SPARE_BYTES), lambda *data: submit(_ORDER, data))
-        self.futures = FutureTransfers(submit, mailbox, rank, ranks, report)
-        self.results = Results(submit, mailbox, rank, ranks, progress.end)
+        self.futures = FutureTransfers(submit, progress, report)
+        self.results = Results(submit, progress)
         self._hashing: deque[Future[None]] = deque()
 
     def allocate_slice(

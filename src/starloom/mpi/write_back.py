@@ -15,9 +15,9 @@ from numpy.lib.array_utils import byte_bounds
 from starloom._core import describe_value
 from starloom.data.arguments.kinds import Kind, Rule
 from starloom.data.arguments.objects import attributes, flat, set_attributes, slots_of
-from starloom.data.host_view import array_at
+from starloom.data.host_view import address_of, array_at
 from starloom.mpi.canonical import canonical_generator
-from starloom.mpi.encoding import Array, Decoder, Encoder, Payload, address_of
+from starloom.mpi.encoding import Array, Decoder, Encoder, Payload
 
 _CHANGEABLE = (Kind.LIST, Kind.DICT, Kind.INSTANCE, Kind.CUSTOM, Kind.HANDLE, Kind.GENERATOR)
 

@@ -50,7 +50,7 @@ class Routine:
             with self._run.operations.acquire(operand, MODES["In"]) as settled:
                 array = np.array(settled)
         self.inputs.append(np.asarray(operand if array is None else array))
-        return self.inputs[-1]
+        return operand if isinstance(operand, np.ndarray) else self.inputs[-1]
 
     @interruptible
     def finish(self, written: object, can_fail: Iterable[_core.Future[Any]] = ()) -> None:
