@@ -142,12 +142,14 @@ def _circles(graph):
 def _native_imports(root):
     """Each extension's name, and what one of its C++ files imports. None for a variable."""
     call = re.compile(r'(?:\bimport_|PyImport_Import\w*)\(\s*(?:"([\w.]*)")?')
-    installed = re.compile(r"install\(TARGETS (\w+) LIBRARY DESTINATION ([\w/]+)")
+    added = re.compile(r"add_extension\((\w+) ([\w/]+) native/(\w+)/")
+    extensions = {
+        sources: f"{package.replace('/', '.')}.{name}"
+        for name, package, sources in added.findall((root / "CMakeLists.txt").read_text())
+        if name != "_core"
+    }
     for path in (root / "native").rglob("*.[ch]pp"):
-        extension = "starloom._core.native"
-        with suppress(FileNotFoundError):
-            name, folder = installed.search(path.with_name("CMakeLists.txt").read_text()).groups()
-            extension = f"{folder.replace('/', '.')}.{name}"
+        extension = extensions.get(path.parent.name, "starloom._core.native")
         yield from ((extension, name or None) for name in call.findall(path.read_text()))
 
 

@@ -24,7 +24,7 @@ SOUND = {
     "src/starloom/a/high.py": "from starloom.a import _hidden, low\nlow.C()._field",
     "src/starloom/b.py": "import sys\nfrom starloom.a import high\nsys._getframe()",
     "native/x.cpp": 'nb::module_::import_("numpy");',
-    "native/a/CMakeLists.txt": "install(TARGETS _hidden LIBRARY DESTINATION starloom/a)",
+    "CMakeLists.txt": "add_extension(_hidden starloom/a native/a/*.cpp)",
     "pyproject.toml": '[project.entry-points.plugins]\nhigh = "starloom.a.high:Plugin"',
 }
 LOW, B = "src/starloom/a/low.py", "src/starloom/b.py"

@@ -10,12 +10,11 @@
 
 namespace starloom::analysis {
 
-// Nodes are numbered from 0.
+// Nodes are numbered from 0. Edge `e` leads from `from[e]` to `to[e]`.
 class Graph {
   public:
     Graph(size_t nodes, std::span<const int64_t> from, std::span<const int64_t> to)
         : first_(nodes + 1), edges_(from.size()) {
-        if (from.size() != to.size()) throw std::invalid_argument("edges need two ends");
         std::vector<int64_t> waiting(nodes);
         for (size_t e = 0; e < from.size(); ++e) {
             if (size_t(from[e]) >= nodes || size_t(to[e]) >= nodes) {

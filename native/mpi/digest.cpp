@@ -159,8 +159,7 @@ static uint64_t hash_of_elements(PyArrayObject* array) {
     if (PyDataType_HASFIELDS(PyArray_DESCR(array)) || type == NPY_LONGDOUBLE ||
         type == NPY_CLONGDOUBLE || PyDataType_REFCHK(PyArray_DESCR(array))) {
         uint64_t hash = 0;
-        for (nb::handle part :
-             hook("without_padding")(nb::handle(reinterpret_cast<PyObject*>(array)))) {
+        for (nb::handle part : hook("without_padding")(as_object(array))) {
             hash = mix(hash,
                        as_array(part) ? hash_of_elements(as_array(part)) : hash_of_constant(part));
         }
@@ -267,11 +266,8 @@ uint64_t Hasher::of_parts(int index) const {
     return mix(ordered, unordered);
 }
 
-uint64_t hash_of_value(nb::handle value, int64_t* bytes) {
-    if (is_scalar(value)) {
-        if (bytes) *bytes = text_bytes(value.ptr());
-        return hash_of_constant(value);
-    }
+Digested digest(nb::handle value) {
+    if (is_scalar(value)) return {hash_of_constant(value), text_bytes(value.ptr())};
     const Survey survey = survey_value(nb::none(), nb::str("a value"), value, nb::none());
     const Description& description = survey->description;
     int64_t size = description.plain_bytes;
@@ -286,14 +282,7 @@ uint64_t hash_of_value(nb::handle value, int64_t* bytes) {
     });
     const int root = description.roots[0].node;
     const uint64_t hash = root < 0 ? hash_of_constant(value) : hasher.of(root);
-    if (bytes) *bytes = size;
-    return hash;
-}
-
-nb::tuple digest(nb::handle value) {
-    int64_t bytes = 0;
-    const uint64_t hash = hash_of_value(value, &bytes);
-    return nb::make_tuple(hash, bytes);
+    return {hash, size};
 }
 
 }  // namespace starloom::mpi

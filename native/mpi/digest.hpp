@@ -52,8 +52,9 @@ class Hasher {
     std::vector<Mark> marks_;
 };
 
-// For a value that nothing is changing. Returns its hash, and roughly its size in bytes.
-nb::tuple digest(nb::handle value);
-uint64_t hash_of_value(nb::handle value, int64_t* bytes = nullptr);
+using Digested = std::pair<uint64_t, int64_t>;  // a hash, and roughly the size in bytes
+// For a value that nothing is changing.
+Digested digest(nb::handle value);
+inline uint64_t hash_of_value(nb::handle value) { return digest(value).first; }
 
 }  // namespace starloom::mpi

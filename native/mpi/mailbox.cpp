@@ -11,11 +11,6 @@ constexpr int64_t kCredit = 1 << 20;
 constexpr int64_t kOverhead = 256;  // what an inline message counts for beyond its bytes
 constexpr int kBatch = 64;
 
-PyArrayObject* require_array(nb::handle object) {
-    if (!as_array(object)) throw nb::type_error("expected an array");
-    return as_array(object);
-}
-
 void unpack(nb::handle packed, nb::handle strided) {
     if (strided && PyArray_CopyInto(as_array(strided), as_array(packed)) < 0)
         throw nb::python_error();

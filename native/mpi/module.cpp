@@ -1,4 +1,5 @@
 #define STARLOOM_IMPORTS_NUMPY
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "mpi/mailbox.hpp"

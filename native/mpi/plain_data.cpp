@@ -11,10 +11,9 @@ constexpr int64_t kSmallestRemembered = 2048;
 constexpr size_t kMostBodies = 1024;
 
 Digest& as_digest(nb::handle object) { return *nb::inst_ptr<Digest>(object); }
-nb::object make_digest(Digest digest = {}) { return nb::cast(digest); }
-nb::object known_digest(uint64_t hash) { return make_digest({Digest::State::Known, hash}); }
+nb::object known_digest(uint64_t hash) { return nb::cast(Digest{Digest::State::Known, hash}); }
 
-std::pair<int64_t, int64_t> range_of(const Node& node) {
+WriteHistory::Span range_of(const Node& node) {
     if (node.kind == Kind::Array) {
         const Layout layout = layout_of(node.array());
         return {layout.start, layout.empty() ? layout.start : layout.end()};
@@ -49,7 +48,8 @@ bool is_compared(const Node& node) {
 
 }  // namespace
 
-void WriteHistory::add(int64_t begin, int64_t end) {
+void WriteHistory::add(Span span) {
+    const auto [begin, end] = span;
     if (begin == end) return;
     ++now_;
     auto at = ranges_.lower_bound(begin);
@@ -209,7 +209,7 @@ nb::object PlainData::digest_of(const Node& node) {
         return last_text_digest_;
     }
     auto later = [&](nb::handle value) {
-        nb::object digest = make_digest();
+        nb::object digest = nb::cast(Digest{});
         hash_later_(value, digest);
         return digest;
     };
@@ -270,18 +270,13 @@ void PlainData::remember_captures(const Survey& call, const Callable& callable, 
 void PlainData::note_writes(const Description& description, bool all) {
     for (const Node& node : description.nodes) {
         if (!(all || writes(node.mode)) || owner_of(node) != kEverywhere) continue;
-        if (node.kind == Kind::Array || is_alias(node.kind)) {
-            const auto [begin, end] = range_of(node);
-            history_.add(begin, end);
-        }
+        if (node.kind == Kind::Array || is_alias(node.kind)) history_.add(range_of(node));
         // The program may have the value too, and pass that.
         Future* future = as_future(node.object);
         if (future && future->state == Future::State::Succeeded && !is_scalar(future->value)) {
             const Survey value = survey_value(nb::none(), nb::str(""), future->value, nb::none());
             for (const Node& part : value->description.nodes) {
-                if (part.kind != Kind::Array) continue;
-                const auto [begin, end] = range_of(part);
-                history_.add(begin, end);
+                if (part.kind == Kind::Array) history_.add(range_of(part));
             }
         }
     }

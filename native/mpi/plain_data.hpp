@@ -21,7 +21,9 @@ struct Digest {
 // When each range of addresses was last written. Reused addresses only cause a needless hash.
 class WriteHistory {
   public:
-    void add(int64_t begin, int64_t end);
+    using Span = std::pair<int64_t, int64_t>;  // its first address, and the one after its last
+
+    void add(Span span);
     // Zero if it never was.
     uint64_t latest(int64_t begin, int64_t end) const;
     uint64_t now() const { return now_; }

@@ -84,8 +84,7 @@ class Router {
     const int ranks_;
     Uses uses_;
     Directory directory_;
-    std::map<uint64_t, std::pair<nb::object, DataEntry*>>
-        reducing_;  // data with contributors, by id
+    std::map<uint64_t, std::pair<nb::object, DataEntry*>> reducing_;  // with contributors, by id
     PlainData plain_;
     std::unordered_map<uint64_t, bool> may_return_;  // by the body's id
     nb::object transfers_, session_, submit_, send_, receive_, spares_;

@@ -19,8 +19,7 @@ inline Survey checked_survey(Inspection* made) {
 // `mode` may be None.
 inline Survey survey_value(nb::handle session, nb::handle label, nb::handle value,
                            nb::handle mode) {
-    const nb::tuple values = nb::make_tuple(nb::make_tuple(label, value, mode));
-    return checked_survey(surveyor->values(session.ptr(), values.ptr()));
+    return checked_survey(surveyor->value(session.ptr(), label.ptr(), value.ptr(), mode.ptr()));
 }
 
 inline nb::object name_in(const Description& description, int node) {

@@ -132,9 +132,8 @@ bool Devices::hold_data_of(const Job& job) const {
 }
 
 void Devices::fetch(PyArrayObject* array, Mode mode, bool is_fresh) const {
-    if (!hold_anything() || directory_->overlapping(Layout::of(view_of(array))).empty()) return;
-    coherence_.attr("fetch")(nb::handle(reinterpret_cast<PyObject*>(array)), reads(mode),
-                             writes(mode), is_fresh);
+    if (!hold_anything() || directory_->overlapping(layout_of(array)).empty()) return;
+    coherence_.attr("fetch")(as_object(array), reads(mode), writes(mode), is_fresh);
 }
 
 nb::object view_key(PyArrayObject* array) {

@@ -4,10 +4,11 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
-#include "engine/region_index.hpp"
+#include "engine/layout_index.hpp"
 
 namespace starloom {
 
@@ -17,13 +18,10 @@ class Directory {
 
     Id add(const Layout& layout) {
         std::lock_guard guard(mutex_);
-        Entry& entry = entries_[++last_id_];
-        entry.id = last_id_;
-        entry.own_layout = layout;
-        entry.layout = &entry.own_layout;
-        index_.insert(entry);
+        const Id id = ++last_id_;
+        index_.insert(entries_[id] = {layout, id});
         ++size_;
-        return entry.id;
+        return id;
     }
 
     void remove(Id id) {
@@ -35,7 +33,7 @@ class Directory {
 
     Layout layout_of(Id id) {
         std::lock_guard guard(mutex_);
-        return entries_.at(id).own_layout;
+        return *entries_.at(id).layout;
     }
 
     bool empty() const { return size_ == 0; }
@@ -43,22 +41,20 @@ class Directory {
     std::vector<Id> overlapping(const Layout& layout) {
         if (empty() || layout.empty()) return {};
         std::lock_guard guard(mutex_);
-        std::vector<Region*> found;
-        index_.find_overlaps(layout, found);
         std::vector<Id> ids;
-        for (Region* region : found) ids.push_back(static_cast<Entry*>(region)->id);
+        index_.any_overlap(layout, [&](Entry& entry) { return ids.push_back(entry.id), false; });
         return ids;
     }
 
   private:
-    struct Entry : Region {
+    struct Entry {
+        std::optional<Layout> layout;
         Id id;
-        Layout own_layout;
     };
 
     std::mutex mutex_;
     std::unordered_map<Id, Entry> entries_;
-    RegionIndex index_;
+    LayoutIndex<Entry> index_;
     std::atomic<size_t> size_{0};
     Id last_id_ = 0;
 };

@@ -25,11 +25,6 @@ using namespace nb::literals;
 
 namespace {
 
-PyArrayObject* require_array(nb::handle object) {
-    if (!as_array(object)) throw nb::type_error("expected an array");
-    return as_array(object);
-}
-
 void bind_devices(nb::module_& module) {
     LockedClass<LaunchBatch>(module, "LaunchBatch")
         .def(nb::init<>())
@@ -47,13 +42,11 @@ void bind_devices(nb::module_& module) {
 
     LockedClass<Directory>(module, "Directory")
         .def(nb::init<>())
-        .def("add",
-             [](Directory& self, nb::handle array) {
-                 return self.add(Layout::of(view_of(require_array(array))));
-             })
+        .def("add", [](Directory& self,
+                       nb::handle array) { return self.add(layout_of(require_array(array))); })
         .def("remove", &Directory::remove)
         .def("overlapping", [](Directory& self, nb::handle array) {
-            return self.overlapping(Layout::of(view_of(require_array(array))));
+            return self.overlapping(layout_of(require_array(array)));
         });
     module.def("view_key", [](nb::handle array) { return view_key(require_array(array)); });
 }

@@ -27,7 +27,7 @@ void FirstWrites::find(const Description& call) {
         if (reinterpret_cast<uintptr_t>(PyArray_DATA(array)) % pages::kHugePage) continue;
         const bool is_aliased = std::ranges::any_of(call.nodes, [&](const Node& other) {
             return &other != &node && other.kind == Kind::Array &&
-                   overlap(Layout::of(view_of(other.array())), Layout::of(view_of(array)));
+                   overlap(layout_of(other.array()), layout_of(array));
         });
         if (is_aliased || !PyArray_ISONESEGMENT(array)) continue;
         if (auto write =

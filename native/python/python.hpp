@@ -41,6 +41,8 @@ inline nb::object checked(PyObject* result) {
     return nb::steal(result);
 }
 
+inline nb::handle or_none(nb::handle object) { return object ? object : nb::handle(Py_None); }
+
 // Unlike `reset`, it empties the field before another thread can get in.
 inline void drop(nb::object& field) { field = nb::object(); }
 
@@ -122,10 +124,19 @@ inline PyArrayObject* as_array(nb::handle object) {
     return PyArray_Check(object.ptr()) ? reinterpret_cast<PyArrayObject*>(object.ptr()) : nullptr;
 }
 
+inline PyArrayObject* require_array(nb::handle object) {
+    if (!as_array(object)) throw nb::type_error("expected an array");
+    return as_array(object);
+}
+
+inline nb::handle as_object(PyArrayObject* array) { return reinterpret_cast<PyObject*>(array); }
+
 inline View view_of(PyArrayObject* array) {
     return {PyArray_DATA(array), PyArray_ITEMSIZE(array), PyArray_NDIM(array), PyArray_DIMS(array),
             PyArray_STRIDES(array)};
 }
+
+inline Layout layout_of(PyArrayObject* array) { return Layout::of(view_of(array)); }
 
 // A broadcast view or a sliding window has more elements than the memory that it keeps.
 inline int64_t bytes_kept(PyArrayObject* array, const Layout& layout) {
@@ -137,7 +148,7 @@ inline nb::handle owner_of_memory(PyArrayObject* array) {
     while (PyArray_BASE(array) && PyArray_Check(PyArray_BASE(array))) {
         array = as_array(PyArray_BASE(array));
     }
-    return reinterpret_cast<PyObject*>(array);
+    return as_object(array);
 }
 
 // Zero unless it is a str or bytes.

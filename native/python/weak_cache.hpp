@@ -10,16 +10,15 @@ namespace starloom {
 // destroyed, and no value may refer to its key. The GIL guards it.
 class WeakCache {
   public:
-    nb::object find(PyObject* key) const {
-        auto entry = entries_.find(key);
-        return entry == entries_.end() ? nb::object() : entry->second.value;
-    }
-
-    void put(PyObject* key, nb::object value) {
+    template <class Make>
+    nb::object get(PyObject* key, Make&& make) {
+        if (auto known = entries_.find(key); known != entries_.end()) return known->second.value;
+        const nb::object value = make();
         nb::object forget =
             nb::cpp_function([this, key](nb::handle) { entries_.extract(key); }, locked);
-        Entry entry{checked(PyWeakref_NewRef(key, forget.ptr())), std::move(value)};
+        Entry entry{checked(PyWeakref_NewRef(key, forget.ptr())), value};
         std::swap(entries_[key], entry);
+        return value;
     }
 
     void clear() { std::ignore = std::exchange(entries_, {}); }

@@ -344,7 +344,8 @@ void Memories::hand_back(Steps& after) {
             drop_from_devices(datum);
         }
     }
-    timeline_.add_last_copies(after);  // some may be of arrays that have been freed
+    // Some may be of arrays that have been freed.
+    after.insert(after.end(), timeline_.last_copies().begin(), timeline_.last_copies().end());
     std::erase_if(data_, [&](const auto& entry) {
         const auto& [region, data] = entry;
         for (const auto& datum : data.nodes) after.push_back(datum->at[kHost].source);

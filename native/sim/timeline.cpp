@@ -7,8 +7,7 @@ namespace starloom {
 Timeline::Timeline(const Platform& platform)
     : platform_(platform),
       nodes_(platform.nodes),
-      last_upload_(platform.nodes * platform.places.size()),
-      last_download_(last_upload_.size()) {}
+      last_copies_(2 * platform.nodes * platform.places.size()) {}
 
 StepPtr Timeline::add(Step description, std::span<const StepPtr> after) {
     auto step = std::make_shared<Step>(std::move(description));
@@ -22,8 +21,8 @@ StepPtr Timeline::add(Step description, std::span<const StepPtr> after) {
 }
 
 StepPtr Timeline::copy(int node, int from, int to, int64_t bytes, uint64_t task, Steps after) {
-    StepPtr& last =
-        to == kHost ? last_download_[memory_of(node, from)] : last_upload_[memory_of(node, to)];
+    const bool is_download = to == kHost;
+    StepPtr& last = last_copies_[2 * memory_of(node, is_download ? from : to) + is_download];
     after.push_back(last);
     bytes_moved += bytes;
     return last = add({.kind = Step::Kind::Copy,
@@ -42,11 +41,6 @@ StepPtr Timeline::message(int from, int to, int64_t bytes, uint64_t task, const 
     const StepPtr send = add(step, {&after, 1});
     step.kind = Step::Kind::Receive;
     return add(step, {&send, 1});
-}
-
-void Timeline::add_last_copies(Steps& steps) const {
-    steps.insert(steps.end(), last_upload_.begin(), last_upload_.end());
-    steps.insert(steps.end(), last_download_.begin(), last_download_.end());
 }
 
 StepPtr Timeline::join(const StepPtr& first, const StepPtr& second) {

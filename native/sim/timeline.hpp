@@ -56,8 +56,7 @@ class Timeline {
     StepPtr add(Step step, std::span<const StepPtr> after);
     StepPtr copy(int node, int from, int to, int64_t bytes, uint64_t task, Steps after);
     StepPtr message(int from, int to, int64_t bytes, uint64_t task, const StepPtr& after);
-    // Adds the last copy of each queue.
-    void add_last_copies(Steps& steps) const;
+    const Steps& last_copies() const { return last_copies_; }
     // Ends when both have. Either may be null.
     StepPtr join(const StepPtr& first, const StepPtr& second);
     // Ends the step that is next, and returns it.
@@ -94,8 +93,7 @@ class Timeline {
     uint64_t order_ = 0;
     std::priority_queue<End> ends_;
     std::vector<Node> nodes_;
-    Steps last_upload_;  // by memory
-    Steps last_download_;
+    Steps last_copies_;  // of each queue: for each memory, its uploads and then its downloads
 };
 
 }  // namespace starloom

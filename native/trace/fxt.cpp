@@ -9,8 +9,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <deque>
-#include <string>
 #include <string_view>
 #include <tuple>
 #include <unordered_map>
@@ -83,11 +81,7 @@ class EventFilter {
         return all;
     }
 
-    nb::list texts() const {
-        nb::list all;
-        for (const std::string& text : texts_) all.append(nb::bytes(text.data(), text.size()));
-        return all;
-    }
+    nb::object texts() const { return texts_.attr("copy")(); }
 
     uint64_t events = 0;
     int64_t first_time = 0;
@@ -121,13 +115,15 @@ class EventFilter {
         if (text.empty()) return kAbsent;
         if (const auto found = numbers_.find(text); found != numbers_.end()) return found->second;
         const auto number = static_cast<int64_t>(texts_.size());
-        numbers_.emplace(texts_.emplace_back(text), number);
+        const nb::bytes kept(text.data(), text.size());
+        texts_.append(kept);
+        numbers_.emplace(std::string_view(kept.c_str(), kept.size()), number);
         return number;
     }
 
     std::vector<Selection> selections_;
     std::vector<Selection*> by_code_;
-    std::deque<std::string> texts_;  // a deque never moves them, and `numbers_` points into them
+    nb::list texts_;  // of bytes, which `numbers_` points into
     std::unordered_map<std::string_view, int64_t> numbers_;
 };
 

@@ -15,6 +15,10 @@ LARGE = 40 << 20  # malloc would map such a block by itself, and unmap it when i
 PAGE = resource.getpagesize()
 
 
+def empty(shape, dtype):
+    return pool.call(np.empty, shape, dtype)
+
+
 @sl.task
 def fill(x: sl.Out, value):
     """Returns what it found there."""
@@ -24,7 +28,7 @@ def fill(x: sl.Out, value):
 
 
 def leave_idle(value):
-    pool.empty((LARGE,), np.uint8)[...] = value
+    empty((LARGE,), np.uint8)[...] = value
 
 
 def has_pages(array):
@@ -78,7 +82,7 @@ def test_a_failure_does_not_pass_to_data_that_gets_the_same_address(rt):
 
     for _ in range(5):
         assert isinstance(fail(sl.empty(1 << 20)).exception(), ValueError)
-        array = pool.empty((1 << 20,), float)
+        array = empty((1 << 20,), float)
         array[...] = 1
         assert sl.task(np.sum)(array).result() == 1 << 20
 
@@ -98,12 +102,12 @@ def test_arrays_outlive_the_last_runtime_and_idle_memory_does_not():
 
 
 def test_objects_start_as_none_and_zeros_as_zeros(rt):
-    for make, dtype, expected in ((pool.empty, object, None), (pool.zeros, np.int64, 0)):
-        pool.empty((100_000,), np.int64)[...] = 7
+    for make, dtype, expected in ((empty, object, None), (pool.zeros, np.int64, 0)):
+        empty((100_000,), np.int64)[...] = 7
         assert set(make((100_000,), dtype).tolist()) == {expected}
 
 
-@pytest.mark.parametrize("make", [pool.empty, pool.zeros, pool.reserve])
+@pytest.mark.parametrize("make", [empty, pool.zeros, pool.reserve])
 def test_too_large_an_array_is_an_ordinary_error(rt, make):
     leave_idle(7)
     with pytest.raises(MemoryError):
@@ -141,17 +145,17 @@ def test_a_child_can_use_the_pool_whatever_other_threads_were_doing():
 
         def churn():
             while not stop.is_set():
-                pool.empty((1 << 20,), np.uint8)
+                pool.reserve((1 << 20,), np.uint8)
 
         with sl.Runtime(1, 0, 0):
             (thread := threading.Thread(target=churn)).start()
             try:
                 for _ in range(5):
-                    pool.empty((2 << 20,), np.uint8)
+                    pool.reserve((2 << 20,), np.uint8)
                     if not (child := os.fork()):
                         inherited = pool.usage().idle_bytes
                         with sl.Runtime(1, 0, 0):
-                            pool.empty((1 << 20,), np.uint8)
+                            pool.reserve((1 << 20,), np.uint8)
                             kept = pool.usage().idle_bytes
                         os._exit((inherited, kept, pool.usage().idle_bytes) != (0, 1 << 20, 0))
                     assert os.waitpid(child, 0)[1] == 0

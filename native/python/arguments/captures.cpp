@@ -96,12 +96,6 @@ void add_arguments(Opener& opener, const Call& call) {
 
 }  // namespace
 
-void open_whole_call(Opener& opener, const Call& call) {
-    add_arguments(opener, call);
-    add_bodies(opener, call.callable, call.callable.allowed_kinds);
-    opener.finish();
-}
-
 void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_settled) {
     add_arguments(opener, call);
     if (variables_are_settled) job.captures = constant_captures(opener, call.callable);

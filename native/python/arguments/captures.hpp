@@ -12,8 +12,6 @@ void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_se
 // Returns that copy, or null. It describes the bodies unless the copy is the `known` one.
 nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle known,
                                   bool variables_are_settled);
-// Describes the arguments and the bodies, whether or not such a copy exists.
-void open_whole_call(Opener& opener, const Call& call);
 
 // A tuple of the program's classes that the call reaches, or null.
 nb::object classes_of(const Opener& opener, const Job& job);

@@ -148,9 +148,9 @@ void Delivery::borrow_resident(int index) {
         return same_view(description.nodes[other.node].array(), node.array());
     });
     if (loan == loans_.end()) {
-        const nb::handle coherence = devices_ ? devices_->coherence() : nb::handle();
-        nb::object lent = resident.attr("lend")(worker_ ? worker_.attr("device") : nb::none(),
-                                                coherence ? coherence : nb::none());
+        const nb::handle coherence = or_none(devices_ ? devices_->coherence() : nb::handle());
+        nb::object lent =
+            resident.attr("lend")(worker_ ? worker_.attr("device") : nb::none(), coherence);
         loan = loans_.insert(loan, {index, lent, false});
     }
     loan->written |= writes(node.mode);
@@ -383,10 +383,7 @@ void Delivery::verify() const {
 void Delivery::verify_shapes() const {
     for (int i = 0; !worker_ && i < description.size(); ++i) {
         if (!given_[i] || description.nodes[i].kind != Kind::Array) continue;
-        PyArrayObject *array = description.nodes[i].array(), *view = as_array(given_[i]);
-        const npy_intp* shape = PyArray_DIMS(array);
-        if (PyArray_NDIM(view) != PyArray_NDIM(array) ||
-            !std::equal(shape, shape + PyArray_NDIM(array), PyArray_DIMS(view)))
+        if (!PyArray_SAMESHAPE(description.nodes[i].array(), as_array(given_[i])))
             raise(hook("changed_array")(description.name_of(i)));
     }
 }

@@ -3,11 +3,6 @@
 #include "python/arguments/holders.hpp"
 
 namespace starloom {
-namespace {
-
-nb::handle or_none(PyObject* object) { return object ? object : Py_None; }
-
-}  // namespace
 
 nb::handle Description::resolved(size_t root) const {
     nb::handle object = roots[root].object;

@@ -9,23 +9,16 @@
 namespace starloom {
 namespace {
 
-template <class Read>
-nb::object inspect_call(nb::handle task, nb::tuple args, nb::handle kwargs, Read&& read) {
-    const Call call(task.ptr(), args.ptr(), PyDict_Check(kwargs.ptr()) ? kwargs.ptr() : nullptr);
+template <auto read>
+nb::object inspect_call(nb::pointer_and_handle<Callable> task, nb::tuple args, nb::handle kwargs) {
+    const Call call(task.h.ptr(), args.ptr(), PyDict_Check(kwargs.ptr()) ? kwargs.ptr() : nullptr);
     Description found;
     Opener opener(found, nullptr, Opener::Purpose::Inspect);
-    open_whole_call(opener, call);
+    open_call_unless_known(opener, call, {}, false);
     return read(found, call.plan.parameters.size());
 }
 
-nb::object describe_call(nb::pointer_and_handle<Callable> task, nb::tuple args, nb::handle kwargs) {
-    return inspect_call(task.h, args, kwargs,
-                        [](const Description& found, size_t) { return nodes_of(found); });
-}
-
-nb::object sizes_of_call(nb::pointer_and_handle<Callable> task, nb::tuple args, nb::handle kwargs) {
-    return inspect_call(task.h, args, kwargs, sizes_of);
-}
+nb::object all_nodes(const Description& found, size_t) { return nodes_of(found); }
 
 nb::list describe_value(nb::handle value, bool opens_data) {
     Description found;
@@ -76,17 +69,14 @@ Inspection* survey_call(PyObject* owner, PyObject* task, PyObject* args, PyObjec
     });
 }
 
-Inspection* survey_values(PyObject* owner, PyObject* values) {
+Inspection* survey_value(PyObject* owner, PyObject* label, PyObject* value, PyObject* mode) {
     return survey(owner, [&](Inspection& made, Opener& opener, Session*) {
-        for (nb::handle each : nb::handle(values)) {
-            opener.add_argument(each[1], made.description.own(make_parameter(each[0], each[2])));
-            ++made.parameter_count;
-        }
+        opener.add_argument(value, made.description.own(make_parameter(label, mode)));
         opener.finish();
     });
 }
 
-Surveyor surveyor{survey_call, survey_values, [](const Description& description, int node) {
+Surveyor surveyor{survey_call, survey_value, [](const Description& description, int node) {
                       return translate_errors([&] { return description.name_of(node); });
                   }};
 
@@ -111,7 +101,7 @@ nb::object sizes_of(const Description& description, size_t parameter_count) {
             const Node& node = description.nodes[index];
             if (!node.has(kArgument)) return;
             is_pending |= node.has(kPending);
-            if (node.array()) arrays.append(nb::handle(reinterpret_cast<PyObject*>(node.array())));
+            if (node.array()) arrays.append(as_object(node.array()));
             if (node.kind == Kind::Data && !node.parts && node.has(kDirect))
                 arrays.append(nb::handle(node.object));
         },
@@ -122,12 +112,14 @@ nb::object sizes_of(const Description& description, size_t parameter_count) {
 void bind_inspection(nb::module_& module) {
     using namespace nb::literals;
     LockedClass<Holder>(module, "Holder")
-        .def("read", [](Holder& self) { return self.read(); })
-        .def("holds", [](Holder& self, nb::tuple parts) { return self.holds(parts); })
-        .def("restore", [](Holder& self, nb::tuple parts) { self.restore(parts); });
+        .def("read", &Holder::read)
+        .def("holds", &Holder::holds)
+        .def("restore", &Holder::restore);
     module.attr("surveyor") = nb::capsule(&surveyor);
-    module.def("describe_call", describe_call, "task"_a, "args"_a, "kwargs"_a.none(), locked);
-    module.def("sizes_of_call", sizes_of_call, "task"_a, "args"_a, "kwargs"_a.none(), locked);
+    module.def("describe_call", inspect_call<all_nodes>, "task"_a, "args"_a, "kwargs"_a.none(),
+               locked);
+    module.def("sizes_of_call", inspect_call<sizes_of>, "task"_a, "args"_a, "kwargs"_a.none(),
+               locked);
     module.def("describe_value", describe_value, "value"_a.none(), "opens_data"_a = true, locked);
     module.def("replace_arrays", replace_arrays, nb::arg().none(), nb::arg(), locked);
 }

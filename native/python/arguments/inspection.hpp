@@ -25,7 +25,7 @@ struct Inspection {
 struct Surveyor {
     Inspection* (*call)(PyObject* session, PyObject* task, PyObject* args, PyObject* kwargs,
                         PyObject* known_captures);
-    Inspection* (*values)(PyObject* session, PyObject* values);
+    Inspection* (*value)(PyObject* session, PyObject* label, PyObject* value, PyObject* mode);
     PyObject* (*name_of)(const Description& description, int node);
 };
 

@@ -50,12 +50,12 @@ bool has_element_type(PyArrayObject* array, const CType& type) {
 // A copy would hide one argument's writes from another that shares its memory.
 void check_copy_is_unobservable(const Plan& plan, PyObject* const* values, size_t copied) {
     const Parameter& parameter = plan.parameters[copied];
-    const Layout layout = Layout::of(view_of(as_array(values[copied])));
+    const Layout layout = layout_of(as_array(values[copied]));
     for (size_t i = 0; i < plan.parameters.size(); ++i) {
         PyArrayObject* other = as_array(values[i]);
         if (i == copied || !other) continue;
         if ((writes(parameter.mode) || writes(plan.parameters[i].mode)) &&
-            overlap(layout, Layout::of(view_of(other)))) {
+            overlap(layout, layout_of(other))) {
             raise(hook("overlapping_copy")(parameter.label, plan.parameters[i].label));
         }
     }

@@ -28,31 +28,21 @@ const void* anchor_of(const Job& job, const void* key) {
 class Surroundings {
   public:
     Surroundings(Engine& engine, const Job& job) : engine_(engine), job_(job) {
-        for (uint32_t i = 0; i < job.groups.size(); ++i) {
-            const Layout& layout = *job.groups[i]->region->layout;
-            if (layout.kind == Layout::Kind::Identity) {
-                identities_.emplace(layout.start, i);
-            } else {
-                memory_.add(layout, i);
-            }
-        }
+        for (uint32_t i = 0; i < job.groups.size(); ++i)
+            own_.add(*job.groups[i]->region->layout, i);
     }
 
     // Null unless other tasks use it.
     const Region* holder(const void* identity) const {
         const Layout layout = Layout::identity(identity);
         const Region* region = engine_.find(layout);
-        return region && region->users > identities_.count(layout.start) ? region : nullptr;
+        return region && region->users > own_.any(layout, [](int) { return true; }) ? region
+                                                                                    : nullptr;
     }
 
     template <class Visit>
     void for_each_own_access(const Node& node, Visit&& visit) const {
-        const Layout layout = claimed_by(node);
-        if (node.array()) {
-            memory_.any(layout, [&](int i) { return visit(*job_.groups[i]), false; });
-        } else if (auto own = identities_.find(layout.start); own != identities_.end()) {
-            visit(*job_.groups[own->second]);
-        }
+        own_.any(claimed_by(node), [&](int i) { return visit(*job_.groups[i]), false; });
     }
 
     // Visits each waiting task that has one of the holders, and says whether it writes any.
@@ -107,8 +97,7 @@ class Surroundings {
   private:
     Engine& engine_;
     const Job& job_;
-    Overlaps memory_;
-    std::unordered_map<int64_t, int> identities_;
+    Overlaps own_;
 };
 
 }  // namespace
@@ -207,8 +196,8 @@ bool MovedData::note(const Job& job, Executor& executor, const void* identity, n
 std::vector<MovedData::Entry*> MovedData::entries_at(const Node& node) {
     std::vector<Entry*> found;
     if (node.array()) {
-        for (Directory::Id id : memory_.overlapping(layout_of(node.array())))
-            found.push_back(by_memory_.at(id));
+        if (const Layout layout = layout_of(node.array()); !layout.empty())
+            by_memory_.find_overlaps(layout, found);
     } else if (auto entry = entries_.find(node.object); entry != entries_.end()) {
         found.push_back(&entry->second);
     }
@@ -242,9 +231,10 @@ template <class Test>
 void MovedData::drop_if(Test&& test) {
     std::vector<nb::object> dropped;
     std::erase_if(entries_, [&](auto& entry) {
-        if (!test(entry.second)) return false;
-        if (by_memory_.erase(entry.second.memory)) memory_.remove(entry.second.memory);
-        dropped.push_back(std::move(const_cast<Entry&>(entry.second).object));
+        Entry& old = const_cast<Entry&>(entry.second);
+        if (!test(old)) return false;
+        if (old.layout) by_memory_.erase(old);
+        dropped.push_back(std::move(old.object));
         return true;
     });
 }
@@ -257,10 +247,10 @@ void MovedData::add(const Node& node, Entry entry) {
         if (object != node.owner() && !read_only_until) continue;
         Entry& known = entries_[object];
         known.object = nb::borrow(object);
-        if (node.array() && object == node.owner() && !known.memory) {
+        if (node.array() && object == node.owner() && !known.layout) {
             const Layout layout =
                 layout_of(node.kind == Kind::Array ? as_array(object) : node.array());
-            if (!layout.empty()) by_memory_.emplace(known.memory = memory_.add(layout), &known);
+            if (!layout.empty()) known.layout = layout, by_memory_.insert(known);
         }
         known.may_be_written |= entry.may_be_written;
         known.read_only_until = std::max(known.read_only_until, read_only_until);
@@ -275,7 +265,7 @@ void MovedData::add(const Node& node, Entry entry) {
     drop_if([](const Entry& old) {
         // The end of an array that only borrows its memory says nothing about that memory.
         PyArrayObject* array = as_array(old.object);
-        const bool borrows = array ? !PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA) : old.memory != 0;
+        const bool borrows = array ? !PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA) : bool(old.layout);
         return !borrows && Py_REFCNT(old.object.ptr()) == 1;
     });
 }

@@ -39,7 +39,7 @@ class MovedData {
         uint64_t read_only_until = 0;      // tasks before this one may only read it
         uint64_t known_from = 0;           // the first task that was opened with it in place
         std::vector<const void*> holders;  // a call that has all of these is ordered by them
-        Directory::Id memory = 0;
+        std::optional<Layout> layout{};    // of an array that keeps memory
     };
 
     void add(const Node& node, Entry entry);
@@ -52,9 +52,8 @@ class MovedData {
     // Guarded by the GIL.
     uint64_t count_ = 0;
     std::unordered_map<PyObject*, Entry> entries_;
-    Directory memory_;  // of the entries that are arrays
-    std::unordered_map<Directory::Id, Entry*> by_memory_;
-    size_t weight_ = 0;  // of the entries that were added since the last sweep
+    LayoutIndex<Entry> by_memory_;  // those that have a layout
+    size_t weight_ = 0;             // of the entries that were added since the last sweep
 };
 
 }  // namespace starloom

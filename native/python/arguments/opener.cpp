@@ -3,7 +3,6 @@
 #include "python/arguments/holders.hpp"
 #include "python/arguments/overlaps.hpp"
 #include "python/arguments/owned.hpp"
-#include "python/arguments/results.hpp"
 #include "python/session/session.hpp"
 
 namespace starloom {
@@ -112,7 +111,7 @@ int Opener::reach(PyObject* object, int parent, int part) {
     };
 
     if (bytes) return add(Kind::Text);
-    if (originals_ && originals_->find(object) >= 0) return add(Kind::Known);
+    if (originals_ && originals_->contains(object)) return add(Kind::Known);
     if (type == &PyArray_Type) {
         const Rule* outer = parent < 0 ? nullptr : into_.nodes[parent].rule();
         if (!has_objects(as_array(object)) || (outer && outer->wraps_array && part == 0))

@@ -1,13 +1,16 @@
 // The one walk over what a call can reach.
 #pragma once
 
+#include <unordered_map>
+
 #include "python/arguments/description.hpp"
 
 namespace starloom {
 
 struct Future;
 class Session;
-class Originals;
+// The nodes of a call, by the objects that its body had.
+using Originals = std::unordered_map<PyObject*, int>;
 
 // It belongs to the thread that makes it, which has the GIL.
 class Opener {

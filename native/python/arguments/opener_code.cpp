@@ -41,12 +41,9 @@ void Opener::open_function(int node) {
 
     // A body's defaults are passed as arguments.
     if (code.is_own && !into_.nodes[node].has(kIsBody)) {
-        PyObject* defaults[] = {PyFunction_GET_DEFAULTS(function),
-                                PyFunction_GET_KW_DEFAULTS(function)};
-        into_.nodes[node].parts = checked(PyTuple_Pack(2, defaults[0] ? defaults[0] : Py_None,
-                                                       defaults[1] ? defaults[1] : Py_None))
-                                      .release()
-                                      .ptr();
+        nb::tuple defaults = nb::make_tuple(or_none(PyFunction_GET_DEFAULTS(function)),
+                                            or_none(PyFunction_GET_KW_DEFAULTS(function)));
+        into_.nodes[node].parts = defaults.release().ptr();
         for (int i = 0; i < 2; ++i) {
             const nb::handle part = into_.nodes[node].part_at(i);
             if (part.is_none()) continue;

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <memory>
+#include <forward_list>
+#include <optional>
 
+#include "engine/layout_index.hpp"
 #include "python/arguments/description.hpp"
-#include "python/directory.hpp"
 
 namespace starloom {
 
@@ -14,35 +15,30 @@ class Overlaps {
     void add(const Layout& layout, int number) {
         if (layout.empty()) return;
         if (few_.size() < kFew) return few_.push_back({layout, number});
-        if (!many_) many_ = std::make_unique<Directory>();
-        many_->add(layout);
-        numbers_.push_back(number);
+        index_.insert(many_.emplace_front(Entry{layout, number}));
     }
 
     // Calls `test(number)` for each until that returns true, and returns whether it did.
     template <class Test>
     bool any(const Layout& layout, Test&& test) const {
         for (const Entry& entry : few_) {
-            if (overlap(entry.layout, layout) && test(entry.number)) return true;
+            if (overlap(*entry.layout, layout) && test(entry.number)) return true;
         }
-        return many_ && std::ranges::any_of(many_->overlapping(layout), [&](Directory::Id id) {
-                   return test(numbers_[id - 1]);
-               });
+        auto visit = [&](const Entry& entry) { return test(entry.number); };
+        return !layout.empty() && index_.any_overlap(layout, visit);
     }
 
   private:
     static constexpr uint32_t kFew = 8;
     struct Entry {
-        Layout layout;
+        std::optional<Layout> layout;  // always set; the index dereferences it
         int number;
     };
 
     SmallVector<Entry, kFew> few_;
-    std::unique_ptr<Directory> many_;
-    std::vector<int> numbers_;
+    std::forward_list<Entry> many_;
+    LayoutIndex<Entry> index_;  // of `many_`
 };
-
-inline Layout layout_of(PyArrayObject* array) { return Layout::of(view_of(array)); }
 
 // What tasks on the node are ordered by.
 inline Layout claimed_by(const Node& node) {

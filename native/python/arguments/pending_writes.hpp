@@ -21,11 +21,46 @@ class PendingWrites {
     bool has_variables() const { return variables_; }
 
     // Counts the holders that a task writes or will read late, except those of `counted`.
-    void add(Description& description, const Description* counted = nullptr);
-    void remove(Description& description);
-    void update(const Node& holder, nb::object parts);
+    void add(Description& description, const Description* counted = nullptr) {
+        for (Node& node : description.nodes) {
+            if (!node.is_mutable() || !node.parts) continue;
+            const bool is_written = node.is_written();
+            if (!(is_written || node.has(kLate)) || (counted && counted->find(node.key()) >= 0))
+                continue;
+            Holder& holder = holders_[node.key()];
+            if (!holder.parts) holder.parts = nb::borrow(node.parts);
+            ++holder.users;
+            holder.writers += is_written;
+            variables_ += node.kind == Kind::Variable;
+            node.flags |= kCounted;
+        }
+    }
+
+    void remove(Description& description) {
+        if (description.is_flat) return;
+        std::vector<nb::object> dropped;  // last, since that may run any code
+        for (Node& node : description.nodes) {
+            if (!node.has(kCounted)) continue;
+            node.flags &= ~kCounted;
+            auto entry = holders_.find(node.key());
+            Holder& holder = entry->second;
+            variables_ -= node.kind == Kind::Variable;
+            if (!(holder.writers -= node.is_written())) dropped.push_back(std::move(holder.parts));
+            if (!--holder.users) holders_.erase(entry);
+        }
+    }
+
+    void update(const Node& holder, nb::object parts) {
+        if (auto entry = holders_.find(holder.key()); entry != holders_.end())
+            std::swap(entry->second.parts, parts);
+    }
+
     // For a holder of a running task: whether other unfinished tasks use it, and write it.
-    std::pair<bool, bool> other_users(const Node& holder) const;
+    std::pair<bool, bool> other_users(const Node& holder) const {
+        auto entry = holders_.find(holder.key());
+        if (entry == holders_.end()) return {false, false};
+        return {entry->second.users > 1, entry->second.writers > 1};
+    }
 
   private:
     struct Holder {

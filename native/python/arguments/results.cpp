@@ -1,7 +1,6 @@
 #include "python/arguments/results.hpp"
 
 #include "python/arguments/holders.hpp"
-#include "python/arguments/opener.hpp"
 #include "python/references.hpp"
 
 namespace starloom {
@@ -57,9 +56,8 @@ void Results::open(Description& into, nb::handle value, Originals& originals, Sk
     const Description& call = delivery_.description;
     for (int i = 0; i < call.size(); ++i) {
         const Node& node = call.nodes[i];
-        if (node.kind == Kind::Opaque) originals.add(delivery_.given(i), i);
-        if (is_alias(node.kind) || node.kind == Kind::Variable || skip(node, i)) continue;
-        originals.add(delivery_.given(i), i);
+        const bool is_skipped = is_alias(node.kind) || node.kind == Kind::Variable || skip(node, i);
+        if (!is_skipped || node.kind == Kind::Opaque) originals.emplace(delivery_.given(i), i);
     }
     describe(into, value, &originals);
 }
@@ -83,7 +81,7 @@ bool Results::is_on_device(const Node& node) {
 }
 
 nb::object Results::detach_array(PyArrayObject* array) {
-    nb::object object = nb::borrow(reinterpret_cast<PyObject*>(array));
+    nb::object object = nb::borrow(as_object(array));
     // An empty one overlaps nothing, but may be a read-only view.
     if (overlaps_call(array) || (!PyArray_SIZE(array) && !PyArray_ISWRITEABLE(array))) {
         object = checked(PyArray_NewCopy(array, NPY_KEEPORDER));
@@ -132,7 +130,7 @@ nb::object Results::detach(nb::handle result, bool is_awaited, bool keeps_copies
             has_aliases = true;
         }
         if (node.kind != Kind::Known) return {};
-        const Node& original = call.nodes[originals.find(node.object)];
+        const Node& original = call.nodes[originals.at(node.object)];
         if (original.kind == Kind::Opaque) return {};
         has_aliases |= original.array() || is_holder(original.kind) ||
                        original.kind == Kind::Generator || original.kind == Kind::Function;
@@ -193,7 +191,7 @@ nb::object Results::write_back(const Delivery::Change& change, nb::list added) {
             if (is_on_device(node)) return bring_home(node.object);
             if (node.kind == Kind::Array) unlock_view(node.array());
             if (node.kind != Kind::Known) return {};
-            const Node& original = call.nodes[for_changes_->find(node.object)];
+            const Node& original = call.nodes[for_changes_->at(node.object)];
             if (original.kind == Kind::Resident)
                 return nb::handle(original.object).attr("original");
             return original.kind == Kind::Opaque ? nb::object() : nb::borrow(original.object);

@@ -3,28 +3,15 @@
 #pragma once
 
 #include <optional>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "python/arguments/delivery.hpp"
+#include "python/arguments/opener.hpp"
 #include "python/arguments/overlaps.hpp"
 
 namespace starloom {
 
-// The nodes of a call, by the objects that its body had.
-class Originals {
-  public:
-    int find(PyObject* given) const {
-        auto entry = nodes_.find(given);
-        return entry == nodes_.end() ? -1 : entry->second;
-    }
-    void add(PyObject* given, int node) { nodes_.emplace(given, node); }
-
-  private:
-    std::unordered_map<PyObject*, int> nodes_;
-};
-
-// Like Originals, it belongs to the thread that runs the body, which has the GIL.
+// It belongs to the thread that runs the body, which has the GIL.
 class Results {
   public:
     explicit Results(const Delivery& delivery) : delivery_(delivery) {}
@@ -52,8 +39,7 @@ class Results {
     Overlaps arrays_;
     bool has_arrays_ = false;
     std::optional<Originals> for_changes_;
-    std::optional<std::unordered_set<PyObject*>>
-        stored_;  // in written holders; for arrays, their owners
+    std::optional<std::unordered_set<PyObject*>> stored_;  // `Node::owner`s, in written holders
 };
 
 // For a value that reaches other threads without being a task's result; see references.hpp.

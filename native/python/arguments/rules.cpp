@@ -61,31 +61,24 @@ Use to_use(nb::handle source) {
     return use;
 }
 
-template <class Make>
-nb::object cached(WeakCache& cache, PyObject* key, Make&& make) {
-    nb::object value = cache.find(key);
-    if (!value) cache.put(key, value = make());
-    return value;
-}
-
 }  // namespace
 
 nb::object rule_of_type(PyTypeObject* type) {
     const nb::handle key = reinterpret_cast<PyObject*>(type);
-    return cached(type_rules, key.ptr(), [&] {
+    return type_rules.get(key.ptr(), [&] {
         const bool is_buffer = type->tp_as_buffer && type->tp_as_buffer->bf_getbuffer;
         return to_rule(hook("rule_of_type")(key, is_buffer), key);
     });
 }
 
 nb::object rule_of_namespace(nb::handle object) {
-    return cached(namespace_rules, object.ptr(),
-                  [&] { return to_rule(hook("rule_of_namespace")(object), object); });
+    return namespace_rules.get(object.ptr(),
+                               [&] { return to_rule(hook("rule_of_namespace")(object), object); });
 }
 
 nb::object code_of(PyObject* function) {
     const nb::object key = nb::borrow(PyFunction_GET_CODE(function));
-    return cached(codes, key.ptr(), [&] {
+    return codes.get(key.ptr(), [&] {
         nb::object source = hook("analyse")(nb::handle(function));
         Code code{.source = source,
                   .is_own = flag(source, "is_own"),

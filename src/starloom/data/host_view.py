@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,6 @@ from starloom.devices.base import Rows
 # Copy engines move narrow rows far more slowly than the CPU packs them.
 _NARROWEST_ROW = 32
 _WIDEST_PITCH = 2**31 - 1
-
-
-class _Memory:
-    def __init__(self, interface: dict[str, Any], owner: object) -> None:
-        self.__array_interface__ = interface
-        self.owner = owner
 
 
 def array_at(
@@ -35,7 +30,7 @@ def array_at(
         "strides": tuple(strides),
         "typestr": f"|V{dtype.itemsize}",
     }
-    return np.asarray(_Memory(interface, owner))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def address_of(array: NDArray[Any]) -> int:

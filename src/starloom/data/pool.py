@@ -37,11 +37,6 @@ def call(function: Callable[..., T], *args: object) -> T:
     return _IMMEDIATE.copy().run(function, *args)
 
 
-def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """An array that the caller is about to write."""
-    return call(np.empty, shape, dtype)
-
-
 def empty_like(array: NDArray[Any]) -> NDArray[Any]:
     return _IMMEDIATE.copy().run(np.empty_like, array, subok=False)
 

@@ -64,8 +64,8 @@ class Planner:
         self._name = name
         self._signature = signature
         self._c_types = c_types or {}
-        self._passes_defaults = False
-        self._scalars: set[str | int] = set()
+        self.passes_defaults = False  # for functions that may not repeat the body's defaults
+        self.scalars: set[str | int] = set()
         self._modes: dict[str | int, Mode | None] = {
             key: mode_in(parameter.annotation, names, self._label(key))
             for key, parameter in signature.parameters.items()
@@ -93,14 +93,7 @@ class Planner:
         return Plan([*positional, *named.values()], tuple(named))
 
     def name_scalars(self, keys: Iterable[str | int]) -> None:
-        self._scalars = {self._parameter_for(key, "footprint") for key in keys}
-
-    def pass_defaults(self) -> None:
-        """For functions of the arguments, which may not repeat the body's defaults."""
-        self._passes_defaults = True
-
-    def named_scalars(self) -> tuple[str | int, ...]:
-        return tuple(self._scalars)
+        self.scalars = {self._parameter_for(key, "footprint") for key in keys}
 
     def declared_modes(self) -> dict[str | int, Mode]:
         return {key: mode for key, mode in self._modes.items() if mode is not None}
@@ -111,7 +104,7 @@ class Planner:
 
     def check_fits(self, other: inspect.Signature) -> None:
         """Refuse an implementation that can't take the task's positional arguments."""
-        self._passes_defaults = True  # it may not repeat them
+        self.passes_defaults = True  # it may not repeat them
         count = sum(p.kind in _POSITIONAL for p in self._signature.parameters.values())
         try:
             other.bind_partial(*range(count))
@@ -142,16 +135,16 @@ class Planner:
                 slot = self._slot(key, MODES["InOut"], -1, parameter.default)
                 yield key, slot._replace(inferred=True)
             elif (
-                self._passes_defaults
+                self.passes_defaults
                 or (is_own_function(self._function) and not is_scalar(parameter.default))
-                or key in self._scalars
+                or key in self.scalars
                 or mode is not None
                 or isinstance(parameter.default, _TRACKED)
             ):
                 yield key, self._slot(key, mode, -1, parameter.default)
 
     def _slot(self, key: str | int, mode: Mode | None, source: int, default: object = None) -> Slot:
-        scalar = str(key) if key in self._scalars else None
+        scalar = str(key) if key in self.scalars else None
         return Slot(self._label(key), mode, source, default, self._c_types.get(str(key)), scalar)
 
     def _label(self, key: str | int) -> str:

@@ -87,8 +87,7 @@ class Task(_core.Callable, Generic[R]):
         self.flops = flops
         self.definition = Definition(planner, [], terms, tolerance, bool(repeatable))
         planner.name_scalars([footprint] if isinstance(footprint, str) else footprint)
-        if terms or callable(cost) or callable(flops):
-            planner.pass_defaults()
+        planner.passes_defaults = bool(terms) or callable(cost) or callable(flops)
         self._stores_models = stores_models
         self._add(kinds, body, body, cost, label)
 
@@ -198,7 +197,7 @@ class Task(_core.Callable, Generic[R]):
             "flops": self.flops,
             "modes": self.definition.planner.declared_modes(),
             "local_names": {},
-            "footprint": self.definition.planner.named_scalars(),
+            "footprint": tuple(self.definition.planner.scalars),
             "terms": self.definition.terms,
             "cost": first.cost,
             "tolerance": self.definition.tolerance,
@@ -324,12 +323,8 @@ def _futures(after: Future[Any] | Iterable[Future[Any]]) -> tuple[Future[Any], .
 def _require_plain_function(body: object) -> Callable[..., Any]:
     if not callable(body):
         raise TypeError(f"sl.task takes a function, not {body!r}; its options go by keyword")
-    deferring = (
-        inspect.iscoroutinefunction,
-        inspect.isgeneratorfunction,
-        inspect.isasyncgenfunction,
-    )
-    if any(check(body) for check in deferring):
+    is_generator = inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body)
+    if is_generator or inspect.iscoroutinefunction(body):
         raise TypeError(
             "a generator or async function can't be a task: its code would run after the task ended"
         )

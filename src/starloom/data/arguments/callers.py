@@ -102,9 +102,8 @@ class _Search:
         if isinstance(value, ModuleType) or (callable(value) and _is_called(use)):
             return any(map(self._is_wanted, use.generators(value)))
         is_copied = any(callee.name in _COPY_THEIR_ARGUMENT for callee, _ in use.passed_to)
-        return (is_copied or not _drawing_methods().isdisjoint(use.attributes)) and self._is_wanted(
-            value
-        )
+        is_drawn_from = not _drawing_methods().isdisjoint(use.attributes)
+        return (is_copied or is_drawn_from) and self._is_wanted(value)
 
     def _draws_by_calls(self, use: Use, value: Any, scope: Scope) -> bool:
         if _is_called(use) and self._in_call(value, None, None):
@@ -152,14 +151,9 @@ def _is_called(use: Use) -> bool:
 def _inner_uses(use: Use, value: Any) -> list[tuple[Use, Any]]:
     """The items and attributes that the code takes from this value, if that runs no code."""
     found: list[tuple[Use, Any]] = []
-    if (
-        use.item
-        and (use.item.attributes or use.item.item)
-        and isinstance(value, dict | list | tuple)
-    ):
-        found += [
-            (use.item, item) for item in (value.values() if isinstance(value, dict) else value)
-        ]
+    item = use.item
+    if item and (item.attributes or item.item) and isinstance(value, dict | list | tuple):
+        found += [(item, each) for each in (value.values() if isinstance(value, dict) else value)]
     if isinstance(value, ModuleType):
         return [(inner, vars(value).get(name)) for name, inner in use.attributes.items()]
     for name, inner in use.attributes.items():

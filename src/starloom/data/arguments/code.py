@@ -10,7 +10,7 @@ import dis
 import inspect
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
@@ -150,7 +150,8 @@ class Analysis:
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         at_targets: dict[int, list[Use | None]] = {}
         stack: list[Use | None] = []
-        for before, now, after in _with_neighbours(instructions):
+        padded = [instructions[0], *instructions, instructions[-1]]
+        for before, now, after in zip(padded, instructions, padded[2:], strict=False):
             if before.opname.startswith(("JUMP", "RETURN", "RAISE", "RERAISE")):
                 stack = at_targets.get(now.offset, stack if "IF" in before.opname else [])
             if now.opcode in dis.hasjrel:
@@ -165,7 +166,8 @@ class Analysis:
                     continue
                 self._read(constant, {k: scope[k] for k in constant.co_freevars if k in scope})
             elif isinstance(constant, str | tuple):
-                self._texts += [text for text in _flat(constant) if isinstance(text, str)]
+                items = constant if isinstance(constant, tuple) else (constant,)
+                self._texts += [text for text in items if isinstance(text, str)]
 
     def _step(
         self,
@@ -229,7 +231,6 @@ class Analysis:
         scope: dict[str, Use],
     ) -> None:
         name, argument, top = now.opname, now.argval, stack[-1]
-        changed: Use | None = None
         if name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             self._globals.setdefault(argument, Use(argument)).rebinds = True
         elif name in ("STORE_ATTR", "DELETE_ATTR"):
@@ -246,12 +247,10 @@ class Analysis:
                 scope[key] = top
             elif not (self._as_caller or _is_in_place(before)):
                 scope.pop(key, None)
-        elif name in ("STORE_SUBSCR", "DELETE_SUBSCR") or _is_in_place(now):
-            changed = stack[-2]
-        elif name == "STORE_SLICE":
-            changed = stack[-3]
-        if changed:
-            changed.stores = True
+        elif name in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE") or _is_in_place(now):
+            changed = stack[-3 if name == "STORE_SLICE" else -2]
+            if changed:
+                changed.stores = True
 
 
 def _note_call(stack: list[Use | None], count: int, keywords: tuple[str, ...], name: str) -> None:
@@ -270,14 +269,6 @@ def _note_call(stack: list[Use | None], count: int, keywords: tuple[str, ...], n
 
 def _is_in_place(instruction: dis.Instruction) -> bool:
     return instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
-
-
-def _flat(constant: Any) -> tuple[Any, ...]:
-    return constant if isinstance(constant, tuple) else (constant,)
-
-
-def _with_neighbours(items: list[Any]) -> Iterator[tuple[Any, Any, Any]]:
-    return zip([items[0], *items], items, [*items[1:], items[-1]], strict=False)
 
 
 # Code objects from different files can be equal, so each has an entry for each file.

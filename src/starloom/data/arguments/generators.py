@@ -27,10 +27,6 @@ _OF_SCIPY = frozenset([
 SEED_KEYWORDS = frozenset({"random_state", "rng", "seed"})
 
 
-def _itself(generator: object) -> object:
-    return generator
-
-
 class _Position:
     """How far an iterator has come."""
 
@@ -55,7 +51,7 @@ class _AllWritten:
         return "an iterator's source", MODES["InOut"], True
 
 
-STATEFUL = Rule(Kind.GENERATOR, _itself)
+STATEFUL = Rule(Kind.GENERATOR, lambda generator: generator)
 ITERATOR = Rule(
     Kind.CUSTOM, _iterator_parts, by_reference=True, host_only=True, modes=lambda _: _AllWritten()
 )

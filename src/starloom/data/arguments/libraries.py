@@ -25,10 +25,6 @@ def _sparse_parts(matrix: object) -> list[object]:
     return list(flat(attributes(matrix)))
 
 
-def _is_read_only(matrix: Any) -> bool:
-    return not matrix.data.flags.writeable
-
-
 def _rebuild_sparse(original: Any, parts: Sequence[Any]) -> Any:
     made = object.__new__(type(original))
     vars(made).update(paired(parts))
@@ -38,7 +34,7 @@ def _rebuild_sparse(original: Any, parts: Sequence[Any]) -> Any:
 def _rebuild_compressed(original: Any, parts: Sequence[Any]) -> Any:
     """SciPy sorts such a matrix in place when it sees fit, so a reader gets one of its own."""
     made = _rebuild_sparse(original, parts)
-    if not _is_read_only(made):
+    if made.data.flags.writeable:
         return made
     if made.has_canonical_format:
         if np.may_share_memory(made.indices, original.indices):
@@ -103,11 +99,8 @@ def _rebuild_table(original: Any, parts: Sequence[Any]) -> Any:
     ]
     count, *named = rest[len(blocks) :]
     axes = [axis.view() for axis in layout.axes]
-    if len(axes) == 1:
-        manager = layout.manager_type(blocks[0], axes[0])
-    else:
-        manager = layout.manager_type(tuple(blocks), axes)
-    made = type(original)._from_mgr(manager, axes=axes)
+    contents = (blocks[0], axes[0]) if len(axes) == 1 else (tuple(blocks), axes)
+    made = type(original)._from_mgr(layout.manager_type(*contents), axes=axes)
     made.attrs = paired(named[: 2 * count])
     for name, value in paired(named[2 * count :]).items():
         object.__setattr__(made, name, value)

@@ -87,8 +87,7 @@ def _on_failing_line(trace: TracebackType | None) -> tuple[set[str], list[Any]]:
     """The names in the innermost line of the program's own, and its read-only arrays."""
     words: set[str] = set()
     arrays: list[Any] = []
-    while trace:
-        frame, line = trace.tb_frame, trace.tb_lineno
+    for frame, line in traceback.walk_tb(trace):
         if is_own_frame(frame):
             named = [
                 instruction.argval
@@ -101,7 +100,6 @@ def _on_failing_line(trace: TracebackType | None) -> tuple[set[str], list[Any]]:
             values = [{**frame.f_globals, **frame.f_locals}.get(word) for word in words]
             values += [attributes(value).get(word) for value in values for word in words]
             arrays = [v for v in values if isinstance(v, np.ndarray) and not v.flags.writeable]
-        trace = trace.tb_next
     return words, arrays
 
 
@@ -133,7 +131,12 @@ def check_change(node: Node, is_copy: bool, before: Sequence[Any], after: Sequen
             "rearrange it outside the task."
         )
     if not is_copy:
-        raise changed_meanwhile(what, name)
+        raise AccessError(
+            f"{what} changed between the call and the task's end, and the task uses it in a way "
+            f"that allows no copy. If the task changes it: {_remedy(name)} If the program does: "
+            "pass the value as an argument, or wait first. To share it with no order, use "
+            "sl.opaque()."
+        )
     if node.reduction:
         raise AccessError(
             f"the task changed {what}, but sl.Reduce combines only what is added to its arrays. "
@@ -156,14 +159,6 @@ def _keep_caches(node: Node, caches: dict[str, Any]) -> None:
     at_call = attributes_in(kind, node.parts or ())
     if own is not None and not changes_between(kind, at_call, attributes(node.object)):
         own.update({key: value for key, value in caches.items() if own.get(key) is None})
-
-
-def changed_meanwhile(what: str, name: Name) -> AccessError:
-    return AccessError(
-        f"{what} changed between the call and the task's end, and the task uses it in a way that "
-        f"allows no copy. If the task changes it: {_remedy(name)} If the program does: pass the "
-        "value as an argument, or wait first. To share it with no order, use sl.opaque()."
-    )
 
 
 def changed_array(name: Name) -> AccessError:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from types import CellType
-from typing import Any, Self
+from typing import Any
 
 from starloom import _core
 from starloom.data.arguments.kinds import Kind
@@ -22,12 +22,6 @@ class Name(str):
     role: str  # "argument", "global", and so on
     path: str  # an expression
     is_in_cache: bool  # the path leads through a cache in a library's object
-
-    @classmethod
-    def make(cls, text: str, role: str, path: str, is_in_cache: bool) -> Self:
-        name = cls(text)
-        name.role, name.path, name.is_in_cache = role, path, is_in_cache
-        return name
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -94,7 +88,9 @@ def _name_of(nodes: list[Node]) -> Name:
         text = text if label.endswith("()") and nodes[0].kind == Kind.CUSTOM else label
     else:
         text = f"{task}'s {role} `{path}`"
-    return Name.make(text, role, path, is_in_cache)
+    name = Name(text)
+    name.role, name.path, name.is_in_cache = role, path, is_in_cache
+    return name
 
 
 def _step(outer: Node, inner: Node) -> str:

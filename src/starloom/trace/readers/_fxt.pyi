@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Sequence
+from typing import Final
 
 class Field(enum.Enum):
     TIME = 0
@@ -12,9 +13,6 @@ class EventFilter:
     def feed(self, buffer: bytes) -> int: ...
     def take(self) -> list[bytes]: ...
     def texts(self) -> list[bytes]: ...
-    @property
-    def events(self) -> int: ...
-    @property
-    def first_time(self) -> int: ...
-    @property
-    def damaged(self) -> bool: ...
+    events: Final[int]
+    first_time: Final[int]
+    damaged: Final[bool]
