@@ -112,17 +112,29 @@ void Engine::make_ready(Task& task, int worker) {
 void Engine::enqueue(Task& task, int worker) {
     task.move_to(Task::State::Ready);
     if (task.urgent) return urgent_.push_back(&task);
-    ++queued_;
+    if (serial_.accepts(task)) return serial_.push(task);
+    highest_queued_ = queued_++ ? std::max(highest_queued_, task.priority) : task.priority;
     queued_native_ += is_native(task);
     policy_.push(task, worker);
 }
 
 Task* Engine::dequeue(int worker) {
-    Task* task = queued_ ? policy_.pop(worker) : nullptr;
-    if (!task) return nullptr;
-    --queued_;
-    queued_native_ -= is_native(*task);
-    return task;
+    for (;;) {
+        const bool has_serial = serial_.available() && place_of(worker) == kHost;
+        Task* task =
+            queued_ && !(has_serial && serial_goes_first()) ? policy_.pop(worker) : nullptr;
+        if (!task) {
+            if (!has_serial) return nullptr;
+            task = &serial_.pop();
+            task->past_policy = true;
+            return task;
+        }
+        --queued_;
+        queued_native_ -= is_native(*task);
+        task->past_policy = false;
+        if (!serial_.accepts(*task)) return task;
+        serial_.push(*task);  // it has become serial since it was queued
+    }
 }
 
 // A held task goes back to the policy when the worker has nothing else, or only what comes later.
@@ -185,14 +197,17 @@ Task* Engine::take_urgent() {
 Task* Engine::take(int worker) {
     if (!urgent_.empty() && place_of(worker) == kHost) return take_urgent();
     Task* task = backlog_.is_active() ? dequeue_past_backlog(worker) : dequeue(worker);
-    if (!task) return nullptr;
-    start(*task);
-    prefetch_after(*task);
-    task->worker = worker;
+    return task ? &begin(*task, worker) : nullptr;
+}
+
+Task& Engine::begin(Task& task, int worker) {
+    start(task);
+    prefetch_after(task);
+    task.worker = worker;
     ++under_way_;
-    backlog_.note_start(*task);
-    if (task->profile) choose_option(*task, task->profile->resolved());
-    policy_.started(*task, worker);
+    backlog_.note_start(task);
+    if (task.profile) choose_option(task, task.profile->resolved());
+    task.past_policy ? serial_.occupy(task) : policy_.started(task, worker);
     return task;
 }
 
@@ -257,7 +272,7 @@ void Engine::record_damage(const Task& task, const Fault& fault) {
 void Engine::finish(Task& task, int worker, const Outcome& outcome) {
     backlog_.note_stop(task);
     if (!outcome.in_flight) record_cost(task);
-    if (occupies_worker(task)) policy_.finished(task, task.worker, outcome.in_flight);
+    if (occupies_worker(task)) free_worker(task, outcome.in_flight);
     if (outcome.retry_at) {
         --under_way_;
         task.places = outcome.retry_at;
@@ -281,8 +296,12 @@ void Engine::finish(Task& task, int worker, const Outcome& outcome) {
     task.move_to(Task::State::InFlight);
 }
 
+void Engine::free_worker(Task& task, bool in_flight) {
+    task.past_policy ? serial_.vacate(task) : policy_.finished(task, task.worker, in_flight);
+}
+
 void Engine::defer(Task& task) {
-    if (task.worker != kNoWorker) policy_.finished(task, task.worker, false);
+    if (task.worker != kNoWorker) free_worker(task, false);
     under_way_ -= task.worker != kNoWorker;
     backlog_.note_stop(task);
     task.move_to(Task::State::Deferred);

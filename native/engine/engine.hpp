@@ -10,6 +10,7 @@
 #include "engine/policy.hpp"
 #include "engine/pool.hpp"
 #include "engine/region_table.hpp"
+#include "engine/serial_queue.hpp"
 #include "engine/unfinished.hpp"
 
 namespace starloom {
@@ -29,7 +30,10 @@ class Engine {
   public:
     // Both must outlive it.
     Engine(Platform& platform, Policy& policy)
-        : platform_(platform), policy_(policy), backlog_(platform.workers()) {}
+        : platform_(platform),
+          policy_(policy),
+          backlog_(platform.workers()),
+          serial_(platform.has_serial_queue, platform.cpus) {}
 
     // If set, it is told of each task that goes to the policy.
     std::function<void(Task&)> on_ready;
@@ -43,6 +47,15 @@ class Engine {
     // It and a cancelled task still pass through a worker, so that all order is kept.
     Task* take(int worker);
     Task* take_urgent();
+    // A serial task that `wanted` likes, even if their queue is paused.
+    template <class Wanted>
+    Task* take_serial(int worker, Wanted&& wanted) {
+        Task* task =
+            backlog_.is_active() || !serial_goes_first() ? nullptr : serial_.pop_if(wanted);
+        if (!task) return nullptr;
+        task->past_policy = true;
+        return &begin(*task, worker);
+    }
     void finish(Task& task, int worker, const Outcome& outcome = {});
     // Frees the task's worker. The task keeps its data until a later `finish`.
     void defer(Task& task);
@@ -94,16 +107,19 @@ class Engine {
     int place_of(int worker) const { return platform_.place_of(worker); }
     // How many workers of that place would find a task.
     size_t available(int place = kHost) {
-        return (place == kHost ? urgent_.size() : 0) + (queued_ ? policy_.available(place) : 0) +
-               backlog_.can_release(place_bit(place));
+        return (place == kHost ? urgent_.size() + serial_.available() : 0) +
+               (queued_ ? policy_.available(place) : 0) + backlog_.can_release(place_bit(place));
     }
     bool has_work_for(int worker) {
         return available(place_of(worker)) || (queued_ && policy_.assigned(worker));
     }
-    bool anything_ready() const { return queued_ || !urgent_.empty() || backlog_.can_release(); }
+    bool anything_ready() const {
+        return queued_ || serial_.size() || !urgent_.empty() || backlog_.can_release();
+    }
     Policy& policy() { return policy_; }
-    bool only_interpreted_queued() const { return queued_ && !queued_native_; }
+    bool only_interpreted_queued() const { return (queued_ || serial_.size()) && !queued_native_; }
     Backlog& backlog() { return backlog_; }
+    SerialQueue& serial() { return serial_; }
     const Unfinished& unfinished() const { return unfinished_; }
     uint64_t next_sequence() const { return next_sequence_; }
     size_t region_count() const { return regions_.size(); }
@@ -119,7 +135,11 @@ class Engine {
     void satisfy(Task& task, int worker);
     void make_ready(Task& task, int worker);
     void enqueue(Task& task, int worker);
+    bool serial_goes_first() const {
+        return serial_.size() && (!queued_ || serial_.top_priority() >= highest_queued_);
+    }
     Task* dequeue(int worker);
+    Task& begin(Task& task, int worker);
     Task* dequeue_past_backlog(int worker);
     bool claim_commuted_regions(Task& task);
     void release_commuted_regions(Task& task, int worker);
@@ -127,6 +147,7 @@ class Engine {
     void prefetch_after(const Task& task) const;
     void choose_option(Task& task, Profile& profile);
     void record_cost(Task& task);
+    void free_worker(Task& task, bool in_flight);
     void end(Task& task, int worker);
     void record_damage(const Task& task, const Fault& fault);
 
@@ -135,6 +156,7 @@ class Engine {
     RegionTable regions_;
     Unfinished unfinished_;
     Backlog backlog_;
+    SerialQueue serial_;
     Pool<Group> groups_;
     Damage damage_;
     std::deque<Task*> urgent_;
@@ -143,6 +165,7 @@ class Engine {
     uint64_t ordered_until_ = 0;  // by `keep_program_order`
     size_t under_way_ = 0;        // on a worker, or in flight
     size_t queued_ = 0;           // in the policy
+    int64_t highest_queued_ = 0;  // no task in the policy has a higher priority
     size_t queued_native_ = 0;    // those that a CPU could run without the interpreter
 };
 

@@ -44,6 +44,7 @@ struct Platform {
     size_t task_bytes = sizeof(Task);  // with what the driver attaches to it
 
     bool is_simulated = false;
+    bool has_serial_queue = false;
     std::function<double()> now = [] { return 0.0; };  // seconds, from the driver's clock
 
     // Kept by the engine, so that a policy can tell when what it worked out is stale.

@@ -6,6 +6,7 @@
 #include <map>
 #include <vector>
 
+#include "engine/contention.hpp"
 #include "engine/estimator.hpp"
 
 namespace starloom {
@@ -59,6 +60,8 @@ class Profile {
     std::vector<Option*> options;
     // For calls whose arrays are not known yet: what the last such call turned out to be.
     Profile* likely = nullptr;
+
+    Contention contention;
 
     // Scratch space for whoever counts pending calls.
     uint32_t tally = 0;

@@ -41,6 +41,10 @@ struct Region {
     // The regions that overlap it. Two that were only ever read are not linked.
     SmallVector<Link, 2> links;
 
+    // The regions that were used just before and after it, the last time; see RegionTable::use.
+    Region* previous = nullptr;
+    Region* next = nullptr;
+
     Task* commuter = nullptr;  // the one Commute task that may run now
     std::unique_ptr<ReadyQueue> waiting_commuters;
 

@@ -2,15 +2,44 @@
 
 #include <algorithm>
 
+#include "engine/prefetch.hpp"
+
 namespace starloom {
+
+// A loop uses its tiles in the same order each time round. Following that order spares a large
+// table its lookups, and lets the regions that come next be fetched into the cache.
+std::pair<Region*, bool> RegionTable::intern(const Layout& layout) {
+    if (Region* guess = latest_ ? latest_->next : nullptr; guess && *guess->layout == layout) {
+        if (const Region* second = guess->next) {
+            for (const Region::Link& link : second->links) prefetch(&link.other->reads, 1);
+            if (const Region* third = second->next) {
+                prefetch(third->links.begin(), third->links.size() * sizeof(Region::Link));
+                // A region's layout lies just before it, in the table's node.
+                if (third->next)
+                    prefetch(reinterpret_cast<const Layout*>(third->next) - 1,
+                             sizeof(Layout) + sizeof(Region));
+            }
+        }
+        return {latest_ = guess, false};
+    }
+    auto [entry, is_new] = regions_.try_emplace(layout);
+    Region& region = entry->second;
+    if (is_new) region.layout = &entry->first;
+    if (latest_ && regions_.size() > kCached) {
+        if (latest_->next) latest_->next->previous = nullptr;
+        if (region.previous) region.previous->next = nullptr;
+        latest_->next = &region;
+        region.previous = latest_;
+    }
+    return {latest_ = &region, is_new};
+}
 
 Region& RegionTable::use(const Layout& layout, bool writing) {
     if (regions_.size() >= sweep_at_) sweep();
-    auto [entry, is_new] = regions_.try_emplace(layout);
-    Region& region = entry->second;
+    const auto [found, is_new] = intern(layout);
+    Region& region = *found;
     ++region.users;
     region.recently_used = !is_new;
-    if (is_new) region.layout = &entry->first;
     if (layout.kind == Layout::Kind::Identity) return region;
     if (is_new)
         region.bytes = std::min(layout.run_count(), layout.extent() / layout.run) * layout.run;
@@ -82,6 +111,9 @@ void RegionTable::retire(Region& region) {
         moved.other->links[moved.mirror].mirror = link.mirror;
         theirs.pop_back();
     }
+    if (region.previous) region.previous->next = nullptr;
+    if (region.next) region.next->previous = nullptr;
+    if (latest_ == &region) latest_ = nullptr;
     const Layout layout = *region.layout;
     if (layout.kind != Layout::Kind::Identity) {
         (region.written ? written_ : only_read_).erase(region);
@@ -89,10 +121,13 @@ void RegionTable::retire(Region& region) {
     regions_.erase(layout);
 }
 
+// A region that was used only once is usually a temporary array, and goes. But a strided one is a
+// tile of a larger array, to which a loop is likely to come back.
 void RegionTable::sweep() {
+    const bool keeps_tiles = regions_.size() < kMostTiles;
     for (auto entry = regions_.begin(); entry != regions_.end();) {
         Region& region = (entry++)->second;
-        if (region.idle() && !region.recently_used) {
+        if (region.idle() && !region.recently_used && !(keeps_tiles && region.layout->axis_count)) {
             retire(region);
         } else {
             region.recently_used = false;

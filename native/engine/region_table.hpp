@@ -22,9 +22,12 @@ class RegionTable {
 
   private:
     static constexpr size_t kSweepInterval = 4096;
+    static constexpr size_t kMostTiles = 48 << 10;
+    static constexpr size_t kCached = 256;  // a table this small is in the cache anyway
     // Beyond this many neighbours, dropping the idle ones is cheaper than walking past them.
     static constexpr size_t kCrowd = 32;
 
+    std::pair<Region*, bool> intern(const Layout& layout);
     void link_to_overlaps(Region& region, const RegionIndex& index);
     void retire_idle_neighbours(Region& region);
     void retire(Region& region);
@@ -34,6 +37,7 @@ class RegionTable {
     RegionIndex only_read_;
     RegionIndex written_;
     std::vector<Region*> scratch_;
+    Region* latest_ = nullptr;
     size_t sweep_at_ = kSweepInterval;
 };
 

@@ -90,7 +90,9 @@ struct Task {
     State state_ = State::Waiting;
 
   public:
-    bool is_trial = false;  // it runs this way to be measured
+    bool is_trial = false;     // it runs this way to be measured
+    bool past_policy = false;  // it was taken from the SerialQueue
+    bool serial = false;       // and no other from there ran beside it
     bool commutes = false;
     bool produces = false;  // counted by the Backlog while it runs
     bool admitted = false;  // the Backlog has let it go

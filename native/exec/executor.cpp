@@ -51,7 +51,8 @@ void Executor::start(Host& host) {
             });
         }
         collector_ = std::thread([this] { collect(); });
-        if (counts_.ran.size() > 1) reviewer_ = std::thread([this] { review(); });
+        if (counts_.ran.size() > 1 || engine_.serial().is_enabled())
+            reviewer_ = std::thread([this] { review(); });
     } catch (...) {
         stop();
         throw;
@@ -104,7 +105,11 @@ uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
     if (recorder_) recorder_->submitted(work, producers);
     ++pending_;
     pending_weight_ += work.weight;
-    if (work.state() != Task::State::Waiting || engine_.backlog().holds_tasks()) wake_workers();
+    const bool is_batched = work.joins_batch && engine_.serial().accepts(work);
+    if (is_batched) add_to_batch(work);
+    if (work.state() != Task::State::Waiting || engine_.backlog().holds_tasks() ||
+        (is_batched && reviewer_idle_))
+        wake_workers();
     return pending_weight_;
 }
 
@@ -112,11 +117,16 @@ Work* Executor::start_next(int index, Clock::time_point just_read) {
     just_read_ = just_read;
     auto* work = static_cast<Work*>(engine_.take(index));
     just_read_ = {};
-    if (!work) return nullptr;
-    if (work->sequence < cancel_before_ && work->counted) work->cancelled = true;
+    if (work) assign(*work, index, just_read);
+    return work;
+}
+
+void Executor::assign(Work& work, int index, Clock::time_point just_read) {
+    if (work.sequence < cancel_before_ && work.counted) work.cancelled = true;
     searching_ -= index < cpus_;
-    note_taken(*work);
-    return workers_[index].running = work;
+    note_taken(work);
+    workers_[index].running = &work;
+    if (host_ && engine_.serial().applies_to(work)) note_body_starts(work, just_read);
 }
 
 void Executor::note_taken(Work& work) {
@@ -137,6 +147,7 @@ bool Executor::apply_outcome(Work& work, int index, Outcome& outcome, Clock::tim
     if (index != kNoWorker) {
         workers_[index].running = nullptr;
         searching_ += index < cpus_;
+        if (host_ && engine_.serial().applies_to(work)) note_body_ends(work, end);
     }
     event_ns_ = nanoseconds(end);
     if (outcome.deferred && work.state() == Task::State::Running) {
@@ -249,6 +260,7 @@ void Executor::cancel_unstarted() {
 void Executor::expect_callbacks(Work& work) {
     Lock guard = lock();
     work.has_callbacks = true;
+    end_batch();
 }
 
 void Executor::notify_waits(const Task* settled) {

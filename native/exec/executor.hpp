@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "engine/engine.hpp"
+#include "exec/batch.hpp"
 #include "exec/recorder.hpp"
 #include "exec/work.hpp"
 
@@ -102,6 +103,12 @@ class Executor {
     Work* take_urgent();
     // True if the work has finished, in which case the caller must retire it.
     bool finish_urgent(Work& work, Outcome& outcome);
+    // A thread of the program calls these two to run a serial task itself, in the place of a parked
+    // worker. It is about to wait for `target`, or with null for all work before that number.
+    Work* take_for_caller(const Task* target, uint64_t before);
+    bool finish_for_caller(Work& work, Outcome& outcome);
+    // If so, the program should now wait for Wait::For::Batch.
+    bool has_full_batch() const { return batch_.is_full(); }
     // Makes one idle CPU worker call `Host::poll`, and not sleep, while any work is deferred.
     void set_polling(bool wanted);
     int place_of(int worker) const { return engine_.place_of(worker); }
@@ -158,6 +165,7 @@ class Executor {
         std::atomic<bool> woken{false};
         // Guarded by the mutex.
         std::thread::id id;
+        std::thread::id lender;  // its own thread, while a caller stands in for it
         std::condition_variable wakeup;
         Work* running = nullptr;
         bool parked = false;
@@ -174,7 +182,16 @@ class Executor {
     bool decide(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void poll(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void record_pauses(int index, bool idle);
+    void assign(Work& work, int index, Clock::time_point just_read);
     void note_taken(Work& work);
+    // executor_serial.cpp
+    void add_to_batch(const Work& work);
+    void end_batch();
+    void note_body_starts(Work& work, Clock::time_point just_read);
+    void note_body_ends(const Work& work, Clock::time_point end);
+    bool has_serial_work();
+    void review_serial_tasks();
+
     void review();
     Work* start_next(int index, Clock::time_point just_read = {});
     // A worker is back from the body. False if the work has not finished yet.
@@ -207,6 +224,8 @@ class Executor {
     // The mutex guards every field from here on that is not atomic.
     std::mutex mutex_;
     Engine engine_;
+    Batch batch_;
+    uint64_t serial_starts_ = 0;
     bool deciding_ = false;
     Clock::time_point just_read_;  // if set, it saves the policy a look at the clock
     int64_t event_ns_ = 0;         // when the tasks that now become ready did so, if recording

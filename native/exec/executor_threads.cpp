@@ -19,6 +19,7 @@ constexpr auto kFreeingInterval = 500ms;
 
 // Nothing wakes the reviewer when the policy moves its next review forward, so it looks this often.
 constexpr double kLongestReviewWaitS = 0.02;
+constexpr double kSerialReviewS = 1e-3;
 
 }  // namespace
 
@@ -158,7 +159,7 @@ void Executor::wake_workers() {
                          (needs_any_worker && (!cpus_ || (parked_.empty() && needs_decider()))))
             wake(worker);
     }
-    if (reviewer_idle_ && engine_.policy().review_after() != kNever) {
+    if (reviewer_idle_ && (has_serial_work() || engine_.policy().review_after() != kNever)) {
         reviewer_idle_ = false;
         reviewer_wakeup_.notify_one();
     }
@@ -194,7 +195,7 @@ void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter)
 
     while (!woken() && !stopping_) {
         Backlog& backlog = engine_.backlog();
-        if (!backlog.holds_tasks()) {
+        if (!backlog.holds_tasks() || worker.lender != std::thread::id()) {
             sleep(guard, worker, interpreter);
             continue;
         }
@@ -247,17 +248,23 @@ void Executor::collect() {
     guard.unlock();
 }
 
+// It keeps looking while serial tasks come and go, since waking it for each would cost too much.
 void Executor::review() {
     Lock guard = lock();
-    while (!stopping_) {
-        const double seconds = engine_.policy().review_after();
-        reviewer_idle_ = seconds == kNever;
+    for (uint64_t starts_seen = 0; !stopping_;) {
+        const bool watches_serial =
+            std::exchange(starts_seen, serial_starts_) != serial_starts_ || has_serial_work();
+        const double policy_s = engine_.policy().review_after();
+        reviewer_idle_ = policy_s == kNever && !watches_serial;
         if (reviewer_idle_) {
             reviewer_wakeup_.wait(guard);
             continue;
         }
-        reviewer_wakeup_.wait_for(guard, Seconds(std::min(seconds, kLongestReviewWaitS)));
-        engine_.policy().review();
+        const double longest_s = watches_serial ? kSerialReviewS : kLongestReviewWaitS;
+        reviewer_wakeup_.wait_for(guard, Seconds(std::min(policy_s, longest_s)));
+        if (policy_s <= longest_s || (policy_s != kNever && !watches_serial))
+            engine_.policy().review();
+        review_serial_tasks();
         wake_workers();
     }
 }

@@ -10,7 +10,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kAfter = 5;
 enum Fate : uint8_t { Ran, Failed, Skipped, Cancelled, Internal };
-enum Flag : uint8_t { NeedsInterpreter = 1, Estimated = 2 };
+enum Flag : uint8_t { NeedsInterpreter = 1, Estimated = 2, Serial = 4 };
 
 Fate outcome_of(const Work& work) {
     if (!work.counted) return Internal;
@@ -85,8 +85,8 @@ bool Recorder::is_named(const Layout& written) {
 }
 
 void Recorder::finished(const Work& work, bool launched) {
-    const uint8_t flags =
-        (work.interpreted && !launched ? NeedsInterpreter : 0) | (work.estimated ? Estimated : 0);
+    const uint8_t flags = (work.interpreted && !launched ? NeedsInterpreter : 0) |
+                          (work.estimated ? Estimated : 0) | (work.serial ? Serial : 0);
     add(Tasks, work.sequence, work.submitted_ns, work.ready_ns, work.taken_ns, work.start_ns,
         work.end_ns, work.priority, work.predicted_s, work.cpu_s,
         work.option ? work.option->id : uint32_t{0}, work.site_number, work.sleeps,

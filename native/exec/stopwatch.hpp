@@ -51,9 +51,6 @@ class Stopwatch {
     }
 
   private:
-    // Reading them takes system calls, which only a long body can hide.
-    static constexpr float kWorthThreadTimesS = 200e-6f;
-
     struct Usage {
         double cpu_s = 0;
         long sleeps = -1;
@@ -70,7 +67,8 @@ class Stopwatch {
     };
 
     bool reads_thread_times() const {
-        return instruments_->thread_times && !(work_->predicted_s < kWorthThreadTimesS);
+        return work_->reads_usage ||
+               (instruments_->thread_times && !(work_->predicted_s < Contention::kLongS));
     }
 
     Work* const work_;

@@ -19,9 +19,11 @@ Wait::Wait(Executor& executor, For what, Task* target, uint64_t weight)
         remaining_ = executor.pending_;
     }
     executor.waits_.push_back(this);
+    executor.end_batch();
     for (size_t i = 0; executor.host_ && i < executor.workers_.size(); ++i) {
         if (executor.workers_[i].id != thread_ || !executor.workers_[i].running) continue;
         executor.engine_.policy().stalled(i);
+        executor.engine_.serial().vacate(*executor.workers_[i].running);
         executor.wake_workers();
     }
     if (what == For::Finish && executor.engine_.demand(*target)) executor.wake_workers();
@@ -51,6 +53,9 @@ void Wait::update(const Task* settled) {
             break;
         case For::Room:
             done_ = executor_.pending_weight_ <= limit_;
+            break;
+        case For::Batch:
+            done_ = !executor_.engine_.serial().size() && !executor_.engine_.serial().running();
             break;
         case For::Collection:
             done_ = executor_.collections_ended_ >= limit_ || executor_.stopping_;

@@ -14,6 +14,7 @@ class Wait {
         Drain,       // all work submitted so far has finished
         Quiet,       // the same, or else nothing is left that can run
         Room,        // the unfinished work weighs `weight` at most
+        Batch,       // no serial task is ready or running
         Collection,  // a whole collection has run
     };
     enum class Status { Done, NotYet, Deadlock };

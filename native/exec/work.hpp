@@ -18,6 +18,10 @@ inline Clock::time_point time_point(int64_t nanoseconds) {
     return Clock::time_point(std::chrono::nanoseconds(nanoseconds));
 }
 
+// When a thread of the program may run a task itself. A body that could wait for the program must
+// not hold that up, unless the program is waiting for it anyway.
+enum class CallerRuns : uint8_t { Never, IfAwaited, Always };
+
 // A task that a worker runs. The submitter owns its fields until it is submitted, and its worker
 // while it is Running. At all other times, and always for `state`, `cancelled` and `has_callbacks`,
 // the executor's mutex guards them.
@@ -25,7 +29,10 @@ struct Work : Task {
     std::atomic<bool> finished{false};  // says without the mutex that its state is Finished
     bool has_callbacks = false;         // so retire it without delay
     bool skipped = false;               // set by the host if it did not run the body
-    bool counted = true;                // the user's own, not the runtime's bookkeeping
+    bool joins_batch = false;   // the program submitted it, and can wait once the batch is full
+    CallerRuns caller_runs = CallerRuns::Never;
+    bool reads_usage = false;   // so `cpu_s` and `sleeps` are filled in
+    bool counted = true;        // the user's own, not the runtime's bookkeeping
 
     int64_t start_ns = 0;  // of its body; zero if unknown
     int64_t end_ns = 0;

@@ -23,6 +23,15 @@ class ThreadLimits {
         if (PyDict_GET_SIZE(modules_.ptr()) != modules_seen_[worker - kNoWorker]) apply(worker);
     }
 
+    // False while a library is loaded whose modes, such as torch.no_grad(), belong to a thread.
+    bool caller_may_run_bodies() {
+        if (const Py_ssize_t modules = PyDict_GET_SIZE(modules_.ptr()); modules != modules_asked_) {
+            has_thread_modes_ = hook("has_thread_modes")().is(Py_True);
+            modules_asked_ = modules;
+        }
+        return !has_thread_modes_;
+    }
+
     // Python announces that the limits have changed. Each worker then gets true once, and needs no
     // GIL to ask.
     static void announce() { ++announced_; }
@@ -34,6 +43,10 @@ class ThreadLimits {
 
   private:
     static inline std::atomic<uint64_t> announced_ = 0;
+
+    // Guarded by the GIL.
+    Py_ssize_t modules_asked_ = 0;
+    bool has_thread_modes_ = false;
 
     const nb::object limit_;
     const nb::object modules_ = nb::borrow(PyImport_GetModuleDict());

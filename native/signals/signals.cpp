@@ -73,7 +73,8 @@ bool is_deferring(nb::handle handler) {
 }
 
 nb::object handler_of(int number) {
-    nb::object handler = nb::steal(PyObject_CallOneArg(get_handler, nb::int_(number).ptr()));
+    nb::object handler = nb::steal(PyCFunction_GET_FUNCTION(get_handler)(
+        PyCFunction_GET_SELF(get_handler), nb::int_(number).ptr()));
     if (!handler) PyErr_Clear();
     return handler ? handler : nb::none();
 }
@@ -158,12 +159,15 @@ struct Guarded {
 
 PyObject*& function_of(PyObject* self) { return reinterpret_cast<Guarded*>(self)->function; }
 
+// Swapping takes six system calls for each handler, so a call that is made very often `kLingers`:
+// it leaves our handlers in place, where they pass signals on, until the next other shielded call.
+template <bool kLingers>
 PyObject* call_shielded(PyObject* self, PyObject* args, PyObject* kwargs) {
     if (!on_main_thread()) return PyObject_Call(function_of(self), args, kwargs);
     const bool was_deferring = std::exchange(state.deferring, true);
     if (state.shields++ == 0) swap_handlers();
     PyObject* result = PyObject_Call(function_of(self), args, kwargs);
-    if (state.shields == 1) restore_handlers();
+    if (state.shields == 1 && !kLingers) restore_handlers();
     --state.shields;
     state.deferring = was_deferring;
     schedule_due_handlers();
@@ -238,8 +242,12 @@ NB_MODULE(_signals, module) {
     const nb::module_ signals = nb::module_::import_("_signal");
     get_handler = nb::object(signals.attr("getsignal")).release().ptr();
     set_handler = nb::object(signals.attr("signal")).release().ptr();
+    if (!PyCFunction_Check(get_handler) || PyCFunction_GET_FLAGS(get_handler) != METH_O)
+        throw nb::import_error("_signal.getsignal has been replaced");
     pthread_atfork(nullptr, nullptr, after_fork);
-    module.attr("shielded") = guard_type("starloom._signals.shielded", call_shielded);
+    module.attr("shielded") = guard_type("starloom._signals.shielded", call_shielded<false>);
+    module.attr("shielded_often") =
+        guard_type("starloom._signals.shielded_often", call_shielded<true>);
     module.attr("interruptible") =
         guard_type("starloom._signals.interruptible", call_interruptible);
 }

@@ -11,5 +11,8 @@ def shielded(function: _F, /) -> _F:
     So a caller that must undo the call makes it inside its `try`. An `__enter__` is such a caller.
     """
 
+def shielded_often(function: _F, /) -> _F:
+    """Cheaper, but `signal.getsignal` gives wrappers until the next `shielded` call has ended."""
+
 def interruptible(function: _F, /) -> _F:
     """For a wait, or for the user's code, within a shielded call. Handlers run again inside it."""

@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from starloom._signals import interruptible as interruptible
 from starloom._signals import shielded as shielded
+from starloom._signals import shielded_often as shielded_often
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -66,6 +66,8 @@ nb::object copy_bodies(const Callable& callable) {
             if (is_watched) definitions.append(item);
         }
     }
+    callable.body->caller_runs = std::ranges::any_of(found.nodes, &Node::is_handle) ? CallerRuns::Never
+        : hook("only_computes")(functions, variables).is(Py_True) ? CallerRuns::Always : CallerRuns::IfAwaited;
     return nb::make_tuple(nb::tuple(functions), nb::tuple(variables), nb::tuple(definitions),
                           opener.classes() ? opener.classes() : nb::none());
 }

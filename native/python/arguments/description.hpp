@@ -70,6 +70,8 @@ struct Node {
     bool is_mutable() const {
         return is_holder(kind) && kind != Kind::Tuple && (!rule() || rule()->is_mutable);
     }
+    // It may be a threading.local, or belong to a thread in some other way.
+    bool is_handle() const { return kind == Kind::Handle || kind == Kind::Opaque; }
     // Under Reduce, only arrays are.
     bool is_written() const {
         return writes(mode) && (mode != Mode::Reduce || !is_holder(kind)) && !has(kFixed);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/task.hpp"
+#include "exec/work.hpp"
 #include "python/python.hpp"
 
 namespace starloom {
@@ -73,6 +74,7 @@ struct Body {
     // See captures.hpp.
     nb::object captures;
     uint64_t captured_in = 0;
+    CallerRuns caller_runs = CallerRuns::Never;  // as far as `captures` tell
     bool has_state = false;
 
     const Plan& plan_for(size_t positional_count, nb::handle keywords);

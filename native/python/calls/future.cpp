@@ -232,6 +232,11 @@ void Future::set(State outcome, nb::object result, nb::object why) {
 }
 
 void Future::wait(std::optional<double> timeout_s) {
+    if (!timeout_s && !done()) {
+        Executor& executor = session->core().usable_executor();
+        session->help(
+            [&] { return done() ? nullptr : executor.take_for_caller(job, sequence + 1); });
+    }
     // A wait may end with the job marked cancelled, just before the canceller says so here.
     while (!done()) {
         Wait finish(session->core().usable_executor(), Wait::For::Finish, job);

@@ -23,6 +23,13 @@ class Activation {
     // Each of the runtime's threads calls this as it starts; the collector, with kNoWorker.
     void adopt_this_thread(int worker);
 
+    // Makes the calling thread count as that worker for as long as this lives.
+    class AsWorker {
+      public:
+        AsWorker(Activation& activation, int worker) { activation.adopt_this_thread(worker); }
+        ~AsWorker() { owner_ = nullptr, worker_ = kNoWorker; }
+    };
+
     nb::handle object() const { return object_; }
     bool opened_by_this_thread() const {
         return opener_ == std::this_thread::get_id() && !core_.inherited();

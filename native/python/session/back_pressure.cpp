@@ -6,6 +6,9 @@ namespace starloom {
 namespace {
 
 constexpr size_t kRetirementBatch = 64;
+// The program waits for a batch of serial tasks only while they make progress, and not for ever.
+constexpr Seconds kBatchTurn{0.02};
+constexpr int kMostBatchTurns = 4;
 
 // It grows faster than the window, so that one long task can't let the window grow unchecked.
 double window_patience_s(int doublings) { return std::max(0.1, std::ldexp(0.004, 2 * doublings)); }
@@ -21,6 +24,8 @@ void BackPressure::after_submission(uint64_t pending, bool needs_gil, int64_t co
 
     if ((pending >> window_doublings_) > window_ || buffers_.due_for_check()) {
         make_room();
+    } else if (executor.has_full_batch()) {
+        wait_for_batch();
     } else if (needs_gil && gil_sharing_.is_workers_turn(executor, pending)) {
         Wait turn(executor, Wait::For::Room, nullptr, GilSharing::kLeftOver);
         gil_sharing_.note_turn(waiter_.may_block() &&
@@ -28,6 +33,18 @@ void BackPressure::after_submission(uint64_t pending, bool needs_gil, int64_t co
     } else if (!core_.simulator()) {
         gil_sharing_.after_submission(executor);
     }
+}
+
+void BackPressure::wait_for_batch() {
+    Executor& executor = core_.executor();
+    if (Activation::on_runtime_thread()) return;
+    const bool may_block = waiter_.may_block();
+    Wait batch(executor, Wait::For::Batch);  // this alone lets them start
+    const Clock::time_point start = executor.now();
+    for (int turn = 0; may_block && turn < kMostBatchTurns; ++turn) {
+        if (waiter_.wait_at_most(batch, kBatchTurn) || batch.stalled_for() >= kBatchTurn) break;
+    }
+    executor.record_pause(Recorder::kProgram, Recorder::Pause::HeldBack, start, executor.now());
 }
 
 bool BackPressure::wait_for_weight(uint64_t weight, double patience_s) {

@@ -24,6 +24,7 @@ class BackPressure {
 
   private:
     void make_room();
+    void wait_for_batch();
     // Waits until the unfinished tasks weigh this much. False if none finishes for too long.
     bool wait_for_weight(uint64_t weight, double patience_s);
 

@@ -32,6 +32,7 @@ Platform read_platform(nb::handle setup) {
     platform.network = read_link(setup.attr("network"));
     platform.objective = static_cast<Objective>(integer(setup, "objective"));
     platform.idle_watts = number(setup, "idle_watts");
+    platform.has_serial_queue = nb::cast<bool>(setup.attr("serial_queue")) && holds_gil();
     platform.task_bytes = sizeof(Job);
     return platform;
 }

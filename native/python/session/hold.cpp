@@ -29,6 +29,8 @@ PythonHold::PythonHold(Session& session, nb::handle data, const Parameter& param
             }
             const Claims claims(*references_, &session);
             hold_ = &executor.request(claims.accesses());
+            if (!timeout_s)
+                session.help([&] { return executor.take_for_caller(hold_, hold_->sequence); });
             {
                 Wait grant(executor, Wait::For::Grant, hold_);
                 session.waiter().block(grant, timeout_s);

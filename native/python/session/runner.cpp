@@ -85,6 +85,20 @@ Outcome Runner::run(Work& work, int worker, Interpreter& interpreter) {
     return run_with_gil(job, worker);
 }
 
+void Runner::run_for_caller(Work& work) {
+    Job& job = static_cast<Job&>(work);
+    Outcome outcome;
+    {
+        const Activation::AsWorker as_worker(parts_.activation, job.worker);
+        Instruments::of_this_thread = &parts_.instruments;
+        if (!job.first_writes.empty() && !job.cancelled) job.first_writes.start();
+        is_caller_ = true;
+        outcome = run_with_gil(job, job.worker);
+        is_caller_ = false;
+    }
+    if (parts_.core.executor().finish_for_caller(job, outcome)) parts_.retirement.retire(job);
+}
+
 Outcome Runner::simulate(Work& work) {
     Job& job = static_cast<Job&>(work);
     return job.body && job.may_run() ? Outcome() : run_with_gil(job, kNoWorker);
@@ -144,7 +158,7 @@ inline void Runner::run_or_skip(Job& job, int worker, Outcome& outcome) {
 
 inline void Runner::run_on_cpu(Job& job, int worker, Outcome& outcome) {
     Executor& executor = parts_.core.executor();
-    if (worker != kNoWorker) thread_limits_.apply_after_imports(worker);
+    if (worker != kNoWorker) thread_limits_.apply_after_imports(is_caller_ ? kNoWorker : worker);
     running_ = &job;
     job.reopen();
     parts_.profiles.bind_late(job, executor);

@@ -30,6 +30,9 @@ class Runner final : public Host {
     Launcher& launcher() { return launcher_; }
     ThreadLimits& thread_limits() { return thread_limits_; }
 
+    // Runs one short serial task on this thread; see Executor::take_for_caller.
+    void run_for_caller(Work& work);
+
     // The rest is for a layer over several processes, whose tasks can outlive their bodies: a
     // message has been posted, for example, and has yet to arrive.
     // Keeps the job that this thread is running unfinished, and returns its future.
@@ -58,6 +61,7 @@ class Runner final : public Host {
     void run_on_cpu(Job& job, int worker, Outcome& outcome);
     void trim_heaps(int64_t result_bytes);
 
+    static inline thread_local bool is_caller_ = false;  // whose thread limits are the program's
     static inline thread_local Job* running_ = nullptr;  // by this CPU worker, with the GIL
 
     const Parts parts_;

@@ -87,6 +87,7 @@ void Session::wait_for_submitted() {
     Executor& executor = core_.usable_executor();
     const uint64_t next =
         executor.with_engine([](Engine& engine) { return engine.next_sequence(); });
+    help([&] { return executor.take_for_caller(nullptr, next); });
     {
         Wait all(executor, Wait::For::Drain);
         waiter_.block(all);

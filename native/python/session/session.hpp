@@ -29,6 +29,8 @@ class Session {
     // The program is about to get the future's value, and so to reach that memory directly.
     void expose(Future& future);
 
+    // Before a wait with no timeout. `take` calls Executor::take_for_caller.
+    void help(const std::function<Work*()>& take);
     // Waits for the tasks that have been submitted so far.
     void wait_for_submitted();
     // The same, when the program asks for it. It also waits for their callbacks.

@@ -10,6 +10,21 @@ namespace {
 
 constexpr int kMostAttempts = 16;
 
+CallerRuns when_caller_runs(const Job& job) {
+    CallerRuns when = job.captures ? job.body->caller_runs : CallerRuns::IfAwaited;
+    // A function of a library, such as os.read, has no node.
+    for (const Description::Root& root : job.description.roots) {
+        if (root.node < 0 && Py_TYPE(root.object)->tp_call) when = std::min(when, CallerRuns::IfAwaited);
+    }
+    if (job.description.is_flat) return when;
+    for (const Node& node : job.description.nodes) {
+        if (node.is_handle()) return CallerRuns::Never;
+        if (node.kind == Kind::Custom || node.kind == Kind::Function || node.has(kPending | kPinned))
+            when = std::min(when, CallerRuns::IfAwaited);
+    }
+    return when;
+}
+
 // A program that draws from a generator itself can't run ahead of the tasks that do.
 bool program_shares_generator(const Description& description) {
     nb::list states;
@@ -69,6 +84,8 @@ nb::object Session::submit(const Call& call, int attempt) {
     const uint64_t pending = enqueue(std::move(job), future, claims);
     if (!undeclared.empty()) recording_.record(undeclared, future.sequence, must_wait);
     if (must_wait) future.wait();
+    if (Executor& executor = core_.executor(); executor.has_full_batch())
+        help([&] { return executor.take_for_caller(nullptr, 0); });
     back_pressure_.after_submission(pending, needs_gil, copied_bytes);
     return future_object;
 }
@@ -88,6 +105,8 @@ inline void Session::prepare_to_run(Job& job, const Call& call) {
     const Body& body = *job.body;
     if (job.counted) job.profile = &profiles_.of(job, !job.description.binds_late || simulation_);
     recording_.prepare(job);
+    job.joins_batch = !Activation::on_runtime_thread() && !cluster_.router;
+    if (job.joins_batch) job.caller_runs = when_caller_runs(job);
     if (simulation_) return simulation_->prepare(job);
     if (!body.address || body.has_cpu_choice || job.places != place_bit(kHost))
         job.context = contexts_.snapshot();

@@ -13,12 +13,16 @@ Wait::Status Waiter::sleep(Wait& wait, Seconds longest) {
 bool Waiter::wait_at_most(Wait& wait, Seconds longest, bool has_timeout) {
     const Wait::Status status = sleep(wait, longest);
     if (status == Wait::Status::Deadlock) raise(hook("deadlock")(in_task(), has_timeout));
-    if (check_signals() < 0) {
-        nb::python_error error;
-        if (error.matches(PyExc_KeyboardInterrupt)) cancel_and_wait_for_running();
-        throw error;
-    }
+    check_signals();
     return status == Wait::Status::Done;
+}
+
+void Waiter::check_signals() {
+    // The handler of a signal that came during a shielded call is a pending call.
+    if (starloom::check_signals() == 0 && Py_MakePendingCalls() == 0) return;
+    nb::python_error error;
+    if (error.matches(PyExc_KeyboardInterrupt)) cancel_and_wait_for_running();
+    throw error;
 }
 
 // A second Ctrl-C stops waiting for the tasks that are running.

@@ -21,6 +21,7 @@ class Waiter {
     // raises on a timeout too, and the second returns whether the wait is over.
     void block(Wait& wait, std::optional<double> timeout_s = {});
     bool wait_at_most(Wait& wait, Seconds longest, bool has_timeout = false);
+    void check_signals();
     void wait_for_callbacks();
 
     // False if tasks may be waiting for this thread, so that it must not wait for them unasked.

@@ -62,6 +62,7 @@ class Setup:
     policy: str = "auto"
     objective: int = 0  # an index into OBJECTIVES
     window: int = 1
+    serial_queue: bool = False  # tasks that would only fight for the GIL run one at a time
     records: bool = False  # finished tasks
     traces: bool = False  # everything else too
     limit_threads: Callable[[bool], None] = lambda on_worker: None

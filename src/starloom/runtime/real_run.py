@@ -22,6 +22,7 @@ class RealRun(Extension):
         warn_if_bound(options.cpus)
         limits.acquire(run)
         run.on_stop.callback(limits.release, run)
+        setup.serial_queue = options.scheduler == "auto"
         setup.limit_threads = limits.apply
         hardware = [Hardware("cpu", cpu_hardware()) if run.cpus else None]
         for device, described in zip(run.devices, setup.devices, strict=True):
