@@ -173,7 +173,7 @@ def programs(smoke: bool) -> dict[str, tuple[Callable[[], Program], float | None
         },
         "a chain of products": (partial(products, n, count(6)), 0.9),
         "conjugate gradients, 10,000 unknowns": (
-            partial(conjugate_gradients, 10_000, count(4000)),
+            partial(conjugate_gradients, 10_000, count(8000)),
             0.7,
         ),
         "conjugate gradients, 3,000 unknowns": (
