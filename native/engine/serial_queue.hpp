@@ -102,7 +102,7 @@ class SerialQueue {
     std::vector<Start> starts_;  // by worker
     int interpreted_ = 0;        // running tasks that `applies_to`
     int contenders_ = 0;         // those of them that are not exempt
-    int on_trial_ = 0;  // those that are from this queue, but run in parallel
+    int on_trial_ = 0;           // those that are from this queue, but run in parallel
     double now_s_ = 0;
     double share_clock_s_ = 0;  // it runs slower by the number of contenders
     const Contention* trial_owner_ = nullptr;

@@ -16,7 +16,8 @@ class Batch {
         ++events_;
         seconds_ += seconds;
         for_caller_ &= for_caller;
-        if (++tasks_ >= (for_caller_ ? kMostForCaller : kMostForWorker) || seconds_ >= kLongestS) set_full(true);
+        if (++tasks_ >= (for_caller_ ? kMostForCaller : kMostForWorker) || seconds_ >= kLongestS)
+            set_full(true);
         return pauses_ |= is_behind;
     }
     bool is_full() const { return is_full_.load(std::memory_order_relaxed); }

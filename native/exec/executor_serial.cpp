@@ -29,7 +29,8 @@ void Executor::add_to_batch(const Work& work) {
     SerialQueue& serial = engine_.serial();
     serial.note_disturbance();
     const bool is_behind = serial.running() || serial.size() > (work.state() == Task::State::Ready);
-    const bool pauses = batch_.add(work.profile->resolved().contention.expected_s(), is_behind, work.caller_runs == CallerRuns::Always);
+    const bool pauses = batch_.add(work.profile->resolved().contention.expected_s(), is_behind,
+                                   work.caller_runs == CallerRuns::Always);
     if (pauses && waits_.empty()) serial.paused = true;
 }
 
@@ -51,7 +52,8 @@ void Executor::note_body_starts(Work& work, Clock::time_point just_read) {
 }
 
 void Executor::note_body_ends(const Work& work, Clock::time_point end) {
-    engine_.serial().note_end(work, seconds_of(end), {work.cpu_s, std::max<int>(work.sleeps, 1) - 1});
+    engine_.serial().note_end(work, seconds_of(end),
+                              {work.cpu_s, std::max<int>(work.sleeps, 1) - 1});
 }
 
 bool Executor::has_serial_work() {

@@ -29,10 +29,10 @@ struct Work : Task {
     std::atomic<bool> finished{false};  // says without the mutex that its state is Finished
     bool has_callbacks = false;         // so retire it without delay
     bool skipped = false;               // set by the host if it did not run the body
-    bool joins_batch = false;   // the program submitted it, and can wait once the batch is full
+    bool joins_batch = false;  // the program submitted it, and can wait once the batch is full
     CallerRuns caller_runs = CallerRuns::Never;
-    bool reads_usage = false;   // so `cpu_s` and `sleeps` are filled in
-    bool counted = true;        // the user's own, not the runtime's bookkeeping
+    bool reads_usage = false;  // so `cpu_s` and `sleeps` are filled in
+    bool counted = true;       // the user's own, not the runtime's bookkeeping
 
     int64_t start_ns = 0;  // of its body; zero if unknown
     int64_t end_ns = 0;

@@ -7,7 +7,7 @@ namespace starloom {
 namespace {
 
 // The fields of `Body::captures`. Variables are flat tuples of a container, a name and a value.
-enum { kFunctions, kVariables, kDefinitions, kClasses };
+enum { kFunctions, kVariables, kDefinitions, kClasses, kCodes };
 
 nb::handle field(nb::handle captures, int which) { return PyTuple_GET_ITEM(captures.ptr(), which); }
 
@@ -66,17 +66,20 @@ nb::object copy_bodies(const Callable& callable) {
             if (is_watched) definitions.append(item);
         }
     }
-    callable.body->caller_runs = std::ranges::any_of(found.nodes, &Node::is_handle) ? CallerRuns::Never
-        : hook("only_computes")(functions, variables).is(Py_True) ? CallerRuns::Always : CallerRuns::IfAwaited;
+    callable.body->caller_runs =
+        std::ranges::any_of(found.nodes, &Node::is_handle)        ? CallerRuns::Never
+        : hook("only_computes")(functions, variables).is(Py_True) ? CallerRuns::Always
+                                                                  : CallerRuns::IfAwaited;
     return nb::make_tuple(nb::tuple(functions), nb::tuple(variables), nb::tuple(definitions),
-                          opener.classes() ? opener.classes() : nb::none());
+                          opener.classes() ? opener.classes() : nb::none(), opener.codes());
 }
 
 // Null unless the shared copy of the bodies can serve this call. The opener must have been given
 // the arguments already.
 nb::object constant_captures(const Opener& opener, const Callable& callable) {
     Body& body = *callable.body;
-    if (body.has_state || opener.has_code() || callable.functions || body.interceptor) return {};
+    if (body.has_state || opener.has_functions() || callable.functions || body.interceptor)
+        return {};
     nb::object captures = body.captures;
     if (!captures || body.captured_in != rules_version ||
         first_changed(field(captures, kVariables)) >= 0) {
@@ -101,6 +104,10 @@ void add_arguments(Opener& opener, const Call& call) {
 void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_settled) {
     add_arguments(opener, call);
     if (variables_are_settled) job.captures = constant_captures(opener, call.callable);
+    if (job.captures && opener.has_code() &&
+        (!field(job.captures, kClasses).is_none() ||
+         opener.has_members_for(field(job.captures, kCodes))))
+        drop(job.captures);
     if (!job.captures) add_bodies(opener, call.callable, call.callable.allowed_kinds);
     opener.finish();
 }
@@ -109,7 +116,8 @@ nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle k
                                   bool variables_are_settled) {
     add_arguments(opener, call);
     nb::object captures;
-    if (variables_are_settled) captures = constant_captures(opener, call.callable);
+    if (variables_are_settled && !opener.has_code())
+        captures = constant_captures(opener, call.callable);
     if (!captures || !captures.is(known))
         add_bodies(opener, call.callable, call.callable.allowed_kinds);
     opener.finish();

@@ -51,6 +51,11 @@ class Opener {
     bool has_code() const { return !functions_.empty() || !classes_.empty(); }
     // A tuple of the program's classes that it has met, or null if there are none.
     nb::object classes() const;
+    bool has_functions() const { return !functions_.empty(); }
+    // A tuple of None and of the analyses of the functions that it has met.
+    nb::object codes() const;
+    // Whether such code may use a method or attribute of one of its classes.
+    bool has_members_for(nb::handle codes) const;
     // Whether unfinished tasks may touch some of it without being ordered by it; see MovedData.
     bool met_moved_data() const { return met_moved_data_; }
 

@@ -186,6 +186,24 @@ nb::object Opener::classes() const {
     return types;
 }
 
+nb::object Opener::codes() const {
+    nb::list codes;
+    codes.append(nb::none());
+    for (int function : functions_) codes.append(as_code(into_.nodes[function].extra).source);
+    return nb::tuple(codes);
+}
+
+bool Opener::has_members_for(nb::handle codes) const {
+    for (const Class& known : classes_) {
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(codes.ptr()); ++i) {
+            PyObject* code = PyTuple_GET_ITEM(codes.ptr(), i);
+            PyObject* members = PyDict_GetItem(as_rule(known.rule).members.ptr(), code);
+            if (!members || PyList_GET_SIZE(members)) return true;
+        }
+    }
+    return false;
+}
+
 // A method or class attribute counts once some code that was reached mentions its name.
 void Opener::add_members() {
     for (bool is_done = false; !std::exchange(is_done, true);) {

@@ -6,6 +6,8 @@ namespace starloom {
 namespace {
 
 constexpr size_t kRetirementBatch = 64;
+// If several copies of this size were pending, each would need fresh pages.
+constexpr int64_t kLargeCopy = 1 << 20;
 // The program waits for a batch of serial tasks only while they make progress, and not for ever.
 constexpr Seconds kBatchTurn{0.02};
 constexpr int kMostBatchTurns = 4;
@@ -26,6 +28,11 @@ void BackPressure::after_submission(uint64_t pending, bool needs_gil, int64_t co
         make_room();
     } else if (executor.has_full_batch()) {
         wait_for_batch();
+    } else if (needs_gil && copied_bytes >= kLargeCopy && !core_.simulator() &&
+               gil_sharing_.is_turn_for_large_copy()) {
+        Wait turn(executor, Wait::For::Room, nullptr, 0);
+        gil_sharing_.note_turn(waiter_.may_block() &&
+                               waiter_.wait_at_most(turn, GilSharing::kLongestTurn));
     } else if (needs_gil && gil_sharing_.is_workers_turn(executor, pending)) {
         Wait turn(executor, Wait::For::Room, nullptr, GilSharing::kLeftOver);
         gil_sharing_.note_turn(waiter_.may_block() &&

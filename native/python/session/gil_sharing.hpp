@@ -50,6 +50,7 @@ class GilSharing {
         return ++since_turn_ >= kBatch << fruitless_turns_ && pending >= kBatch + kLeftOver &&
                long_votes_ < kMaxVotes / 2 && holds_gil() && executor.interpreter_waiters() > 0;
     }
+    bool is_turn_for_large_copy() { return ++since_turn_ >= 1u << fruitless_turns_ && holds_gil(); }
     // A turn is fruitless if tasks are held up by something slow, which is no reason to stop.
     void note_turn(bool caught_up) {
         since_turn_ = 0;

@@ -10,19 +10,30 @@ namespace {
 
 constexpr int kMostAttempts = 16;
 
+// Whether it could give a body a means to wait for the program. A function of a library, such as
+// os.read, has no node of its own.
+bool is_callable(PyObject* object) { return Py_TYPE(object)->tp_call; }
+bool may_reach_out(const Node& node) {
+    constexpr Py_ssize_t kMostSearched = 32;
+    if (node.kind == Kind::Custom || node.kind == Kind::Function || node.has(kPending | kPinned) ||
+        (node.kind == Kind::Instance && !node.rule()->has_members))
+        return true;
+    if (!node.parts) return false;
+    PyObject** parts = PySequence_Fast_ITEMS(node.parts);
+    return node.part_count() > kMostSearched ||
+           std::any_of(parts, parts + node.part_count(), is_callable);
+}
+
 CallerRuns when_caller_runs(const Job& job) {
-    CallerRuns when = job.captures ? job.body->caller_runs : CallerRuns::IfAwaited;
-    // A function of a library, such as os.read, has no node.
-    for (const Description::Root& root : job.description.roots) {
-        if (root.node < 0 && Py_TYPE(root.object)->tp_call) when = std::min(when, CallerRuns::IfAwaited);
-    }
-    if (job.description.is_flat) return when;
-    for (const Node& node : job.description.nodes) {
-        if (node.is_handle()) return CallerRuns::Never;
-        if (node.kind == Kind::Custom || node.kind == Kind::Function || node.has(kPending | kPinned))
-            when = std::min(when, CallerRuns::IfAwaited);
-    }
-    return when;
+    const Description& description = job.description;
+    if (!description.is_flat && std::ranges::any_of(description.nodes, &Node::is_handle))
+        return CallerRuns::Never;
+    if (!job.captures) return CallerRuns::IfAwaited;
+    const bool reaches_out =
+        std::ranges::any_of(description.roots, is_callable, &Description::Root::object) ||
+        (!description.is_flat && std::ranges::any_of(description.nodes, may_reach_out));
+    return std::min(job.body->caller_runs,
+                    reaches_out ? CallerRuns::IfAwaited : CallerRuns::Always);
 }
 
 // A program that draws from a generator itself can't run ahead of the tasks that do.
