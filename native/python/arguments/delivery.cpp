@@ -24,10 +24,28 @@ void copy_module_names(PyObject* from, PyObject* to) {
     }
 }
 
+// Free-threaded CPython leaves a function to the garbage collector unless its code is nested, and
+// the copy would keep its globals alive until then. So it gets its real code only afterwards.
+nb::object new_function(PyObject* code, nb::handle globals, PyObject* name) {
+#ifdef Py_GIL_DISABLED
+    static PyObject* nested = nullptr;
+    if (!nested) {
+        PyCodeObject* empty = PyCode_NewEmpty("", "", 0);
+        if (!empty) throw nb::python_error();
+        empty->co_flags |= CO_NESTED;
+        nested = reinterpret_cast<PyObject*>(empty);
+    }
+    nb::object function = checked(PyFunction_NewWithQualName(nested, globals.ptr(), name));
+    Py_SETREF(reinterpret_cast<PyFunctionObject*>(function.ptr())->func_code, Py_NewRef(code));
+    return function;
+#else
+    return checked(PyFunction_NewWithQualName(code, globals.ptr(), name));
+#endif
+}
+
 nb::object blank_function(PyObject* function, nb::handle globals) {
     auto* original = reinterpret_cast<PyFunctionObject*>(function);
-    nb::object copy = checked(
-        PyFunction_NewWithQualName(original->func_code, globals.ptr(), original->func_qualname));
+    nb::object copy = new_function(original->func_code, globals, original->func_qualname);
     auto* made = reinterpret_cast<PyFunctionObject*>(copy.ptr());
     auto share = [&](PyObject* PyFunctionObject::* field) {
         Py_XSETREF(made->*field, Py_XNewRef(original->*field));
