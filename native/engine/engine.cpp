@@ -196,6 +196,7 @@ Task* Engine::take_urgent() {
 
 Task* Engine::take(int worker) {
     if (!urgent_.empty() && place_of(worker) == kHost) return take_urgent();
+    if (!has_core(worker)) return nullptr;
     Task* task = backlog_.is_active() ? dequeue_past_backlog(worker) : dequeue(worker);
     return task ? &begin(*task, worker) : nullptr;
 }
@@ -208,6 +209,7 @@ Task& Engine::begin(Task& task, int worker) {
     backlog_.note_start(task);
     if (task.profile) choose_option(task, task.profile->resolved());
     task.past_policy ? serial_.occupy(task) : policy_.started(task, worker);
+    if (place_of(worker) == kHost) cores(worker).start(task, rivals_of(task));
     return task;
 }
 
@@ -297,6 +299,7 @@ void Engine::finish(Task& task, int worker, const Outcome& outcome) {
 }
 
 void Engine::free_worker(Task& task, bool in_flight) {
+    if (task.cores) cores(task.worker).stop(task);
     task.past_policy ? serial_.vacate(task) : policy_.finished(task, task.worker, in_flight);
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "engine/backlog.hpp"
+#include "engine/core_budget.hpp"
 #include "engine/damage.hpp"
 #include "engine/policy.hpp"
 #include "engine/pool.hpp"
@@ -33,7 +34,8 @@ class Engine {
         : platform_(platform),
           policy_(policy),
           backlog_(platform.workers()),
-          serial_(platform.has_serial_queue, platform.cpus) {}
+          serial_(platform.has_serial_queue, platform.cpus),
+          cores_(platform.nodes, CoreBudget(platform)) {}
 
     // If set, it is told of each task that goes to the policy.
     std::function<void(Task&)> on_ready;
@@ -50,10 +52,12 @@ class Engine {
     // A serial task that `wanted` likes, even if their queue is paused.
     template <class Wanted>
     Task* take_serial(int worker, Wanted&& wanted) {
+        if (!cores().room()) return nullptr;
         Task* task =
             backlog_.is_active() || !serial_goes_first() ? nullptr : serial_.pop_if(wanted);
         if (!task) return nullptr;
         task->past_policy = true;
+        task->threads = 1;
         return &begin(*task, worker);
     }
     void finish(Task& task, int worker, const Outcome& outcome = {});
@@ -107,12 +111,16 @@ class Engine {
     int place_of(int worker) const { return platform_.place_of(worker); }
     // How many workers of that place would find a task.
     size_t available(int place = kHost) {
-        return (place == kHost ? urgent_.size() + serial_.available() : 0) +
-               (queued_ ? policy_.available(place) : 0) + backlog_.can_release(place_bit(place));
+        const size_t tasks = (place == kHost ? serial_.available() : 0) +
+                             (queued_ ? policy_.available(place) : 0) +
+                             backlog_.can_release(place_bit(place));
+        return place == kHost ? urgent_.size() + std::min(tasks, cores().room()) : tasks;
     }
-    bool has_work_for(int worker) {
-        return available(place_of(worker)) || (queued_ && policy_.assigned(worker));
+    // The same for the tasks that the policy keeps for this worker alone.
+    size_t assigned(int worker) {
+        return queued_ && has_core(worker) ? policy_.assigned(worker) : 0;
     }
+    bool has_work_for(int worker) { return available(place_of(worker)) || assigned(worker); }
     bool anything_ready() const {
         return queued_ || serial_.size() || !urgent_.empty() || backlog_.can_release();
     }
@@ -120,6 +128,12 @@ class Engine {
     bool only_interpreted_queued() const { return (queued_ || serial_.size()) && !queued_native_; }
     Backlog& backlog() { return backlog_; }
     SerialQueue& serial() { return serial_; }
+    // Of that worker's node.
+    CoreBudget& cores(int worker = 0) {
+        return cores_[platform_.nodes > 1 ? worker / platform_.node_workers() : 0];
+    }
+    // The ready tasks that could run beside this one. Serial ones need a single core between them.
+    size_t rivals_of(const Task& task) const { return queued_ + (!task.serial && serial_.size()); }
     const Unfinished& unfinished() const { return unfinished_; }
     uint64_t next_sequence() const { return next_sequence_; }
     size_t region_count() const { return regions_.size(); }
@@ -138,6 +152,7 @@ class Engine {
     bool serial_goes_first() const {
         return serial_.size() && (!queued_ || serial_.top_priority() >= highest_queued_);
     }
+    bool has_core(int worker) { return place_of(worker) != kHost || cores(worker).room(); }
     Task* dequeue(int worker);
     Task& begin(Task& task, int worker);
     Task* dequeue_past_backlog(int worker);
@@ -157,6 +172,7 @@ class Engine {
     Unfinished unfinished_;
     Backlog backlog_;
     SerialQueue serial_;
+    std::vector<CoreBudget> cores_;  // by node
     Pool<Group> groups_;
     Damage damage_;
     std::deque<Task*> urgent_;

@@ -43,6 +43,10 @@ struct Platform {
 
     size_t task_bytes = sizeof(Task);  // with what the driver attaches to it
 
+    bool lends_cores = false;  // to tasks that do not say how many they want
+    // Sets the thread count of the libraries that have only one for the whole process.
+    void (*set_shared_threads)(int) = [](int) {};
+
     bool is_simulated = false;
     bool has_serial_queue = false;
     std::function<double()> now = [] { return 0.0; };  // seconds, from the driver's clock

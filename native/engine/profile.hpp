@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/contention.hpp"
+#include "engine/core_use.hpp"
 #include "engine/estimator.hpp"
 
 namespace starloom {
@@ -62,6 +63,7 @@ class Profile {
     Profile* likely = nullptr;
 
     Contention contention;
+    CoreUse core_use;
 
     // Scratch space for whoever counts pending calls.
     uint32_t tally = 0;

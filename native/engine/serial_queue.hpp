@@ -24,7 +24,8 @@ class SerialQueue {
     bool is_enabled() const { return enabled_; }
     // Whether it may ever be serial, and whether it belongs in this queue now.
     bool applies_to(const Task& task) const {
-        return enabled_ && task.interpreted && task.profile && task.places == place_bit(kHost);
+        return enabled_ && task.interpreted && task.profile && task.threads <= 1 &&
+               task.places == place_bit(kHost);
     }
     bool accepts(const Task& task) const {
         if (!applies_to(task)) return false;

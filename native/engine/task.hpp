@@ -69,6 +69,8 @@ struct Task {
     const void* prefetch_hint = nullptr;  // memory of the driver's that running it will touch
     int64_t priority = 0;
     int node = 0;
+    uint16_t threads = 1;  // the cores that it asks for; 0 for any that are idle
+    uint16_t cores = 0;    // set by the CoreBudget while it is on a CPU worker
     Places places = place_bit(kHost);
     bool interpreted = false;  // on a CPU, it needs the interpreter's lock
     bool urgent = false;       // for a CPU, ahead of all that the policy holds

@@ -33,6 +33,11 @@ Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
             return Seconds((just_read_ == Clock::time_point() ? Clock::now() : just_read_) - start)
                 .count();
         };
+        engine_.cores().on_change = [this, &platform](int fewest) {
+            if (std::exchange(shared_threads_, fewest) != fewest)
+                platform.set_shared_threads(fewest);
+            cores_wakeup_.notify_all();
+        };
     }
     if (!recorder) return;
     engine_.on_ready = [this](Task& task) {
@@ -43,6 +48,7 @@ Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
 
 void Executor::start(Host& host) {
     host_ = &host;
+    pthread_getcpuclockid(pthread_self(), &program_clock_);
     try {
         for (size_t i = 0; i < workers_.size(); ++i) {
             workers_[i].thread = std::thread([this, i] {
@@ -51,7 +57,7 @@ void Executor::start(Host& host) {
             });
         }
         collector_ = std::thread([this] { collect(); });
-        if (counts_.ran.size() > 1 || engine_.serial().is_enabled())
+        if (workers_.size() > 1 || counts_.ran.size() > 1 || engine_.serial().is_enabled())
             reviewer_ = std::thread([this] { review(); });
     } catch (...) {
         stop();

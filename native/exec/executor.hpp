@@ -109,6 +109,15 @@ class Executor {
     bool finish_for_caller(Work& work, Outcome& outcome);
     // If so, the program should now wait for Wait::For::Batch.
     bool has_full_batch() const { return batch_.is_full(); }
+    // A CPU worker calls this before the body of work that has more than one in `cores`, which is
+    // then the number to use. It may unlock the interpreter. True if no other task is running.
+    bool await_cores(Work& work, Host::Interpreter& interpreter);
+    // The CPU time so far of the calling worker, and of the threads that are neither workers nor
+    // the program's. With `is_alone`, the other workers are taken to be idle.
+    struct CpuTimes {
+        double own_s, others_s;
+    };
+    CpuTimes cpu_times(int worker, bool is_alone) const;
     // Makes one idle CPU worker call `Host::poll`, and not sleep, while any work is deferred.
     void set_polling(bool wanted);
     int place_of(int worker) const { return engine_.place_of(worker); }
@@ -162,6 +171,7 @@ class Executor {
     struct Worker {
         std::thread thread;  // belongs to the thread that starts and stops the executor
         int place = kHost;   // constant
+        clockid_t clock{};   // of its CPU time; constant
         std::atomic<bool> woken{false};
         // Guarded by the mutex.
         std::thread::id id;
@@ -169,6 +179,8 @@ class Executor {
         std::condition_variable wakeup;
         Work* running = nullptr;
         bool parked = false;
+        uint64_t watched_task = 0;  // with the next, as `review_cores` last saw them
+        double watched_cpu_s = 0;
         // For the recorder. They belong to the worker's own thread.
         int64_t idle_since = 0;
         int64_t interpreter_asked = 0;
@@ -191,6 +203,9 @@ class Executor {
     void note_body_ends(const Work& work, Clock::time_point end);
     bool has_serial_work();
     void review_serial_tasks();
+    // executor_cores.cpp
+    bool waits_for_cores() { return engine_.cores().holds_back(engine_.anything_ready()); }
+    void review_cores();
 
     void review();
     Work* start_next(int index, Clock::time_point just_read = {});
@@ -215,6 +230,7 @@ class Executor {
     std::function<Clock::time_point()> virtual_now_;
     const bool assigns_to_workers_;
     const int cpus_;
+    clockid_t program_clock_{};  // of the CPU time of the thread that started the executor
     std::vector<Worker> workers_;
 
     // They belong to the thread that starts and stops the executor.
@@ -253,6 +269,11 @@ class Executor {
     bool collection_requested_ = false;
     uint64_t collections_started_ = 0;
     uint64_t collections_ended_ = 0;
+
+    std::condition_variable cores_wakeup_;
+    int shared_threads_ = 1;
+    uint64_t sequence_at_loan_ = 0;
+    Clock::time_point cores_watched_at_;
 
     std::condition_variable reviewer_wakeup_;
     bool reviewer_idle_ = false;

@@ -31,6 +31,7 @@ void Executor::work(int index) {
 
     Lock guard = lock();
     self.id = std::this_thread::get_id();
+    pthread_getcpuclockid(pthread_self(), &self.clock);
     announce_attached();
     Clock::time_point ended;  // of the last task, if that was a moment ago
     for (Work* finished = nullptr;;) {
@@ -154,12 +155,13 @@ void Executor::wake_workers() {
         Worker& worker = workers_[i];
         if (!worker.parked) continue;
         const bool on_cpu = worker.place == kHost;
-        if (on_cpu ? engine_.policy().assigned(i)
+        if (on_cpu ? engine_.assigned(i)
                    : engine_.has_work_for(i) ||
                          (needs_any_worker && (!cpus_ || (parked_.empty() && needs_decider()))))
             wake(worker);
     }
-    if (reviewer_idle_ && (has_serial_work() || engine_.policy().review_after() != kNever)) {
+    if (reviewer_idle_ &&
+        (has_serial_work() || waits_for_cores() || engine_.policy().review_after() != kNever)) {
         reviewer_idle_ = false;
         reviewer_wakeup_.notify_one();
     }
@@ -255,7 +257,7 @@ void Executor::review() {
         const bool watches_serial =
             std::exchange(starts_seen, serial_starts_) != serial_starts_ || has_serial_work();
         const double policy_s = engine_.policy().review_after();
-        reviewer_idle_ = policy_s == kNever && !watches_serial;
+        reviewer_idle_ = policy_s == kNever && !watches_serial && !waits_for_cores();
         if (reviewer_idle_) {
             reviewer_wakeup_.wait(guard);
             continue;
@@ -265,6 +267,7 @@ void Executor::review() {
         if (policy_s <= longest_s || (policy_s != kNever && !watches_serial))
             engine_.policy().review();
         review_serial_tasks();
+        review_cores();
         wake_workers();
     }
 }

@@ -20,10 +20,12 @@ Wait::Wait(Executor& executor, For what, Task* target, uint64_t weight)
     }
     executor.waits_.push_back(this);
     executor.end_batch();
+    if (executor.engine_.cores().has_claims()) executor.cores_wakeup_.notify_all();
     for (size_t i = 0; executor.host_ && i < executor.workers_.size(); ++i) {
         if (executor.workers_[i].id != thread_ || !executor.workers_[i].running) continue;
         executor.engine_.policy().stalled(i);
         executor.engine_.serial().vacate(*executor.workers_[i].running);
+        executor.engine_.cores().set_aside(*executor.workers_[i].running);
         executor.wake_workers();
     }
     if (what == For::Finish && executor.engine_.demand(*target)) executor.wake_workers();

@@ -14,17 +14,20 @@ constexpr int64_t kSmallestReused = 8192;
 
 constexpr size_t kMostKnownBodies = 1024;
 
-// Pins a call that runs on every rank to one implementation. If each rank chose by its own timings,
-// they would round differently.
-nb::object on_first_cpu_body(nb::handle object, const Description& description) {
+// Pins a call that runs on every rank to one implementation and one thread. If each rank chose by
+// its own timings and free cores, they would round differently.
+nb::object pinned_for_all_ranks(nb::handle object, const Description& description) {
     const Callable& callable = *nb::inst_ptr<Callable>(object);
     const Body& body = *callable.body;
-    if (body.functions.size() < 2 || !((body.kinds & callable.allowed_kinds) >> kCpuKind & 1) ||
-        std::ranges::any_of(description.nodes,
-                            [](const Node& node) { return node.kind == Kind::Foreign; }))
-        return nb::borrow(object);
+    const bool has_choice =
+        body.functions.size() > 1 && ((body.kinds & callable.allowed_kinds) >> kCpuKind & 1) &&
+        std::ranges::none_of(description.nodes,
+                             [](const Node& node) { return node.kind == Kind::Foreign; });
+    if (!has_choice && callable.threads < 2) return nb::borrow(object);
     nb::object copy = copy_call_options({nb::inst_ptr<Callable>(object), object});
     Callable& pinned = *nb::inst_ptr<Callable>(copy);
+    pinned.threads = 1;
+    if (!has_choice) return copy;
     pinned.pinned_implementation = body.first_of_kind[kCpuKind];
     pinned.allowed_places = place_bit(kHost);
     return copy;
@@ -103,7 +106,7 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
         if (runner == kEverywhere || plain_.has_local) plain_.note_writes(description);
         nb::object chosen = nb::borrow(object);
         if (shares_result || (is_shared && placement.writes_plain))
-            chosen = on_first_cpu_body(object, description);
+            chosen = pinned_for_all_ranks(object, description);
         if (callable.after && substitutes_) chosen = with_substitutes_after(chosen);
         for (size_t i = 0; ranks_ > 1 && !is_shared && i < placement.fixed.size(); ++i)
             add_substitute(description.nodes[placement.fixed[i]].object, nb::none());

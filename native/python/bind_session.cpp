@@ -131,6 +131,11 @@ void bind_measurements(SessionClass& session) {
              [](Session& self, int64_t bytes, bool learns, double worker_watts, nb::list options) {
                  return self.profiles().add(bytes, learns, worker_watts, options);
              })
+        .def("link_profiles",
+             [](Session& self, size_t profile, size_t wide, int cores) {
+                 self.core().executor().with_engine(
+                     [&](Engine&) { self.profiles().link(profile, wide, cores); });
+             })
         .def("take_updates",
              [](Session& self, bool last) {
                  auto take = [&](Engine&) { return self.profiles().take_updates(last); };

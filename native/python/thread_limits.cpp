@@ -1,5 +1,7 @@
 #include "python/thread_limits.hpp"
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <utility>
 
@@ -8,6 +10,40 @@ namespace thread_limits {
 namespace {
 
 thread_local bool is_worker = false;
+thread_local int cores_of_task = 1;
+
+// A library's function that sets its thread count. Python adds and changes them with the GIL, and
+// never removes one, so workers read them without a lock.
+struct Setter {
+    std::atomic<void (*)(int)> set = nullptr;
+    std::atomic<int> most = 0;  // the program's own limit; 0 to leave the library alone
+};
+using Setters = std::array<Setter, 16>;
+Setters for_each_thread, for_the_process;
+std::atomic<int> shared_threads = 1;
+
+void set_all(const Setters& setters, int threads) {
+    for (const Setter& setter : setters) {
+        const auto set = setter.set.load();
+        if (!set) break;
+        if (const int most = setter.most; most > 1) set(std::min(threads, most));
+    }
+}
+
+void allow_threads(uintptr_t address, bool is_for_each_thread, int most) {
+    const auto set = reinterpret_cast<void (*)(int)>(address);
+    for (Setter& setter : is_for_each_thread ? for_each_thread : for_the_process) {
+        if (setter.set && setter.set != set) continue;
+        setter.most = most;
+        setter.set = set;
+        // A task that has several cores may have just loaded it. If that task ends meanwhile, the
+        // loop sees that, or else the task's end sees this setter.
+        for (int done = 1, wanted;
+             !is_for_each_thread && most > 1 && (wanted = shared_threads) != done; done = wanted)
+            set(std::min(wanted, most));
+        return;
+    }
+}
 
 // Replaces `builtins.__import__`; `self` holds that function and a callback. In Python it
 // would add a frame to tracebacks, and be named by the warnings that modules give on import.
@@ -45,14 +81,20 @@ struct NumbaLayer {
     static inline int (*real_get)();
     static inline void (*real_set)(int);
     static inline void (*real_for)(Kernel, char**, size_t*, size_t*, void*, size_t, size_t, int);
-    static inline std::atomic<bool> started = false;
-    static inline thread_local int worker_threads = 1;
+    static inline bool is_reentrant;
 
-    static intptr_t get() { return is_worker ? worker_threads : real_get(); }
+    static inline std::atomic<int> most = 0;  // the program's own limit; 0 until Numba has started
+    static inline thread_local int chosen_by_task = 0;
+
+    static intptr_t get() {
+        if (!is_worker) return real_get();
+        if (chosen_by_task) return chosen_by_task;
+        return is_reentrant ? std::clamp(most.load(), 1, cores_of_task) : 1;
+    }
 
     // The first call is Numba's own, as it starts. Later ones are the program's choice.
     static void set(int threads) {
-        if (started.exchange(true)) worker_threads = threads;
+        is_worker&& most ? chosen_by_task = threads : most = threads;
         real_set(threads);
     }
 
@@ -64,7 +106,9 @@ struct NumbaLayer {
     }
 };
 
-nb::tuple wrap_numba_layer(uintptr_t get, uintptr_t set, uintptr_t parallel_for) {
+nb::tuple wrap_numba_layer(uintptr_t get, uintptr_t set, uintptr_t parallel_for,
+                           bool is_reentrant) {
+    NumbaLayer::is_reentrant = is_reentrant;
     NumbaLayer::real_get = reinterpret_cast<decltype(NumbaLayer::real_get)>(get);
     NumbaLayer::real_set = reinterpret_cast<decltype(NumbaLayer::real_set)>(set);
     NumbaLayer::real_for = reinterpret_cast<decltype(NumbaLayer::real_for)>(parallel_for);
@@ -73,8 +117,22 @@ nb::tuple wrap_numba_layer(uintptr_t get, uintptr_t set, uintptr_t parallel_for)
                           reinterpret_cast<uintptr_t>(NumbaLayer::parallel_for));
 }
 
+void set_cores_of_task(int cores) {
+    cores_of_task = cores;
+    NumbaLayer::chosen_by_task = 0;
+    set_all(for_each_thread, cores);
+}
+
 }  // namespace
 }  // namespace thread_limits
+
+ThreadLimits::Raised::Raised(int cores) { thread_limits::set_cores_of_task(cores); }
+ThreadLimits::Raised::~Raised() { thread_limits::set_cores_of_task(1); }
+
+void ThreadLimits::set_shared(int threads) {
+    thread_limits::shared_threads = threads;
+    thread_limits::set_all(thread_limits::for_the_process, threads);
+}
 
 void ThreadLimits::apply(int worker) {
     modules_seen_[worker - kNoWorker] = PyDict_GET_SIZE(modules_.ptr());
@@ -88,6 +146,9 @@ void ThreadLimits::apply(int worker) {
 
 void bind_thread_limits(nb::module_& module) {
     module.def("announce_thread_limits", ThreadLimits::announce);
+    module.def("allow_threads", thread_limits::allow_threads, locked);
+    module.def("forget_shared_threads", [] { thread_limits::shared_threads = 1; });
+    module.def("cores_of_task", [] { return thread_limits::cores_of_task; });
     module.def("mark_as_worker", [] { thread_limits::is_worker = true; });
     module.def("reporting_import", thread_limits::reporting_import);
     module.def("wrap_numba_layer", thread_limits::wrap_numba_layer);

@@ -41,6 +41,14 @@ class ThreadLimits {
         return std::exchange(seen, now) != now;
     }
 
+    // Gives the libraries that have a count for each thread that many on this one, while it lives.
+    struct Raised {
+        explicit Raised(int cores);
+        ~Raised();
+    };
+    // For the libraries that have one count for the process. Neither needs the GIL.
+    static void set_shared(int threads);
+
   private:
     static inline std::atomic<uint64_t> announced_ = 0;
 

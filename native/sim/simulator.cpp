@@ -73,6 +73,13 @@ bool Simulator::start_next(Lock& guard, int index) {
     Worker& worker = workers_[index];
     Work* work = worker.taken ? worker.taken : executor_->start_next(index);
     if (!work) return false;
+    Engine& engine = executor_->engine_;
+    CoreBudget& cores = engine.cores(index);
+    if (work->cores == CoreBudget::kUndecided) cores.decide_loan(*work, engine.rivals_of(*work));
+    if (cores.awaits_reservation(*work)) {
+        progressed_ |= !std::exchange(worker.taken, work);
+        return false;
+    }
     progressed_ = true;
     worker.taken = worker.load >= kMaxLoad ? work : nullptr;
     if (worker.taken) return true;
@@ -149,7 +156,8 @@ void Simulator::dispatch_node(Lock& guard, int node) {
         if (device.load < kMaxLoad || (takes_when_full_ && !device.taken))
             start_next(guard, worker);
     }
-    const bool ask_each = executor_->engine_.policy().assigns_to_workers();
+    const bool ask_each = executor_->engine_.policy().assigns_to_workers() ||
+                          executor_->engine_.cores(first).has_claims();
     for (int worker = first; worker < first + platform_.cpus; ++worker) {
         if (!workers_[worker].load && !start_next(guard, worker) && !ask_each) break;
     }

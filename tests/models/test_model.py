@@ -177,3 +177,14 @@ def test_zeros_and_extremes_never_give_nan_or_a_negative():
             assert 0 <= estimate.mean < math.inf
             assert 0 <= estimate.std < math.inf
     assert answered > 4000
+
+
+def test_other_numbers_of_cores_give_a_cautious_guess_and_pollute_nothing():
+    one = Footprint((((8,), "<f8"),), terms=(("n", 8.0),))
+    model = Model({one.on_cores(4): Summary(3, 1.0)})
+    assert model.predict(one.on_cores(4)).source == "history"
+    guesses = [model.predict(one.on_cores(cores)) for cores in (1, 2, 8)]
+    assert [(each.mean, each.source) for each in guesses] == [(n, "other cores") for n in (4, 2, 1)]
+    model.set(one, Summary(3, 3.0))
+    larger = Footprint((((16,), "<f8"),), terms=(("n", 16.0),))
+    assert [model.predict(larger.on_cores(n)).mean for n in (1, 4)] == pytest.approx([6, 2])

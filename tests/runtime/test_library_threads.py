@@ -30,7 +30,7 @@ def on_both_workers(function):
     futures = [meet_and_work(), meet_and_work()]
     return [future.result() for future in futures]
 
-@sl.task
+@sl.task(threads=1)
 def meet_and_work():
     here = sys.modules["__main__"]
     here.meeting.wait(60)
@@ -47,7 +47,7 @@ def run(source, first="", **variables):
     environment.pop("OPENBLAS_NUM_THREADS", None)
     command = [*python, f"{textwrap.dedent(first)}\n{code}"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=110, env=environment)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -81,15 +81,67 @@ def test_blas_starts_no_threads_in_tasks_and_is_as_it_was_afterwards():
 
 
 @several_cores
-def test_lifting_the_limit_reaches_every_worker():
+def test_blas_has_the_cores_of_its_task_and_no_more_than_the_program_allows():
     run("""
-        from starloom.runtime.library_threads import limits as shared
-        before = limits("blas")
-        with sl.Runtime(2, 0, 0):
-            for _ in range(2):
-                with shared.lifted():
-                    assert on_both_workers(lambda: limits("blas")) == [before, before]
-                assert on_both_workers(limits) == [{1}, {1}]
+        from threadpoolctl import threadpool_limits
+
+        def counts(cpus):
+            with sl.Runtime(cpus, 0, 0):
+                asked = [call.options(threads=n)(limits, "blas").result() for n in (2, 9, 1)]
+                return [*asked, sl.task(limits, cost=1)("blas").result()]
+
+        with threadpool_limits(3):
+            assert counts(4) == [{2}, {3}, {1}, {3}]
+            assert counts(2) == [{2}, {2}, {1}, {2}]
+            assert limits("blas") == {3}
+        with threadpool_limits(1):
+            assert counts(4) == [{1}] * 4
+    """)
+
+
+def test_openmp_has_the_cores_of_its_task_beside_other_tasks(team):
+    source = """
+        def work():
+            import team
+            return team.size()
+
+        with sl.Runtime(5, 0, 0):
+            assert call.options(threads=2)(work).result() == 2  # this one loads the library
+            assert on_both_workers(work) == [1, 1]
+            size = sl.task(sl.native(ctypes.CDLL(os.environ["TEAM"]).size, "int ()"), cost=1)
+            assert size().result() == 3
+            meeting = threading.Barrier(2)
+            futures = [meet_and_work.options(threads=n)() for n in (3, 2)]
+            assert [future.result() for future in futures] == [3, 2]
+    """
+    run(source, **team)
+
+
+@several_cores
+def test_blas_threads_of_all_running_tasks_never_exceed_the_cores():
+    run("""
+        from threadpoolctl import ThreadpoolController, threadpool_limits
+
+        blas = ThreadpoolController().select(user_api="blas").lib_controllers[0]
+        is_shared = blas.internal_api == "openblas" and blas.threading_layer == "pthreads"
+        running, sums, lock = {}, [], threading.Lock()
+
+        def work():
+            with lock:
+                running[threading.get_ident()] = own = blas.num_threads
+                sums.append(own * len(running) if is_shared else sum(running.values()))
+            time.sleep(0.002)
+            with lock:
+                del running[threading.get_ident()]
+            return own
+
+        work = sl.opaque(work)
+        with threadpool_limits(4), sl.Runtime(4, 0, 0):
+            asked = np.random.default_rng(0).choice([1, 1, 2, 2, 3, 4], 100)
+            futures = [call.options(threads=n)(work) for n in asked]
+        got = np.array([future.result() for future in futures])
+        assert max(sums) == 4 and (got <= asked).all()
+        assert (got == asked)[(asked == 4) | (not is_shared)].all()
     """)
 
 
@@ -219,6 +271,9 @@ def test_numba_kernels_run_side_by_side_on_one_thread_each(layer, compiled):
         with sl.Runtime(2, 0, 0):
             expected = {({(1, 3)}, 3, set()) if takes_turns else ({(1, 1)}, 1, set())}
             assert (found := on_both_workers(work)) == [expected] * 2, found
+            if {layer != "workqueue"}:
+                wide = call.options(threads=2)(lambda: (numba.get_num_threads(), threads_used(9)))
+                assert wide.result() == (2, (1, 2)) or {layer == "tbb"} and wide.result()[0] == 2
         assert (numba.threading_layer(), numba.get_num_threads()) == ({layer!r}, 3)
         assert {layer == "tbb"} or threads_used(9) == (1, 3)
     """)

@@ -187,6 +187,7 @@ void bind_callable(nb::module_& module) {
                 self->body_owner =
                     original.p->body_owner ? original.p->body_owner : nb::borrow(original.h);
                 self->functions = functions;
+                self->threads = original.p->threads;
             },
             "original"_a, "functions"_a);
 
@@ -204,20 +205,23 @@ void bind_callable(nb::module_& module) {
         "options_of",
         [](Callable& self) {
             return nb::make_tuple(self.priority, self.after ? self.after : nb::tuple(),
-                                  self.allowed_kinds);
+                                  self.allowed_kinds, self.threads);
         },
         locked);
     module.def(
         "with_options",
-        [](nb::pointer_and_handle<Callable> self, int64_t priority, nb::tuple after, Kinds kinds) {
+        [](nb::pointer_and_handle<Callable> self, int64_t priority, nb::tuple after, Kinds kinds,
+           int threads) {
             nb::object made = copy_call_options(self);
             Callable& copy = *nb::inst_ptr<Callable>(made);
             copy.priority = priority;
             copy.allowed_kinds = kinds;
+            if (threads) copy.threads = threads;
             copy.after = after.size() ? nb::object(after) : nb::object();
             return made;
         },
-        "task"_a, "priority"_a, "after"_a, "kinds"_a = kAllKinds, locked);
+        "task"_a, "priority"_a, "after"_a, "kinds"_a = kAllKinds, "threads"_a = 0, locked);
+    module.def("set_threads", [](Callable& self, int threads) { self.threads = threads; }, locked);
     module.def(
         "make_internal",
         [](Callable& self, nb::object on_skip) {

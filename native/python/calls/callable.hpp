@@ -96,6 +96,7 @@ struct Callable {
     Places allowed_places = ~Places{0};
     nb::object after;      // a tuple of futures, or null
     nb::object functions;  // a tuple to use in place of the body's, or null
+    int threads = 0;       // 0 lets it borrow idle cores
 };
 
 using CallableRef = nb::pointer_and_handle<Callable>;
@@ -112,7 +113,7 @@ inline nb::object copy_call_options(CallableRef callable) {
                               task_of(callable),   from.priority,
                               from.allowed_kinds,  from.pinned_implementation,
                               from.allowed_places, from.after,
-                              from.functions};
+                              from.functions,      from.threads};
     return nb::cast(copy, nb::rv_policy::take_ownership);
 }
 

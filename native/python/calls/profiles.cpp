@@ -32,11 +32,11 @@ uint64_t size_range(double bytes) { return std::llround(4 * std::log2(bytes + 1)
 
 }  // namespace
 
-Profile& Profiles::of(const Job& job, bool all_known) {
+Profile& Profiles::of(const Job& job, bool all_known, int threads) {
     Digest digest;
     const uint64_t call =
         ((job.body->id << 12 | (job.pinned_implementation + 1)) << kKindCount | job.kinds) << 1 |
-        all_known;
+        all_known | uint64_t(threads) << 52;
     digest.add(call);
     const Description& description = job.current();
     description.for_each_argument_array([&](const Node& node) { digest.add(node.array()); });
@@ -61,7 +61,8 @@ Profile& Profiles::of(const Job& job, bool all_known) {
             known = by_hash_.find(digest.hash);
         }
         if (!by_size_only || known == by_hash_.end()) {
-            Profile& profile = all_known ? describe(job, by_size_only) : profiles_.emplace_back();
+            Profile& profile =
+                all_known ? describe(job, by_size_only, threads) : profiles_.emplace_back();
             known = by_hash_.emplace(digest.hash, &profile).first;
         }
     }
@@ -69,13 +70,13 @@ Profile& Profiles::of(const Job& job, bool all_known) {
     return *(last_ = known->second);
 }
 
-Profile& Profiles::describe(const Job& job, bool by_size_only) {
+Profile& Profiles::describe(const Job& job, bool by_size_only, int threads) {
     const nb::object sizes = sizes_of(job.current(), job.plan->parameters.size());
     nb::object describe = describe_;
     if (!describe) return profiles_.emplace_back();  // it has just closed, and will refuse the job
-    nb::object number =
-        describe(task_of({nb::inst_ptr<Callable>(job.callable), job.callable}),
-                 job.plan->description, sizes, job.kinds, job.pinned_implementation, by_size_only);
+    nb::object number = describe(task_of({nb::inst_ptr<Callable>(job.callable), job.callable}),
+                                 job.plan->description, sizes, job.kinds, job.pinned_implementation,
+                                 by_size_only, threads);
     return profiles_.at(nb::cast<size_t>(number));
 }
 

@@ -18,12 +18,12 @@ class Profiles {
   public:
     explicit Profiles(nb::object describe) : describe_(std::move(describe)) {}
 
-    // While some argument is unknown, the profile is provisional.
-    Profile& of(const Job& job, bool all_known);
+    // While some argument is unknown, the profile is provisional. `threads` is as in a Task.
+    Profile& of(const Job& job, bool all_known, int threads);
     // Once the job has started and all is known, gives it the real one.
     void bind_late(Job& job, Executor& executor) {
         if (!job.description.binds_late || !job.profile) return;
-        Profile& actual = of(job, true);
+        Profile& actual = of(job, true, job.threads);
         if (&actual == job.chosen_from) return;
         executor.with_engine([&](Engine& engine) {
             engine.reprofile(job, actual);
@@ -34,7 +34,13 @@ class Profiles {
     // For `describe`. An option is (hardware, implementation, family, fixed, prior, least, joules,
     // count, mean, m2). Returns the profile's number and that of its first option.
     nb::tuple add(int64_t bytes, bool learns, double worker_watts, nb::list options);
-    // Both need the executor's mutex.
+    // These need the executor's mutex. The first says that the calls of a profile have been
+    // measured on that many cores, in `wide`.
+    void link(size_t profile, size_t wide, int cores) {
+        CoreUse& use = profiles_.at(profile).core_use;
+        if (use.wide) return;
+        use = {.verdict = CoreUse::Verdict::Uses, .wide = &profiles_.at(wide), .wide_cores = cores};
+    }
     std::vector<std::pair<uint32_t, Estimator::Update>> take_updates(bool last);
     const Moments& recent(uint32_t option) const { return options_.at(option - 1).time.recent(); }
 
@@ -46,7 +52,7 @@ class Profiles {
     static constexpr size_t kMostRemembered = 1 << 18;
     static constexpr size_t kMostBodies = 4096;  // beyond that, most belong to dead tasks
 
-    Profile& describe(const Job& job, bool by_size_only);
+    Profile& describe(const Job& job, bool by_size_only, int threads);
 
     // The GIL guards these containers, and the executor's mutex the estimates in them.
     nb::object describe_;

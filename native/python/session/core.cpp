@@ -1,6 +1,7 @@
 #include "python/session/core.hpp"
 
 #include "python/calls/job.hpp"
+#include "python/thread_limits.hpp"
 #include "sched/policies.hpp"
 
 namespace starloom {
@@ -33,6 +34,8 @@ Platform read_platform(nb::handle setup) {
     platform.objective = static_cast<Objective>(integer(setup, "objective"));
     platform.idle_watts = number(setup, "idle_watts");
     platform.has_serial_queue = nb::cast<bool>(setup.attr("serial_queue")) && holds_gil();
+    platform.lends_cores = nb::cast<bool>(setup.attr("lends_cores"));
+    platform.set_shared_threads = ThreadLimits::set_shared;
     platform.task_bytes = sizeof(Job);
     return platform;
 }

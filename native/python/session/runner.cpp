@@ -62,7 +62,6 @@ std::unique_ptr<Host::Interpreter> Runner::attach(int worker) {
     return thread;
 }
 
-// A native body whose arguments were all known at the call runs here, without the GIL.
 Outcome Runner::run(Work& work, int worker, Interpreter& interpreter) {
     Job& job = static_cast<Job&>(work);
     if (ThreadLimits::take_announcement()) {
@@ -71,6 +70,11 @@ Outcome Runner::run(Work& work, int worker, Interpreter& interpreter) {
         thread_limits_.apply(worker);
         interpreter.set_locked(was_locked);
     }
+    return job.cores > 1 ? run_wide(job, worker, interpreter) : run_body(job, worker, interpreter);
+}
+
+// A native body whose arguments were all known at the call runs here, without the GIL.
+Outcome Runner::run_body(Job& job, int worker, Interpreter& interpreter) {
     auto on_cpu = [&] { return parts_.core.executor().place_of(worker) == kHost; };
     if (!job.first_writes.empty() && on_cpu() && !job.cancelled) job.first_writes.start();
     if (!job.interpreted && job.may_run()) {

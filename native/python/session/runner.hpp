@@ -56,6 +56,8 @@ class Runner final : public Host {
     void free_objects() override;
     bool frees_objects_when_idle() const override;
 
+    Outcome run_wide(Job& job, int worker, Interpreter& interpreter);
+    Outcome run_body(Job& job, int worker, Interpreter& interpreter);
     Outcome run_with_gil(Job& job, int worker);
     void run_or_skip(Job& job, int worker, Outcome& outcome);
     void run_on_cpu(Job& job, int worker, Outcome& outcome);

@@ -110,11 +110,16 @@ inline void Session::choose_places(Job& job, const Call& call, const Claims& cla
     job.interpreted = !body.address || body.has_cpu_choice || job.description.binds_late ||
                       claims.has_resident || claims.reduces || claims.changes_holders ||
                       job.on_result;
+    // The bits of a reduction must not depend on which cores happen to be idle.
+    const int threads = call.callable.threads;
+    if (!body.internal && (threads || !claims.reduces))
+        job.threads = std::min(threads, std::max(core_.platform().cpus, 1));
 }
 
 inline void Session::prepare_to_run(Job& job, const Call& call) {
     const Body& body = *job.body;
-    if (job.counted) job.profile = &profiles_.of(job, !job.description.binds_late || simulation_);
+    if (job.counted)
+        job.profile = &profiles_.of(job, !job.description.binds_late || simulation_, job.threads);
     recording_.prepare(job);
     job.joins_batch = !Activation::on_runtime_thread() && !cluster_.router;
     if (job.joins_batch) job.caller_runs = when_caller_runs(job);

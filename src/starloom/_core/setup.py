@@ -65,6 +65,7 @@ class Setup:
     serial_queue: bool = False  # tasks that would only fight for the GIL run one at a time
     records: bool = False  # finished tasks
     traces: bool = False  # everything else too
+    lends_cores: bool = True  # to tasks with no `threads=`
     limit_threads: Callable[[bool], None] = lambda on_worker: None
     describe: Callable[..., int] | None = None
     decide: Callable[..., Any] | None = None

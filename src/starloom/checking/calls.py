@@ -38,6 +38,7 @@ class CheckedTask(Task[Any]):
     def __init__(self, task: Task[Any]) -> None:
         own = task.definition
         _core.Callable.__init__(self, task.name, own.planner)
+        _core.set_threads(self, _core.options_of(task)[3] or 1)  # reruns must give the same bits
         self.name, self.flops = task.name, task.flops
         self.plan = functools.lru_cache(None)(own.planner)
         self.explored: set[tuple[int, str]] = set()  # each implementation and calling line

@@ -50,6 +50,7 @@ class Costs(ABC):
     """Guarded by the GIL. Two threads may describe the same call at once, which does no harm."""
 
     session: _core.Session  # set before the first task
+    cpus = 1  # likewise
     most_profiles_of_a_name = math.inf  # further calls share one for each range of sizes
 
     def __init__(self, hardware: Sequence[Hardware | None], learns: bool) -> None:
@@ -71,13 +72,28 @@ class Costs(ABC):
         kinds: int,
         pinned: int,
         by_size_only: bool,
+        threads: int,
     ) -> int:
-        """Called by the extension for a call unlike any before. Returns its profile's number."""
+        """Called by the extension for a call unlike any before. Returns its profile's number.
+
+        With 0 `threads`, the call may be lent idle cores.
+        """
         call = Call(task, outline, sizes)
         footprint = call.footprint(by_size_only)
         crowded = self._profiles_by_name[task.name] >= self.most_profiles_of_a_name
         if crowded:
             footprint = Footprint.of_size(round(_rounded(footprint.size_bytes)))
+        number = self._profile(call, footprint.on_cores(threads or 1), kinds, pinned, crowded)
+        if not threads and self.cpus > 1:
+            counts = self.core_counts(call, footprint)
+            if (cores := max((n for n in counts if n <= self.cpus), default=1)) > 1:
+                wide = self._profile(call, footprint.on_cores(cores), kinds, pinned, crowded)
+                self.session.link_profiles(number, wide, cores)
+        return number
+
+    def _profile(
+        self, call: Call, footprint: Footprint, kinds: int, pinned: int, crowded: bool
+    ) -> int:
         ways = self.ways_to_run(call, footprint, kinds)
         if pinned >= 0:
             ways = [way for way in ways if way.implementation == pinned]
@@ -89,7 +105,7 @@ class Costs(ABC):
             *(_rounded(seconds) if crowded and seconds else seconds for seconds in fixed_s),
         )
         if identity not in self._profiles:
-            self._profiles_by_name[task.name] += 1
+            self._profiles_by_name[call.task.name] += 1
             learns = self._learns and pinned < 0
             self._profiles[identity] = self.add_profile(
                 ways, footprint, call.flops(), learns, kinds
@@ -133,6 +149,14 @@ class Costs(ABC):
 
     @abstractmethod
     def ways_to_run(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]: ...
+
+    @abstractmethod
+    def core_counts(self, call: Call, footprint: Footprint) -> Iterator[int]:
+        """On how many cores such calls have been measured."""
+
+    def footprint_to_predict(self, call: Call) -> Footprint:
+        threads = _core.options_of(call.task)[3]
+        return call.footprint().on_cores(max(min(threads, self.cpus), 1))
 
     def placements(self, task: Task[Any], kinds: int) -> Iterator[tuple[int, int, Implementation]]:
         for number, hardware in enumerate(self.hardware):

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from starloom.costs.base import Costs, Hardware, Way, from_cost_function
@@ -32,6 +32,7 @@ from starloom.tasks.definition import Implementation
 _MOST_MODELS = 2048
 _UNSTORED = ""
 _SAVE_EVERY_S = 10.0
+_ROUGH_SOURCES = ("proportional", "flops", "imported", "other cores")
 
 
 class LearnedCosts(Costs):
@@ -77,7 +78,7 @@ class LearnedCosts(Costs):
     def predict(self, call: Call, kind: str) -> Prediction | None:
         if call.awaits_a_result:
             return None
-        footprint = call.footprint()
+        footprint = self.footprint_to_predict(call)
         predictions = []
         for hardware in self._hardware_of(kind):
             for implementation in call.task.definition.implementations:
@@ -129,6 +130,13 @@ class LearnedCosts(Costs):
             ways.append(way)
         return ways
 
+    def core_counts(self, call: Call, footprint: Footprint) -> Iterator[int]:
+        for number, _, implementation in self.placements(call.task, ALL_KINDS):
+            if (hardware := self.hardware[number]) and hardware.kind == "cpu":
+                key = self.key_of(call, implementation, hardware)
+                if implementation.cost is None:
+                    yield from self.model(key).core_counts(footprint)
+
     def _time(self, call: Call, key: Key, footprint: Footprint) -> Estimate | None:
         estimate = self.model(key).predict(footprint)
         return estimate or self._flop_rates.estimate(call, footprint, key.hardware)
@@ -149,7 +157,7 @@ class LearnedCosts(Costs):
         sizes = self._stored_sizes[key, family]
         below = bisect_right(sizes, (footprint.size_bytes, math.inf))
         least = min((mean for _, mean in sizes[max(below - 2, 0) : below]), default=0.0)
-        is_fitted = time is not None and time.source not in ("proportional", "flops", "imported")
+        is_fitted = time is not None and time.source not in _ROUGH_SOURCES
         return max(least, time.mean - 3 * time.std) if time and is_fitted else least
 
     def _catch_up(self, key: Key) -> None:

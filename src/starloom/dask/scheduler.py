@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from dask import config
@@ -19,11 +20,9 @@ from starloom.api.private_runs import cpu_run
 from starloom.dask.callbacks import ComputationWithCallbacks
 from starloom.dask.naming import Namer
 from starloom.dask.steps import Computation, Key, Step, StoppedError, plan, reordered
-from starloom.dask.width import is_chain, is_narrow, lone_steps
 from starloom.data import pool
 from starloom.runtime.extension import Run
-from starloom.runtime.library_threads import limits
-from starloom.runtime.plain_calls import cores_are_free, session_of
+from starloom.runtime.plain_calls import session_of
 from starloom.runtime.registry import active_run
 from starloom.signals import ShieldedContext
 from starloom.tasks.task import Task
@@ -89,15 +88,15 @@ class _Driver:
     def execute(self, workers: int | None) -> None:
         computation = self.computation
         if (run := active_run()) is not None:
-            self._run_on_workers(run, owns_cores=cores_are_free(run))
-        elif is_chain(self.steps):  # workers would gain nothing
+            self._run_on_workers(run)
+        elif _is_chain(self.steps):  # workers would gain nothing
             self._run_on_this_thread()
         elif in_task():
             self.steps[:] = reordered(self.steps, self.rank())
             self._run_on_this_thread()
         else:
             with cpu_run(workers) as run:
-                self._run_on_workers(run, owns_cores=True)
+                self._run_on_workers(run)
         if computation.error is not None:
             try:
                 raise computation.error
@@ -112,18 +111,16 @@ class _Driver:
             while self.steps:
                 self.steps.pop().run()
 
-    def _run_on_workers(self, run: Run, owns_cores: bool) -> None:
+    def _run_on_workers(self, run: Run) -> None:
         session, namer, steps = session_of(run, "starloom.dask.get"), Namer(), self.steps
         with pool.as_numpy_allocator(run.cpus):
             try:
                 if len(steps) > _ALWAYS_ORDERED:
                     self._submit_while_tiny(session, namer)
-                if not steps or self.computation.error is not None:
-                    return self._wait()
-                steps[:] = reordered(steps, self.rank())
-                with _blas_threads(steps, run.cpus) if owns_cores else nullcontext():
+                if steps and self.computation.error is None:
+                    steps[:] = reordered(steps, self.rank())
                     self._submit_in_order(session, namer)
-                    self._wait()
+                self._wait()
             except BaseException as error:
                 self.computation.abandon(error)
                 self._mark_seen()
@@ -167,13 +164,8 @@ class _Driver:
                 step.future.exception()
 
 
-def _blas_threads(steps: list[Step], workers: int) -> AbstractContextManager[None]:
-    """Lets BLAS use its own threads for a narrow graph, or else for the steps that run alone."""
-    if is_narrow(steps, workers):
-        return limits.lifted()
-    for step in lone_steps(steps):
-        step.alone = True
-    return nullcontext()
+def _is_chain(steps: list[Step]) -> bool:
+    return all(one in other.producers() for one, other in pairwise(steps))
 
 
 def _start(session: Session, task: Task[Any], step: Step, priority: int) -> Future[Any]:

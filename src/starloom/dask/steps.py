@@ -9,7 +9,6 @@ from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_task
 
 from starloom._core import Future, disown
 from starloom.dask.sizes import NUMBERS, bytes_of, placeholder
-from starloom.runtime.library_threads import limits
 from starloom.signals import RLock
 
 Key = Hashable
@@ -59,7 +58,7 @@ class Computation:
 class Step:
     """One task of the graph. `node` is Dask's description of it, or None for plain data."""
 
-    __slots__ = ("alone", "computation", "future", "inputs", "key", "node", "uses", "value")
+    __slots__ = ("computation", "future", "inputs", "key", "node", "uses", "value")
 
     def __init__(self, computation: Computation, key: Key, node: Any) -> None:
         self.computation = computation
@@ -71,7 +70,6 @@ class Step:
         # The consumers that have yet to take `value`. Reference counts won't do: without the GIL,
         # a step is freed by the thread that made it, and that thread is waiting.
         self.uses = 0
-        self.alone = False  # nothing else can run beside it
 
     def producers(self) -> Iterable["Step"]:
         return self.inputs.values() if self.inputs else ()
@@ -88,11 +86,7 @@ class Step:
                             step.uses -= 1
                             if not step.uses:
                                 step.value = None
-                if self.alone:
-                    with limits.lifted():
-                        self.value = value = computation.evaluate(self, values)
-                else:
-                    self.value = value = computation.evaluate(self, values)
+                self.value = value = computation.evaluate(self, values)
                 if type(value) in NUMBERS:
                     return None
                 disown(value)

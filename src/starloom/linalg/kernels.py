@@ -74,7 +74,11 @@ _FLOPS: dict[str, Callable[..., float]] = {
 def _kernel(name: str, written: str, *kinds: str) -> Task[None]:
     error = not_positive_definite if name == "potrf" else None
     kernel = task(
-        native(_on_cpu[name], error=error), name=name, modes={written: InOut}, flops=_FLOPS[name]
+        native(_on_cpu[name], error=error),
+        name=name,
+        modes={written: InOut},
+        flops=_FLOPS[name],
+        threads=1,
     )
     for kind in kinds:
         kernel.on(kind)(_on_device(kind, name))
@@ -95,7 +99,7 @@ def kernels_on(*kinds: str, priority: int = 0, after: Future[None] | None = None
     return Kernels(*(kernel.options(on=kinds, priority=priority, after=after) for kernel in _tasks))
 
 
-@task(flops=lambda a, b, c: 2 * a.size * c.shape[1])
+@task(flops=lambda a, b, c: 2 * a.size * c.shape[1], threads=1)
 def multiply_add(a: In, b: In, c: InOut) -> None:
     """For the types that gemm lacks. Integers wrap round, so the order of the terms is moot."""
     c += a @ b

@@ -47,7 +47,7 @@ class Metering(Extension):
 
     def configure(self, run: Run) -> None:
         run.setup.records = True
-        run.measures_workers |= bool(self._counters)
+        run.setup.lends_cores &= not self._counters  # a body's own threads would go uncounted
         run.on_close.callback(self._close)
 
     def start(self, run: Run) -> None:

@@ -51,7 +51,8 @@ def cheapest_by_size(implementations: Iterable[Entries]) -> Entries:
     """Size-only entries that stand for a task whose implementations cannot be told apart."""
     best: dict[int, Summary] = {}
     for entries in implementations:
-        for size, summary in merge_by_size(entries).items():
+        on_one_core = {each: summary for each, summary in entries.items() if each.cores == 1}
+        for size, summary in merge_by_size(on_one_core or entries).items():
             if size not in best or summary.mean < best[size].mean:
                 best[size] = summary
     return {Footprint.of_size(size): summary for size, summary in sorted(best.items())}
@@ -81,7 +82,8 @@ def _term_family(footprint: Footprint) -> Hashable:
     """The key of the entries that one fit of terms covers, whatever their scalars, or None."""
     if not footprint.terms or not all(abs(v) < _MAX_ABS_TERM for _, v in footprint.terms):
         return None
-    return frozenset([d for _, d in footprint.arrays]), tuple([n for n, _ in footprint.terms])
+    names = tuple([name for name, _ in footprint.terms])
+    return frozenset([dtype for _, dtype in footprint.arrays]), names, footprint.cores
 
 
 class Model:
@@ -95,6 +97,7 @@ class Model:
     ) -> None:
         self.entries: Entries = {}
         self.imported = imported
+        self._cores: set[int] = set()
         self._by_size: dict[Hashable, _Family[_Sizes]] = {}
         self._by_terms: dict[Hashable, _Family[TermFit]] = {}
         for footprint, summary in (entries or {}).items():
@@ -105,6 +108,7 @@ class Model:
         if not summary.usable:
             return
         self.entries[footprint] = summary
+        self._cores.add(footprint.cores)
         name = size_family(footprint)
         sizes = self._by_size.get(name) or _Family(_Sizes)
         sizes.set(footprint, summary)
@@ -114,8 +118,27 @@ class Model:
             terms.set(footprint, summary)
             self._by_terms[name] = terms
 
+    def core_counts(self, footprint: Footprint) -> list[int]:
+        """On how many cores comparable calls have been measured, in rising order."""
+        variants = map(footprint.on_cores, sorted(self._cores))
+        return [
+            each.cores
+            for each in variants
+            if size_family(each) in self._by_size or _term_family(each) in self._by_terms
+        ]
+
     def predict(self, footprint: Footprint) -> Estimate | None:
         """None if nothing comparable has been measured."""
+        cores = footprint.cores
+        counts = self.core_counts(footprint) if self._cores != {cores} else []
+        if not counts or cores in counts:
+            return self._on_same_cores(footprint)
+        # The cautious guess: more cores than were measured gain nothing, and fewer lose in full.
+        nearest = min(counts, key=lambda count: abs(math.log(count / cores)))
+        other, factor = self._on_same_cores(footprint.on_cores(nearest)), max(nearest / cores, 1)
+        return other and Estimate(other.mean * factor, other.std * factor, "other cores")
+
+    def _on_same_cores(self, footprint: Footprint) -> Estimate | None:
         if (seen := self.entries.get(footprint)) is not None:
             return Estimate(seen.mean, seen.std, "history")
         estimate = self._from_terms(footprint) or self._from_size(footprint)

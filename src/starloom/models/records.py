@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 IMPORTED = "imported"  # the `Key.code` of entries that another tool measured
+CORES = "CPU cores"  # among a footprint's scalars, if above one; no parameter can have this name
 QUANTITIES = ("time", "energy")
 MAX_BYTES = 1 << 63  # of one array
 MAX_AMOUNT = 1e100  # of seconds or joules, so that sums of squares stay finite
@@ -26,6 +27,21 @@ class Footprint:
     def of_size(cls, size_bytes: int) -> "Footprint":
         """The footprint of a call of which only the total bytes are known."""
         return cls((((size_bytes,), ""),))
+
+    @property
+    def cores(self) -> int:
+        """How many the call had."""
+        for name, value in self.scalars:
+            if name == CORES and 1 < value < MAX_BYTES:
+                return int(value)
+        return 1
+
+    def on_cores(self, cores: int) -> "Footprint":
+        if cores == self.cores:
+            return self
+        scalars = [pair for pair in self.scalars if pair[0] != CORES]
+        scalars += [(CORES, float(cores))] if cores > 1 else []
+        return replace(self, scalars=tuple(sorted(scalars)))
 
     @property
     def size_only(self) -> bool:

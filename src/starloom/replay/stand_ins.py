@@ -79,10 +79,12 @@ class StandIns:
         name = call.ways[0].key.task
         kinds = tuple(dict.fromkeys(way.key.kind for way in call.ways))
         # A call known by its size alone comes with arrays of many shapes.
-        key = (name, kinds, modes, call if call.footprint.size_only else None)
+        cores = call.footprint.cores
+        key = (name, kinds, modes, cores, call if call.footprint.size_only else None)
         task = self._open.get(key)
         if task is None or len(task.calls) == _MOST_CALLS:
-            task = self._open[key] = StandIn(_body, name, kinds, None, _named(modes), {}, "call")
+            task = StandIn(_body, name, kinds, None, _named(modes), {}, "call", threads=cores)
+            self._open[key] = task
             task.calls = []
         task.calls.append(call)
         return task, len(task.calls) - 1

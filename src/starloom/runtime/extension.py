@@ -57,7 +57,6 @@ class Run:
         self.setup = Setup(cpus=resources.cpus)
         self.devices: Sequence[Device] = ()  # those that have opened
         self.trace: Writer | None = None
-        self.measures_workers = False  # so a body's own threads would go uncounted
         self.loss: DataLostError | None = None  # found while closing
         self.on_stop = ExitStack()  # runs once no task can
         self.on_close = ExitStack()  # runs last

@@ -1,10 +1,15 @@
-"""Keeps BLAS, OpenMP and Numba to one thread in tasks, since the workers already fill the cores."""
+"""Keeps BLAS, OpenMP and Numba to one thread in tasks, since the workers already fill the cores.
+
+For a task that has several cores, the extension raises the counts through the functions found here.
+"""
 
 import builtins
+import ctypes
+import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,7 +19,7 @@ from threadpoolctl import LibController, ThreadpoolController
 from starloom import _core
 from starloom.devices import cpu, openmp
 from starloom.runtime import numba_threads
-from starloom.signals import shielded, shielded_contextmanager
+from starloom.signals import shielded
 
 _FORK_PATIENCE_S = 3.0
 
@@ -31,6 +36,19 @@ def _setter_for_this_thread(library: LibController) -> Callable[[int], object] |
     return getattr(library.dynlib, name, None) if name else None
 
 
+def _setter_for_the_process(library: LibController) -> object:
+    """None where some builds apply it to the calling thread alone, as BLIS and FlexiBLAS do."""
+    if library.internal_api != "openblas":
+        return None
+    affixes = itertools.product(("", "scipy_"), ("", "64_", "_64"))
+    names = (f"{prefix}openblas_set_num_threads{suffix}" for prefix, suffix in affixes)
+    return next(filter(None, (getattr(library.dynlib, name, None) for name in names)), None)
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def _set_for_the_process(library: LibController, threads: int) -> None:
     """Recent threadpoolctl lets only the first thread that set OpenBLAS's count set it again."""
     clear = getattr(library, "clear_controlling_thread", lambda force: None)
@@ -43,7 +61,7 @@ class _Worker(threading.local):
     """What has been done on this thread. Only workers have any."""
 
     def __init__(self) -> None:
-        self.limits: dict[str, int] | None = None  # by the library's path
+        self.limited: set[str] | None = None  # the libraries' paths
         self.cores: set[int] | None = None  # kept only where OpenMP may take them away
 
 
@@ -53,21 +71,21 @@ class _Limits:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._holders: set[object] = set()  # one for each runtime
-        self._lifts = 0
         self._at_scan: tuple[int, int] | None = None
         self._openings = 0
         self._process_wide: list[LibController] = []
         self._per_thread: list[tuple[LibController, Callable[[int], object]]] = []
         self._original: dict[str, tuple[LibController, int]] = {}  # of the process-wide ones
-        self._when_lifted: dict[str, int] = {}  # of the BLAS libraries among the others
-        self._announced: dict[str, int] = {}
+        self._most: dict[int, int] = {}  # the program's limits for the others, by setter
+        self._announced: set[str] = set()
+        self._may_raise: set[str] = set()  # the process-wide ones that tasks may give threads
         self._imports: tuple[Any, Any] | None = None  # the usual `__import__`, and ours
         self._worker = _Worker()
 
     def acquire(self, holder: object) -> None:
         with self._lock:
             if not self._holders:
-                self._when_lifted.clear()
+                self._most.clear()
             self._holders.add(holder)
             self._openings += 1
             if self._imports is None:
@@ -84,41 +102,23 @@ class _Limits:
             if not self._holders:
                 return
             self._scan()
-            is_lifted = self._lifts and len(self._holders) == 1
-            if is_lifted:
-                self._restore()
-            else:
-                for library in self._process_wide:
-                    if library.filepath not in self._original:
-                        self._original[library.filepath] = (library, library.num_threads)
-                        _set_for_the_process(library, 1)
-            wanted = {}
-            for library, _ in self._per_thread:
-                path = library.filepath
-                wanted[path] = self._when_lifted.get(path, 1) if is_lifted else 1
-            if wanted != self._announced:
-                self._announced = wanted
+            for library in self._process_wide:
+                if library.filepath not in self._original:
+                    self._original[library.filepath] = (library, library.num_threads)
+                    _set_for_the_process(library, 1)
+            self._allow_shared_threads()
+            paths = {library.filepath for library, _ in self._per_thread}
+            if paths != self._announced:
+                self._announced = paths
                 _core.announce_thread_limits()
-            if on_worker or self._worker.limits is not None:
-                self._apply_to_this_worker(wanted)
-
-    @shielded_contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Give BLAS its threads back, for as long as just one runtime is open."""
-        with self._lock:
-            self._lifts += 1
-        try:
-            self.apply()
-            yield
-        finally:
-            with self._lock:
-                self._lifts = max(self._lifts - 1, 0)  # a fork may have reset it
-                self.apply()
+            if on_worker or self._worker.limited is not None:
+                self._apply_to_this_worker()
 
     def release(self, holder: object) -> None:
         with self._lock:
             if holder in self._holders:
                 self._holders.remove(holder)
+                self._allow_shared_threads()
                 if not self._holders:
                     self._restore()
                     if self._imports and builtins.__import__ is self._imports[1]:
@@ -141,28 +141,42 @@ class _Limits:
                 for library, setter in setters
                 if library.user_api == "blas" and (not setter or library.internal_api == "blis")
             ]
-        for library, _ in self._per_thread:
-            if library.user_api == "blas" and library.filepath not in self._when_lifted:
-                self._when_lifted[library.filepath] = library.num_threads
+        for library, setter in self._per_thread:
+            if library.internal_api != "blis" and (address := _address(setter)) not in self._most:
+                self._most[address] = most = library.num_threads or 1
+                _core.allow_threads(address, True, most)
 
-    def _apply_to_this_worker(self, wanted: dict[str, int]) -> None:
-        """Only what has changed, so that a limit which the task has set itself holds."""
+    def _allow_shared_threads(self) -> None:
+        """Only while one runtime is open, since the tasks of another would get them too."""
+        is_allowed = len(self._holders) == 1
+        for path, (library, most) in self._original.items():
+            if is_allowed == (path in self._may_raise):
+                continue
+            self._may_raise ^= {path}
+            if setter := _setter_for_the_process(library):
+                _core.allow_threads(_address(setter), False, most if is_allowed else 0)
+                if not is_allowed:
+                    _set_for_the_process(library, 1)
+
+    def _apply_to_this_worker(self) -> None:
+        """Only to new libraries, so that a limit which the task has set itself holds."""
         worker = self._worker
-        if worker.limits is None:
-            worker.limits = {}
+        if worker.limited is None:
+            worker.limited = set()
             worker.cores = cpu.affinity() if openmp.binds_threads() else None
             numba_threads.limit_this_worker()
             if worker.cores:
                 os.sched_setaffinity(0, worker.cores)
         for library, set_threads in self._per_thread:
-            path = library.filepath
-            if worker.limits.get(path) == wanted[path]:
+            if library.filepath in worker.limited:
                 continue
-            set_threads(wanted[path])
-            if worker.cores and path not in worker.limits:
+            set_threads(1)
+            if worker.cores:
                 openmp.bind_now(library.dynlib)
                 os.sched_setaffinity(0, worker.cores)
-            worker.limits[path] = wanted[path]
+            if (cores := _core.cores_of_task()) > 1:
+                set_threads(min(cores, self._most.get(_address(set_threads), 1)))
+            worker.limited.add(library.filepath)
 
     def _restore(self) -> None:
         while self._original:
@@ -183,7 +197,8 @@ class _Limits:
         # The child keeps one thread until a runtime of its own closes: restoring here would make
         # OpenBLAS start threads in a process that may be about to exec.
         self._lock = threading.RLock()
-        self._holders, self._lifts = set(), 0
+        self._holders = set()
+        _core.forget_shared_threads()
 
 
 limits = _Limits()

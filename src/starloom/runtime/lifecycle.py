@@ -42,6 +42,7 @@ def open_run(run: Run, shared: bool) -> None:
                 extension.configure(run)
             run.costs.session = run.session = _make_session(run)
             undo.callback(run.session.close, cancel=True, at_exit=False)
+            run.costs.cpus = run.cpus
             run.on_close.callback(run.costs.save)
             operations: Operations = LocalOperations(run)
             while unstarted:

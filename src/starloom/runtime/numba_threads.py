@@ -1,4 +1,4 @@
-"""Keeps Numba's parallel kernels to one thread on workers.
+"""Keeps Numba's parallel kernels to the cores that their task has.
 
 Numba picks a threading layer when it first compiles such a kernel, and the compiled code keeps the
 addresses of that layer's functions. So ours must be in place by then, even with no runtime open.
@@ -45,9 +45,12 @@ def watch() -> None:
 
 
 def limit_this_worker() -> None:
+    """Called once on each worker."""
     _core.mark_as_worker()
     if _started_before_us and _started_before_us.__name__ != _WORKQUEUE:
         _TakesCount(_started_before_us.set_num_threads)(1)
+        most = sys.modules["numba.core.config"].NUMBA_NUM_THREADS
+        _core.allow_threads(_started_before_us.set_num_threads, True, most)
 
 
 class _Finder:
@@ -86,7 +89,10 @@ def _wrap_when_started(layer: Any) -> None:
 
 def _wrap(layer: Any) -> tuple[int, int]:
     get_threads, set_threads, parallel_for = _core.wrap_numba_layer(
-        layer.get_num_threads, layer.set_num_threads, layer.parallel_for
+        layer.get_num_threads,
+        layer.set_num_threads,
+        layer.parallel_for,
+        layer.__name__ != _WORKQUEUE,
     )
     if layer.__name__ == _WORKQUEUE:
         sys.modules["llvmlite.binding"].add_symbol("numba_parallel_for", parallel_for)

@@ -10,7 +10,6 @@ from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 from starloom import _core
-from starloom.devices.cpu import usable_cores
 from starloom.runtime.extension import Run
 from starloom.tasks.task import Task
 
@@ -60,11 +59,3 @@ def session_of(run: Run, user: str) -> _core.Session:
     if not run.cpus:
         raise RuntimeError(f"{user} needs CPU workers, and this runtime has cpus=0")
     return run.session
-
-
-def cores_are_free(run: Run) -> bool:
-    """Whether threads of a task's own would take no core from others, and spoil no reading."""
-    if run.resources.ranks > 1 or run.measures_workers:
-        return False
-    submitted, finished, _, _ = run.session.counts()
-    return submitted == finished and run.cpus >= usable_cores()

@@ -23,7 +23,10 @@ class RealRun(Extension):
         limits.acquire(run)
         run.on_stop.callback(limits.release, run)
         setup.serial_queue = options.scheduler == "auto"
+        limits.apply()  # here, where the program's own limits can be read
         setup.limit_threads = limits.apply
+        # Ranks that repeat a call must get the same bits.
+        setup.lends_cores &= run.resources.ranks == 1
         hardware = [Hardware("cpu", cpu_hardware()) if run.cpus else None]
         for device, described in zip(run.devices, setup.devices, strict=True):
             own = Hardware(device.kind, device_hardware(device))

@@ -1,5 +1,6 @@
 """The costs of a simulated run, which its machine gives."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -56,9 +57,10 @@ class SimulatedCosts(Costs):
         kinds: int,
         pinned: int,
         by_size_only: bool,
+        threads: int,
     ) -> int:
         if not isinstance(task, StandIn):
-            return super().describe(task, outline, sizes, kinds, pinned, by_size_only)
+            return super().describe(task, outline, sizes, kinds, pinned, by_size_only, threads)
         known = task.calls[cast(int, sizes[0][0])]
         if known not in self._known_profiles:
             self.knows_joules &= all(way.joules is not None for way in known.ways)
@@ -71,7 +73,7 @@ class SimulatedCosts(Costs):
         return self._machine.has_cost(task_name, 0)
 
     def predict(self, call: Call, kind: str) -> Prediction | None:
-        footprint = call.footprint()
+        footprint = self.footprint_to_predict(call)
         pairs = self.placements(call.task, mask_of([kind]))
         ways = [self._way(call, footprint, *pair) for pair in pairs]
         known = [
@@ -91,6 +93,12 @@ class SimulatedCosts(Costs):
                 if self._objective != "time":
                     raise self._missing("energy", way, footprint)
         return known
+
+    def core_counts(self, call: Call, footprint: Footprint) -> Iterator[int]:
+        codes = {None, *(body.code for body in call.task.definition.implementations)}
+        for cost in self._machine.costs.of(call.task.name):
+            if cost.on == "cpu" and cost.code in codes and "time" in cost.models:
+                yield from cost.models["time"].core_counts(footprint)
 
     def _way(
         self, call: Call, footprint: Footprint, place: int, index: int, body: Implementation

@@ -17,6 +17,7 @@ class _Options(TypedDict, total=False):
     footprint: str | Iterable[str | int]
     terms: Mapping[str, Callable[..., float]] | None
     cost: Amount | None
+    threads: int | None
     tolerance: float | None
     repeatable: bool
 
@@ -45,6 +46,7 @@ def task(
     footprint: str | Iterable[str | int] = (),
     terms: Mapping[str, Callable[..., float]] | None = None,
     cost: Amount | None = None,
+    threads: int | None = None,
     tolerance: float | None = None,
     repeatable: bool = True,
 ) -> Any:
@@ -57,6 +59,9 @@ def task(
     Its cost is learned for each set of array shapes and types. `footprint` names the numeric
     parameters that it also depends on, and `terms` gives the functions of the arguments that it is
     linear in. `cost`, in seconds or as a function of the arguments, replaces the learning.
+
+    `threads` reserves that many cores for the threads of its BLAS, OpenMP or Numba. By default
+    those may use the cores that would otherwise idle.
 
     The rest is for `Runtime(check=True)`. `tolerance` is how far implementations may differ, as a
     share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.
@@ -76,6 +81,7 @@ def task(
             footprint,
             terms,
             cost,
+            threads=threads,
             tolerance=tolerance,
             repeatable=repeatable,
         )

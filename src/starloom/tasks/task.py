@@ -29,6 +29,8 @@ Kinds = str | Iterable[str]
 
 Body = TypeVar("Body")
 
+_MOST_THREADS = 4095  # what the extension has bits for
+
 
 class Task(_core.Callable, Generic[R]):
     """A function whose calls are submitted to the active runtime. Make one with `sl.task`."""
@@ -48,6 +50,7 @@ class Task(_core.Callable, Generic[R]):
         terms: Mapping[str, Callable[..., float]] | None = None,
         cost: Amount | None = None,
         *,
+        threads: int | None = None,
         tolerance: float | None = None,
         repeatable: bool = True,
         label: str | None = None,
@@ -84,6 +87,7 @@ class Task(_core.Callable, Generic[R]):
             signature = _checked_signature(self.name, function)
             planner = Planner(self.name, signature, modes, names, function=function)
             super().__init__(self.name, planner)
+        _core.set_threads(self, _checked_threads(threads))
         self.flops = flops
         self.definition = Definition(planner, [], terms, tolerance, bool(repeatable))
         planner.name_scalars([footprint] if isinstance(footprint, str) else footprint)
@@ -150,17 +154,19 @@ class Task(_core.Callable, Generic[R]):
         priority: int = 0,
         on: Kinds | None = None,
         after: Future[Any] | Iterable[Future[Any]] | None = None,
+        threads: int | None = None,
         **unknown: Any,
     ) -> Callable[..., Future[R]]:
         """This task with settings for the calls made through the result.
 
         Among ready tasks, higher `priority` goes first. `on` restricts the kinds of device.
         `after` names futures that must succeed first, for an order that no argument shows.
+        `threads` replaces the task's own.
         """
         if unknown:
             raise TypeError(
                 f"unknown option {next(iter(unknown))!r} for {self.name}(); "
-                "the options are 'priority', 'on' and 'after'"
+                "the options are 'priority', 'on', 'after' and 'threads'"
             )
         try:
             priority = operator.index(priority)
@@ -176,7 +182,8 @@ class Task(_core.Callable, Generic[R]):
                 has = ", ".join(map(repr, sorted(own)))
                 raise ValueError(f"{self.name}() has no implementation on {on!r}, only on {has}")
             allowed = mask_of(kinds)
-        return _core.with_options(self, priority, () if after is None else _futures(after), allowed)
+        earlier = () if after is None else _futures(after)
+        return _core.with_options(self, priority, earlier, allowed, _checked_threads(threads))
 
     def __get__(self, instance: object, owner: type | None = None) -> Self | MethodType:
         return self if instance is None else MethodType(self, instance)
@@ -200,6 +207,7 @@ class Task(_core.Callable, Generic[R]):
             "footprint": tuple(self.definition.planner.scalars),
             "terms": self.definition.terms,
             "cost": first.cost,
+            "threads": _core.options_of(self)[3] or None,
             "tolerance": self.definition.tolerance,
             "repeatable": self.definition.repeatable,
         }
@@ -247,16 +255,21 @@ def _copy_with(task: Task[Any], functions: Sequence[object]) -> Task[Any]:
 
 
 def _with_options(
-    task: Task[Any], priority: int, after: tuple[Future[Any], ...], kinds: list[str] | None
+    task: Task[Any],
+    priority: int,
+    after: tuple[Future[Any], ...],
+    kinds: list[str] | None,
+    threads: int,
 ) -> _core.Callable:
-    return _core.with_options(task, priority, after, ALL_KINDS if kinds is None else mask_of(kinds))
+    mask = ALL_KINDS if kinds is None else mask_of(kinds)
+    return _core.with_options(task, priority, after, mask, threads)
 
 
 def _reduce_options(call: _core.Callable) -> tuple[Any, ...]:
     """Kinds go by name, since another process may number them differently."""
-    priority, after, mask = _core.options_of(call)
+    priority, after, mask, threads = _core.options_of(call)
     kinds = None if mask == ALL_KINDS else sorted(kinds_in(mask))
-    return _with_options, (_core.task_of(call), priority, after, kinds)
+    return _with_options, (_core.task_of(call), priority, after, kinds, threads)
 
 
 copyreg.pickle(_core.Callable, _reduce_options)
@@ -277,6 +290,17 @@ def _check_amount(name: str, amount: Amount | None) -> None:
         raise TypeError(f"{name} must be a number or a function of the arguments, not {amount!r}")
     if not float(amount) >= 0:
         raise ValueError(f"{name} must be a function or at least 0, not {amount!r}")
+
+
+def _checked_threads(threads: int | None) -> int:
+    """As the extension wants it: 0 for the default."""
+    if threads is None:
+        return 0
+    if isinstance(threads, bool) or not hasattr(threads, "__index__"):
+        raise TypeError(f"threads must be an integer or None, not {threads!r}")
+    if threads < 1:
+        raise ValueError(f"threads must be at least 1, not {threads}")
+    return min(operator.index(threads), _MOST_THREADS)
 
 
 def _checked_signature(name: str, function: Callable[..., Any]) -> inspect.Signature:

@@ -57,6 +57,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         outcome=TEXT,
         interpreted=_FLAG,
         sleeps=_WHOLE,  # voluntary context switches in the body
+        cores=_WHOLE,  # that it reserved, or was lent and used
     ),
     # An end that has no row in `tasks` is bookkeeping that takes no time, such as a receive.
     # kind: data, after, message, undeclared (a random generator, or a variable that a body changes

@@ -61,7 +61,7 @@ class TraceRecorder(Extension):
             key, footprint, flops = entries[number]
             names = {"name": key.task, "implementation": key.implementation}
             sizes = {"footprint": str(footprint), "bytes": footprint.size_bytes, "flops": flops}
-            trace.declare("entry", id=number, **names, **sizes)
+            trace.declare("entry", id=number, **names, **sizes, cores=footprint.cores)
             trace.declare("way", id=number, **self._costs.ways[number])
             self._declared.add(number)
 

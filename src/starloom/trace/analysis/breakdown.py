@@ -59,14 +59,17 @@ class Breakdown:
         self.gil, self.fetching = run.in_state(reader.GIL_WAIT), run.in_state(_FETCHING)
         self.internal = run.in_state(reader.BOOKKEEPING if self.knows_readiness else _OVERHEAD)
         self.held, self.waiting = run.in_state(reader.HELD_BACK), run.in_state(reader.PROGRAM_WAIT)
+        extra = np.nan_to_num(run.reals("cores") - 1)
+        self.extra_cores = np.clip(extra, 0, len(run.workers)).astype(np.int64)
         self.copies = self._copies_by_worker()
         self.anyone_computing = run.occupied(~run.collective)
         self.computing = self.anyone_computing.indicator()
         for rank, workers in run.workers_of_rank().items():
             rows = run.rows_of(workers)
             bodies = run.occupied(rows) if self.gil else NEVER
+            wide = run.occupied(rows[self.extra_cores[rows] > 0])
             free, stalled = zip(
-                *(self._attribute(worker, bodies) for worker in workers), strict=True
+                *(self._attribute(worker, bodies, wide) for worker in workers), strict=True
             )
             if self.knows_readiness:
                 for name, rate in self._reasons(rank, rows, free, stalled).items():
@@ -88,8 +91,11 @@ class Breakdown:
                     moving[memory] |= Spans.of(starts[rows], ends[rows])
         return [moving[worker.rank, worker.memory] for worker in run.workers]
 
-    def _attribute(self, index: int, bodies: Spans) -> tuple[Spans, Spans]:
-        """Adds what the worker's own records show to `parts`. Returns its free and stalled time."""
+    def _attribute(self, index: int, bodies: Spans, wide: Spans) -> tuple[Spans, Spans]:
+        """Adds what the worker's own records show to `parts`. Returns its free and stalled time.
+
+        During `wide`, a task had several cores, so others may have had to wait for them.
+        """
         run, worker, rows = self.run, self.run.workers[index], self.run.rows_of_worker[index]
         busy = run.occupied(rows[~run.collective[rows]])
         due = Spans.of(self.runnable[rows], run.start[rows])
@@ -103,7 +109,7 @@ class Breakdown:
         fetching = self.fetching.of(worker) & due if self.order else self.fetching.of(worker)
         transfers = rest & (fetching | copies | collectives)
         rest -= transfers
-        overhead = rest & (due | self.internal.of(worker))
+        overhead = rest & ((due - wide) | self.internal.of(worker))
         inside = min(int(self.gil_inside[rows].sum()), busy.total)
         self.parts["computing"][index] = busy.total - inside
         self.parts["gil"][index] = gil.total + inside
@@ -123,9 +129,11 @@ class Breakdown:
         submitted, runnable = run.submitted[rows], self.runnable[rows]
         arrived = order.arrived[rows] if order else submitted
         produced = order.produced[rows] if order else submitted
+        extra = self.extra_cores[rows]
         intervals = {
             "free": _joined(free),
             "stalled": _joined(stalled),
+            "lent": (np.repeat(run.start[rows], extra), np.repeat(run.end[rows], extra)),
             "ready": (runnable, run.start[rows]),
             "unsubmitted": (arrived, submitted),
             "in transit": (np.maximum(produced, submitted), arrived),
@@ -143,7 +151,8 @@ class Breakdown:
         now = edges[:-1]
         count = {name: count_open(*pair, now) for name, pair in intervals.items()}
 
-        left = count["free"]
+        lent = np.minimum(count["lent"], count["free"])
+        left = count["free"] - lent
         placement = np.clip(count["ready"] - count["stalled"], 0, left)
         left = left - placement
         messages = np.minimum(count["in transit"], left)
@@ -155,6 +164,7 @@ class Breakdown:
         submitter = np.maximum(submitter, np.minimum(count["unsubmitted"], left))
         left = left - submitter
         workers = {
+            "computing": lent,
             "placement": placement,
             "transfers": messages,
             "messages": messages,

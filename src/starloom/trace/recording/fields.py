@@ -65,7 +65,12 @@ HEADER: dict[str, Test] = {
 DECLARATIONS: dict[str, dict[str, Test]] = {
     "worker": {"id": _SMALL, "name": text, "kind": text, "memory": _SMALL},
     "memory": {"id": _SMALL, "name": text, "capacity": optional(whole())},
-    "entry": {"id": _ID, "bytes": optional(whole()), "flops": optional(number)},
+    "entry": {
+        "id": _ID,
+        "bytes": optional(whole()),
+        "flops": optional(number),
+        "cores": optional(whole()),
+    },
     "track": {"id": _ID, "memory": optional(_SMALL)},
     "region": {"id": _ID, "name": text},
     "note": {"key": text},

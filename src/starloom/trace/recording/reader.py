@@ -155,6 +155,7 @@ def _tasks(file: Recording) -> Columns:
             pa.float64(),
         ),
         "bytes": entries.numbers([e.get("bytes") for e in entries.items], pa.int64()),
+        "cores": entries.numbers([e.get("cores") for e in entries.items], pa.int64()),
         "source": _Lookup(file, "site", tasks["site"]).text("where"),
         "worker": _nullable(tasks["worker"].astype(np.int32), never_ran),
         "submitted": tasks["submitted"],

@@ -40,7 +40,7 @@ _STATE_CLEARED = 1
 
 _NO_WORKER = -1000
 _THREADS = {SUBMITTER: "submitter", COMMUNICATOR: "communication", _NO_WORKER: "program"}
-_TASK_DETAILS = ("id", "priority", "predicted_s", "cpu_s", "flops", "bytes")
+_TASK_DETAILS = ("id", "priority", "predicted_s", "cpu_s", "flops", "bytes", "cores")
 _TASK_TEXTS = ("source", "implementation", "outcome")
 
 # Given some rows of a table and their positions in it, the fields of their events.

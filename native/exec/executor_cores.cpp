@@ -1,0 +1,85 @@
+// The executor's part in tasks that have several cores: waiting for them, and watching their use.
+#include "exec/executor.hpp"
+
+namespace starloom {
+namespace {
+
+// A task whose thread has computed for less than this share of so long a time is taken to be
+// waiting for something.
+constexpr Seconds kWatchedFor{0.5};
+constexpr double kAsleepShare = 0.05;
+constexpr int kMostLooksAtProgram = 4;
+
+// Zero once that thread has ended.
+double cpu_seconds(clockid_t clock) {
+    timespec time{};
+    clock_gettime(clock, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+}  // namespace
+
+bool Executor::await_cores(Work& work, Host::Interpreter& interpreter) {
+    Lock guard = lock();
+    CoreBudget& budget = engine_.cores();
+    auto wait = [&](double seconds, auto&& is_over) {
+        if (seconds <= 0 || is_over()) return;
+        if (interpreter.locked()) {
+            guard.unlock();
+            interpreter.set_locked(false);
+            guard = lock();
+        }
+        if (seconds == kNever) return cores_wakeup_.wait(guard, is_over);
+        cores_wakeup_.wait_for(guard, Seconds(seconds), is_over);
+    };
+    if (work.cores != CoreBudget::kUndecided) {
+        wait(kNever, [&] { return !budget.awaits_reservation(work); });
+        return budget.runs_alone();
+    }
+
+    // The first of a burst of calls looks alone until the program has submitted the second.
+    auto is_clear = [&] { return !waits_.empty() || !budget.patience_with_program(work); };
+    for (int look = 0; look < kMostLooksAtProgram; ++look) {
+        const uint64_t next = engine_.next_sequence();
+        if (std::exchange(sequence_at_loan_, next) == next) break;
+        wait(budget.patience_with_program(work), is_clear);
+    }
+    auto patience_s = [&] { return budget.patience_with_tasks(work, engine_.rivals_of(work)); };
+    wait(patience_s(), [&] { return !patience_s(); });
+    budget.decide_loan(work, engine_.rivals_of(work));
+    return budget.runs_alone();
+}
+
+// Linux brings a running thread's time up to date when its own clock is read, so the process's
+// comes last.
+Executor::CpuTimes Executor::cpu_times(int worker, bool is_alone) const {
+    const double own_s = cpu_seconds(CLOCK_THREAD_CPUTIME_ID);
+    double known_s = own_s + cpu_seconds(program_clock_);
+    for (int other = 0; !is_alone && other < cpus_; ++other) {
+        if (other != worker) known_s += cpu_seconds(workers_[other].clock);
+    }
+    return {own_s, cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - known_s};
+}
+
+// The reviewer calls this, so that a task which holds cores can't wait for ever for one that
+// needs them.
+void Executor::review_cores() {
+    if (!waits_for_cores()) return;
+    CoreBudget& budget = engine_.cores();
+    budget.end_overdue_loans();
+    const Seconds elapsed = Clock::now() - cores_watched_at_;
+    if (elapsed < kWatchedFor) return;
+    cores_watched_at_ = Clock::now();
+    for (int index = 0; index < cpus_; ++index) {
+        Worker& worker = workers_[index];
+        const Work* work = worker.running;
+        const uint64_t task = work && !budget.awaits_reservation(*work) ? work->sequence : 0;
+        const double cpu_s = cpu_seconds(worker.clock);
+        const double used_s = cpu_s - std::exchange(worker.watched_cpu_s, cpu_s);
+        if (std::exchange(worker.watched_task, task) == task && task &&
+            used_s < kAsleepShare * elapsed.count())
+            budget.set_aside(*work);
+    }
+}
+
+}  // namespace starloom
