@@ -1,4 +1,4 @@
-"""How close an unchanged replay of a real run comes to that run's makespan."""
+"""How close a replay comes to the recorded run, and to real runs on other numbers of workers."""
 
 import statistics
 import tempfile
@@ -9,6 +9,7 @@ from typing import Any
 
 import harness
 import numpy as np
+import plain_loop
 
 import starloom as sl
 from starloom.devices import discovery
@@ -27,6 +28,38 @@ def nothing(x: sl.InOut) -> None: ...
 @sl.task(on="opencl")
 def double(x: sl.InOut) -> None:
     x += x
+
+
+def contending_programs(smoke: bool) -> dict[str, plain_loop.Program]:
+    n, scale = (384, 1) if smoke else (1536, 10)
+    return {
+        **{f"tiles of {t}": plain_loop.stencil(n, t, 2 + scale // 2) for t in (32, 64, 128)},
+        "conjugate gradients": plain_loop.conjugate_gradients(10_000, 100 * scale),
+        "pure Python, short": plain_loop.pure_python(400 * scale, 3),
+        "pure Python, long": plain_loop.pure_python(5 * scale, 300),
+        "short NumPy calls": plain_loop.ensemble(6 * scale, 300),
+        "mixed grains": plain_loop.mixed_grains(scale),
+    }
+
+
+def predictions(program: plain_loop.Program) -> dict[str, float]:
+    """Predicted over real makespans. A run on two workers is all that the predictions know."""
+
+    def seconds(cpus: int, read: plain_loop.Tool = sl.Future.result, **more: Any) -> float:
+        with sl.Runtime(cpus, 0, 0, **more) as rt:
+            program(sl.task, read)
+        return rt.stats().makespan_s
+
+    with tempfile.TemporaryDirectory() as folder:
+        traces = {cpus: Path(folder, str(cpus)) for cpus in (2, 1, 4)}
+        real = {cpus: seconds(cpus, trace=trace) for cpus, trace in traces.items()}
+        ratios = {
+            f"replay on {cpus}": replay(traces[2], cpus=cpus).stats.makespan_s / real[cpus]
+            for cpus in traces
+        }
+    seconds(2)
+    local = seconds(2, lambda future: future.result() or 1.0, simulate=sl.Machine.local(2, 0, 0))
+    return ratios | {"Machine.local()": local / seconds(2)}
 
 
 def main() -> None:
@@ -74,6 +107,10 @@ def main() -> None:
             offload, 1, device_memory=3 * large[0].nbytes
         )
     harness.show("Replayed makespan / recorded makespan", figures)
+    for name, program in contending_programs(options.smoke).items():
+        rounds = [predictions(program) for _ in range(options.rounds)]
+        medians = {key: statistics.median(one[key] for one in rounds) for key in rounds[0]}
+        harness.show(f"Predicted / real makespan: {name}", medians)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ class Plan:
         self.clock = 0.0  # the submitter's
         self.free = [0.0] * len(workers)
         self.ends = {}
+        self.footprints = {}  # by the name of a task
         self._entries = {}
 
     def __enter__(self):
@@ -59,8 +60,9 @@ class Plan:
         self.free[worker] = self.start + (takes(worker) if callable(takes) else takes)
         if name not in self._entries:
             self._entries[name] = len(self._entries)
+            footprint = self.footprints.get(name, "1")
             self.writer.declare(
-                "entry", id=self._entries[name], name=name, footprint="1", flops=flops
+                "entry", id=self._entries[name], name=name, footprint=footprint, flops=flops
             )
         fields = {"predicted_s": np.nan, "cpu_s": np.nan, "entry": self._entries[name], **fields}
         times = self.clock, ready, self.taken, self.start, self.free[worker]

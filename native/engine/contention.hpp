@@ -63,6 +63,12 @@ class Contention {
     bool wants_trial() const {
         return (is_serial() || is_candidate()) && credit_s_ >= interval_ * measurement_s_;
     }
+    // There is nothing to try, but short calls still gain from taking turns with the program.
+    void decide_for_one_worker() {
+        ways_[!is_serial()] = ways_[is_serial()];
+        verdict_ = expected_s() < kLongS ? Verdict::Serial : Verdict::Parallel;
+        credit_s_ = 0;
+    }
     // Returns the total share after which the trial is given up.
     double begin_trial() {
         credit_s_ = 0;

@@ -47,9 +47,8 @@ void SerialQueue::note_end(const Task& task, double now_s, Usage usage) {
     const bool is_tried = contention.add(task.serial ? seconds : share_s, task.serial);
     if (is_tried && &contention == trial_owner_) trial_ = Trial::None;
     if (trial_ != Trial::None || !contention.wants_trial()) return;
-    if (starts_.size() > 1) {
-        begin_trial(contention, contention.is_serial() ? Trial::Parallel : Trial::Serial);
-    }
+    if (starts_.size() == 1) return contention.decide_for_one_worker();
+    begin_trial(contention, contention.is_serial() ? Trial::Parallel : Trial::Serial);
 }
 
 void SerialQueue::begin_trial(Contention& owner, Trial trial) {

@@ -52,8 +52,8 @@ void Executor::note_body_starts(Work& work, Clock::time_point just_read) {
 }
 
 void Executor::note_body_ends(const Work& work, Clock::time_point end) {
-    engine_.serial().note_end(work, seconds_of(end),
-                              {work.cpu_s, std::max<int>(work.sleeps, 1) - 1});
+    const double cpu_s = work.reads_usage ? work.cpu_s : kUnknown;  // a trace reads more of them
+    engine_.serial().note_end(work, seconds_of(end), {cpu_s, std::max<int>(work.sleeps, 1) - 1});
 }
 
 bool Executor::has_serial_work() {

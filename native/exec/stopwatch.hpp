@@ -67,9 +67,14 @@ class Stopwatch {
     };
 
     bool reads_thread_times() const {
-        return work_->reads_usage ||
-               (instruments_->thread_times && !(work_->predicted_s < Contention::kLongS));
+        if (work_->reads_usage || !instruments_->thread_times) return work_->reads_usage;
+        // A few short Python bodies are read too, which shows whether they fight for the GIL.
+        return !(work_->predicted_s < Contention::kLongS) ||
+               (work_->interpreted && !work_->serial && work_->predicted_s > kShortestSampledS &&
+                work_->sequence * 0x9e3779b97f4a7c15 >> 60 == 0);
     }
+
+    static constexpr double kShortestSampledS = 10e-6;
 
     Work* const work_;
     const Instruments* instruments_ = nullptr;

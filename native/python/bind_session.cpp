@@ -153,6 +153,12 @@ void bind_measurements(SessionClass& session) {
                      with_engine(self, [&](Engine&) { return self.profiles().recent(option); });
                  return nb::make_tuple(moments.count, moments.mean, moments.m2);
              })
+        .def("is_serial",
+             [](Session& self, size_t profile) {
+                 return with_engine(self, [&](Engine&) {
+                     return self.profiles().contention(profile).is_serial();
+                 });
+             })
         .def("take_records", [](Session& self) { return self.recording().take_records(); })
         .def("now_ns",
              [](Session& self) { return nanoseconds(self.core().usable_executor().now()); })
@@ -166,6 +172,11 @@ void bind_simulation(nb::module_& module, SessionClass& session) {
     session
         .def("replay", [](Session& self, double pause_s, Places places,
                           double seconds) { simulation_of(self).replay(pause_s, places, seconds); })
+        .def("simulate_as_serial",
+             [](Session& self, size_t profile) {
+                 simulation_of(self);  // a real run learns its own verdicts
+                 self.profiles().contention(profile).set(Contention::Verdict::Serial);
+             })
         .def("simulated_totals", [](Session& self) {
             const Simulator& simulator = simulation_of(self).simulator();
             const Timeline& timeline = simulator.timeline();

@@ -34,6 +34,7 @@ Simulator::Simulator(Platform& platform, Settings settings)
       workers_(platform.workers()),
       busy_s_(platform.places.size()) {
     platform.is_simulated = true;
+    platform.has_serial_queue = platform.nodes == 1;  // for profiles that are declared serial
     platform.now = [this] { return timeline_.now(); };
 }
 
@@ -66,7 +67,8 @@ double Simulator::duration(const Work& work, int place) const {
     double seconds = replayed ? work.replayed_s : work.option->prior_s;
     if (settings_.noise > 0)
         seconds *= noise_factor(settings_.noise, settings_.seed, work.sequence);
-    return Timeline::rounded(seconds + settings_.task_overhead_s);
+    // The replayed time of a serial task includes its own overhead.
+    return Timeline::rounded(seconds + (replayed && work.serial ? 0 : settings_.task_overhead_s));
 }
 
 bool Simulator::start_next(Lock& guard, int index) {
@@ -108,6 +110,10 @@ bool Simulator::start_next(Lock& guard, int index) {
         timeline_.recorder->paused(index, Recorder::Pause::Idle, Timeline::to_ns(worker.idle_since),
                                    timeline_.now_ns());
         worker.idle_since = timeline_.now();
+    }
+    if (work->serial) {
+        serial_s_ += step->seconds;
+        serial_end_ = timeline_.now() + step->seconds;
     }
     worker.last = step;
     worker.load += place == kHost ? kMaxLoad : load_of(*step);
@@ -214,6 +220,16 @@ void Simulator::advance_to(double time) {
     while (step(time)) {
     }
     timeline_.advance_to(time);
+}
+
+void Simulator::run_program(double seconds) {
+    double until = std::max(timeline_.now(), serial_end_) + seconds;
+    for (;;) {
+        const double before_s = serial_s_;
+        advance_to(until);
+        if (serial_s_ == before_s) return;
+        until += serial_s_ - before_s;
+    }
 }
 
 void Simulator::fetch(const Task* hold) {

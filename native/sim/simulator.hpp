@@ -28,7 +28,8 @@ class Simulator {
     // Starts what can start and ends the next steps, up to a time. False if nothing more happens by
     // then. The host is called, so the interpreter must be locked.
     bool step(double until = kNever);
-    void advance_to(double time);
+    // Lets the program compute for this long. It stands still while a serial task has the lock.
+    void run_program(double seconds);
     // Before the program uses data itself, the driver calls `fetch` with its hold, or with null for
     // all data, and then steps until `has_fetched`.
     void fetch(const Task* hold);
@@ -50,6 +51,7 @@ class Simulator {
         double idle_since = 0;
     };
 
+    void advance_to(double time);
     void dispatch(Lock& guard);
     void dispatch_node(Lock& guard, int node);
     bool start_next(Lock& guard, int worker);
@@ -72,6 +74,8 @@ class Simulator {
     bool stepping_ = false;
     bool progressed_ = false;
     double last_end_ = 0;
+    double serial_s_ = 0;    // of all serial tasks that have started
+    double serial_end_ = 0;  // of the last of them
     double joules_ = 0;
     std::vector<double> busy_s_;
 };

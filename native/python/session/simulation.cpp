@@ -38,6 +38,7 @@ void Simulation::fetch(const Task* hold) {
 
 void Simulation::prepare(Job& job) {
     job.result = nb::none();
+    job.joins_batch = false;  // `replay` makes the program take turns with serial tasks
     job.needs_futures = !job.needs.empty() || has_python_policy_;
     job.replayed_on = replayed_on_;
     job.replayed_s = std::exchange(replayed_s_, kUnknown);
@@ -51,7 +52,7 @@ void Simulation::prepare(Job& job) {
 }
 
 void Simulation::replay(double pause_s, Places places, double seconds) {
-    if (pause_s > 0) simulator_.advance_to(simulator_.timeline().now() + pause_s);
+    if (pause_s > 0) simulator_.run_program(pause_s);
     replayed_on_ = places;
     replayed_s_ = static_cast<float>(seconds);
 }

@@ -44,6 +44,7 @@ class Way:
     least_s: float = 0.0
     stored: Summary | None = None
     joules: float | None = None  # above idle power
+    serial: bool = False  # in a simulation, its calls take turns with the GIL
 
 
 class Costs(ABC):

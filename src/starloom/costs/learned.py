@@ -10,6 +10,7 @@ from dataclasses import replace
 from starloom.costs.base import Costs, Hardware, Way, from_cost_function
 from starloom.costs.calls import Call
 from starloom.costs.flop_rates import FlopRates
+from starloom.costs.serial_times import Measured, serial_updates
 from starloom.devices import discovery
 from starloom.devices.registry import ALL_KINDS
 from starloom.models import (
@@ -33,6 +34,7 @@ _MOST_MODELS = 2048
 _UNSTORED = ""
 _SAVE_EVERY_S = 10.0
 _ROUGH_SOURCES = ("proportional", "flops", "imported", "other cores")
+_NOTHING = Summary(0, 0.0)
 
 
 class LearnedCosts(Costs):
@@ -53,6 +55,8 @@ class LearnedCosts(Costs):
         self._replaced: set[tuple[Key, Footprint]] = set()
         self._saving = threading.RLock()
         self._saved_at = time.monotonic()
+        self.serial_cpus = 0  # the CPU workers of a run that has a serial queue
+        self._measured: dict[int, Summary] = {}  # in this run, by entry
 
     def key_of(self, call: Call, implementation: Implementation, hardware: Hardware) -> Key:
         name, label = call.task.name, implementation.label
@@ -108,9 +112,24 @@ class LearnedCosts(Costs):
                     self._replaced.add((key, footprint))
                     replaces = True
                 if key.code != _UNSTORED:
-                    updates.append((key, footprint, Summary(round(count), mean, m2), replaces))
+                    summary = Summary(round(count), mean, m2)
+                    updates.append((key, footprint, summary, replaces))
+                    self._measured[number] = summary.merge(self._measured.get(number, _NOTHING))
+            if last and self.serial_cpus > 1:  # one worker can't compare the two ways
+                updates += self._serial_updates()
             if updates:
                 self.store.add(updates)
+
+    def _serial_updates(self) -> list[tuple[Key, Footprint, Summary, bool]]:
+        measured = [
+            Measured(key, footprint, summary, self.session.is_serial(self.ways[number]["profile"]))
+            for number, summary in self._measured.items()
+            for key, footprint, _ in [self.entries[number]]
+            if key.kind == "cpu"
+        ]
+        self._measured.clear()
+        _, tasks, _, makespan_s = self.session.counts()
+        return list(serial_updates(self.store, measured, makespan_s, tasks, self.serial_cpus))
 
     def ways_to_run(self, call: Call, footprint: Footprint, kinds: int) -> list[Way]:
         # Calls that `on=` restricts still teach the same profile.

@@ -11,6 +11,7 @@ import numpy as np
 IMPORTED = "imported"  # the `Key.code` of entries that another tool measured
 CORES = "CPU cores"  # among a footprint's scalars, if above one; no parameter can have this name
 QUANTITIES = ("time", "energy")
+SERIAL = "serial"  # an unlisted quantity beside a time; see starloom.costs.serial_times
 MAX_BYTES = 1 << 63  # of one array
 MAX_AMOUNT = 1e100  # of seconds or joules, so that sums of squares stay finite
 

@@ -16,6 +16,7 @@ from starloom.models.records import (
     IMPORTED,
     MAX_AMOUNT,
     QUANTITIES,
+    SERIAL,
     Footprint,
     Key,
     Link,
@@ -140,6 +141,7 @@ class Store:
 
     def delete(self, keys: Iterable[Key]) -> None:
         rows = [_row(key) for key in keys]
+        rows += [(*row[:-1], SERIAL) for row in rows if row[-1] == "time"]
 
         def work(db: Connection) -> None:
             query = f"SELECT id FROM models WHERE {_IS_KEY}"

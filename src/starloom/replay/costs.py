@@ -39,6 +39,7 @@ class ReplayCosts:
                 way["seconds"] = measured[entry]
             if entry in measured or way.get("allowed", True):
                 self._profiles[way["profile"]].append(way)
+        self._serial = set(run.tasks["entry"][run.serial].tolist())
         self._calls: dict[int, KnownCall] = {}
 
     def call(self, entry: int) -> KnownCall | None:
@@ -81,6 +82,8 @@ class ReplayCosts:
             raise ValueError(
                 f"task {name}() runs only on {only}, and the replay has no such worker"
             )
+        for found_way in ways:
+            found_way.serial = any(way["id"] in self._serial for way in recorded)
         return KnownCall(footprint, sample.get("flops"), ways)
 
     def _from_machine(

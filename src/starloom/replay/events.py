@@ -51,6 +51,9 @@ def _pauses_s(run: RecordedRun, times: Times, what: Times) -> NDArray[np.float64
     fetching = np.flatnonzero((what[:-1] < layout.OUTCOME) | (what[:-1] == layout.HAND_BACK))
     fetched = np.maximum(times[fetching], _latest(arrivals, times[fetching + 1]))
     starts, ends = np.concatenate([starts, times[fetching]]), np.concatenate([released, fetched])
+    # The program stands still in the simulator while a serial task runs.
+    serial = run.tasks[run.serial]
+    starts, ends = np.concatenate([starts, serial["start"]]), np.concatenate([ends, serial["end"]])
     # Counted from the first event, since a float can't hold a whole clock reading.
     waiting, times = Spans.of(starts - times[0], ends - times[0]), times - times[0]
     previous = np.concatenate([[0], times[:-1]])

@@ -13,6 +13,7 @@ from starloom import _core
 from starloom.errors import DependencyError
 from starloom.replay.costs import ReplayCosts
 from starloom.replay.events import SUBMIT, events
+from starloom.replay.gil import turns_ns
 from starloom.replay.recorded import RecordedRun
 from starloom.replay.stand_ins import MODE_OF, Regions, StandIns
 from starloom.simulation.costs import KnownCall
@@ -146,8 +147,11 @@ class Program:
         run, tasks = self._run, self._run.tasks
         seconds: NDArray[np.float64] = (tasks["end"] - tasks["start"]).clip(0) / 1e9
         if run.simulated:
-            seconds = (seconds - run.machine.task_overhead_s).clip(0)
-            seconds[np.isclose(seconds, tasks["predicted_s"], rtol=2e-7, atol=1e-9)] = math.nan
+            bare = (seconds - run.machine.task_overhead_s).clip(0)
+            seconds = np.where(run.serial, seconds, bare)
+            seconds[np.isclose(bare, tasks["predicted_s"], rtol=2e-7, atol=1e-9)] = math.nan
+        elif run.serial.any():
+            seconds[run.serial] = turns_ns(run.file, tasks, run.serial) / 1e9
         return np.where(tasks["outcome"] > layout.FAILED, 0.0, seconds)
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from starloom.devices.discovery import Counts
 from starloom.models import Link
 from starloom.replay.consistency import require_consistent
+from starloom.replay.gil import serial_tasks
 from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES
 from starloom.simulation import Machine, MachineDevice
 from starloom.trace.errors import TraceError
@@ -54,15 +55,13 @@ class RecordedRun:
         if not set(np.unique(self.ran["entry"]).tolist()) <= {0, *file.declared("way")}:
             raise TraceError(f"{path} does not say where its tasks could run. Record it again.")
 
+        self.serial = serial_tasks(file, tasks)  # for each of `tasks`
         self._workers = [worker for _, worker in sorted(file.declared("worker").items())]
         self.cpus = sum(worker["kind"] == "cpu" for worker in self._workers)
         self.machine = self._machine()
         # The number that the trace's ways know each place by.
         numbers = facts.get("hardware") or range(len(self.machine.devices) + 1)
         self.hardware = {self.machine.place_name(at): int(n) for at, n in enumerate(numbers)}
-        self.gil_share = float(self._waits_ns(layout.GIL_WAIT)) / max(
-            self.makespan_s * 1e9 * len(self._workers), 1
-        )
 
     def machine_with(self, cpus: int | None, counts: Counts) -> Machine:
         """A further device is like the last of its kind, and has no direct links."""
@@ -131,7 +130,8 @@ class RecordedRun:
     def _gap_s(self) -> float:
         """The mean time from when a task could start until it did: the runtime's overhead."""
         tasks = self.ran
-        if not len(tasks):
+        parallel = ~np.isin(tasks["id"], self.tasks["id"][self.serial])  # the others have their own
+        if not parallel.any():
             return 0.0
         copies = self.file.records("transfers")
         rows = tasks["id"].searchsorted(copies["task"]).clip(max=len(tasks) - 1)
@@ -141,8 +141,9 @@ class RecordedRun:
         order = np.lexsort((tasks["start"], tasks["worker"]))
         follows = tasks["worker"][order[1:]] == tasks["worker"][order[:-1]]
         np.maximum.at(ready, order[1:][follows], tasks["end"][order[:-1]][follows])
-        gaps = (tasks["start"] - ready).clip(0).sum()
-        return max(float(gaps) - self._waits_ns(layout.TRANSFER_WAIT), 0) / len(tasks) / 1e9
+        gaps = (tasks["start"] - ready).clip(0)[parallel].sum()
+        gaps = max(float(gaps) - self._waits_ns(layout.TRANSFER_WAIT), 0)
+        return gaps / int(parallel.sum()) / 1e9
 
     def _waits_ns(self, what: int) -> int:
         waits: NDArray[np.void] = self.file.records("waits")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from starloom.devices.discovery import Counts
 from starloom.replay.costs import ReplayCosts
+from starloom.replay.gil import gil_notes
 from starloom.replay.program import Program
 from starloom.replay.recorded import RecordedRun, as_trace_errors
 from starloom.runtime import lifecycle
@@ -15,8 +16,6 @@ from starloom.runtime.stats import Stats
 from starloom.simulation import Machine
 from starloom.simulation.extension import Simulation
 from starloom.tracing.recorder import TraceRecorder
-
-_NOTABLE_GIL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,9 @@ def replay(
         notes.append(f"The run's own policy, {run.scheduler}, is not in the trace: this is auto.")
     if run.objective != "time":
         notes.append(f"The run's objective was {run.objective}, and the replay's is time.")
-    if run.gil_share > _NOTABLE_GIL_SHARE:
-        notes.append(
-            f"Workers waited for the GIL for {run.gil_share:.0%} of the run. The simulator has no "
-            "GIL, so it overrates more workers."
-        )
+    notes += gil_notes(
+        run.file, run.tasks, run.serial, (run.cpus, run.scheduler), (target.cpus, chosen)
+    )
     if machine is not None and costs.from_trace:
         tasks = ", ".join(sorted(costs.from_trace))
         notes.append(

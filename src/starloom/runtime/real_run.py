@@ -35,6 +35,7 @@ class RealRun(Extension):
         run.costs = costs = LearnedCosts(
             hardware, self._store, options.calibrate or "auto", options.objective
         )
+        costs.serial_cpus = run.cpus if setup.serial_queue else 0
         setup.describe = _limiting(costs.describe)
         if options.objective != "time":
             names = [cpu_hardware(), *map(device_hardware, run.devices)]

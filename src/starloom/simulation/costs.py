@@ -1,7 +1,7 @@
 """The costs of a simulated run, which its machine gives."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from starloom.costs.base import Costs, Hardware, Way, from_cost_function
@@ -35,12 +35,13 @@ class StandIn(Task[None]):
 class SimulatedCosts(Costs):
     """Each place is hardware of its own, since imported devices differ one from another."""
 
-    def __init__(self, machine: Machine, objective: str) -> None:
+    def __init__(self, machine: Machine, objective: str, has_serial_queue: bool = False) -> None:
         host = Hardware("cpu", "cpu") if machine.cpus else None
         super().__init__([host, *(Hardware(d.kind, d.name) for d in machine.devices)], learns=False)
         self._machine = machine
         self._known_profiles: dict[KnownCall, int] = {}
         self._objective = objective
+        self._has_serial_queue = has_serial_queue and machine.nodes == 1
         self._flop_rates = FlopRates(Store())
 
     @property
@@ -68,6 +69,14 @@ class SimulatedCosts(Costs):
                 known.ways, known.footprint, known.flops, False, ALL_KINDS
             )
         return self._known_profiles[known]
+
+    def add_profile(
+        self, ways: list[Way], footprint: Footprint, flops: float | None, learns: bool, kinds: int
+    ) -> int:
+        number = super().add_profile(ways, footprint, flops, learns, kinds)
+        if any(way.serial for way in ways):
+            self.session.simulate_as_serial(number)
+        return number
 
     def can_run_on_cpu(self, task_name: str) -> bool:
         return self._machine.has_cost(task_name, 0)
@@ -108,7 +117,18 @@ class SimulatedCosts(Costs):
         time = machine.cost(name, place, footprint, body.label, body.code)
         energy = machine.cost(name, place, footprint, body.label, body.code, "energy")
         time = time or from_cost_function(call, body) or self._from_flops(call, footprint, place)
-        return way_on(machine, place, index, key, time, energy)
+        if not (serial_s := self._serial_s(key, footprint)):
+            return way_on(machine, place, index, key, time, energy)
+        time = Estimate(max(serial_s - machine.task_overhead_s, 0.0), 0.0, "history")
+        return replace(way_on(machine, place, index, key, time, energy), serial=True)
+
+    def _serial_s(self, key: Key, footprint: Footprint) -> float | None:
+        """With its overhead, if a real run with the default scheduler found the call serial."""
+        wanted = (key.hardware, key.implementation, key.code)
+        for cost in self._machine.costs.of(key.task) if self._has_serial_queue else ():
+            if (cost.on, cost.implementation, cost.code) == wanted:
+                return cost.serial_s.get(footprint)
+        return None
 
     def _from_flops(self, call: Call, footprint: Footprint, place: int) -> Estimate | None:
         if not self._machine.costs.from_store:

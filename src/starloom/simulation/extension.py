@@ -18,7 +18,8 @@ class Simulation(Extension):
     def configure(self, run: Run) -> None:
         machine, setup = self._machine, run.setup
         self._setup = setup
-        run.costs = self._costs = costs = SimulatedCosts(machine, run.options.objective)
+        is_default = run.options.scheduler == "auto"
+        run.costs = self._costs = costs = SimulatedCosts(machine, run.options.objective, is_default)
         setup.simulated, setup.describe = machine, costs.describe
         setup.nodes, setup.network = machine.nodes, machine.network
         setup.peers_share_host_link = machine.peers_share_host_link

@@ -9,7 +9,7 @@ from typing import Any
 from starloom.devices import cpu, discovery
 from starloom.models import Key, Model, Store, cpu_hardware, device_hardware
 from starloom.models.model import cheapest_by_size
-from starloom.models.records import IMPORTED
+from starloom.models.records import IMPORTED, SERIAL
 from starloom.simulation.hardware import MachineDevice
 from starloom.simulation.machine_costs import Cost, CostTable
 
@@ -77,6 +77,9 @@ def _stored_costs(
         else:
             version = (on, key.implementation, key.code)
             own.setdefault(version, Cost(*version)).models[key.quantity] = store.load(key)
+            if on == "cpu" and key.quantity == "time":
+                serial = store.entries(replace(key, quantity=SERIAL)).items()
+                own[version].serial_s = {call: seen.mean for call, seen in serial if seen.mean}
     for cost in own.values():
         if "energy" in cost.models:
             cost.models["energy"] = _with_idle(cost, idle_watts[cost.on] or 0.0)

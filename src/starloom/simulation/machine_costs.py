@@ -16,6 +16,7 @@ class Cost:
     models: dict[str, Model] = field(default_factory=dict)  # by quantity
     constants: dict[str, Estimate] = field(default_factory=dict)  # for calls of any size
     watts: float | None = None
+    serial_s: dict[Footprint, float] = field(default_factory=dict)  # of calls that are serial
 
     @property
     def has_time(self) -> bool:

@@ -58,6 +58,8 @@ SCHEMAS: dict[str, pa.Schema] = {
         interpreted=_FLAG,
         sleeps=_WHOLE,  # voluntary context switches in the body
         cores=_WHOLE,  # that it reserved, or was lent and used
+        serial=_FLAG,  # it ran with no other such task beside it, so as not to fight for the GIL
+        arrays=TEXT,  # the footprint in words, such as "float64[32,32], n=3"
     ),
     # An end that has no row in `tasks` is bookkeeping that takes no time, such as a receive.
     # kind: data, after, message, undeclared (a random generator, or a variable that a body changes

@@ -79,7 +79,7 @@ def test_small_tasks_that_run_in_bursts(tmp_path):
     diagnosed(tmp_path, "small_tasks")
 
 
-@pytest.mark.parametrize(("quickest", "kinds"), [(0.002, ["small_tasks"]), (0.024, [])])
+@pytest.mark.parametrize(("quickest", "kinds"), [(0.002, ["gil"]), (0.024, [])])
 def test_small_bodies_that_spend_their_time_passing_the_gil(tmp_path, quickest, kinds):
     with Plan(tmp_path) as plan:
         for k in range(500):

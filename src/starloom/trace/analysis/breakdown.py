@@ -7,6 +7,7 @@ by instant, with the tasks that might have kept them busy, and take the reason w
 
 import numpy as np
 
+from starloom.trace.analysis.gil import has_several_cpus, serial_flags
 from starloom.trace.analysis.order import Order
 from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import NEVER, Rate, Spans, count_open
@@ -66,7 +67,10 @@ class Breakdown:
         self.computing = self.anyone_computing.indicator()
         for rank, workers in run.workers_of_rank().items():
             rows = run.rows_of(workers)
-            bodies = run.occupied(rows) if self.gil else NEVER
+            # A ready serial task waits for its turn with the GIL, and so in effect do free workers.
+            serial = rows[serial_flags(run)[rows] & has_several_cpus(run)]
+            self.queued = Spans.of(self.runnable[serial], run.start[serial])
+            bodies = run.occupied(rows) if self.gil or self.queued else NEVER
             wide = run.occupied(rows[self.extra_cores[rows] > 0])
             free, stalled = zip(
                 *(self._attribute(worker, bodies, wide) for worker in workers), strict=True
@@ -100,7 +104,7 @@ class Breakdown:
         busy = run.occupied(rows[~run.collective[rows]])
         due = Spans.of(self.runnable[rows], run.start[rows])
         rest = self.whole - busy
-        gil = rest & self.gil.of(worker)
+        gil = rest & (self.gil.of(worker) | (self.queued if worker.kind == "cpu" else NEVER))
         rest -= gil
         # A stream does nothing else during a copy. Other workers wait only if a task is due.
         copies = self.copies[index] if run.streams else self.copies[index] & due

@@ -150,6 +150,7 @@ def _tasks(file: Recording) -> Columns:
             [_hashed(e["footprint"]) if e.get("footprint") else None for e in entries.items],
             pa.uint64(),
         ),
+        "arrays": entries.texts([e.get("footprint") or None for e in entries.items]),
         "flops": entries.numbers(
             [None if e.get("flops") is None else float(e["flops"]) for e in entries.items],
             pa.float64(),
@@ -162,6 +163,7 @@ def _tasks(file: Recording) -> Columns:
         "priority": tasks["priority"],
         "outcome": text_column(outcome, _OUTCOMES),
         "interpreted": tasks["flags"] & layout.NEEDS_GIL != 0,
+        "serial": tasks["flags"] & layout.SERIAL != 0,
     }
     for name in ("ready", "taken", "start", "end"):
         columns[name] = _nullable(tasks[name], never_ran)

@@ -13,7 +13,8 @@ def diagnose(analysis: Analysis) -> list[Finding]:
     """A cause is looked for before its symptoms, which get only the time that is left."""
     if not analysis.run.makespan:
         return []
-    small = dispatch.small_tasks(analysis)
+    turns = dispatch.gil_contention(analysis)
+    small = dispatch.small_tasks(analysis, turns.cost_s * 1e9 if turns else 0)
     thrash = data.eviction_thrash(analysis)
     slow_rank = speed.straggling_rank(analysis)
     slow_worker = speed.straggling_worker(analysis, slow_rank)
@@ -30,12 +31,12 @@ def diagnose(analysis: Analysis) -> list[Finding]:
         slow_worker,
         misplaced,
         shared,
-        dispatch.gil(analysis, taken(small)),
-        *dispatch.submitter(analysis, taken(small), taken(shared)),
-        dispatch.overhead(analysis, taken(small, thrash)),
+        turns or dispatch.gil(analysis, taken(small)),
+        *dispatch.submitter(analysis, taken(small, turns), taken(shared, turns)),
+        dispatch.overhead(analysis, taken(small, turns, thrash)),
         data.transfer_bound(analysis, taken(thrash)),
-        structure.serial(analysis, taken(slow_rank, slow_worker, misplaced, shared)),
-        structure.idle_workers(analysis, taken(small, slow_worker)),
+        structure.serial(analysis, taken(slow_rank, slow_worker, misplaced, shared, turns)),
+        structure.idle_workers(analysis, taken(small, turns, slow_worker)),
         speed.wrong_model(analysis),
     ]
     found = [replace(finding, cost_s=float(finding.cost_s)) for finding in findings if finding]

@@ -5,15 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
-from starloom.trace.analysis.gil import MANY_TASKS, SMALL_NS
+from starloom.trace.analysis.findings.gil_advice import advice
+from starloom.trace.analysis.gil import (
+    MANY_TASKS,
+    SMALL_NS,
+    contended_tasks,
+    has_several_cpus,
+    serial_flags,
+)
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import Spans
-from starloom.trace.arrays import Reals
+from starloom.trace.arrays import Flags, Ints, Reals
 from starloom.trace.model import known, numbers, texts
 from starloom.trace.recording import reader
 from starloom.trace.schemas import SUBMITTER
 from starloom.trace.text import counted, ns_text, short
+
+_EMPTY_NS = 2000  # a Python body this short does nothing worth running in parallel
 
 
 def _handling_ns(analysis: Analysis) -> Reals:
@@ -29,7 +38,7 @@ def _handling_ns(analysis: Analysis) -> Reals:
     return usual
 
 
-def small_tasks(analysis: Analysis) -> Finding | None:
+def small_tasks(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     limit = np.maximum(SMALL_NS, 3 * _handling_ns(analysis)).astype(np.int64)[run.worker]
     small = (run.duration < limit) & ~run.collective
@@ -46,10 +55,11 @@ def small_tasks(analysis: Analysis) -> Finding | None:
     symptoms = sum(map(analysis.cost, ("submitter", "gil", "overhead", "placement")))
     handling = min(count * min(10 * call, SMALL_NS) / len(run.ranks), symptoms)
     cost = min(max(dense.total - computed, handling), run.makespan - analysis.lower_bound)
+    cost -= explained
     # Pauses of any cause dilute the cost, so less is asked of a run of nothing but tiny tasks.
     median = float(np.median(run.duration[small]))
     only_these = count >= 0.99 * len(run) and median / 5 < call < SMALL_NS
-    if cost < (0.5 if only_these else 2) * NOTABLE * run.makespan:
+    if cost < (0.5 if only_these and not explained else 2) * NOTABLE * run.makespan:
         return None
     names, phrase = heaviest_names(run, small, np.ones(count))
     remedy = (
@@ -71,6 +81,48 @@ def small_tasks(analysis: Analysis) -> Finding | None:
     )
 
 
+def gil_contention(analysis: Analysis) -> Finding | None:
+    """For tasks that ran one at a time. `gil` is for those that still gained from more workers."""
+    run = analysis.run
+    rows = contended_tasks(run, analysis.gil_inside)
+    if not (rows.any() and has_several_cpus(run)) or np.median(run.duration[rows]) < _EMPTY_NS:
+        return None
+    count, bodies = int(rows.sum()), run.occupied(rows)
+    computed = bodies.within(run.start, run.start + analysis.work) @ analysis.weights[run.worker]
+    # Submitting and starting a task need the GIL too, so that time adds to the bodies'.
+    between = min(run.makespan - run.occupied(run.duration > 0).total, count * SMALL_NS)
+    cost = bodies.total - float(computed) + between
+    cost = max(cost, analysis.cost("gil") - analysis.cost("gil_of_program"))
+    cost = min(cost, run.makespan - analysis.lower_bound)
+    if cost < NOTABLE * run.makespan:
+        return None
+    names, phrase = heaviest_names(run, rows, run.duration[rows])
+    serial = int(serial_flags(run)[rows].sum())
+    how = (
+        "would only fight for the GIL, so the runtime ran them one at a time"
+        if 2 * serial > count
+        else "took turns with the GIL, and gained little or nothing from running together"
+    )
+    work = int(analysis.work[rows].sum())
+    evidence = f"{counted(count, 'task')} {how}: mostly {phrase}. They are {ns_text(work)} of work."
+    if between >= 0.05 * run.makespan:
+        evidence += f" Submitting and starting them need the GIL too, and added {ns_text(between)}."
+    remedy, facts = advice(analysis, _heaviest_variant(run, rows, run.duration))
+    if analysis.critical_path and analysis.work.sum() < 1.5 * analysis.critical_path:
+        remedy += " These tasks also form a chain, so split each step into several."
+    facts |= {"tasks": names, "count": count, "serial": serial, "waited_s": _waited(analysis) / 1e9}
+    return Finding("gil", "Tasks contend for the GIL", evidence, remedy, cost / 1e9, facts)
+
+
+def _waited(analysis: Analysis) -> float:
+    return float(analysis.parts["gil"].sum())
+
+
+def _heaviest_variant(run: Run, chosen: Flags, weights: Ints | Reals) -> Ints:
+    totals = np.bincount(run.variant, weights * chosen)
+    return np.flatnonzero(run.variant == totals.argmax())
+
+
 def gil(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     cost = analysis.cost("gil") - analysis.cost("gil_of_program") - explained
@@ -82,18 +134,17 @@ def gil(analysis: Analysis, explained: float) -> Finding | None:
         rows = run.rows_of(workers)
         held[rows] += analysis.breakdown.waits_for_gil[rank].within(run.start[rows], run.end[rows])
     names, phrase = heaviest_names(run, python, held[python])
-    waited = analysis.parts["gil"].sum()
+    waited = _waited(analysis)
+    remedy, facts = advice(analysis, _heaviest_variant(run, python, held))
     return Finding(
         "gil",
         "Task bodies hold the GIL",
         f"Workers waited {ns_text(waited)} for the GIL, "
         f"{waited / run.makespan / len(run.workers):.0%} of their time, while others ran "
         f"{phrase}. Bodies that hold it run one at a time.",
-        "Use calls that release the GIL: NumPy's `@` and ufuncs on large arrays, sl.linalg, "
-        "Numba with nogil=True, or a native body. Python loops hold it, and so do "
-        "scipy.linalg.blas and scipy.linalg.lapack.",
+        remedy,
         cost / 1e9,
-        {"tasks": names, "waited_s": waited / 1e9},
+        {"tasks": names, "waited_s": waited / 1e9, **facts},
     )
 
 
