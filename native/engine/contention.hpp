@@ -50,6 +50,8 @@ class Contention {
     bool add(double share_s, bool was_serial) {
         Way& way = ways_[was_serial];
         if (!ways_[true].latest_s && !was_serial && start_serially_if_tiny(share_s)) return false;
+        // A call that the system has interrupted must not decide. A real change still gets through.
+        if (was_serial && way.latest_s) share_s = std::min(share_s, kLargestStep * way.latest_s);
         way.sum_s += share_s;
         credit_s_ += share_s;
         if (++way.count < kFewestCalls || way.sum_s < kShortestMeasurementS) return false;
@@ -80,6 +82,7 @@ class Contention {
     static constexpr double kShortestMeasurementS = 1e-3;
     static constexpr double kTinyS = 20e-6;
     static constexpr double kWakingS = 3e-6;  // for each parallel call, and in no share
+    static constexpr double kLargestStep = 16;
     static constexpr double kMargin = 1.05;
 
     struct Way {

@@ -38,7 +38,7 @@ def serial_updates(
         handling_s = _USUAL_HANDLING_S
     stored: dict[Key, dict[Footprint, Summary]] = {}
     for time_key, footprint, time, is_serial in measured:
-        if time.count < _FEWEST_CALLS:
+        if (serial_calls if is_serial and time.count else time.count) < _FEWEST_CALLS:
             continue
         key = replace(time_key, quantity=SERIAL)
         if key not in stored:

@@ -67,7 +67,7 @@ def test_tasks_too_small(explained):
 )
 @needs_gil
 def test_bodies_that_hold_the_gil(explained, body, tmp_path):
-    a, holder = np.ones((600, 600), order="F"), sl.task(body, name="holder")
+    a, holder = np.ones((600, 600), order="F"), sl.task(body, name="holder", threads=1)
     result = explained(lambda rt: [holder(a) for _ in range(16)])
     if sum(sl.trace.load(tmp_path).tasks["cpu_s"].to_pylist()) < 0.12 * result.makespan_s:
         pytest.skip("other programs took the cores, which cost far more than the GIL did")
