@@ -1,12 +1,14 @@
-"""Simulated makespans on StarPU's published machines, against StarPU's own and the lower bound."""
+"""Simulated makespans on StarPU's published machines and on generated ones."""
 
 import os
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import generated_cases as generated
 import numpy as np
 import task_graphs as graphs
 from harness import Targets, medians, options, require, show
@@ -51,12 +53,24 @@ def cholesky_bound_ms(machine: sl.Machine, n: int) -> float:
     potrf, trsm, syrk, _ = cost.min(axis=1)
     path = n * potrf + (n - 1) * (trsm + syrk)
     counts = [n, n * (n - 1) / 2, n * (n - 1) / 2, n * (n - 1) * (n - 2) / 6]
+    return max(path, work_bound(machine, cost, counts)) * 1e3
+
+
+def work_bound(machine: sl.Machine, cost: np.ndarray, counts: list[float]) -> float:
+    """The time that calls take if they can be split at will. `cost` is by kernel and place."""
+    kernels, places = cost.shape
     # The unknowns are each kernel's calls at each place, and then the makespan.
     workers = [machine.cpus] + [1] * len(machine.devices)
-    load = np.hstack([*(np.diag(row / workers) for row in cost), -np.ones((len(places), 1))])
-    calls = np.hstack([np.kron(np.eye(4), np.ones(len(places))), np.zeros((4, 1))])
-    work = linprog([0] * cost.size + [1], load, np.zeros(len(places)), calls, counts).fun
-    return max(path, work) * 1e3
+    load = np.hstack([*(np.diag(row / workers) for row in cost), -np.ones((places, 1))])
+    calls = np.hstack([np.kron(np.eye(kernels), np.ones(places)), np.zeros((kernels, 1))])
+    return linprog([0] * cost.size + [1], load, np.zeros(places), calls, counts).fun
+
+
+def generated_bound(case: generated.Case) -> float:
+    counts = Counter(call.kernel for call in case.calls)
+    cost = np.array([case.seconds[kernel] for kernel in counts])
+    path = max(generated.paths_after(case.calls, lambda kernel: min(case.seconds[kernel])))
+    return max(path, work_bound(case.machine, cost, list(counts.values())))
 
 
 def row(label: str, figures: dict[str, float], extra: str = "") -> None:
@@ -102,6 +116,26 @@ def other_graphs(sizes: tuple[int, ...], targets: Targets) -> None:
         targets.at_most(label, statistics.geometric_mean(ratios), 1.0)
 
 
+def held_out(seeds: range, targets: Targets) -> None:
+    ratios: dict[str, list[tuple[float, float]]] = {graph: [] for graph in generated.GRAPHS}
+    for case in map(generated.generate, seeds):
+        seconds = {}
+        for scheduler in ("dmdas", "auto"):
+            with sl.Runtime(simulate=case.machine, scheduler=scheduler) as runtime:
+                case.submit(priorities=scheduler != "auto")
+            seconds[scheduler] = runtime.stats().makespan_s
+        auto = seconds["auto"]
+        ratios[case.graph].append((auto / seconds["dmdas"], auto / generated_bound(case)))
+    ratios["all"] = [pair for pairs in ratios.values() for pair in pairs]
+    print(f"\n{len(seeds)} held-out cases: auto against    dmdas      worst   the bound    slower")
+    for graph, pairs in ratios.items():
+        to_dmdas, to_bound = zip(*pairs, strict=True)
+        mean, over_bound = map(statistics.geometric_mean, (to_dmdas, to_bound))
+        slower = sum(ratio > 1 for ratio in to_dmdas)
+        print(f"  {graph:<28}{mean:>11.3f}{max(to_dmdas):>11.3f}{over_bound:>11.3f}{slower:>11}")
+    targets.at_most("held out: auto against dmdas, mean", mean, 0.90)
+
+
 def simulator_speed(n: int, rounds: int, targets: Targets) -> None:
     def microseconds(**runtime_options: object) -> float:
         with sl.Runtime(**runtime_options) as runtime:
@@ -127,6 +161,7 @@ def main() -> None:
     sizes = (10,) if chosen.smoke else (10, 20, 30)
     cholesky_table(sizes, targets)
     other_graphs(sizes, targets)
+    held_out(generated.HELD_OUT_SEEDS[: len(generated.GRAPHS) if chosen.smoke else None], targets)
     simulator_speed(10 if chosen.smoke else 84, chosen.rounds, targets)  # 102,340 tasks
     targets.report()
 
