@@ -14,7 +14,7 @@ import numpy as np
 
 import starloom as sl
 from starloom.models import Estimate, Link
-from starloom.simulation.machine_costs import Cost, Costs
+from starloom.simulation.machine_costs import Cost, CostTable
 
 TUNING_SEEDS = range(600)
 HELD_OUT_SEEDS = range(1_000_000, 1_000_240)  # never tune on these
@@ -231,6 +231,6 @@ def generate(seed: int) -> Case:
         peers_share_host_link=peers == "PCIe",
         noise=rng.choice([0, 0.05, 0.15]),
         seed=seed,
-        costs=Costs(lambda: KERNELS, costs),
+        costs=CostTable(lambda: KERNELS, costs),
     )
     return Case(graph, calls, machine, tile, seconds)

@@ -127,12 +127,14 @@ def held_out(seeds: range, targets: Targets) -> None:
         auto = seconds["auto"]
         ratios[case.graph].append((auto / seconds["dmdas"], auto / generated_bound(case)))
     ratios["all"] = [pair for pairs in ratios.values() for pair in pairs]
-    print(f"\n{len(seeds)} held-out cases: auto against    dmdas      worst   the bound    slower")
+    columns = ("to dmdas", "median", "worst", "to bound", "slower")
+    print(f"\n{f'auto on {len(seeds)} held-out cases':<30}" + "".join(f"{c:>11}" for c in columns))
     for graph, pairs in ratios.items():
-        to_dmdas, to_bound = zip(*pairs, strict=True)
+        to_dmdas, to_bound = np.transpose(pairs)
         mean, over_bound = map(statistics.geometric_mean, (to_dmdas, to_bound))
-        slower = sum(ratio > 1 for ratio in to_dmdas)
-        print(f"  {graph:<28}{mean:>11.3f}{max(to_dmdas):>11.3f}{over_bound:>11.3f}{slower:>11}")
+        figures = (mean, np.median(to_dmdas), max(to_dmdas), over_bound)
+        slower = np.mean(to_dmdas > 1)
+        print(f"  {graph:<28}" + "".join(f"{x:>11.3f}" for x in figures) + f"{slower:>11.0%}")
     targets.at_most("held out: auto against dmdas, mean", mean, 0.90)
 
 

@@ -35,7 +35,9 @@ class Engine {
           policy_(policy),
           backlog_(platform.workers()),
           serial_(platform.has_serial_queue, platform.cpus),
-          cores_(platform.nodes, CoreBudget(platform)) {}
+          cores_(platform.nodes, CoreBudget(platform)) {
+        platform.unfinished = &unfinished_;
+    }
 
     // If set, it is told of each task that goes to the policy.
     std::function<void(Task&)> on_ready;

@@ -7,8 +7,11 @@
 
 #include "engine/profile.hpp"
 #include "engine/task.hpp"
+#include "engine/topology.hpp"
 
 namespace starloom {
+
+class Unfinished;
 
 struct Link {
     double latency_s = 10e-6;
@@ -41,6 +44,8 @@ struct Platform {
     Objective objective = Objective::Time;
     double idle_watts = 0;  // of one node
 
+    Topology topology{};
+
     size_t task_bytes = sizeof(Task);  // with what the driver attaches to it
 
     bool lends_cores = false;  // to tasks that do not say how many they want
@@ -52,7 +57,8 @@ struct Platform {
     std::function<double()> now = [] { return 0.0; };  // seconds, from the driver's clock
 
     // Kept by the engine, so that a policy can tell when what it worked out is stale.
-    uint64_t submissions = 0;
+    const Unfinished* unfinished = nullptr;
+    uint64_t submissions = 0;  // and so the newest task's sequence number
     uint64_t cost_jumps = 0;
     uint32_t era = 1;  // a region last placed in an earlier one is in host memory alone
 

@@ -20,6 +20,9 @@ class Policy {
     virtual size_t available(int place) = 0;
     virtual size_t assigned(int /*worker*/) { return 0; }
     virtual bool assigns_to_workers() const { return false; }
+    // For choosing which CPU worker to wake: 0 if the data of a ready task is in its cache, 1 if
+    // that is on its NUMA node, and otherwise 2.
+    virtual int distance_to_work(int /*worker*/) { return 0; }
 
     // Whether it has tasks for which the driver must choose a worker.
     virtual bool awaits_decision() const { return false; }

@@ -49,6 +49,8 @@ class ReadyQueue {
         return task;
     }
 
+    void swap(ReadyQueue& other) { in_order_.swap(other.in_order_), heap_.swap(other.heap_); }
+
     template <class Visit>
     void for_each(Visit&& visit) const {
         for (const Entry& entry : in_order_) visit(*entry.task);

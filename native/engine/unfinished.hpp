@@ -1,7 +1,7 @@
 // The unfinished tasks, by sequence number.
 #pragma once
 
-#include <unordered_set>
+#include <map>
 #include <vector>
 
 #include "engine/task.hpp"
@@ -14,8 +14,9 @@ class Unfinished {
     void add(Task& task) {
         while (ring_.size() < kRing && ring_.size() <= task.sequence) ring_.push_back(nullptr);
         Task*& slot = ring_[task.sequence % kRing];
-        if (slot) lapped_.insert(slot);
+        if (slot) lapped_.emplace_hint(lapped_.end(), slot->sequence, slot);
         slot = &task;
+        newest_ = task.sequence;
     }
 
     void remove(Task& task) {
@@ -23,7 +24,7 @@ class Unfinished {
         if (slot == &task) {
             slot = nullptr;
         } else {
-            lapped_.erase(&task);
+            lapped_.erase(task.sequence);
         }
     }
 
@@ -32,10 +33,20 @@ class Unfinished {
         return sequence % kRing < ring_.size() ? ring_[sequence % kRing] : nullptr;
     }
 
+    // The task with the highest number below `end`, or null. None may be below `begin`.
+    Task* last_between(uint64_t begin, uint64_t end) const {
+        begin = std::max(begin, newest_ < kRing ? 0 : newest_ - kRing + 1);
+        for (uint64_t sequence = end; sequence > begin;) {
+            if (Task* task = guess(--sequence)) return task;
+        }
+        const auto next = lapped_.lower_bound(end);
+        return next == lapped_.begin() ? nullptr : std::prev(next)->second;
+    }
+
     // Visits them in no particular order.
     template <class Visit>
     void for_each(Visit&& visit) const {
-        for (Task* task : lapped_) visit(*task);
+        for (auto [sequence, task] : lapped_) visit(*task);
         for (Task* task : ring_) {
             if (task) visit(*task);
         }
@@ -45,7 +56,8 @@ class Unfinished {
     static constexpr uint64_t kRing = 1 << 15;
 
     std::vector<Task*> ring_;
-    std::unordered_set<Task*> lapped_;
+    uint64_t newest_ = 0;
+    std::map<uint64_t, Task*> lapped_;
 };
 
 }  // namespace starloom

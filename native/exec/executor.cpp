@@ -113,10 +113,11 @@ uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
     pending_weight_ += work.weight;
     const bool is_batched = work.joins_batch && engine_.serial().accepts(work);
     if (is_batched) add_to_batch(work);
+    const uint64_t weight = pending_weight_;
     if (work.state() != Task::State::Waiting || engine_.backlog().holds_tasks() ||
         (is_batched && reviewer_idle_))
-        wake_workers();
-    return pending_weight_;
+        wake_workers_and_unlock(guard);
+    return weight;
 }
 
 Work* Executor::start_next(int index, Clock::time_point just_read) {

@@ -214,11 +214,13 @@ class Executor {
     void note_finished(Work& work, Clock::time_point end, bool launched);
     bool needs_poller() const { return deferred_ && polling_wanted_ && !polling_; }
     bool needs_decider() { return !deciding_ && engine_.policy().awaits_decision(); }
+    Worker& nearest_parked();
     void wake(Worker& worker);
     void defer_retirement(Work& work);
     void park(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void sleep(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void wake_workers();
+    void wake_workers_and_unlock(Lock& guard);
     void collect();
     void finish_hold(Hold& hold, bool used);
     void notify_waits(const Task* settled);
@@ -249,6 +251,7 @@ class Executor {
     size_t searching_ = 0;         // CPU workers that will look at the queue before they park
     size_t running_ = 0;           // tasks that have started and not finished
     size_t deferred_ = 0;
+    SmallVector<Worker*, 8>* notify_later_ = nullptr;
     bool polling_wanted_ = false;
     bool polling_ = false;
     std::atomic<int> interpreter_waiters_{0};

@@ -20,6 +20,7 @@ constexpr auto kFreeingInterval = 500ms;
 // Nothing wakes the reviewer when the policy moves its next review forward, so it looks this often.
 constexpr double kLongestReviewWaitS = 0.02;
 constexpr double kSerialReviewS = 1e-3;
+constexpr size_t kCandidatesToWake = 16;
 
 }  // namespace
 
@@ -57,8 +58,7 @@ void Executor::work(int index) {
             park(guard, self, *interpreter);
             continue;
         }
-        wake_workers();
-        guard.unlock();
+        wake_workers_and_unlock(guard);
 
         if (finished) host_->retire(*std::exchange(finished, nullptr));
         if (!lock_first && !(next && (next->interpreted || on_device))) {
@@ -167,8 +167,30 @@ void Executor::wake_workers() {
     }
     if (parked_.empty()) return;
     const size_t wanted = std::max<size_t>(engine_.available(), needs_any_worker || needs_poller());
-    // The last to park may still be spinning.
-    while (!parked_.empty() && searching_ < wanted) wake(*parked_.back());
+    while (!parked_.empty() && searching_ < wanted) wake(nearest_parked());
+}
+
+// Waking a sleeper is a system call, which takes several times as long as all else under the mutex.
+// The flag is still set under it, so the wake-up is not lost; at worst it finds the worker awake.
+void Executor::wake_workers_and_unlock(Lock& guard) {
+    SmallVector<Worker*, 8> woken;
+    notify_later_ = &woken;
+    wake_workers();
+    notify_later_ = nullptr;
+    guard.unlock();
+    for (Worker* worker : woken) worker->wakeup.notify_one();
+}
+
+// Of those that are equally near, the last to park, which may still be spinning.
+Executor::Worker& Executor::nearest_parked() {
+    Worker* nearest = nullptr;
+    int least = std::numeric_limits<int>::max();
+    for (size_t i = 1; least && i <= std::min(parked_.size(), kCandidatesToWake); ++i) {
+        Worker* worker = parked_[parked_.size() - i];
+        const int distance = engine_.policy().distance_to_work(worker - workers_.data());
+        if (distance < least) nearest = worker, least = distance;
+    }
+    return *nearest;
 }
 
 void Executor::wake(Worker& worker) {
@@ -178,7 +200,7 @@ void Executor::wake(Worker& worker) {
     }
     worker.parked = false;
     worker.woken.store(true, std::memory_order_relaxed);
-    worker.wakeup.notify_one();
+    notify_later_ ? notify_later_->push_back(&worker) : worker.wakeup.notify_one();
 }
 
 void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {

@@ -11,19 +11,25 @@ constexpr double kLinkIsBottleneck = 0.65;
 
 // How many tasks of each lane are looked at. Those at the bottom can wait longest, which suits slow
 // workers.
-constexpr size_t kCandidatesFromTop = 32;
+constexpr size_t kCandidatesFromTop = 16;
+constexpr size_t kCandidatesOfBusyDevice = 4;
 constexpr size_t kCandidatesFromBottom = 8;
 
-// Seconds of makespan that a second of each thing is taken to cost. They were tuned on the graphs
-// of benchmarks/scheduling.py.
-constexpr double kLinkWeight = 0.5;
+// CPUs that decline a task wait this share of what it would have lost on them.
+constexpr double kPauseOfCpus = 1.0 / 32;
+
+// Seconds of makespan that a second of each thing is taken to cost. They were tuned on StarPU's
+// machines and on the TUNING_SEEDS of benchmarks/generated_cases.py.
+constexpr double kLinkWeight = 0.35;
+constexpr double kFullLinkWeight = 0.5;
 constexpr double kLatenessWeight = 0.5;
 constexpr double kSharedDelay = 0.5;
+constexpr double kReadyWorkWeight = 0.5;
 // These only decide which task a free worker takes first.
 constexpr double kLocalityWeight = 0.2;
 constexpr double kStallWeight = 2;
-constexpr double kSlackWeight = 0.002;
-constexpr double kCriticalWeight = 0.3;
+constexpr double kSlackWeight = 0.003;
+constexpr double kCriticalWeight = 0.2;
 constexpr double kCriticalWithin = 3;  // of its own durations from the longest path
 
 bool runs_later(const Task* a, const Task* b) {
@@ -36,7 +42,7 @@ bool runs_later(const Task* a, const Task* b) {
 AutoMixed::AutoMixed(const Platform& platform, int node, std::shared_ptr<Ranking> ranking)
     : OfferingPolicy(platform, node),
       ranking_(std::move(ranking)),
-      tiny_(platform.cpus),
+      tiny_(platform),
       short_launches_(platform.places.size()),
       short_count_(platform.places.size()),
       free_at_(platform.places.size()),
@@ -75,10 +81,11 @@ bool AutoMixed::keep_if_tiny(Task& task, int worker) {
 void AutoMixed::push(Task& task, int worker) {
     if (keep_if_tiny(task, worker)) return;
     ranking_->rank(task);
+    const int home = forecast_.home_of(task);
     auto lane = std::ranges::find_if(lanes_, [&](const Lane& other) {
-        return other.kind == task.kind && other.places == task.places;
+        return other.kind == task.kind && other.places == task.places && other.home == home;
     });
-    if (lane == lanes_.end()) lane = lanes_.insert(lane, {task.kind, task.places});
+    if (lane == lanes_.end()) lane = lanes_.insert(lane, {task.kind, task.places, home});
     lane->tasks.insert(std::ranges::upper_bound(lane->tasks, &task, runs_later), &task);
     ++kept_;
     changed();
@@ -141,10 +148,17 @@ void AutoMixed::survey(double now) {
             }
         }
     }
-    for (const Lane& lane : lanes_) path_s_ = std::max<double>(path_s_, lane.tasks.back()->rank);
+    ready_s_ = 0;
+    for (const Lane& lane : lanes_) {
+        path_s_ = std::max<double>(path_s_, lane.tasks.back()->rank);
+        ready_s_ += lane.tasks.size() * lane.tasks.back()->work_s;
+    }
+    const double busy_cpus = forecast_.running_cpus() + offers(kHost).size();
+    cpu_pressure_ = std::pow(busy_cpus / std::max(platform_.cpus, 1), 2);
     const double horizon_s = std::max({path_s_, ranking_->work_s(), 1e-12});
     const double link_s = forecast_.shared_link_s_per_task() * ranking_->tasks_per_node();
     link_pressure_ = std::pow(std::min(link_s / horizon_s, 1.0), 4);
+    link_weight_ = std::lerp(kLinkWeight, kFullLinkWeight, link_pressure_);
     path_share_ = std::max(path_s_ / horizon_s, 1e-9);
     work_share_ = ranking_->work_s() / horizon_s;
     priced_ = {};
@@ -165,10 +179,12 @@ void AutoMixed::price(const Task& task) {
 }
 
 // When the task's successors would start if all tasks ran in the order of their ranks. While work
-// outweighs the critical path, that path has the difference to spare.
+// outweighs the critical path, that path has the difference to spare, and the other ready tasks
+// keep the workers busy for a while longer.
 double AutoMixed::due_in_s(const Task& task) {
     const double after_s = std::max(task.rank - priced_.least_s, 0.0);
-    return std::max(ranking_->work_above(after_s), (path_s_ - after_s) / path_share_);
+    return std::max(ranking_->work_above(after_s), (path_s_ - after_s) / path_share_) +
+           kReadyWorkWeight * ready_s_ * (1 - path_share_);
 }
 
 // What a CPU writes instead of a device will probably have to go back to one.
@@ -210,7 +226,7 @@ int AutoMixed::best_place(Places places, double due_s) {
     if (faster == nearby) return nearby;
     Prospect& there = prospects_[faster];
     const Prospect alone = there;
-    there.link_s = 2 * kLinkWeight * there.shared_fetch_s;
+    there.link_s = 2 * link_weight_ * there.shared_fetch_s;
     there.end_s -=
         (1 - kSharedDelay) * std::min(there.wait_s, there.fetch_s - there.shared_fetch_s);
     if (cheapest_place(places, due_s) == faster) return faster;
@@ -218,15 +234,22 @@ int AutoMixed::best_place(Places places, double due_s) {
     return cheapest_place(places, due_s);
 }
 
-void AutoMixed::consider(Lane& lane, size_t index, Places open, double now, Choice& best) {
+// Returns whether the CPUs would take the task, or might have.
+bool AutoMixed::consider(Lane& lane, size_t index, Places open, double now, Choice& best) {
     Task& task = *lane.tasks[index];
-    if (task.priority < best.priority || best.trial) return;
+    if (task.priority < best.priority || best.trial) return true;
     if (const Places trials = trial_places(task, open)) {
         best = {&lane, index, std::countr_zero(trials), task.priority, -kNever, true};
-        return;
+        return true;
     }
 
     price(task);
+    const double slack_s = std::max(ranking_->work_above(task.rank), path_s_ - task.rank);
+    const bool is_critical = path_s_ - task.rank < kCriticalWithin * priced_.least_s;
+    const double bonus_s = is_critical ? kCriticalWeight * priced_.least_s * path_share_ : 0;
+    const double least_score = (open & place_bit(kHost) ? 0 : kSlackWeight * slack_s) - bonus_s;
+    if (task.priority == best.priority && least_score >= best.score) return true;
+
     for_each_place(task.places, [&](int place) {
         Prospect& here = prospects_[place];
         const Forecast::Fetch fetch = forecast_.fetch(task, place, now);
@@ -234,7 +257,7 @@ void AutoMixed::consider(Lane& lane, size_t index, Places open, double now, Choi
         here.fetch_s = fetch.seconds;
         here.return_s = place == kHost && here.seconds > priced_.least_s ? return_trip_s(task) : 0;
         here.shared_fetch_s = fetch.shared_s;
-        here.link_s = kLinkWeight * (fetch.seconds + fetch.shared_s + here.return_s);
+        here.link_s = link_weight_ * (fetch.seconds + fetch.shared_s + here.return_s);
         here.wait_s = std::max(forecast_.data_at(fetch, place, now) - free_at_[place], 0.0);
         // A copy that later tasks will use too is not this one's delay alone.
         const double for_others_s = std::min(here.wait_s, fetch.seconds - fetch.shared_s);
@@ -245,8 +268,7 @@ void AutoMixed::consider(Lane& lane, size_t index, Places open, double now, Choi
     const Prospect& cheapest = prospects_[best_place(task.places, due_in_s(task))];
     const double least_total_s = cheapest.total_s();
 
-    const double slack_s = std::max(ranking_->work_above(task.rank), path_s_ - task.rank);
-    const bool is_critical = path_s_ - task.rank < kCriticalWithin * priced_.least_s;
+    bool suits_cpus = false;
     for_each_place(task.places & open, [&](int place) {
         const Prospect& here = prospects_[place];
         const double regret_s = here.total_s() - least_total_s;
@@ -255,30 +277,44 @@ void AutoMixed::consider(Lane& lane, size_t index, Places open, double now, Choi
         const double saving_s = priced_.least_work_s * work_share_;
         const double congestion_s =
             link_pressure_ * (here.fetch_s + here.return_s - cheapest.fetch_s);
-        if (regret_s > 0 && here.late_s + here.energy_s + congestion_s > saving_s) return;
+        // The last idle CPUs may soon be wanted for tasks that suit them.
+        const double crowding_s = place == kHost ? cpu_pressure_ * regret_s : 0;
+        if (regret_s > 0 && here.late_s + here.energy_s + congestion_s + crowding_s > saving_s)
+            return;
 
+        suits_cpus |= place == kHost;
         double score = regret_s + kLocalityWeight * here.link_s +
                        kStallWeight * ranking_->price(place) * here.wait_s;
         if (place != kHost) score += kSlackWeight * slack_s;
-        if (is_critical && regret_s <= 0) score -= kCriticalWeight * priced_.least_s * path_share_;
+        if (regret_s <= 0) score -= bonus_s;
         if (task.priority > best.priority || score < best.score) {
             best = {&lane, index, place, task.priority, score};
         }
     });
+    return suits_cpus;
+}
+
+void AutoMixed::consider_lane(Lane& lane, Places open, double now, Choice& best) {
+    open &= lane.places & ~(now < lane.cpus_ask_at ? place_bit(kHost) : 0);
+    if (!open) return;
+    const bool for_cpus = open & place_bit(kHost);
+    const bool is_home_busy = lane.home != kHost && !(open & place_bit(lane.home));
+    const size_t size = lane.tasks.size();
+    const size_t top = std::min(size, is_home_busy ? kCandidatesOfBusyDevice : kCandidatesFromTop);
+    const size_t bottom = for_cpus ? std::min(size - top, kCandidatesFromBottom) : 0;
+    double loss_s = for_cpus ? kNever : 0;
+    for (size_t i = 0; i < top + bottom; ++i) {
+        const bool suits_cpus = consider(lane, i < top ? size - 1 - i : i - top, open, now, best);
+        loss_s = std::min(loss_s, suits_cpus ? 0 : prospects_[kHost].seconds - priced_.least_s);
+    }
+    if (for_cpus) lane.cpus_ask_at = now + kPauseOfCpus * loss_s;
 }
 
 bool AutoMixed::offer_one(Places open, double now) {
     sort_if_stale();
     survey(now);
     Choice best;
-    for (Lane& lane : lanes_) {
-        if (!(lane.places & open)) continue;
-        const size_t size = lane.tasks.size();
-        for (size_t i = 0; i < std::min(size, kCandidatesFromTop); ++i)
-            consider(lane, size - 1 - i, open, now, best);
-        for (size_t i = 0; i < kCandidatesFromBottom && i + kCandidatesFromTop < size; ++i)
-            consider(lane, i, open, now, best);
-    }
+    for (Lane& lane : lanes_) consider_lane(lane, open, now, best);
     if (!best.lane) return false;
     Task& task = remove(*best.lane, best.index);
     if (best.trial) reserve_trial(task, best.place);

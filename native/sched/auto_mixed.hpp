@@ -18,11 +18,14 @@ class AutoMixed final : public OfferingPolicy {
     size_t available(int place) override;
 
   private:
-    // The ready calls of one function, from the last to run to the first.
+    // The ready calls of one function whose outputs were at one place, from the last to run to the
+    // first.
     struct Lane {
         const TaskKind* kind;
         Places places;
+        int home;
         std::vector<Task*> tasks{};
+        double cpus_ask_at = 0;  // they have declined its tasks, and ask again then
     };
     struct Choice {
         Lane* lane = nullptr;
@@ -71,7 +74,8 @@ class AutoMixed final : public OfferingPolicy {
     int cheapest_place(Places places, double due_s);
     int best_place(Places places, double due_s);
     Task& remove(Lane& lane, size_t index);
-    void consider(Lane& lane, size_t index, Places open, double now, Choice& best);
+    void consider_lane(Lane& lane, Places open, double now, Choice& best);
+    bool consider(Lane& lane, size_t index, Places open, double now, Choice& best);
 
     std::shared_ptr<Ranking> ranking_;
     uint32_t epoch_ = 0;
@@ -89,6 +93,9 @@ class AutoMixed final : public OfferingPolicy {
     // The path's and the work's length, relative to the longer of the two.
     double path_share_ = 1;
     double work_share_ = 1;
+    double link_weight_ = 0;
+    double ready_s_ = 0;        // the work in the lanes, in seconds of the whole node
+    double cpu_pressure_ = 0;   // nears 1 as idle CPUs run out
     double link_pressure_ = 0;  // nears 1 as the shared link becomes the bottleneck
 
     std::vector<Prospect> prospects_;  // by place

@@ -3,88 +3,117 @@
 
 #include <vector>
 
+#include "engine/platform.hpp"
 #include "engine/region.hpp"
+#include "sched/tournament.hpp"
 
 namespace starloom {
 
 // One queue that all workers share.
 class SharedQueue {
   public:
-    explicit SharedQueue(int /*workers*/) {}
+    explicit SharedQueue(const Platform&) {}
     size_t size() const { return size_; }
     void push(Task& task, int) { queue_.push(task), ++size_; }
     Task& pop(int) { return --size_, queue_.pop(); }
+    int distance_to_work(int) const { return 0; }
 
   private:
     ReadyQueue queue_;
     size_t size_ = 0;
 };
 
-// One queue per worker. A task goes where its data was last written. A worker steals when its own
-// queue is empty, or when another holds a task of higher priority or clearly higher urgency.
+// One queue per worker, or per core if there is a topology. A task goes where its data was last
+// written. A worker steals when its own queue is empty, or when another holds a task of higher
+// priority or clearly higher urgency. It looks in its cache first, and then on its NUMA node.
 class StealingQueues {
   public:
-    explicit StealingQueues(int workers) : queues_(workers + 1) {}
+    explicit StealingQueues(const Platform& platform)
+        : topology_(platform.topology),
+          workers_(platform.cpus),
+          unplaced_(topology_.size() ? topology_.size() : workers_),
+          queues_(unplaced_ + 2),
+          heads_(unplaced_) {}
     size_t size() const { return size_; }
 
     void push(Task& task, int worker) {
         int home = last_writer(task);
-        if (home == kNoWorker || home >= workers()) home = worker;
-        (home == kNoWorker || home >= workers() ? unplaced() : queues_[home]).push(task);
-        ordered_ += task.priority != 0 || task.urgency != 0;
+        if (home == kNoWorker || home >= workers_) home = worker;
+        push_to(home == kNoWorker || home >= workers_ ? unplaced_ : topology_.position_of(home),
+                task);
         ++size_;
     }
 
     Task& pop(int worker) {
-        ReadyQueue* best = earlier(&queues_[worker], &unplaced());
-        if (best->empty() || ordered_) {
-            ReadyQueue* victim = best;
-            for (ReadyQueue& queue : queues_) victim = earlier(victim, &queue);
-            if (best->empty() || worth_stealing(victim->top(), best->top())) best = victim;
-        }
-        Task& task = best->pop();
-        ordered_ -= task.priority != 0 || task.urgency != 0;
+        const int queue = choose(topology_.position_of(worker));
+        Task& task = queues_[queue].pop();
+        note_change(queue);
         --size_;
         return task;
     }
 
     // Some queue must have a task.
-    int64_t top_priority() const {
-        if (!ordered_) return 0;
-        int64_t top = std::numeric_limits<int64_t>::min();
-        for (const ReadyQueue& queue : queues_) {
-            if (!queue.empty()) top = std::max(top, queue.top().priority);
-        }
-        return top;
+    int64_t top_priority() const { return std::max(heads_.first().priority, shared().priority); }
+
+    // See Policy. Tasks with no home are near every worker.
+    int distance_to_work(int worker) const {
+        if (!topology_.size() || heads_.first().empty()) return 0;
+        const int position = topology_.position_of(worker);
+        if (!heads_.first_among(topology_.cache_at(position)).empty()) return 0;
+        return heads_.first_among(topology_.node_at(position)).empty() ? 2 : 1;
     }
 
-    template <class Visit>
-    void for_each(Visit&& visit) const {
-        for (const ReadyQueue& queue : queues_) queue.for_each(visit);
-    }
-
-    // `urgency_of` gives each task a new one.
+    // Gives each task a new urgency, over several calls of `reorder_some`.
+    void begin_reordering() { reordering_ = unplaced_ + 1; }
+    bool is_reordering() const { return reordering_ || !queues_.back().empty(); }
+    // Empties one queue after another into a spare one, and moves the tasks back one by one.
+    // Returns how many of `steps` are left.
     template <class UrgencyOf>
-    void reorder(UrgencyOf&& urgency_of) {
-        ordered_ = 0;
-        std::vector<Task*> tasks;
-        for (ReadyQueue& queue : queues_) {
-            tasks.clear();
-            queue.for_each([&](Task& task) { tasks.push_back(&task); });
-            queue = {};
-            for (Task* task : tasks) {
-                task->urgency = urgency_of(*task);
-                ordered_ += task->priority != 0 || task->urgency != 0;
-                queue.push(*task);
+    int64_t reorder_some(int64_t steps, UrgencyOf&& urgency_of) {
+        for (ReadyQueue& spare = queues_.back(); steps > 0 && is_reordering();) {
+            if (!spare.empty()) {
+                Task& task = spare.pop();
+                task.urgency = urgency_of(task);
+                push_to(reordering_, task);
+                --steps;
+            } else if (!queues_[--reordering_].empty()) {
+                spare.swap(queues_[reordering_]);
+                note_change(reordering_);
             }
         }
+        return steps;
     }
 
   private:
+    using Head = Tournament::Head;
     static constexpr float kClearlyMoreUrgent = 1.02f;
 
-    static bool worth_stealing(const ReadyQueue::Entry& other, const ReadyQueue::Entry& own) {
-        return other.priority > own.priority || other.urgency > own.urgency * kClearlyMoreUrgent;
+    int choose(int position) const {
+        const Head anyones = shared();
+        const Head& first = Tournament::earlier(heads_.first(), anyones);
+        auto will_do = [&](const Head& near) {
+            return !near.empty() && near.priority >= first.priority &&
+                   near.urgency * kClearlyMoreUrgent >= first.urgency;
+        };
+        const Head& own = Tournament::earlier(heads_.first_of(position), anyones);
+        if (will_do(own)) return own.queue;
+        if (!topology_.size()) return first.queue;
+        for (Topology::Range range : {topology_.cache_at(position), topology_.node_at(position)}) {
+            if (const Head near = heads_.first_among(range); will_do(near)) return near.queue;
+        }
+        return first.queue;
+    }
+
+    Head shared() const {
+        return Tournament::earlier(Head::of(queues_[unplaced_], unplaced_),
+                                   Head::of(queues_.back(), unplaced_ + 1));
+    }
+    void push_to(int queue, Task& task) {
+        queues_[queue].push(task);
+        note_change(queue);
+    }
+    void note_change(int queue) {
+        if (queue < unplaced_) heads_.update(queue, Head::of(queues_[queue], queue));
     }
 
     static int last_writer(const Task& task) {
@@ -96,16 +125,13 @@ class StealingQueues {
         return kNoWorker;
     }
 
-    static ReadyQueue* earlier(ReadyQueue* a, ReadyQueue* b) {
-        return a->empty() || (!b->empty() && a->top() < b->top()) ? b : a;
-    }
-
-    int workers() const { return static_cast<int>(queues_.size()) - 1; }
-    ReadyQueue& unplaced() { return queues_.back(); }
-
-    std::vector<ReadyQueue> queues_;
+    const Topology& topology_;
+    const int workers_;
+    const int unplaced_;              // the queue of tasks with no home
+    std::vector<ReadyQueue> queues_;  // by position; then the unplaced one, and the spare
+    Tournament heads_;                // of those with a position
     size_t size_ = 0;
-    size_t ordered_ = 0;  // tasks with a priority or urgency; with none, no need to look around
+    int reordering_ = 0;  // the queue that the spare one belongs to; those below are still to do
 };
 
 }  // namespace starloom

@@ -60,6 +60,15 @@ Forecast::Fetch Forecast::fetch(const Task& task, int place, double now) const {
     return fetch;
 }
 
+int Forecast::home_of(const Task& task) const {
+    for (const Group* group : task.groups) {
+        const Region& region = *group->region;
+        if (writes(group->mode) && region.bytes && is_placed(region))
+            return std::bit_width(region.copies.places) - 1;
+    }
+    return kHost;
+}
+
 double Forecast::data_at(const Fetch& fetch, int place, double now) const {
     double start = std::max(now, fetch.ready_at);
     if (fetch.seconds > 0) start = std::max({start, link_free_at_[place], link_free_at_[kHost]});

@@ -23,6 +23,8 @@ class Forecast {
 
     // Only `ready_at` depends on the time.
     Fetch fetch(const Task& task, int place, double now = 0) const;
+    // A device that has the data which the task writes, or else the host.
+    int home_of(const Task& task) const;
     // When the task could start there, if the place were free.
     double data_at(const Fetch& fetch, int place, double now) const;
     // A task that has overrun its prediction is taken to need as long again.

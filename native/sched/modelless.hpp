@@ -10,7 +10,7 @@ namespace starloom {
 template <class CpuQueues>
 class Modelless final : public Policy {
   public:
-    explicit Modelless(const Platform& platform) : cpus_(platform.cpus), devices_(platform.cpus) {}
+    explicit Modelless(const Platform& platform) : cpus_(platform), devices_(platform.cpus) {}
 
     void push(Task& task, int worker) override {
         task.places == place_bit(kHost) ? cpus_.push(task, worker) : devices_.push(task);
@@ -27,6 +27,8 @@ class Modelless final : public Policy {
     size_t available(int place) override {
         return (place == kHost ? cpus_.size() : 0) + devices_.available(place);
     }
+
+    int distance_to_work(int worker) override { return cpus_.distance_to_work(worker); }
 
     void started(Task&, int worker) override { devices_.set_busy(devices_.place_of(worker), true); }
     void finished(Task&, int worker, bool) override {

@@ -13,12 +13,14 @@ namespace starloom {
 
 std::vector<std::unique_ptr<Policy>> make_policies(std::string_view name,
                                                    const Platform& platform) {
-    auto ranking = std::make_shared<Ranking>(platform);  // the nodes share one graph
+    // The nodes share one graph, and so its ranks.
+    auto ranking = std::make_shared<Ranking>(platform);
+    auto sweep = std::make_shared<RankSweep>(platform);
     auto make = [&](int node) -> std::unique_ptr<Policy> {
         if (name == "auto" && platform.devices()) {
             return std::make_unique<AutoMixed>(platform, node, ranking);
         }
-        if (name == "auto") return std::make_unique<AutoOnCpus>(platform, ranking);
+        if (name == "auto") return std::make_unique<AutoOnCpus>(platform, sweep);
         if (name == "eager") return std::make_unique<Modelless<SharedQueue>>(platform);
         if (name == "ws") return std::make_unique<Modelless<StealingQueues>>(platform);
         if (name == "dmda") return std::make_unique<Dmda>(platform, node, false);

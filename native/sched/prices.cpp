@@ -73,10 +73,11 @@ Totals balance(const Platform& platform, const std::vector<Kind>& kinds, Prices&
                 least = std::min(least, share[place]);
             });
             // Nearly all goes to the cheapest place, but smoothly, or the prices would oscillate.
+            // Places that are equally cheap share by their speed, so that they end together.
             for_each_place(kind.example->places, [&](int place) {
                 double part = least / share[place];
                 for (int i = 0; i < 3; ++i) part *= part;
-                sum += share[place] = part * platform.workers_at(place);
+                sum += share[place] = part * platform.workers_at(place) / kind.seconds[place];
             });
             for_each_place(kind.example->places, [&](int place) {
                 const double calls = kind.count * share[place] / sum;

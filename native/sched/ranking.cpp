@@ -33,12 +33,10 @@ double Ranking::path_seconds(const Task& task) const {
         const double cost = seconds + energy_s(task.profile->resolved(), place);
         if (cost < best_cost) best = seconds, best_cost = cost;
     });
-    if (platform_.devices()) {
-        for (const Group* group : task.groups) {
-            if (writes(group->mode))
-                best += kOutputsThatMove * group->region->bytes /
-                        platform_.places[1].upload.bytes_per_s;
-        }
+    for (const Group* group : task.groups) {
+        if (writes(group->mode))
+            best +=
+                kOutputsThatMove * group->region->bytes / platform_.places[1].upload.bytes_per_s;
     }
     return best;
 }
@@ -113,8 +111,7 @@ void Ranking::refresh_if_stale() {
     for (const auto& roots : roots_) roots(visit);
     float highest = 0;
     for (const Task* task : visited_) highest = std::max(highest, task->rank);
-    if (platform_.devices())
-        prices_.update(platform_, visited_, highest / std::max(walked_s_, 1e-12));
+    prices_.update(platform_, visited_, highest / std::max(walked_s_, 1e-12));
 
     bin_width_ = std::max(highest / kBins, 1e-12f);
     work_by_rank_ = {};

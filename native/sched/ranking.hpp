@@ -1,5 +1,5 @@
-// What the pending graph says about each task: how long a path still follows it, and what a second
-// of each worker is worth.
+// What the pending graph says about each task, for `auto` with accelerators: how long a path still
+// follows it, and what a second of each worker is worth.
 #pragma once
 
 #include <array>

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "engine/profile.hpp"
+#include "sched/prices.hpp"
 
 using namespace starloom;
 using doctest::Approx;
@@ -122,4 +123,19 @@ TEST_CASE("a device whose first 12 samples were 400 times too slow is found out,
     while (on_device < 100 && ++total < 10'000) calls.run(seconds);
     CHECK(total < 1'000);
     CHECK(calls.profile.planning_seconds(1) == 1);
+}
+
+TEST_CASE("workers that share one kind of task are worth as much as they are fast") {
+    const Platform platform = Platform::of(20, 2);
+    Option on_cpu, on_device;
+    on_cpu.prior_s = 100;
+    on_device.prior_s = on_device.hardware = 1;
+    Profile profile;
+    profile.options = {&on_cpu, &on_device};
+    Task task;
+    task.profile = &profile;
+    task.places = 0b111;
+    Prices prices = Prices::initial(platform);
+    for (int i = 0; i < 2; ++i) prices.update(platform, std::vector(100, &task), 0);
+    CHECK(prices.of_worker[1] / prices.of_worker[kHost] == doctest::Approx(100).epsilon(0.1));
 }

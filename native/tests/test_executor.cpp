@@ -29,6 +29,10 @@ struct Driver final : Host {
 
     Driver(int workers, const char* name, int devices = 0)
         : platform(Platform::of(workers, devices)) {
+        if (workers > 2) {  // on cores that change at every look
+            platform.topology = Topology({{{0}, {1}}, {{2, 3}}}, workers,
+                                         [core = 0]() mutable { return core = (core + 1) % 4; });
+        }
         policy = std::move(make_policies(name, platform)[0]);
         executor = std::make_unique<Executor>(platform, *policy, &recorder);
         executor->start(*this);

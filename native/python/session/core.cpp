@@ -1,3 +1,6 @@
+#include <nanobind/stl/vector.h>
+#include <sched.h>
+
 #include "python/session/core.hpp"
 
 #include "python/calls/job.hpp"
@@ -12,6 +15,15 @@ int integer(nb::handle object, const char* name) { return nb::cast<int>(object.a
 
 Link read_link(nb::handle link) {
     return link.is_none() ? Link{} : Link{number(link, "latency_s"), number(link, "bytes_per_s")};
+}
+
+inline Topology read_topology([[maybe_unused]] nb::handle nodes, [[maybe_unused]] int workers) {
+#ifdef __linux__
+    const auto cores = nb::cast<Topology::Cores>(nodes);
+    if (cores.size() > 1 || (cores.size() == 1 && cores[0].size() > 1))
+        return Topology(cores, workers, sched_getcpu);
+#endif
+    return {};
 }
 
 Platform read_platform(nb::handle setup) {
@@ -36,6 +48,7 @@ Platform read_platform(nb::handle setup) {
     platform.has_serial_queue = nb::cast<bool>(setup.attr("serial_queue")) && holds_gil();
     platform.lends_cores = nb::cast<bool>(setup.attr("lends_cores"));
     platform.set_shared_threads = ThreadLimits::set_shared;
+    platform.topology = read_topology(setup.attr("cores"), platform.cpus);
     platform.task_bytes = sizeof(Job);
     return platform;
 }

@@ -50,6 +50,7 @@ class Setup:
     """A *place* is 0 for the CPUs, and counts the devices from 1."""
 
     cpus: int
+    cores: Sequence[list[list[int]]] = ()  # that workers may run on, by NUMA node and by cache
     devices: list[DeviceSetup] = field(default_factory=list)
     host_bytes_per_s: float = math.inf
     peers_share_host_link: bool = False

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from starloom.costs.base import Hardware
 from starloom.costs.learned import LearnedCosts
+from starloom.devices.cpu import affinity
 from starloom.devices.launchers import warn_if_bound
+from starloom.devices.topology import group_cores
 from starloom.models import Store, cpu_hardware, device_hardware
 from starloom.runtime.extension import Extension, Run
 from starloom.runtime.library_threads import limits
@@ -27,6 +29,8 @@ class RealRun(Extension):
         setup.limit_threads = limits.apply
         # Ranks that repeat a call must get the same bits.
         setup.lends_cores &= run.resources.ranks == 1
+        if run.cpus > 1:
+            setup.cores = group_cores(affinity())
         hardware = [Hardware("cpu", cpu_hardware()) if run.cpus else None]
         for device, described in zip(run.devices, setup.devices, strict=True):
             own = Hardware(device.kind, device_hardware(device))

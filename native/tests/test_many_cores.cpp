@@ -1,0 +1,158 @@
+#include <doctest/doctest.h>
+
+#include <deque>
+#include <random>
+
+#include "engine/engine.hpp"
+#include "sched/policies.hpp"
+#include "sched/rank_sweep.hpp"
+#include "tests/views.hpp"
+
+using namespace starloom;
+
+namespace {
+
+// An engine on a played machine, where worker n is on core n unless a test moves it.
+struct Node {
+    Node(const char* name, int workers, const Topology::Cores& cores = {})
+        : platform(Platform::of(workers, 0)) {
+        platform.topology = Topology(cores, workers, [this] { return core; });
+        policy = std::move(make_policies(name, platform)[0]);
+        engine = std::make_unique<Engine>(platform, *policy);
+        option.fixed = true;
+        option.prior_s = 100e-6;
+        profile.options = {&option};
+        for (int worker = 0; worker < workers; ++worker) take(worker);
+    }
+    ~Node() {
+        for (Task& task : tasks) {
+            if (task.state() == Task::State::Running) engine->finish(task, 0);
+        }
+        while (Task* task = take(0)) engine->finish(*task, 0);
+    }
+
+    Task* submit(std::vector<Access> accesses, int priority = 0) {
+        Task& task = tasks.emplace_back();
+        task.priority = priority;
+        task.profile = &profile;
+        engine->submit(task, accesses);
+        return &task;
+    }
+    Task* take(int worker, int on_core = -1) {
+        core = on_core < 0 ? worker : on_core;
+        return engine->take(worker);
+    }
+    // Each worker writes the tile with its own number.
+    void write_tiles() {
+        for (int worker = 0; worker < platform.cpus; ++worker) {
+            submit({tile(worker)});
+            engine->finish(*take(worker), worker);
+        }
+    }
+    static Access tile(int index, Mode mode = Mode::InOut) {
+        return bytes_at(64 * (index + 1), 8, mode);
+    }
+
+    int core = 0;
+    Option option;
+    Profile profile;
+    Platform platform;
+    std::unique_ptr<Policy> policy;
+    std::unique_ptr<Engine> engine;
+    std::deque<Task> tasks;
+};
+
+// Linux often numbers a socket's cores like this, and not in a row.
+const Topology::Cores kTwoSockets{{{0, 4}, {2, 6}}, {{1, 5}, {3, 7}}};
+
+}  // namespace
+
+TEST_CASE("a worker takes its own task, then its cache's, its node's, and any other") {
+    for (const char* policy : {"ws", "auto"}) {
+        Node node(policy, 8, kTwoSockets);
+        node.write_tiles();
+        std::vector<Task*> tasks;
+        for (int writer : {1, 2, 4, 0}) tasks.push_back(node.submit({Node::tile(writer)}));
+        for (int distance : {0, 0, 1, 2}) {
+            CHECK(node.policy->distance_to_work(0) == distance);
+            CHECK(node.take(0) == tasks.back());
+            tasks.pop_back();
+        }
+    }
+}
+
+TEST_CASE("a worker that the system has moved takes the tasks of its new cache") {
+    Node node("auto", 8, kTwoSockets);
+    node.write_tiles();
+    node.submit({Node::tile(4)});
+    Task* there = node.submit({Node::tile(7)});
+    CHECK(node.take(0, 3) == there);
+    CHECK(node.take(0, 1000));  // a core that the topology lacks
+}
+
+TEST_CASE("with many workers, none idles beside a ready task, and priorities go before locality") {
+    Topology::Cores cores(3, {{}, {}, {}, {}, {}});
+    for (int core = 0; core < 130; ++core) cores[core % 3][core % 5].push_back(core);
+    for (const char* policy : {"ws", "auto"}) {
+        Node node(policy, 128, policy[0] == 'a' ? cores : Topology::Cores{});
+        std::mt19937 random(1);
+        std::vector<Task*> running(128);
+        for (int step = 0; step < 3000; ++step) {
+            node.submit({Node::tile(random() % 500)}, random() % 4);
+            if (step < 600) continue;
+            const int worker = random() % 128;
+            if (running[worker]) node.engine->finish(*running[worker], worker);
+            int64_t highest = -1;
+            node.engine->unfinished().for_each([&](Task& task) {
+                if (task.state() == Task::State::Ready) highest = std::max(highest, task.priority);
+            });
+            running[worker] = node.take(worker);
+            REQUIRE((running[worker] ? running[worker]->priority : -1) == highest);
+        }
+    }
+}
+
+TEST_CASE("a sweep in small steps finds every longest path, while the graph changes") {
+    Node node("eager", 2);
+    RankSweep sweep(node.platform);
+    std::mt19937 random(2);
+    auto submit = [&] {
+        const int read = random() % 50;
+        node.submit({Node::tile(read, Mode::In), Node::tile((read + 1 + random() % 49) % 50)});
+    };
+    const size_t count = 34'000;  // more than the ring of unfinished tasks holds
+    for (size_t i = 0; i < count; ++i) submit();
+    int steps = 0;
+    do {
+        sweep.advance(100);
+        node.engine->finish(*node.take(0), 0);
+        submit();
+        ++steps;
+    } while (sweep.is_under_way());
+    CHECK(steps > 300);
+
+    std::vector<int> depths(count);
+    size_t wrong = 0;
+    for (size_t i = count; i-- > 0;) {
+        Task& task = node.tasks[i];
+        if (task.has_started()) continue;
+        Engine::for_each_blocked(task, [&](Task& next) {
+            if (next.sequence <= count) depths[i] = std::max(depths[i], depths[next.sequence - 1]);
+        });
+        wrong += sweep.rank(task) != doctest::Approx(++depths[i] * 100e-6).scale(0).epsilon(1e-3);
+    }
+    CHECK(wrong == 0);
+}
+
+TEST_CASE("no one start ranks much of a large graph, yet the longest path comes to go first") {
+    Node node("auto", 128);
+    for (int i = 0; i < 4000; ++i) node.submit({Node::tile(i + 1)});
+    Task* chain = node.submit({Node::tile(0)});
+    for (int i = 0; i < 1000; ++i) node.submit({Node::tile(0)});
+    int started = 0;
+    for (Task* task = node.take(0); task != chain; task = node.take(0), ++started) {
+        if (!started) CHECK(std::ranges::count(node.tasks, 1u, &Task::ranked_in) < 128);
+        node.engine->finish(*task, 0);
+    }
+    CHECK(started < 200);
+}

@@ -1,0 +1,55 @@
+"""Which cores share a last-level cache, and which a NUMA node."""
+
+import os
+from collections.abc import Callable
+
+from starloom.devices.cgroups import sysfs_mount
+
+
+def group_cores(cores: set[int]) -> list[list[list[int]]]:
+    """The cores by NUMA node, and within a node by cache. What Linux does not tell is shared."""
+    system = os.path.join(sysfs_mount(), "devices", "system")
+    names = _listing(f"{system}/node", "node")
+    nodes = [_cores_in(f"{system}/node/{name}/cpulist") for name in names]
+
+    def node_of(core: int) -> set[int]:
+        return next((node for node in nodes if core in node), set())
+
+    def cache_of(core: int) -> set[int]:
+        folder = f"{system}/cpu/cpu{core}/cache"
+        last = _listing(folder, "index")[-1:]  # they are numbered from the first level up
+        return _cores_in(f"{folder}/{last[0]}/shared_cpu_list") if last else set()
+
+    return [[sorted(cache) for cache in _split(node, cache_of)] for node in _split(cores, node_of)]
+
+
+def _split(cores: set[int], group_of: Callable[[int], set[int]]) -> list[set[int]]:
+    """Asks about one core of each group, since a large machine has hundreds."""
+    groups, unknown, left = [], set(), set(cores)
+    while left:
+        core = min(left)
+        if core in (group := group_of(core) & left):
+            groups.append(group)
+        else:
+            unknown.add(core)
+            group = {core}
+        left -= group
+    return [*groups, unknown] if unknown else groups
+
+
+def _listing(folder: str, prefix: str) -> list[str]:
+    try:
+        names = [name for name in os.listdir(folder) if name.startswith(prefix)]
+    except OSError:
+        return []
+    return sorted(names, key=lambda name: (len(name), name))
+
+
+def _cores_in(path: str) -> set[int]:
+    """Reads a list such as 0-7,64-71."""
+    try:
+        with open(path, "rb") as file:
+            spans = [span.split(b"-") for span in file.read().split(b",")]
+        return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
+    except (OSError, ValueError):
+        return set()
