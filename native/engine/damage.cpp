@@ -11,19 +11,17 @@ void Damage::mark(const Layout& layout, const Fault& fault) {
 
 // Nearly every mark that this visits is removed, so the cost of the search is amortised.
 void Damage::displace(const Layout& layout) {
-    std::vector<Mark*> covered;
     std::vector<std::pair<Mark*, std::vector<Layout>>> cut;
     size_t in_part = 0;
     const bool crowded = index_.any_overlap(layout, [&](Mark& older) {
         std::vector<Layout> rest;
         const bool known = subtract(*older.layout, layout, kStepsForMark, rest);
-        if (known && rest.empty()) return covered.push_back(&older), false;
+        const bool covered = known && rest.empty();
         if (known) cut.emplace_back(&older, std::move(rest));
-        return ++in_part > kMostCutByMark;
+        return !covered && ++in_part > kMostCutByMark;
     });
-    for (Mark* older : covered) replace(*older, {});
-    if (crowded) return;
-    for (const auto& [older, rest] : cut) replace(*older, rest);
+    for (const auto& [older, rest] : cut)
+        if (rest.empty() || !crowded) replace(*older, rest);
 }
 
 void Damage::repair(const Layout& overwritten) {

@@ -46,13 +46,11 @@ struct Rows {
 };
 
 // Every call that `cut` makes has a smaller `a` or a smaller `b`.
-class Subtraction {
-  public:
-    explicit Subtraction(int64_t steps) : steps_(steps) {}
-    bool gave_up() const { return steps_ < 0; }
+struct Subtraction {
+    int64_t steps;  // negative once it has given up
 
     void cut(const Layout& a, const Layout& b, std::vector<Layout>& pieces) {
-        if (a.empty() || --steps_ < 0 || a == b) return;
+        if (a.empty() || --steps < 0 || a == b) return;
         if (!overlap(a, b)) return pieces.push_back(a);
         if (b.axis_count == 0 && b.start <= a.start && a.end() <= b.end()) return;
         const Rows ours(a), theirs(b);
@@ -90,22 +88,19 @@ class Subtraction {
         for (const Layout& piece : rest) cut(piece, second_half, pieces);
     }
 
-  private:
     void repeat(Layout piece, int64_t count, int64_t stride, std::vector<Layout>& pieces) {
         const Layout all = repeated(piece, count, stride);
         if (all.kind == Layout::Kind::Exact) return pieces.push_back(all);
-        for (; count-- && --steps_ >= 0; piece.start += stride) pieces.push_back(piece);
+        for (; count-- && --steps >= 0; piece.start += stride) pieces.push_back(piece);
     }
-
-    int64_t steps_;
 };
 
 }  // namespace
 
 bool subtract(const Layout& a, const Layout& b, int64_t steps, std::vector<Layout>& pieces) {
-    Subtraction subtraction(steps);
+    Subtraction subtraction{steps};
     subtraction.cut(a, b, pieces);
-    return !subtraction.gave_up();
+    return subtraction.steps >= 0;
 }
 
 }  // namespace starloom

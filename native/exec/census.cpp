@@ -8,25 +8,8 @@
 namespace starloom {
 namespace {
 
-using Doing = Census::Doing;
-
 constexpr int kShownPerOrigin = 4;
 constexpr size_t kMostBlockers = 8;
-
-Doing doing_of(const Task& task) {
-    switch (task.state()) {
-        case Task::State::Waiting:
-            return Doing::Waiting;
-        case Task::State::Ready:
-            return Doing::Ready;
-        case Task::State::InFlight:
-            return Doing::InFlight;
-        case Task::State::Deferred:
-            return Doing::Deferred;
-        default:
-            return task.on_host ? Doing::Holding : Doing::Running;
-    }
-}
 
 }  // namespace
 
@@ -55,12 +38,13 @@ std::vector<Census::Entry> Census::take(Executor& executor, Origin (*origin_of)(
 
     std::vector<Entry> entries;
     std::unordered_map<const Task*, size_t> shown;
-    std::map<std::pair<Origin, Doing>, std::pair<int, size_t>> count_and_last;
+    std::map<std::pair<Origin, Task::State>, std::pair<int, size_t>> count_and_last;
     for (const Task* task : tasks) {
-        const Doing doing = doing_of(*task);
-        if (!task->on_host && doing != Doing::Running) {
+        const bool is_early = task->state() == Task::State::CompletedEarly;  // its body still runs
+        const Task::State state = is_early ? Task::State::Running : task->state();
+        if (!task->on_host && state != Task::State::Running) {
             auto& [count, last] =
-                count_and_last[{origin_of(*static_cast<const Work*>(task)), doing}];
+                count_and_last[{origin_of(*static_cast<const Work*>(task)), state}];
             if (++count > kShownPerOrigin) {
                 ++entries[last].alike;
                 continue;
@@ -68,7 +52,7 @@ std::vector<Census::Entry> Census::take(Executor& executor, Origin (*origin_of)(
             last = entries.size();
         }
         shown[task] = entries.size();
-        entries.push_back({who_is(executor, *task), doing, task->worker,
+        entries.push_back({who_is(executor, *task), state, task->worker,
                            task->option ? task->option->predicted_s() : kUnknown});
     }
 

@@ -9,9 +9,6 @@ namespace starloom {
 
 class Census {
   public:
-    // As in starloom.runtime.stalls.
-    enum class Doing { Running, InFlight, Deferred, Holding, Ready, Waiting };
-
     struct Who {
         const Work* work;  // null for the program's own access
         uint64_t sequence;
@@ -25,7 +22,7 @@ class Census {
     };
     struct Entry {
         Who who;
-        Doing doing;
+        Task::State state;
         int worker;
         double predicted_s;
         size_t alike = 0;  // later tasks that it stands for

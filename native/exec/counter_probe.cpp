@@ -34,20 +34,15 @@ CounterProbe::CounterProbe(std::vector<Group> groups, int workers)
     for (const Group& group : groups_) words_ += kReadingHeadWords + group.size();
 }
 
-CounterProbe::~CounterProbe() { close(); }
-
 void CounterProbe::before(int number) noexcept {
     Worker& worker = workers_[number];
-    if (!worker.tried) {
-        worker.tried = true;
-        worker.counting = open(worker);
-    }
-    if (worker.counting) read(worker, worker.start.data());
+    if (!worker.tried) open(worker);
+    read(worker, worker.start.data());
 }
 
 void CounterProbe::after(int number, uint64_t task, uint32_t entry) noexcept {
     Worker& worker = workers_[number];
-    if (!worker.counting || !read(worker, worker.end.data())) return;
+    if (!read(worker, worker.end.data())) return;
     std::lock_guard lock(worker.mutex);
     worker.rows.insert(worker.rows.end(), {task, entry});
     size_t first = 0;
@@ -70,58 +65,46 @@ std::vector<uint64_t> CounterProbe::take_rows() {
     return all;
 }
 
-int CounterProbe::error() {
-    for (Worker& worker : workers_) {
-        std::lock_guard lock(worker.mutex);
-        if (worker.error) return worker.error;
-    }
-    return 0;
-}
-
 void CounterProbe::close() {
-    for (Worker& worker : workers_) {
-        for (int descriptor : worker.descriptors) ::close(descriptor);
-        worker.descriptors.clear();
-        worker.tried = true;
-        worker.counting = false;
-    }
+    for (Worker& worker : workers_) stop(worker, 0);
 }
 
-bool CounterProbe::open(Worker& worker) {
+void CounterProbe::open(Worker& worker) {
+    worker.tried = true;
     worker.start.resize(words_);
     worker.end.resize(words_);
     for (const Group& group : groups_) {
         int leader = -1;
         for (const std::string& attributes : group) {
             int descriptor = open_event(attributes, leader);
-            if (descriptor < 0) return fail(worker, errno), false;
+            if (descriptor < 0) return stop(worker, errno);
             worker.descriptors.push_back(descriptor);
             if (leader < 0) leader = descriptor;
         }
-        if (!enable(leader)) return fail(worker, errno), false;
+        if (!enable(leader)) return stop(worker, errno);
         worker.leaders.push_back(leader);
     }
-    return true;
 }
 
 bool CounterProbe::read(Worker& worker, uint64_t* words) {
+    if (worker.leaders.size() < groups_.size()) return false;
     for (size_t g = 0; g < groups_.size(); ++g) {
         size_t count = kReadingHeadWords + groups_[g].size();
         ssize_t bytes = ::read(worker.leaders[g], words, count * sizeof(uint64_t));
         if (bytes != static_cast<ssize_t>(count * sizeof(uint64_t))) {
-            return fail(worker, bytes < 0 ? errno : EIO), false;
+            return stop(worker, bytes < 0 ? errno : EIO), false;
         }
         words += count;
     }
     return true;
 }
 
-void CounterProbe::fail(Worker& worker, int error) {
+void CounterProbe::stop(Worker& worker, int error) {
     for (int descriptor : worker.descriptors) ::close(descriptor);
     worker.descriptors.clear();
-    worker.counting = false;
-    std::lock_guard lock(worker.mutex);
-    worker.error = error;
+    worker.leaders.clear();
+    worker.tried = true;
+    if (error) error_ = error;
 }
 
 }  // namespace starloom

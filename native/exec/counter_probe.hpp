@@ -1,6 +1,7 @@
 // Reads a worker's perf event groups before and after each task body.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <string>
@@ -22,7 +23,7 @@ class CounterProbe final : public Probe {
 
     CounterProbe(std::vector<Group> groups, int workers);
     CounterProbe(const CounterProbe&) = delete;
-    ~CounterProbe() override;
+    ~CounterProbe() override { close(); }
 
     // On the worker's own thread, which is the one that gets counted.
     void before(int worker) noexcept override;
@@ -32,7 +33,7 @@ class CounterProbe final : public Probe {
     std::vector<uint64_t> take_rows();
     size_t row_words() const { return kHeadWords + words_ - groups_.size(); }
     // The errno of a worker that could not count, or 0. Such a worker adds no rows.
-    int error();
+    int error() const { return error_; }
     // Once no worker runs any more.
     void close();
 
@@ -41,20 +42,22 @@ class CounterProbe final : public Probe {
         // They belong to the worker's thread, until `close`.
         std::vector<int> descriptors, leaders;
         std::vector<uint64_t> start, end;
-        bool tried = false, counting = false;
-        std::mutex mutex;  // guards the two below
+        bool tried = false;  // it counts while it has leaders
+        std::mutex mutex;    // guards the rows
         std::vector<uint64_t> rows;
-        int error = 0;
     };
 
-    bool open(Worker& worker);
+    void open(Worker& worker);
     bool read(Worker& worker, uint64_t* words);
-    void fail(Worker& worker, int error);
+    // `error` is the errno that stops it, or 0.
+    void stop(Worker& worker, int error);
 
     // Constant.
     const std::vector<Group> groups_;
     size_t words_ = 0;  // of all groups' readings
     std::vector<Worker> workers_;
+
+    std::atomic<int> error_ = 0;
 };
 
 }  // namespace starloom

@@ -1,4 +1,5 @@
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
 
 #include "exec/counter_probe.hpp"
 #include "python/session/session.hpp"
@@ -7,18 +8,16 @@ namespace starloom {
 
 void bind_counters(nb::module_& module) {
     LockedClass<CounterProbe>(module, "CounterProbe")
-        .def("__init__",
-             [](CounterProbe* self, nb::list packed_groups, int workers) {
-                 std::vector<CounterProbe::Group> groups;
-                 for (nb::handle members : packed_groups) {
-                     CounterProbe::Group& group = groups.emplace_back();
-                     for (nb::handle member : members) {
-                         nb::bytes packed = nb::cast<nb::bytes>(member);
-                         group.emplace_back(packed.c_str(), packed.size());
-                     }
-                 }
-                 new (self) CounterProbe(std::move(groups), workers);
-             })
+        .def(
+            "__init__",
+            [](CounterProbe* self, const std::vector<std::vector<nb::bytes>>& packed, int workers) {
+                std::vector<CounterProbe::Group> groups(packed.size());
+                for (size_t i = 0; i < packed.size(); ++i) {
+                    for (const nb::bytes& member : packed[i])
+                        groups[i].emplace_back(member.c_str(), member.size());
+                }
+                new (self) CounterProbe(std::move(groups), workers);
+            })
         .def("attach", [](std::shared_ptr<CounterProbe> self,
                           Session& session) { session.recording().set_probe(self); })
         .def("take_rows",

@@ -32,6 +32,23 @@ Simulation& simulation_of(Session& session) {
     return *session.simulation();
 }
 
+Launcher& launcher_of(Session& session) { return session.runner().launcher(); }
+
+// Makes a method of one of the session's parts into a method of the session.
+template <class Getter, class Part, class Result, class... Args>
+auto via(Getter part, Result (Part::*method)(Args...)) {
+    return [=](Session& self, Args... args) { return (std::invoke(part, self).*method)(args...); };
+}
+template <class Getter, class Part, class Result, class... Args>
+auto via(Getter part, Result (Part::*method)(Args...) const) {
+    return [=](Session& self, Args... args) { return (std::invoke(part, self).*method)(args...); };
+}
+
+nb::object active_session() {
+    Session* active = Activation::active();
+    return active ? nb::borrow(active->object()) : nb::none();
+}
+
 void bind_activation(nb::module_& module, SessionClass& session) {
     session
         .def("open", [](nb::pointer_and_handle<Session> self,
@@ -45,17 +62,10 @@ void bind_activation(nb::module_& module, SessionClass& session) {
         .def_prop_ro("closed", [](Session& self) { return self.core().closed(); })
         .def_prop_ro("nodes", [](Session& self) { return self.core().platform().nodes; })
         .def_prop_ro("inherited", [](Session& self) { return self.core().inherited(); })
-        .def_prop_ro("runs_this_thread",
-                     [](Session& self) { return self.activation().runs_this_thread(); })
+        .def_prop_ro("runs_this_thread", via(&Session::activation, &Activation::runs_this_thread))
         .def_prop_ro("opened_by_this_thread",
-                     [](Session& self) { return self.activation().opened_by_this_thread(); });
-    module.def(
-        "active_session",
-        [] {
-            Session* active = Activation::active();
-            return active ? nb::borrow(active->object()) : nb::none();
-        },
-        locked);
+                     via(&Session::activation, &Activation::opened_by_this_thread));
+    module.def("active_session", active_session, locked);
     module.def("session_for_new_thread", Activation::mark_for_new_thread, locked);
     module.def("running_worker", Activation::running_worker);
     module.def("in_task", in_task, locked);
@@ -64,6 +74,12 @@ void bind_activation(nb::module_& module, SessionClass& session) {
         InsideTask inside(kind);
         return function();
     });
+}
+
+PythonHold* hold(Session& self, nb::handle data, nb::handle mode, nb::str label, bool checked,
+                 nb::handle substitutes) {
+    const nb::handle by_id = null_unless_dict(substitutes);
+    return new PythonHold(self, data, make_parameter(label, mode), checked, {}, by_id);
 }
 
 void bind_waiting(nb::module_& module, SessionClass& session) {
@@ -75,28 +91,20 @@ void bind_waiting(nb::module_& module, SessionClass& session) {
             self.value = nb::none();
         });
     session
-        .def(
-            "hold",
-            [](Session& self, nb::handle data, nb::handle mode, nb::str label, bool checked,
-               nb::handle substitutes) {
-                return new PythonHold(self, data, make_parameter(label, mode), checked, {},
-                                      null_unless_dict(substitutes));
-            },
-            "data"_a.none(), "mode"_a, "label"_a, "checked"_a, "substitutes"_a = nb::none(),
-            nb::rv_policy::take_ownership)
+        .def("hold", hold, "data"_a.none(), "mode"_a, "label"_a, "checked"_a,
+             "substitutes"_a = nb::none(), nb::rv_policy::take_ownership)
         .def("drain", &Session::drain)
         .def("hand_back", &Session::hand_back)
-        .def("wait_for_callbacks", [](Session& self) { self.waiter().wait_for_callbacks(); })
-        .def_prop_ro("interrupted_twice",
-                     [](Session& self) { return self.waiter().interrupted_twice(); })
+        .def("wait_for_callbacks", via(&Session::waiter, &Waiter::wait_for_callbacks))
+        .def_prop_ro("interrupted_twice", via(&Session::waiter, &Waiter::interrupted_twice))
         .def("cancel_unstarted",
              [](Session& self) { self.core().usable_executor().cancel_unstarted(); });
 }
 
 void bind_failures(SessionClass& session) {
-    session.def("take_failure", [](Session& self) { return self.failures().take_first(); })
-        .def("failed_futures", [](Session& self) { return self.failures().futures(); })
-        .def("failure_count", [](Session& self) { return self.failures().size(); })
+    session.def("take_failure", via(&Session::failures, &Failures::take_first))
+        .def("failed_futures", via(&Session::failures, &Failures::futures))
+        .def("failure_count", via(&Session::failures, &Failures::size))
         .def("failed_with",
              [](Session& self, nb::handle cause) {
                  return self.failures().future_with(cause.ptr());
@@ -108,12 +116,8 @@ void bind_failures(SessionClass& session) {
 
 void bind_launches(SessionClass& session) {
     session
-        .def(
-            "complete",
-            [](Session& self, nb::list tokens, nb::handle error, double seconds, bool typical) {
-                self.runner().launcher().complete(tokens, error, seconds, typical);
-            },
-            "tokens"_a, "error"_a.none(), "seconds"_a, "typical"_a)
+        .def("complete", via(launcher_of, &Launcher::complete), "tokens"_a, "error"_a.none(),
+             "seconds"_a, "typical"_a)
         .def("note_evicted",
              [](Session& self, Directory& directory, Directory::Id id, int place) {
                  const Layout layout = directory.layout_of(id);
@@ -126,11 +130,7 @@ void bind_launches(SessionClass& session) {
 }
 
 void bind_measurements(SessionClass& session) {
-    session
-        .def("add_profile",
-             [](Session& self, int64_t bytes, bool learns, double worker_watts, nb::list options) {
-                 return self.profiles().add(bytes, learns, worker_watts, options);
-             })
+    session.def("add_profile", via(&Session::profiles, &Profiles::add))
         .def("link_profiles",
              [](Session& self, size_t profile, size_t wide, int cores) {
                  self.core().executor().with_engine(
@@ -159,7 +159,7 @@ void bind_measurements(SessionClass& session) {
                      return self.profiles().contention(profile).is_serial();
                  });
              })
-        .def("take_records", [](Session& self) { return self.recording().take_records(); })
+        .def("take_records", via(&Session::recording, &Recording::take_records))
         .def("now_ns",
              [](Session& self) { return nanoseconds(self.core().usable_executor().now()); })
         .def("counts", [](Session& self) {
@@ -169,9 +169,7 @@ void bind_measurements(SessionClass& session) {
 }
 
 void bind_simulation(nb::module_& module, SessionClass& session) {
-    session
-        .def("replay", [](Session& self, double pause_s, Places places,
-                          double seconds) { simulation_of(self).replay(pause_s, places, seconds); })
+    session.def("replay", via(simulation_of, &Simulation::replay))
         .def("simulate_as_serial",
              [](Session& self, size_t profile) {
                  simulation_of(self);  // a real run learns its own verdicts
@@ -183,12 +181,7 @@ void bind_simulation(nb::module_& module, SessionClass& session) {
             return nb::make_tuple(timeline.bytes_moved, timeline.messages, simulator.joules(),
                                   simulator.busy_s());
         });
-    module.def(
-        "overlap_in_simulation",
-        [](Session& self, nb::list arrays, nb::list pairs) {
-            simulation_of(self).overlap(arrays, pairs);
-        },
-        locked);
+    module.def("overlap_in_simulation", via(simulation_of, &Simulation::overlap), locked);
 }
 
 void bind_hook(SessionClass& session, const char* name, nb::object ClusterHooks::* hook) {
@@ -199,6 +192,20 @@ void bind_hook(SessionClass& session, const char* name, nb::object ClusterHooks:
             self.cluster().*hook = null_if_none(function);
         },
         nb::for_setter("function"_a.none()));
+}
+
+void finish_deferred(Ticket& ticket, nb::handle error, nb::handle result, nb::handle cause) {
+    const nb::object object = std::move(ticket.future);
+    if (!object) return;
+    Future& future = *as_future(object);
+    future.session->runner().complete_deferred(future, error, result, cause);
+}
+
+nb::object settled_future(nb::object value, nb::object cause) {
+    nb::object future = new_future();
+    const auto state = cause.is_none() ? Future::State::Succeeded : Future::State::Skipped;
+    as_future(future)->set(state, value, null_if_none(cause));
+    return future;
 }
 
 void bind_cluster_support(nb::module_& module, SessionClass& session) {
@@ -214,7 +221,7 @@ void bind_cluster_support(nb::module_& module, SessionClass& session) {
             "set_poll",
             [](Session& self, nb::handle poll) { self.runner().set_poll(null_if_none(poll)); },
             "poll"_a.none())
-        .def("run_internal", [](Session& self) { return self.runner().run_internal(); })
+        .def("run_internal", via(&Session::runner, &Runner::run_internal))
         .def(
             "submit_here",
             [](Session& self, nb::pointer_and_handle<Callable> task, nb::tuple args,
@@ -228,27 +235,11 @@ void bind_cluster_support(nb::module_& module, SessionClass& session) {
             "on_result"_a = nb::none(), "on_one_rank"_a = false);
 
     LockedClass<Ticket>(module, "Ticket")
-        .def(
-            "finish",
-            [](Ticket& self, nb::handle error, nb::handle result, nb::handle cause) {
-                const nb::object object = std::move(self.future);
-                if (!object) return;
-                Future& future = *as_future(object);
-                future.session->runner().complete_deferred(future, error, result, cause);
-            },
-            "error"_a = nb::none(), "result"_a = nb::none(), "cause"_a = nb::none());
+        .def("finish", finish_deferred, "error"_a = nb::none(), "result"_a = nb::none(),
+             "cause"_a = nb::none());
     module.def("running_id", Runner::running_id);
     module.def("defer", [] { return Ticket{Runner::defer()}; }, locked);
-    module.def(
-        "settled_future",
-        [](nb::object value, nb::object cause) {
-            nb::object future = new_future();
-            as_future(future)->set(
-                cause.is_none() ? Future::State::Succeeded : Future::State::Skipped, value,
-                null_if_none(cause));
-            return future;
-        },
-        "value"_a.none(), "cause"_a = nb::none(), locked);
+    module.def("settled_future", settled_future, "value"_a.none(), "cause"_a = nb::none(), locked);
     module.def("disown", [](nb::handle value) { disown_value(value); }, "value"_a.none(), locked);
 }
 

@@ -1,5 +1,7 @@
 // Tells starloom.runtime.stalls what each unfinished task is doing, and what it waits for.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "exec/census.hpp"
 #include "python/arguments/overlaps.hpp"
@@ -8,29 +10,12 @@
 namespace starloom {
 namespace {
 
-// What the report says of one task. It is copied, since a job may be retired as soon as any Python
-// runs.
-struct TaskFacts {
-    explicit TaskFacts(const Census::Who& who) : who(who) {
-        const auto* job = static_cast<const Job*>(who.work);
-        if (!job || !job->body) return;
-        name = nb::borrow(job->body->name);
-        internal = job->body->internal;
-        code = job->code;
-        instruction = job->instruction;
-        future = job->future_object;
-    }
+// As in starloom.runtime.stall_report. They are C++ values, since making a Python object can let a
+// job be retired.
+using Subject = std::tuple<uint64_t, bool, bool, nb::object, nb::object, int, unsigned long>;
+using Obstacle = std::tuple<Subject, uint32_t, int, nb::object>;
+using Entry = std::tuple<Subject, int, int, double, size_t, std::vector<Obstacle>>;
 
-    Census::Who who;
-    nb::object name = nb::none();
-    bool internal = true;
-    nb::object code;
-    int instruction = 0;
-    nb::object future;
-    nb::object label = nb::none();  // for a blocker: the argument that it holds up
-};
-
-// It calls no Python, so the job stays.
 nb::object label_of(const Census::Who& who, const Layout& data) {
     const auto* job = static_cast<const Job*>(who.work);
     if (!job) return nb::none();
@@ -43,39 +28,32 @@ nb::object label_of(const Census::Who& who, const Layout& data) {
     return nb::none();
 }
 
-nb::tuple describe(const TaskFacts& task) {
-    return nb::make_tuple(task.who.sequence, !task.who.work, task.internal, task.name,
-                          task.code ? task.code : nb::none(), task.instruction,
-                          (unsigned long)task.who.thread);
+Subject describe(const Census::Who& who) {
+    const auto* job = static_cast<const Job*>(who.work);
+    const auto thread = (unsigned long)who.thread;
+    if (!job || !job->body) return {who.sequence, !job, true, nb::none(), nb::none(), 0, thread};
+    const nb::object code = job->code ? job->code : nb::none();
+    const auto& body = *job->body;
+    return {who.sequence, false, body.internal, body.name, code, job->instruction, thread};
 }
 
-nb::list census(Session& session) {
+Obstacle describe(const Census::Blocker& blocker, const Census::Who& waiting) {
+    const auto* job = static_cast<const Job*>(blocker.first.work);
+    const Layout future = Layout::identity(job && job->body ? job->future_object.ptr() : nullptr);
+    return {describe(blocker.first), blocker.others, blocker.data ? int(blocker.mode) : -1,
+            label_of(waiting, blocker.data.value_or(future))};
+}
+
+std::vector<Entry> census(Session& session) {
     const auto entries = Census::take(session.core().usable_executor(), [](const Work& work) {
         const Job& job = static_cast<const Job&>(work);
         return Census::Origin(job.body, job.code.ptr(), job.instruction);
     });
-    std::deque<TaskFacts> facts;
-    for (const Census::Entry& entry : entries) {
-        facts.emplace_back(entry.who);
-        for (const Census::Blocker& blocker : entry.blockers) {
-            TaskFacts& first = facts.emplace_back(blocker.first);
-            first.label =
-                label_of(entry.who, blocker.data.value_or(Layout::identity(first.future.ptr())));
-        }
-    }
-
-    nb::list all;
-    auto next = facts.begin();
-    for (const Census::Entry& entry : entries) {
-        const TaskFacts& task = *next++;
-        nb::list blockers;
-        for (const Census::Blocker& blocker : entry.blockers) {
-            const TaskFacts& first = *next++;
-            blockers.append(nb::make_tuple(describe(first), blocker.others,
-                                           blocker.data ? int(blocker.mode) : -1, first.label));
-        }
-        all.append(nb::make_tuple(describe(task), int(entry.doing), entry.worker, entry.predicted_s,
-                                  entry.alike, blockers));
+    std::vector<Entry> all;
+    for (const auto& [who, state, worker, predicted_s, alike, blockers] : entries) {
+        std::vector<Obstacle> obstacles;
+        for (const Census::Blocker& blocker : blockers) obstacles.push_back(describe(blocker, who));
+        all.emplace_back(describe(who), int(state), worker, predicted_s, alike, obstacles);
     }
     return all;
 }

@@ -69,21 +69,14 @@ nb::object library_changes() {
 #endif
 }
 
-void bind_kernels(nb::module_& module) {
-    module.def(
-        "tile_kernels",
-        [](nb::callable address_of) {
-            use_blas([&](const char* name) {
-                return reinterpret_cast<void*>(nb::cast<uintptr_t>(address_of(name)));
-            });
-            nb::dict kernels;
-            for (const TileKernel& kernel : tile_kernels()) {
-                kernels[kernel.name] = nb::capsule(kernel.function, kernel.prototype);
-            }
-            return kernels;
-        },
-        locked);
-    module.def("use_strips", use_strips);
+nb::dict kernel_capsules(nb::callable address_of) {
+    use_blas([&](const char* name) {
+        return reinterpret_cast<void*>(nb::cast<uintptr_t>(address_of(name)));
+    });
+    nb::dict kernels;
+    for (const TileKernel& kernel : tile_kernels())
+        kernels[kernel.name] = nb::capsule(kernel.function, kernel.prototype);
+    return kernels;
 }
 
 }  // namespace
@@ -106,9 +99,7 @@ NB_MODULE(native, module) {
     module.attr("MAX_C_FLOATS") = CCall::kMaxFloats;
     module.attr("LONG_LOAD") = kLongLoad;
     module.attr("MAX_LOAD") = kMaxLoad;
-    unset = checked(PyObject_CallNoArgs(reinterpret_cast<PyObject*>(&PyBaseObject_Type)))
-                .release()
-                .ptr();
+    unset = nb::module_::import_("builtins").attr("object")().release().ptr();
     module.attr("UNSET") = nb::handle(unset);
     module.def("clone_set", clone_set);
     bind_rules(module);
@@ -117,10 +108,11 @@ NB_MODULE(native, module) {
     bind_callable(module);
     bind_devices(module);
     bind_session(module);
-    bind_kernels(module);
     bind_pool(module);
     bind_counters(module);
     bind_stalls(module);
     bind_thread_limits(module);
+    module.def("tile_kernels", kernel_capsules, locked);
+    module.def("use_strips", use_strips);
     module.def("library_changes", library_changes);
 }

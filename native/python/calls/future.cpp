@@ -1,5 +1,6 @@
 #include "python/calls/future.hpp"
 
+#include <nanobind/stl/optional.h>
 #include <structmember.h>
 
 #include "python/calls/job.hpp"
@@ -11,6 +12,9 @@ namespace starloom {
 namespace {
 
 using State = Future::State;
+
+constexpr PyObject* Future::* kReferences[] = {&Future::value, &Future::cause, &Future::callbacks,
+                                               &Future::snapshots, &Future::classes};
 
 Future& self_of(PyObject* object) { return *reinterpret_cast<Future*>(object); }
 
@@ -156,8 +160,6 @@ PyObject* compare(PyObject*, PyObject* other, int operation) {
     return nullptr;
 }
 
-Py_hash_t hash(PyObject* self) { return PyBaseObject_Type.tp_hash(self); }
-
 PyObject* to_array(PyObject* self, PyObject* args, PyObject* kwargs) {
     return from_python([&] {
         return checked(PyObject_Call(
@@ -167,11 +169,7 @@ PyObject* to_array(PyObject* self, PyObject* args, PyObject* kwargs) {
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
     Py_VISIT(Py_TYPE(self));
-    Py_VISIT(self_of(self).value);
-    Py_VISIT(self_of(self).cause);
-    Py_VISIT(self_of(self).callbacks);
-    Py_VISIT(self_of(self).snapshots);
-    Py_VISIT(self_of(self).classes);
+    for (auto field : kReferences) Py_VISIT(self_of(self).*field);
     return 0;
 }
 
@@ -188,15 +186,26 @@ void dealloc(PyObject* self) {
     Future& future = self_of(self);
     PyObject_GC_UnTrack(self);
     if (future.weak_references) PyObject_ClearWeakRefs(self);
-    Py_XDECREF(future.value);
-    Py_XDECREF(future.cause);
-    Py_XDECREF(future.callbacks);
-    Py_XDECREF(future.snapshots);
-    Py_XDECREF(future.classes);
+#pragma GCC unroll 8
+    for (auto field : kReferences) Py_XDECREF(future.*field);
     delete future.written_on_device;
     if (future.session) future.session->object().dec_ref();
     PyObject_GC_Del(self);
     Py_DECREF(future_type);
+}
+
+Future& require(nb::handle object) {
+    if (!as_future(object)) throw nb::type_error("expected a Future");
+    return *as_future(object);
+}
+
+void wait_for(nb::handle future, std::optional<double> timeout_s) {
+    require(future).wait(timeout_s);
+}
+
+nb::object outcome_of(nb::handle future) {
+    PyObject* value = require(future).value;
+    return nb::borrow(value ? value : Py_None);
 }
 
 template <class Function>
@@ -282,7 +291,7 @@ void bind_future(nb::module_& module) {
                            {Py_am_await, reinterpret_cast<void*>(await)},
                            {Py_nb_bool, reinterpret_cast<void*>(refuse_truth_value)},
                            {Py_tp_richcompare, reinterpret_cast<void*>(compare)},
-                           {Py_tp_hash, reinterpret_cast<void*>(hash)},
+                           {Py_tp_hash, reinterpret_cast<void*>(PyBaseObject_Type.tp_hash)},
                            {Py_tp_repr, reinterpret_cast<void*>(repr)},
                            {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                            {Py_tp_clear, reinterpret_cast<void*>(clear)},
@@ -296,23 +305,8 @@ void bind_future(nb::module_& module) {
     module.attr("Future") = type;
     future_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 
-    static constexpr auto require = [](nb::handle object) -> Future& {
-        if (!as_future(object)) throw nb::type_error("expected a Future");
-        return *as_future(object);
-    };
-    module.def(
-        "wait_for",
-        [](nb::handle future, nb::args args, nb::kwargs kwargs) {
-            require(future).wait(parse_timeout(args.ptr(), kwargs.ptr()));
-        },
-        locked);
-    module.def(
-        "outcome_of",
-        [](nb::handle future) {
-            PyObject* value = require(future).value;
-            return nb::borrow(value ? value : Py_None);
-        },
-        locked);
+    module.def("wait_for", wait_for, nb::arg("future"), nb::arg("timeout") = nb::none(), locked);
+    module.def("outcome_of", outcome_of, locked);
     module.def("origin_of", [](nb::handle future) { return require(future).origin; }, locked);
 }
 

@@ -34,7 +34,7 @@ class AllOptions(Options):
         super().__post_init__()
         self.device_memory = _bytes("device_memory", self.device_memory)
         self.comm_memory = _bytes("comm_memory", self.comm_memory)
-        self.stall_s = _seconds("stall_s", self.stall_s)
+        self.stall_s = None if self.stall_s is None else _seconds("stall_s", self.stall_s)
         self.check = _switch("check", self.check, "STARLOOM_CHECK")
         self.trace = _path("trace", self.trace, "STARLOOM_TRACE")
         self.sample_log = _path("sample_log", self.sample_log, "STARLOOM_SAMPLE_LOG")
@@ -76,9 +76,7 @@ def _switch(name: str, value: bool, variable: str) -> bool:
     return bool(value) or wish in _YES
 
 
-def _seconds(name: str, value: object) -> float | None:
-    if value is None:
-        return None
+def _seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
     if not 0 < float(value) < math.inf:

@@ -9,9 +9,9 @@ from starloom.api.runtime import Runtime
 from starloom.devices import discovery
 from starloom.devices.cpu import affinity
 from starloom.devices.registry import kinds_in
-from starloom.runtime import lifecycle
 from starloom.runtime.extension import Run
 from starloom.runtime.hooks import no_device
+from starloom.runtime.library_threads import limits
 from starloom.runtime.registry import active_run
 from starloom.runtime.routine import Routine, routine_in
 from starloom.signals import interruptible, shielded_contextmanager
@@ -36,7 +36,8 @@ def cpu_run(cpus: int | None) -> Iterator[Run]:
         yield (run := runtime._run or runtime._open(shared=False))
         if not (options.trace or options.sample_log or options.check):
             interruptible(runtime.wait)()
-            lifecycle.suspend(run)
+            run.session.set_suspended(True)  # the program is now as if the run had closed
+            limits.release(run)
             closing.pop_all()
             keep_alive.cache.keep("runtime", (traits, runtime), lambda kept: kept[1].close())
 
@@ -49,7 +50,9 @@ def _resume(traits: object) -> Runtime | None:
     if kept_traits != traits or runtime._run is None or runtime._run.session.closed:
         runtime.close()
         return None
-    lifecycle.resume(runtime._run)
+    runtime._run.session.set_suspended(False)
+    limits.acquire(runtime._run)
+    limits.apply(on_worker=False)
     return runtime
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from types import TracebackType
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self
 
 from starloom import _core
@@ -69,24 +69,9 @@ class Runtime:
         stall_s: float | None = 60.0,
         extensions: Iterable[Extension] = (),
     ) -> None:
-        self._options = options = AllOptions(
-            cpus=cpus,
-            devices=device_counts(devices, cuda=cuda, opencl=opencl),
-            scheduler=scheduler,
-            objective=objective,
-            device_memory=device_memory,
-            trace=trace,
-            counters=counters,
-            comm=comm,
-            comm_memory=comm_memory,
-            simulate=simulate,
-            calibrate=calibrate,
-            sample_log=sample_log,
-            check=check,
-            progress=progress,
-            window=window,
-            stall_s=stall_s,
-        )
+        devices = device_counts(devices, cuda=cuda, opencl=opencl)
+        given = locals()  # each option is the argument of its name
+        self._options = options = AllOptions(**{f.name: given[f.name] for f in fields(AllOptions)})
         self._extensions = list(extensions)
         for each in self._extensions:
             if not isinstance(each, Extension):
@@ -139,12 +124,7 @@ class Runtime:
         return self.open()
 
     @shielded
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._run:
             lifecycle.close_run(self._run, error)
 
@@ -175,15 +155,7 @@ class Runtime:
 
     def stats(self) -> Stats:
         """What has run so far. It also works after the runtime has closed."""
-        if self._run:
-            return lifecycle.stats_of(self._run)
-        return Stats(
-            makespan_s=0.0,
-            tasks_by_device={"cpu": 0},
-            bytes_moved=0,
-            messages_sent=0,
-            device_time_s={},
-        )
+        return lifecycle.stats_of(self._run) if self._run else Stats()
 
     def predict(
         self, task: Task[Any], /, *args: object, on: str = "cpu", **kwargs: object

@@ -1,5 +1,7 @@
 """A first guess for a task that has `flops` and no samples, from `starloom validate`'s rates."""
 
+from functools import cache
+
 import numpy as np
 
 from starloom.costs.calls import Call
@@ -8,16 +10,13 @@ from starloom.models import Estimate, Footprint, Store
 
 class FlopRates:
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._rates: dict[tuple[str, str], list[float]] = {}
+        self._rates = cache(store.rates)
 
     def estimate(self, call: Call, footprint: Footprint, hardware: str) -> Estimate | None:
         if call.task.flops is None:
             return None
-        key = hardware, f"flops/{_precision(footprint)}"
-        if key not in self._rates:
-            self._rates[key] = self._store.rates(*key)
-        rate = self._rates[key][-1] if self._rates[key] else None  # each replaces those before it
+        rates = self._rates(hardware, f"flops/{_precision(footprint)}")
+        rate = rates[-1] if rates else None  # each replaces those before it
         flops = call.flops() if rate else None
         return Estimate(flops / rate, flops / rate, "flops") if rate and flops else None
 

@@ -199,9 +199,7 @@ def await_future(future: _core.Future[Any]) -> Generator[Any, None, Any]:
     return future.result()
 
 
-def future_as_array(
-    future: _core.Future[Any], dtype: Any = None, copy: object = None
-) -> NDArray[Any]:
+def future_as_array(future: object, dtype: Any = None, copy: object = None) -> NDArray[Any]:
     """NumPy would otherwise make an array of objects without being asked for one."""
     if dtype is None or np.dtype(dtype) != object:
         raise TypeError("a Future is not an array; use its result(), or pass it to a task")

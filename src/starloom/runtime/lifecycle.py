@@ -10,11 +10,10 @@ from starloom import _core
 from starloom._core.setup import OBJECTIVES
 from starloom.data import pool
 from starloom.runtime.extension import Operations, Run
-from starloom.runtime.library_threads import limits
 from starloom.runtime.local import LocalOperations
-from starloom.runtime.policy import Decider
+from starloom.runtime.policy import decider
 from starloom.runtime.records import Records
-from starloom.runtime.registry import open_runs, opened_by_this_thread
+from starloom.runtime.registry import open_runs
 from starloom.runtime.stats import Stats
 from starloom.signals import interruptible, shielded
 from starloom.threads import Periodic
@@ -24,9 +23,10 @@ _RECORD_PERIOD_S = 0.1
 
 def finish_outer_run() -> None:
     """Before this thread opens another. The two don't see each other's tasks or copies."""
-    if (outer := opened_by_this_thread()) is not None:
-        interruptible(outer.operations.drain)()
-        LocalOperations(outer).hand_back(None)
+    mine = [run for session, run in open_runs.copy().items() if session.opened_by_this_thread]
+    if mine and not _core.in_task():  # a task's body has none, whatever its thread opened
+        interruptible(mine[-1].operations.drain)()
+        LocalOperations(mine[-1]).hand_back(None)
 
 
 @shielded
@@ -66,7 +66,7 @@ def _make_session(run: Run) -> _core.Session:
     if isinstance(options.scheduler, str):
         setup.policy = options.scheduler
     else:
-        setup.policy, setup.decide = "outside", Decider(options.scheduler, setup.workers())
+        setup.policy, setup.decide = "outside", decider(options.scheduler, setup.workers())
     if options.objective != "time" and (setup.idle_watts or not run.runs_bodies):
         setup.objective = OBJECTIVES.index(options.objective)
         run.costs.weigh_energy(options.objective, setup.idle_watts / len(setup.workers()))
@@ -95,30 +95,13 @@ def close_run(run: Run, error: BaseException | None, at_exit: bool = False) -> N
             run.on_close.close()
 
 
-def suspend(run: Run) -> None:
-    """Until `resume`, the program is as if this idle, unshared run had closed."""
-    run.session.set_suspended(True)
-    limits.release(run)
-
-
-def resume(run: Run) -> None:
-    run.session.set_suspended(False)
-    limits.acquire(run)
-    limits.apply(on_worker=False)
-
-
 def stats_of(run: Run) -> Stats:
     _, _, ran, makespan_s = run.session.counts()
     tasks = Counter(cpu=ran[0])
     for device, count in zip(run.setup.devices, ran[1:], strict=True):
         tasks[device.kind] += count
-    stats = Stats(
-        makespan_s=makespan_s,
-        tasks_by_device=dict(tasks),
-        bytes_moved=0,
-        messages_sent=0,
-        device_time_s={device.kind: 0.0 for device in run.setup.devices},
-    )
+    device_time_s = {device.kind: 0.0 for device in run.setup.devices}
+    stats = Stats(makespan_s=makespan_s, tasks_by_device=dict(tasks), device_time_s=device_time_s)
     for extension in run.extensions:
         stats = extension.amend(stats)
     return stats

@@ -31,15 +31,6 @@ class Options:
         self.cpus = checked_limit("cpus", self.cpus, 0, MAX_WORKERS)
         self.window = _count("window", self.window, 1, 2**30)
         _choose("objective", self.objective, OBJECTIVES)
-        self._check_scheduler()
-        if self.calibrate is not None:
-            _choose("calibrate", self.calibrate, CALIBRATION)
-        else:
-            wish = os.environ.get("STARLOOM_CALIBRATE", "").strip().lower() or "auto"
-            self.calibrate = _CALIBRATION_NUMBERS.get(wish, wish)
-            _choose("STARLOOM_CALIBRATE", self.calibrate, CALIBRATION)
-
-    def _check_scheduler(self) -> None:
         if isinstance(self.scheduler, str):
             _choose("scheduler", self.scheduler, SCHEDULERS)
         elif isinstance(self.scheduler, type) or not isinstance(self.scheduler, Policy):
@@ -49,6 +40,12 @@ class Options:
             )
         if self.objective != "time" and self.scheduler != "auto":
             raise ValueError(f"objective={self.objective!r} needs the scheduler 'auto'")
+        if self.calibrate is not None:
+            _choose("calibrate", self.calibrate, CALIBRATION)
+        else:
+            wish = os.environ.get("STARLOOM_CALIBRATE", "").strip().lower() or "auto"
+            self.calibrate = _CALIBRATION_NUMBERS.get(wish, wish)
+            _choose("STARLOOM_CALIBRATE", self.calibrate, CALIBRATION)
 
 
 def _choose(name: str, value: object, choices: tuple[str, ...]) -> None:

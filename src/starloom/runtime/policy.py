@@ -1,7 +1,7 @@
 """Scheduling policies written in Python."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -31,35 +31,25 @@ class Policy(Protocol):
         """Choose one of `workers`, and optionally the task's priority in that worker's queue."""
 
 
-class Decider:
-    """Puts the extension's questions to a policy."""
+def decider(policy: Policy, all_workers: Sequence[tuple[str, str, int]]) -> Callable[..., Any]:
+    """The function through which the extension puts its questions to a policy."""
 
-    def __init__(self, policy: Policy, workers: Sequence[tuple[str, str, int]]) -> None:
-        self._policy = policy
-        self._workers = workers
-
-    def __call__(
-        self,
-        name: str,
-        number: int,
-        priority: int,
-        places: int,
-        seconds: list[float],
-        transfer_s: list[float],
-        free_in_s: list[float],
-    ) -> tuple[int, float]:
+    def decide(name: str, number: int, priority: int, places: int, *times: list[float]) -> Any:
+        seconds, transfer_s, free_in_s = times  # by place, by place and by worker
         run_s = [None if math.isnan(value) else value for value in seconds]
         workers = tuple(
             Worker(index, label, kind, free_in_s[index], transfer_s[place], run_s[place])
-            for index, (label, kind, place) in enumerate(self._workers)
+            for index, (label, kind, place) in enumerate(all_workers)
             if places >> place & 1
         )
-        choice: Any = self._policy.place(ReadyTask(name, number, priority), workers)
+        choice: Any = policy.place(ReadyTask(name, number, priority), workers)
         is_pair = type(choice) is tuple and len(choice) == 2
         worker, order = choice if is_pair else (choice, priority)
         if not (worker in workers and isinstance(order, Real) and not math.isnan(order)):
             raise ValueError(
-                f"{type(self._policy).__name__}.place() must return one of the workers that it "
+                f"{type(policy).__name__}.place() must return one of the workers that it "
                 f"was given, alone or with a priority, not {choice!r}"
             )
         return workers[workers.index(worker)].number, float(order)
+
+    return decide

@@ -25,13 +25,9 @@ class ProgressBar(Extension):
         )
         self._bar = self._display.add_task("tasks", total=None)
         self._display.start()
-        self._refresher = Periodic("progress", _REFRESH_S, self._refresh)
-        run.on_stop.callback(self._stop)
-
-    def _stop(self) -> None:
-        self._refresher.stop()
-        self._refresh()
-        self._display.stop()
+        run.on_stop.callback(self._display.stop)
+        run.on_stop.callback(self._refresh)
+        run.on_stop.callback(Periodic("progress", _REFRESH_S, self._refresh).stop)
 
     def _refresh(self) -> None:
         submitted, finished, _, _ = self._session.counts()

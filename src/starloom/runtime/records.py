@@ -28,6 +28,5 @@ class Records(NamedTuple):
         (*buffers, uses), sites, regions = session.take_records()
         tables = dict(zip(_TABLES, buffers, strict=True))
         tasks = np.frombuffer(tables["tasks"], task_record)
-        return cls(
-            tasks, tables, np.frombuffer(uses, "<i8").reshape(-1, 3).tolist(), sites, regions
-        )
+        memory_uses = np.frombuffer(uses, "<i8").reshape(-1, 3).tolist()
+        return cls(tasks, tables, memory_uses, sites, regions)

@@ -22,11 +22,8 @@ class Routine:
 
     def __init__(self, run: Run | None) -> None:
         self._run = run  # None if calls run inline
+        self.cpus = run.cpus if run else 1
         self.inputs: list[NDArray[Any]] = []
-
-    @property
-    def cpus(self) -> int:
-        return self._run.cpus if self._run else 1
 
     def can_run(self, task_name: str) -> bool:
         return self._run is None or self._run.costs.can_run_on_cpu(task_name)

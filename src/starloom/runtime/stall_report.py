@@ -14,14 +14,13 @@ _AFTER, _IN = -1, 0  # an obstacle's mode; all others write
 
 
 class State(IntEnum):
-    """As in native/exec/census.hpp."""
+    """As in native/engine/task_state.hpp."""
 
-    RUNNING = 0
-    IN_FLIGHT = 1
-    DEFERRED = 2
-    HOLDING = 3
-    READY = 4
-    WAITING = 5
+    WAITING = 0
+    READY = 1
+    RUNNING = 2
+    IN_FLIGHT = 3
+    DEFERRED = 4
 
 
 class Subject(NamedTuple):
@@ -58,17 +57,11 @@ class Entry(NamedTuple):
 
 
 def read(census: list[tuple[Any, ...]]) -> list[Entry]:
-    return [
-        Entry(
-            Subject(*subject),
-            State(state),
-            worker,
-            predicted_s,
-            alike,
-            [Obstacle(Subject(*first), *rest) for first, *rest in obstacles],
-        )
-        for subject, state, worker, predicted_s, alike, obstacles in census
-    ]
+    entries = []
+    for subject, state, worker, predicted_s, alike, blockers in census:
+        obstacles = [Obstacle(Subject(*first), *rest) for first, *rest in blockers]
+        entries.append(Entry(Subject(*subject), state, worker, predicted_s, alike, obstacles))
+    return entries
 
 
 def longest_prediction_s(entries: list[Entry]) -> float:
@@ -78,13 +71,14 @@ def longest_prediction_s(entries: list[Entry]) -> float:
 
 def write(entries: list[Entry], stalled_s: float, workers: list[str], rank: int | None) -> str:
     # What has started comes first: the cause is among those, and they must not be cut off.
-    entries = sorted(entries, key=lambda entry: entry.state >= State.READY)
-    threads = _Threads()
+    entries = sorted(entries, key=lambda entry: entry.state <= State.READY)
+    now_at = _lines_by_thread()
     lines = []
     for entry in entries[:_MOST_LINES]:
-        lines.append(f"{_describe(entry.subject, threads)} {_predicate(entry, workers, threads)}")
+        line = now_at.get(entry.subject.thread, "")
+        lines.append(f"{_describe(entry.subject, line)} {_predicate(entry, workers, line)}")
         if entry.alike:
-            lines.append(f"  and {entry.alike:,} later from that line {_STATES[entry.state]}")
+            lines.append(f"  and {entry.alike:,} later from that line {_PHRASES[entry.state][1]}")
     if rest := _task_count(entries[_MOST_LINES:]):
         lines.append(f"and {rest:,} more")
     count = _task_count(entries)
@@ -96,67 +90,51 @@ def write(entries: list[Entry], stalled_s: float, workers: list[str], rank: int 
     return "\n  ".join([heading, *map(printable, lines)])
 
 
-_STATES = {
-    State.IN_FLIGHT: "on a device too",
-    State.DEFERRED: "waiting for other ranks",
-    State.READY: "ready too",
-    State.WAITING: "waiting too",
+# What to say of a task in each state, and of later ones like it.
+_PHRASES = {
+    State.WAITING: ("waits for {reasons}", "waiting too"),
+    State.READY: ("is ready, and waits for a worker", "ready too"),
+    State.RUNNING: ("is running{worker}{line}", "running too"),
+    State.IN_FLIGHT: ("was launched{worker}, and waits for that device", "on a device too"),
+    State.DEFERRED: ("waits for another rank", "waiting for other ranks"),
 }
 
 
-class _Threads:
-    def __init__(self) -> None:
-        self._names = {thread.ident: thread.name for thread in threading.enumerate()}
-        # Without the GIL, another thread's frames may go while they are being read.
-        is_safe = getattr(sys, "_is_gil_enabled", lambda: True)()
-        frames = sys._current_frames() if is_safe else {}
-        self._lines = {ident: _users_line(frame) for ident, frame in frames.items()}
-
-    def name(self, ident: int) -> str:
-        return self._names.get(ident, str(ident))
-
-    def now_at(self, ident: int) -> str:
-        return f", now at {line}" if (line := self._lines.get(ident)) else ""
+def _lines_by_thread() -> dict[int, str]:
+    # Without the GIL, another thread's frames may go while they are being read.
+    frames = sys._current_frames() if getattr(sys, "_is_gil_enabled", lambda: True)() else {}
+    return {ident: _users_line(frame) for ident, frame in frames.items()}
 
 
-def _users_line(frame: FrameType | None) -> str | None:
+def _users_line(frame: FrameType | None) -> str:
     while frame is not None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package != "starloom" and package not in sys.stdlib_module_names:
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            return f", now at {frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
-    return None
+    return ""
 
 
 def _task_count(entries: list[Entry]) -> int:
     return sum(1 + entry.alike for entry in entries if not entry.subject.is_program)
 
 
-def _describe(subject: Subject, threads: _Threads) -> str:
+def _describe(subject: Subject, line: str) -> str:
     if subject.is_program:
-        thread = subject.thread
-        return f"{subject.brief()} (thread {threads.name(thread)}{threads.now_at(thread)})"
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        return f"{subject.brief()} (thread {names.get(subject.thread, subject.thread)}{line})"
     if subject.code is None or subject.is_internal:
         return subject.brief()
     return f"{subject.brief()} from {source_line(subject.code, subject.instruction)}"
 
 
-def _predicate(entry: Entry, workers: list[str], threads: _Threads) -> str:
+def _predicate(entry: Entry, workers: list[str], line: str) -> str:
+    if entry.subject.is_program and entry.state == State.RUNNING:
+        return "is inside acquire()"
     worker = f" on {workers[entry.worker]}" if entry.worker >= 0 else ""
-    match entry.state:
-        case State.RUNNING:
-            return f"is running{worker}{threads.now_at(entry.subject.thread)}"
-        case State.IN_FLIGHT:
-            return f"was launched{worker}, and waits for that device"
-        case State.DEFERRED:
-            return "waits for another rank"
-        case State.HOLDING:
-            return "is inside acquire()"
-        case State.READY:
-            return "is ready, and waits for a worker"
-        case State.WAITING:
-            reasons = (_reason(entry.subject, obstacle) for obstacle in entry.obstacles)
-            return f"waits for {'; and for '.join(reasons) or 'earlier tasks'}"
+    reasons = "; and for ".join(_reason(entry.subject, each) for each in entry.obstacles)
+    phrase, _ = _PHRASES[entry.state]
+    return phrase.format(worker=worker, line=line, reasons=reasons or "earlier tasks")
 
 
 def _reason(waiting: Subject, obstacle: Obstacle) -> str:

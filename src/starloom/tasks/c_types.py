@@ -109,9 +109,7 @@ def _parse_declaration(text: str) -> tuple[str | None, CType | None]:
 def _from_ctypes(kind: Any) -> CType:
     if kind is ctypes.c_char_p:
         return CType("*", "S", 1)
-    if kind is ctypes.c_void_p:
-        return _ANY_POINTER
-    if issubclass(kind, ctypes.c_void_p):  # np.ctypeslib.ndpointer
+    if issubclass(kind, ctypes.c_void_p):  # as np.ctypeslib.ndpointer is, which may have a dtype
         dtype = getattr(kind, "_dtype_", None)
         return _ANY_POINTER if dtype is None else _from_dtype(dtype, "*", kind.__name__)
     is_pointer = issubclass(kind, ctypes._Pointer)

@@ -1,10 +1,10 @@
 """Task bodies that are C functions, and so run without the GIL."""
 
 import ctypes
-import inspect
 import keyword
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import Parameter, Signature
 from typing import Any
 
 from starloom import _core
@@ -30,13 +30,11 @@ class NativeBody:
     error: Callable[[Any], BaseException] | None
     source: Callable[..., Any] | None  # the Python function that Numba compiled
 
-    def signature(self) -> inspect.Signature:
+    def signature(self) -> Signature:
         if self.source is not None:
             return signature_of(self.source)
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return inspect.Signature(
-            [inspect.Parameter(key, kind) for key in self.prototype.parameters]
-        )
+        kind = Parameter.POSITIONAL_OR_KEYWORD
+        return Signature([Parameter(key, kind) for key in self.prototype.parameters])
 
 
 def native(
@@ -80,9 +78,8 @@ def native(
     usable = [f"{name}_" if keyword.iskeyword(name) else name for name in names]
     parameters = dict(zip(usable, described.parameters.values(), strict=True))
     name = source.__name__ if source else described.name or getattr(function, "__name__", None)
-    return NativeBody(
-        function, address, Prototype(name, described.returns, parameters), error, source
-    )
+    described = described._replace(name=name, parameters=parameters)
+    return NativeBody(function, address, described, error, source)
 
 
 def is_native(function: object) -> bool:

@@ -83,13 +83,9 @@ class Planner:
             raise TypeError(f"{self._name}({parameters}): {error}") from None
 
         # The body is called as the task was, since a wrapper may care how arguments arrive.
-        positional: list[Slot] = []
-        named: dict[str, Slot] = {}
-        for key, slot in self._slots(bound, positional_count):
-            if key is None or self._c_types:
-                positional.append(slot)
-            else:
-                named[key] = slot
+        slots = list(self._slots(bound, positional_count))
+        named = {key: slot for key, slot in slots if key is not None and not self._c_types}
+        positional = [slot for key, slot in slots if key not in named]
         return Plan([*positional, *named.values()], tuple(named))
 
     def name_scalars(self, keys: Iterable[str | int]) -> None:

@@ -20,6 +20,7 @@ class TraceRecorder(Extension):
         self._declared: set[int] = set()
 
     def configure(self, run: Run) -> None:
+        self._run = run
         setup, resources = run.setup, run.resources
         processes = resources.ranks if run.is_distributed else 1
         writer = Writer(self._folder, resources.rank, processes, resources.run_id, _metadata(run))
@@ -37,9 +38,6 @@ class TraceRecorder(Extension):
             for name, kind, place in setup.workers()
         )
 
-    def start(self, run: Run) -> None:
-        self._costs = run.costs
-
     def record(self, records: Records) -> None:
         trace = self._trace
         self._declare_entries()
@@ -54,7 +52,7 @@ class TraceRecorder(Extension):
         trace.flush()
 
     def _declare_entries(self) -> None:
-        entries, trace = self._costs.entries, self._trace
+        entries, trace = self._run.costs.entries, self._trace
         if len(entries) == len(self._declared):
             return
         for number in sorted(set(entries) - self._declared):
@@ -62,7 +60,7 @@ class TraceRecorder(Extension):
             names = {"name": key.task, "implementation": key.implementation}
             sizes = {"footprint": str(footprint), "bytes": footprint.size_bytes, "flops": flops}
             trace.declare("entry", id=number, **names, **sizes, cores=footprint.cores)
-            trace.declare("way", id=number, **self._costs.ways[number])
+            trace.declare("way", id=number, **self._run.costs.ways[number])
             self._declared.add(number)
 
 
