@@ -37,8 +37,7 @@ class Contention {
         blend(usage_.share_s, seconds / running), blend(usage_.sleeps, sleeps);
         if (is_serial()) return;
         // Calls that fight for the lock often sleep, yet between them they keep a core busy.
-        const bool waits = usage_.sleeps > std::max(4 * usage_.calls, usage_.seconds / 1e-3) ||
-                           (usage_.sleeps > 0.5 && usage_.cpu_s < 0.85 * usage_.seconds);
+        const bool waits = usage_.sleeps > std::max(4 * usage_.calls, usage_.seconds / 1e-3);
         const bool computes = usage_.cpu_s > 0.4 * usage_.share_s;
         const bool is_long = usage_.cpu_s > kLongS * usage_.calls || !computes;
         verdict_ = is_long && !(waits && computes) ? Verdict::Exempt : Verdict::Parallel;

@@ -187,14 +187,14 @@ def test_blas_threads_are_limited_inside_tasks_and_restored():
         with sl.Runtime(2):
             with sl.Runtime(1):
                 pass
-            assert call(blas_threads).result() == {1}
+            assert call.options(threads=1)(blas_threads).result() == {1}
         assert blas_threads() == {2}
 
 
 def test_blas_threads_are_limited_whichever_thread_opens_the_runtime():
     def threads_in_a_task():
         with sl.Runtime(2):
-            return call(blas_threads).result()
+            return call.options(threads=1)(blas_threads).result()
 
     with threadpool_limits(2), ThreadPoolExecutor(1) as pool:
         assert threads_in_a_task() == pool.submit(threads_in_a_task).result() == {1}
@@ -208,6 +208,6 @@ def test_a_blas_loaded_while_the_runtime_is_open_is_limited_too():
         before = threads()
         with sl.Runtime(2):
             import scipy.linalg
-            assert call(threads).result() == {1}
+            assert call.options(threads=1)(threads).result() == {1}
         assert threads() == before
     """)
