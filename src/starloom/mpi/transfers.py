@@ -59,8 +59,9 @@ class Transfers:
         self.submit = submit = session.submit_here
         self.session, self.leave_with = session, progress.leave_with
         self.reserve, self.zeros = pool.reserve, pool.zeros
-        self.send = internal_task("send", mailbox.send, report, first=In)
-        self.receive = internal_task("receive", mailbox.receive, first=Out)
+        # As bodies, the mailbox's own methods would be searched for arrays at every call.
+        self.send = internal_task("send", lambda *a: mailbox.send(*a), report, first=In)
+        self.receive = internal_task("receive", lambda *a: mailbox.receive(*a), first=Out)
         self.spares = Spares(min(budget, MOST_SPARE_BYTES), lambda *data: submit(_ORDER, data))
         self.futures = FutureTransfers(submit, progress, report)
         self.results = Results(submit, progress)
