@@ -11,6 +11,8 @@ import time
 import pytest
 from support import STRESS
 
+from starloom.signals import shielded
+
 # Python looks for signals at the start of a function, after a call, and when a loop goes round.
 _STEPS = {
     number
@@ -81,6 +83,10 @@ def interrupt_each_step(action, check, share=1, prepare=tuple, shielded_share=_S
                 assert lost, f"the signal at {sent} was swallowed"
                 assert "starloom" not in getattr(lost[0].object, "__module__", ""), lost[0].object
             try:
+                # After the caller has run tasks, ours may linger, and must then pass signals on.
+                with pytest.raises(KeyboardInterrupt):
+                    signal.getsignal(signal.SIGINT)(signal.SIGINT, None)
+                shielded(int)()
                 assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
                 check(*arguments)
             except BaseException as error:
