@@ -1,11 +1,12 @@
 """What a call reaches is freed when its task ends, and counts in the bound on running ahead."""
 
 import gc
+import threading
 import weakref
 
 import numpy as np
 import pytest
-from support import eventually, run_python
+from support import PATIENCE_S, eventually, run_python
 
 import starloom as sl
 
@@ -78,3 +79,23 @@ def test_what_the_program_keeps_does_not():
             futures = [read(box, token) for box in boxes]
             assert not any(future.done() for future in futures)
     """)
+
+
+def test_an_array_that_is_held_weakly_stays_writable(rt):
+    """A cache may hand it out again while a task that reads it has the only strong reference."""
+
+    @sl.task
+    def wait_for(event, gate: sl.Out):
+        event.wait(PATIENCE_S)
+
+    @sl.task
+    def owner_is_writable(x, gate):
+        return (x if x.base is None else x.base).flags.writeable
+
+    array, gate, dropped = np.zeros(4), np.zeros(1), threading.Event()
+    cache = weakref.WeakValueDictionary(key=array)
+    wait_for(dropped, gate)
+    found = owner_is_writable(cache["key"], gate)
+    del array
+    dropped.set()
+    assert found.result()

@@ -150,7 +150,8 @@ void Delivery::deliver_array(int index) {
     const Node& node = description.nodes[index];
     PyArrayObject* array = node.array();
     // A slice made for this call alone can be locked as it is, which saves making a view.
-    const bool ours_alone = description.is_flat && has_one_reference(node.object);
+    const bool ours_alone = description.is_flat && has_one_reference(node.object) &&
+                            !reinterpret_cast<PyArrayObject_fields*>(array)->weakreflist;
     if (node.mode == Mode::Reduce) set(index, private_copy_or_self(index, kHost));
     if (devices_ && !given_[index]) devices_->fetch(array, node.mode, node.has(kFresh));
     if (writes(node.mode) || node.has(kDeclared) || !PyArray_ISWRITEABLE(array)) return;
