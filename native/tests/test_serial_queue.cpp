@@ -46,7 +46,9 @@ struct PlayedRun {
         Task& task = *std::exchange(running[first], nullptr);
         task.seconds = now_s - started_s[first];
         SerialQueue::Usage usage;
-        if (task.seconds > Contention::kLongS) usage = {body.alone_s, body.slowdown > 1 ? 50 : 0};
+        // The lock always has a holder, so two tasks that fight for it use a core between them.
+        const double cpu_s = std::max(body.alone_s, task.seconds / 2.0);
+        if (task.seconds > Contention::kLongS) usage = {cpu_s, body.slowdown > 1 ? 50 : 0};
         engine.serial().note_end(task, now_s, usage);
         serial_tasks += task.serial;
         engine.finish(task, first);
