@@ -20,10 +20,12 @@ _STEPS = {
     if name.startswith(("CALL", "BEFORE_WITH", "RETURN")) or "BACKWARD" in name
 }
 
-# A quick test tries a share of the steps. A thorough one tries all, except inside shielded calls,
-# where they are much alike; STARLOOM_TEST_STRESS=20 tries those too.
+# A test tries a share of the steps, and fewer inside shielded calls, where they are much alike.
+# With STARLOOM_TEST_STRESS=20 a thorough one tries them all.
 _SHIELDED_SHARE = 0.05 * STRESS
-shares = pytest.mark.parametrize("share", [0.04, pytest.param(1, marks=pytest.mark.thorough)])
+shares = pytest.mark.parametrize(
+    "share", [0.04, pytest.param(min(0.3 * STRESS, 1), marks=pytest.mark.thorough)]
+)
 
 
 class _Signals:

@@ -73,6 +73,7 @@ def test_memory_mapped_arrays(rt, tmp_path):
 
 # With quadratic work these would take hours; benchmarks/windows.py shows the time.
 @pytest.mark.parametrize("width", [3, 50_000])
+@pytest.mark.thorough
 def test_100_000_sliding_windows(rt, width):
     count = 100_000
     x = np.zeros(count + width - 1, np.int64)

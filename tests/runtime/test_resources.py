@@ -29,6 +29,7 @@ linux_only = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="ne
         "consume(np.ones(N), result)",
     ],
 )
+@pytest.mark.thorough
 def test_1000_pairs_of_8_mb_stay_under_300_mb(pair, cpus):
     # The consumers form a chain and are the slower side, so the producers could run far ahead.
     done = run_python(f"""
