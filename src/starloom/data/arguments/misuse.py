@@ -216,7 +216,9 @@ def _check_identity(name: Name, array: Any, reduction: Reduction) -> None:
             start = np.empty(np.shape(identity), array.dtype)
             start[...] = identity
             np.broadcast_to(start, array.shape)
-            fits = array.dtype.kind in "fcV" or bool(np.all(start == identity))
+            counts_units = array.dtype.kind == "m" and np.asarray(identity).dtype.kind != "m"
+            stored = start.astype(np.int64) if counts_units else start
+            fits = array.dtype.kind in "fcV" or bool(np.all(stored == identity))
             if isinstance(reduction.operator, np.ufunc):
                 reduction.operator(start, start, out=start)
     except (TypeError, ValueError, OverflowError, FloatingPointError):
