@@ -145,9 +145,27 @@ class Data:
         """Its part of a C-ordered array like the whole."""
         if self._strides is None:
             return whole
+        if whole.dtype.kind == "T":
+            return self._select_by_indexing(whole)
         size = whole.itemsize
         strides = [step * size for step in self._strides]
         return np.ndarray(self._shape, whole.dtype, whole, self._offset * size, strides)
+
+    def _select_by_indexing(self, whole: NDArray[Any]) -> NDArray[Any]:
+        """The slower way, for StringDType, of which NumPy makes no array from a buffer."""
+        if not self.size:
+            return whole.reshape(-1)[:0].reshape(self._shape)
+        first = np.array(np.unravel_index(self._offset, whole.shape), np.intp)
+        index, axes = [slice(i, i + 1) for i in first], []
+        for count, stride in zip(self._shape, self._steps(), strict=True):
+            if count > 1:
+                move = np.unravel_index(self._offset + stride, whole.shape) - first
+                (axis,) = np.flatnonzero(move)
+                stop = first[axis] + count * move[axis]
+                index[axis] = slice(first[axis], stop if stop >= 0 else None, move[axis])
+                axes.append(axis)
+        axes += [axis for axis in range(whole.ndim) if axis not in axes]
+        return whole[(*index, ...)].transpose(axes).reshape(self._shape)
 
 
 def empty(
