@@ -8,8 +8,11 @@ from functools import partial
 import numpy as np
 import pytest
 from device_tasks import bump, counting, identity, runtime_with
+from outside import GIL_IS_OFF
 
 import starloom as sl
+
+frees_at_once = pytest.mark.skipif(GIL_IS_OFF, reason="what another thread made is freed later")
 
 
 def reader(kind):
@@ -42,6 +45,7 @@ def objects_added_by_more(task, views):
     return counts[1] - counts[0]
 
 
+@frees_at_once
 @pytest.mark.parametrize("borrowed", [False, True])
 def test_views_of_one_array_do_not_pile_up(borrowed):
     x = counting(4000)
@@ -52,12 +56,14 @@ def test_views_of_one_array_do_not_pile_up(borrowed):
     assert objects_added_by_more(reader("toy"), [partial(window, i) for i in range(3300)]) < 3000
 
 
+@frees_at_once
 def test_views_that_were_written_reach_the_host_when_they_make_room():
     x = counting(3300, 2)
     assert objects_added_by_more(bump.options(on="toy"), [row.view for row in x]) < 3000
     assert np.array_equal(x, counting(3300, 2) + 1)
 
 
+@frees_at_once
 def test_large_windows_take_a_bounded_part_of_the_device(live_buffers):
     x, read = counting(1 << 16), reader("toy")
     with runtime_with("toy") as rt:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from device_tasks import bump, counting, identity, runtime_with
 from interrupting import interrupt_at_random, interrupt_each_step, shares
+from outside import GIL_IS_OFF
 
 from starloom.api.private_runs import routine
 
@@ -85,4 +86,5 @@ def test_an_array_that_is_freed_during_a_signal_is_forgotten(kind):
         assert all(identity.options(on=kind)(x).result()[0] == 5 for x in successors)
 
     with runtime_with(kind) as rt:
-        assert interrupt_each_step(lambda arrays: arrays.clear(), check, 1, prepare, 1) > 3
+        steps = interrupt_each_step(lambda arrays: arrays.clear(), check, 1, prepare, 1)
+    assert steps > (0 if GIL_IS_OFF else 3)  # without the GIL, a worker may drop it last
