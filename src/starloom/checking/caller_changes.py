@@ -15,7 +15,7 @@ from starloom.data.arguments.kinds import Kind
 from starloom.data.arguments.nodes import Node
 from starloom.data.host_view import owner_of
 from starloom.errors import CheckError
-from starloom.signals import RLock
+from starloom.signals import RLock, shielded
 
 _PIECE_BYTES = 1 << 20  # so that a task on a tile does not pay for all of a large view
 _FIRST_SWEEP_BYTES = 32 << 20
@@ -74,6 +74,8 @@ class CallerChanges:
             if self._kept_bytes > self._sweep_at:
                 self._sweep()
 
+    # From Python 3.12, a signal at the end of a loop with an `if` can skip the exit of a `with`.
+    @shielded
     def remember_objects(self, site: Site, nodes: list[Node]) -> None:
         with self._locked():
             for node in nodes:
@@ -98,6 +100,7 @@ class CallerChanges:
                     entries += [own] if own and own.is_whole else self._overlapping([piece])
             self._verify(list(dict.fromkeys(entries)))
 
+    @shielded
     def pass_to_body(self, nodes: list[Node], also_written: list[Array]) -> None:
         """Raises if what a body is about to get has changed. It may then change its objects."""
         with self._locked():
@@ -131,6 +134,7 @@ class CallerChanges:
             self.verify(arrays)
             self.forget(arrays)
 
+    @shielded
     def forget(self, arrays: list[Array] | None) -> None:
         """Stops watching these bytes, or all. Verify them first."""
         with self._locked():
