@@ -133,7 +133,13 @@ void Job::share_references() const {
         if (root.node < 0) share_reference(root.object);
     }
     for (const Node& node : description.nodes) {
-        node.kind == Kind::Array ? disown_array(node.object) : share_reference(node.object);
+        if (node.kind == Kind::Array) {
+            disown_array(node.object);
+        } else if (is_holder(node.kind) && node.kind != Kind::Variable) {
+            disown(node.object);  // the holder around it has a reference too
+        } else {
+            share_reference(node.object);
+        }
         if (node.parts) disown(node.parts);
     }
 }
