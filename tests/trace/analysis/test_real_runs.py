@@ -43,9 +43,9 @@ def test_a_healthy_run_gets_no_finding(explained):
 
 
 def test_bodies_that_release_the_gil_are_not_blamed(explained):
-    a = np.ones((500, 500))
+    a = np.ones((1500, 1500))  # each task lasts far longer than the system's time slice
     product = sl.task(lambda x: (x @ x)[0, 0], name="product")
-    result = explained(lambda rt: [product(a) for _ in range(30)])
+    result = explained(lambda rt: [product(a) for _ in range(8)])
     assert "gil" not in [finding.kind for finding in result.findings], result
 
 
