@@ -11,6 +11,7 @@ import pytest
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # PYTHON_GIL=1 turns the GIL of a free-threaded build on.
+FREE_THREADED = "t" in sys.abiflags
 GIL_IS_OFF = not getattr(sys, "_is_gil_enabled", lambda: True)()
 # These would turn it on for all later tests, so conftest.py hides them.
 TURN_THE_GIL_ON = ("pyopencl",) if GIL_IS_OFF else ()

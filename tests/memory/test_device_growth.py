@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import pytest
 from device_tasks import bump, counting, identity, runtime_with
-from outside import GIL_IS_OFF
+from outside import FREE_THREADED
 
 import starloom as sl
 
-frees_at_once = pytest.mark.skipif(GIL_IS_OFF, reason="what another thread made is freed later")
+frees_at_once = pytest.mark.skipif(FREE_THREADED, reason="its collector runs seldom")
 
 
 def reader(kind):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from device_tasks import bump, counting, identity, runtime_with
 from interrupting import interrupt_at_random, interrupt_each_step, shares
-from outside import GIL_IS_OFF
+from outside import FREE_THREADED
 
 from starloom.api.private_runs import routine
 
@@ -87,4 +87,4 @@ def test_an_array_that_is_freed_during_a_signal_is_forgotten(kind):
 
     with runtime_with(kind) as rt:
         steps = interrupt_each_step(lambda arrays: arrays.clear(), check, 1, prepare, 1)
-    assert steps > (0 if GIL_IS_OFF else 3)  # without the GIL, a worker may drop it last
+    assert steps > (0 if FREE_THREADED else 3)

@@ -156,16 +156,18 @@ class Data:
         if not self.size:
             return whole.reshape(-1)[:0].reshape(self._shape)
         first = np.array(np.unravel_index(self._offset, whole.shape), np.intp)
-        index, axes = [slice(i, i + 1) for i in first], []
+        index: Any = [slice(i, i + 1) for i in first]
+        axes: list[int] = []
         for count, stride in zip(self._shape, self._steps(), strict=True):
             if count > 1:
                 move = np.unravel_index(self._offset + stride, whole.shape) - first
                 (axis,) = np.flatnonzero(move)
                 stop = first[axis] + count * move[axis]
                 index[axis] = slice(first[axis], stop if stop >= 0 else None, move[axis])
-                axes.append(axis)
-        axes += [axis for axis in range(whole.ndim) if axis not in axes]
-        return whole[(*index, ...)].transpose(axes).reshape(self._shape)
+                axes.append(int(axis))
+        axes += [other for other in range(whole.ndim) if other not in axes]
+        part: NDArray[Any] = whole[(*index, ...)]
+        return part.transpose(axes).reshape(self._shape)
 
 
 def empty(
