@@ -1,0 +1,1 @@
+"""Runs a program as `python` does, with its own imports of NumPy redirected."""
