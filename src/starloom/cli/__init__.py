@@ -1,52 +1,27 @@
-"""The `starloom` command."""
+"""The `starloom` command. `run` has to start fast, so the other commands load only on demand."""
 
-from typing import Annotated
-
-import typer
-
-from starloom import __version__
-from starloom.cli import counters, demo, energy, info, models, simulate, trace, validate
-
-app = typer.Typer(
-    help="Run sequential NumPy programs as parallel tasks.",
-    epilog="Example: starloom demo cholesky --n 4096",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        typer.echo(__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
-    pass
-
-
-app.command(epilog="Example: starloom info --json")(info.info)
-app.command(epilog="Example: starloom explain run -o report.html")(trace.explain)
-app.command(epilog="Example: starloom simulate run --cpus 32 --scheduler dmdas")(simulate.simulate)
-app.command(epilog=f"Example: {energy.EXAMPLE}", context_settings=energy.SETTINGS)(energy.energy)
-app.command(epilog=counters.EXAMPLES, cls=counters.Command, context_settings=energy.SETTINGS)(
-    counters.counters
-)
-app.command(epilog=validate.EXAMPLES, cls=validate.Command)(validate.validate)
-for name, group in (("demo", demo.app), ("models", models.app), ("trace", trace.app)):
-    app.add_typer(group, name=name, no_args_is_help=True)
+import sys
+from typing import TYPE_CHECKING
 
 
 def main() -> None:
-    app(prog_name="starloom")
+    if sys.argv[1:2] == ["run"]:
+        from starloom.cli.run import run
+
+        run(sys.argv[2:])
+    else:
+        from starloom.cli.commands import app
+
+        app(prog_name="starloom")
+
+
+if TYPE_CHECKING:
+    from starloom.cli.commands import app as app
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "app":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from starloom.cli.commands import app
+
+        return app
