@@ -1,7 +1,8 @@
 """How long `import starloom` and opening a runtime take in the base install, against NumPy.
 
 Each figure comes from a new interpreter and is timed inside it, so the interpreter's own start does
-not flatter the ratio. `STARTUP_PROFILE=1` also lists the slowest imports.
+not flatter the ratio. `starloom run` is timed from outside, as a user sees it.
+`STARTUP_PROFILE=1` also lists the slowest imports.
 """
 
 import os
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
+import time
 import venv
 from functools import partial
 from importlib import metadata
@@ -32,6 +34,7 @@ PROGRAMS = {
     "and open and close a runtime": OPEN,
     "and run a first task, with its model": FIRST_TASK,
 }
+ENTRY_POINT = "from starloom.cli import main; main()"  # what the installed command holds
 
 
 class BaseInstall:
@@ -59,6 +62,11 @@ class BaseInstall:
         timed = f"from time import perf_counter as t\nstart = t()\n{program}\nprint(t() - start)"
         return float(self.run(timed).stdout) * 1e3
 
+    def process_milliseconds(self, program: str) -> float:
+        start = time.perf_counter()
+        self.run(program)
+        return (time.perf_counter() - start) * 1e3
+
     def imports(self, program: str) -> dict[str, float]:
         """Milliseconds in each module, without those that it imports."""
         rows = [line.split("|") for line in self.run(program, "-Ximporttime").stderr.splitlines()]
@@ -82,11 +90,21 @@ def main() -> None:
         timers = {name: partial(install.milliseconds, text) for name, text in PROGRAMS.items()}
         figures = medians(timers, chosen.rounds)
         show("Milliseconds", figures)
+        script = Path(folder, "empty.py")
+        script.touch()
+        launch = f"import sys; sys.argv[1:] = 'run', {str(script)!r}; {ENTRY_POINT}"
+        install.run(launch)
+        commands = {'python -c "import numpy"': "import numpy", "starloom run empty.py": launch}
+        timers = {name: partial(install.process_milliseconds, c) for name, c in commands.items()}
+        whole = medians(timers, chosen.rounds)
+        show("Milliseconds for the whole process", whole)
         if os.environ.get("STARTUP_PROFILE"):
             profile(install)
     targets = Targets(not chosen.smoke)
     ratio = figures["and open and close a runtime"] / figures["import numpy"]
     targets.at_most("Import, open and close / import numpy", ratio, 1.5)
+    ratio = whole["starloom run empty.py"] / whole['python -c "import numpy"']
+    targets.at_most('starloom run empty.py / python -c "import numpy"', ratio, 1.5)
     targets.report()
 
 
