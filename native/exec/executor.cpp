@@ -129,7 +129,7 @@ Work* Executor::start_next(int index, Clock::time_point just_read) {
 }
 
 void Executor::assign(Work& work, int index, Clock::time_point just_read) {
-    if (work.sequence < cancel_before_ && work.counted) work.cancelled = true;
+    if (work.sequence < cancel_before_ && work.counted && work.is_cancellable) work.cancelled = true;
     searching_ -= index < cpus_;
     note_taken(work);
     workers_[index].running = &work;
@@ -326,6 +326,18 @@ bool Executor::this_thread_holds() {
     Lock guard = lock();
     return std::ranges::any_of(holds_, [](const Hold* hold) {
         return hold->owner == std::this_thread::get_id() && !hold->abandoned;
+    });
+}
+
+bool Executor::this_thread_holds(const Layout& data) {
+    Lock guard = lock();
+    auto covers = [&](const Group* group) {
+        const Layout& held = *group->region->layout;
+        return held.start <= data.start && data.end() <= held.end() && overlap(held, data);
+    };
+    return std::ranges::any_of(holds_, [&](const Hold* hold) {
+        return hold->owner == std::this_thread::get_id() && hold->state() == Task::State::Running &&
+               std::ranges::any_of(hold->groups, covers);
     });
 }
 

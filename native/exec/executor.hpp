@@ -132,6 +132,8 @@ class Executor {
     // Lets the tasks behind granted holds go on. The holds must still be released.
     void revoke_holds(bool of_all_threads);
     bool this_thread_holds();
+    // Whether it has been granted a hold that spans these bytes.
+    bool this_thread_holds(const Layout& data);
 
     // Hands over the work that finished without the interpreter's lock, for the caller to retire.
     void take_unretired(std::vector<Work*>& into);

@@ -10,6 +10,7 @@
 #include "kernels/tiles.hpp"
 #include "python/arguments/holders.hpp"
 #include "python/arguments/inspection.hpp"
+#include "python/arrays/bind.hpp"
 #include "python/pooled_arrays.hpp"
 #include "python/session/session.hpp"
 #include "python/thread_limits.hpp"
@@ -112,6 +113,7 @@ NB_MODULE(native, module) {
     bind_counters(module);
     bind_stalls(module);
     bind_thread_limits(module);
+    arrays::bind(module);
     module.def("tile_kernels", kernel_capsules, locked);
     module.def("use_strips", use_strips);
     module.def("library_changes", library_changes);

@@ -18,7 +18,21 @@ PyDataMem_Handler numpy_allocator{
      [](void*, void* data, size_t size) { return HostPool::shared().resize(data, size); },
      [](void*, void* data, size_t size) { HostPool::shared().release(data, size); }}};
 
+// False if the program has set an allocator of its own, or this one is set already.
+bool use_for_numpy(PyDataMem_Handler& allocator) {
+    if (checked(PyDataMem_GetHandler()).ptr() != PyDataMem_DefaultHandler) return false;
+    checked(PyDataMem_SetHandler(nb::capsule(&allocator, "mem_handler").ptr()));
+    return true;
+}
+
 }  // namespace
+
+PoolForNumpy::PoolForNumpy() : is_set_(use_for_numpy(numpy_allocator<HostPool::Request::Now>)) {}
+
+PoolForNumpy::~PoolForNumpy() {
+    const nb::error_scope keeps_error;
+    if (is_set_) Py_XDECREF(PyDataMem_SetHandler(nullptr));
+}
 
 void FirstWrites::find(const Description& call) {
     for (const Node& node : call.nodes) {
@@ -39,11 +53,8 @@ void FirstWrites::find(const Description& call) {
 void bind_pool(nb::module_& module) {
     HostPool::shared();  // so that no thread is making it when another one forks
     module.def("use_pool_for_numpy", [](bool reserves) {
-        if (checked(PyDataMem_GetHandler()).ptr() != PyDataMem_DefaultHandler) return false;
-        PyDataMem_Handler* allocator = reserves ? &numpy_allocator<HostPool::Request::Reserve>
-                                                : &numpy_allocator<HostPool::Request::Now>;
-        checked(PyDataMem_SetHandler(nb::capsule(allocator, "mem_handler").ptr()));
-        return true;
+        return use_for_numpy(reserves ? numpy_allocator<HostPool::Request::Reserve>
+                                      : numpy_allocator<HostPool::Request::Now>);
     });
     module.def("restore_numpy_allocator", [] { checked(PyDataMem_SetHandler(nullptr)); });
     module.def("add_pool_user", [](size_t workers, bool any_size) {

@@ -26,6 +26,17 @@ class FirstWrites {
     std::forward_list<std::unique_ptr<HostPool::FirstWrite>> writes_;
 };
 
+// While it lives, the arrays that NumPy makes on this thread come from the pool.
+class PoolForNumpy {
+  public:
+    PoolForNumpy();
+    PoolForNumpy(const PoolForNumpy&) = delete;
+    ~PoolForNumpy();
+
+  private:
+    const bool is_set_;
+};
+
 void bind_pool(nb::module_& module);
 
 }  // namespace starloom

@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccessError",
+    "Array",
     "CheckError",
     "Commute",
     "Data",
@@ -64,6 +65,7 @@ __all__ = [
     "region",
     "register_type",
     "task",
+    "wait",
 ]
 
 
@@ -75,11 +77,13 @@ if TYPE_CHECKING:
     from starloom import linalg as linalg
     from starloom import models as models
     from starloom import mpi as mpi
+    from starloom import numpy as numpy
     from starloom import trace as trace
+    from starloom.arrays import Array, wait
     from starloom.models import Prediction
     from starloom.simulation import Link, Machine, MachineDevice
 else:
-    _PACKAGES = ("counters", "dask", "energy", "linalg", "models", "mpi", "trace")
+    _PACKAGES = ("counters", "dask", "energy", "linalg", "models", "mpi", "numpy", "trace")
 
     def __dir__() -> list[str]:
         return sorted({*__all__, *_PACKAGES, *(name for name in globals() if name[:2] == "__")})
@@ -89,6 +93,9 @@ else:
             return import_module(f"{__name__}.{name}")
         if name in ("Link", "Machine", "MachineDevice"):
             return getattr(import_module(f"{__name__}.simulation"), name)
+        if name in ("Array", "wait"):
+            globals()[name] = value = getattr(import_module(f"{__name__}.arrays"), name)
+            return value
         if name == "Prediction":
             return import_module(f"{__name__}.models").Prediction
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 #include "python/arguments/holders.hpp"
 #include "python/arguments/overlaps.hpp"
 #include "python/arguments/owned.hpp"
+#include "python/arrays/bind.hpp"
 #include "python/session/session.hpp"
 
 namespace starloom {
@@ -121,6 +122,7 @@ int Opener::reach(PyObject* object, int parent, int part) {
     if (type == &PyList_Type) return add(Kind::List);
     if (type == &PyDict_Type) return add(Kind::Dict);
     if (type == future_type) return add(Kind::Future);
+    if (type == arrays::type()) return add(Kind::Lazy);
     if (type == data_type) return add(Kind::Data);
     if (type == resident_type) return add(Kind::Resident, nb::handle(object).attr("footprint"));
     if (type == &PyFunction_Type) {
@@ -241,6 +243,8 @@ void Opener::open(int node) {
     const nb::handle object = into_.nodes[node].object;
     if (kind == Kind::Foreign) {
         open_foreign(node);
+    } else if (kind == Kind::Lazy) {
+        open_lazy(node);
     } else if (kind == Kind::Opaque) {
         into_.nodes[node].parts = nb::make_tuple(object.attr("value")).release().ptr();
     } else if (kind == Kind::Local) {
@@ -425,6 +429,15 @@ void Opener::open_foreign(int index) {
     if (!adopted.is_none()) stand_for(index, adopted);
 }
 
+void Opener::open_lazy(int index) {
+    if (purpose_ == Purpose::Result) return;
+    const Node* earlier = in_earlier(index);
+    if (earlier && earlier->parts) return stand_for(index, earlier->part_at(0));
+    const Session* session = session_ ? session_ : Activation::active();
+    stand_for(index, arrays::view_for_task(into_.nodes[index].object,
+                                           session ? session->object() : nb::handle()));
+}
+
 void Opener::finish() {
     const bool has_moved_data = session_ && !session_->moved_data().empty();
     if (is_ordinary_ && !has_moved_data) return;
@@ -485,7 +498,7 @@ void Opener::check(int index) {
     if (node.kind == Kind::Data && is_strict && reads(node.mode) &&
         (!node.parts || node.has(kFresh)))
         refuse("never_written");
-    if (is_alias(node.kind) && node.kind != Kind::Foreign && node.has(kOpened) &&
+    if (is_alias(node.kind) && node.kind != Kind::Foreign && node.kind != Kind::Lazy && node.has(kOpened) &&
         node.has(kArgument) && !node.has(kCaptured) && node.has(kPinned) && !node.has(kMoved))
         raise(hook("cannot_replace")(into_.name_of(index), nb::handle(node.object)));
     if (node.mode == Mode::Reduce && !node.has(kPending) && node.kind != Kind::Resident) {

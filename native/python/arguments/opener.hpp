@@ -81,6 +81,7 @@ class Opener {
     void open_future(int node);
     void open_data(int node);
     void open_foreign(int node);
+    void open_lazy(int node);
     void stand_for(int node, nb::handle value, uint32_t flags = 0);
     Route route_from(const Node& node, const Edge& edge) const;
     const Node* in_earlier(int node) const;

@@ -21,6 +21,7 @@ enum class Kind : uint8_t {
     Data,
     Future,
     Foreign,  // another library's array
+    Lazy,     // an sl.Array
     Opaque,
     Local,
     // These hold parts that can change.

@@ -15,6 +15,13 @@ namespace starloom {
 class Delivery;
 class Results;
 
+// Work of the runtime's own that has no arguments and no result, such as a tile of an array kernel.
+class NativeWork {
+  public:
+    virtual ~NativeWork() = default;  // with the GIL
+    virtual void run() noexcept = 0;  // without it
+};
+
 // Its life is a TaskState. The GIL guards the fields, but while it runs a native body its worker
 // alone uses `c_call` and `c_result`, and reads what was set before the submission.
 struct Job : Work {
@@ -30,8 +37,9 @@ struct Job : Work {
     static Owner make();
     ~Job();
 
-    // Null for a barrier, which only carries an order.
+    // A job with neither is a barrier, which only carries an order.
     Body* body = nullptr;
+    std::unique_ptr<NativeWork> native;
     const Plan* plan = nullptr;
     nb::object callable;
     nb::object future_object;

@@ -41,6 +41,7 @@ class Profiles {
         if (use.wide) return;
         use = {.verdict = CoreUse::Verdict::Uses, .wide = &profiles_.at(wide), .wide_cores = cores};
     }
+    Profile& at(size_t profile) { return profiles_.at(profile); }
     Contention& contention(size_t profile) { return profiles_.at(profile).contention; }
     std::vector<std::pair<uint32_t, Estimator::Update>> take_updates(bool last);
     const Moments& recent(uint32_t option) const { return options_.at(option - 1).time.recent(); }

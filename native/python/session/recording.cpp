@@ -9,13 +9,13 @@ Recording::Recording(const Core& core, bool traces) : core_(core) {
 }
 
 // A site is numbered when first seen, and its code is kept so that the address stays its own.
-uint32_t Recording::site_of(const Job& job) {
-    if (!job.code) return 0;
-    auto [entry, is_new] = sites_.try_emplace({job.code.ptr(), job.instruction}, sites_.size() + 1);
+uint32_t Recording::number_of_site(nb::handle code, int instruction) {
+    if (!code || !core_.recorder()) return 0;
+    auto [entry, is_new] = sites_.try_emplace({code.ptr(), instruction}, sites_.size() + 1);
     const uint32_t number = entry->second;
     if (is_new) {
-        site_code_.push_back(job.code);
-        new_sites_.append(nb::make_tuple(number, job.code, job.instruction));
+        site_code_.push_back(nb::borrow(code));
+        new_sites_.append(nb::make_tuple(number, code, instruction));
     }
     return number;
 }

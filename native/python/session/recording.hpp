@@ -22,9 +22,11 @@ class Recording {
     Recording(const Core& core, bool traces);
     void close() { lifetimes_.reset(); }
 
+    // 0 if the code is null, or if nothing is recorded. It may run Python.
+    uint32_t number_of_site(nb::handle code, int instruction);
     // Both are called before a job is submitted, since they may run Python.
     void prepare(Job& job) {
-        if (core_.recorder()) job.site_number = site_of(job);
+        if (core_.recorder()) job.site_number = number_of_site(job.code, job.instruction);
         if (lifetimes_) std::shared_ptr(lifetimes_)->watch(job);
     }
     UndeclaredWrites undeclared_writes(const Description& description) const;
@@ -48,8 +50,6 @@ class Recording {
     void set_probe(std::shared_ptr<Probe> probe);
 
   private:
-    uint32_t site_of(const Job& job);
-
     // Constant from the first task on.
     const Core& core_;
     std::shared_ptr<Probe> probe_;

@@ -75,6 +75,11 @@ Outcome Runner::run(Work& work, int worker, Interpreter& interpreter) {
 
 // A native body whose arguments were all known at the call runs here, without the GIL.
 Outcome Runner::run_body(Job& job, int worker, Interpreter& interpreter) {
+    if (job.native) {
+        const Stopwatch stopwatch(&job);
+        job.native->run();
+        return {};
+    }
     auto on_cpu = [&] { return parts_.core.executor().place_of(worker) == kHost; };
     if (!job.first_writes.empty() && on_cpu() && !job.cancelled) job.first_writes.start();
     if (!job.interpreted && job.may_run()) {

@@ -1,5 +1,7 @@
 #include "python/session/session.hpp"
 
+#include "python/arrays/bind.hpp"
+
 namespace starloom {
 
 Session::Session(nb::handle setup)
@@ -96,6 +98,7 @@ void Session::wait_for_submitted() {
 }
 
 void Session::drain() {
+    if (activation_.opened_by_this_thread() && !simulation_) arrays::start_recorded();
     wait_for_submitted();
     recording_.record_request(
         [](Recorder& recorder, Engine&) { recorder.requested(Recorder::Request::Drain); });

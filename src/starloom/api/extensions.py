@@ -35,7 +35,8 @@ def extensions_for(
         from starloom.tracing.sample_log import SampleLog
 
         yield SampleLog(options.sample_log)
-    if is_real and (options.counters or detection.has_meters(resources.devices)):
+    has_meters = is_real and options.measures_energy and detection.has_meters(resources.devices)
+    if has_meters or (is_real and options.counters):
         from starloom.metering.extension import Metering
 
         yield Metering(options.counters)

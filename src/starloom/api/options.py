@@ -32,6 +32,7 @@ class AllOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.measures_energy = True  # if there are meters
         self.device_memory = _bytes("device_memory", self.device_memory)
         self.comm_memory = _bytes("comm_memory", self.comm_memory)
         self.stall_s = None if self.stall_s is None else _seconds("stall_s", self.stall_s)

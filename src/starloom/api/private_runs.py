@@ -14,7 +14,7 @@ from starloom.runtime.hooks import no_device
 from starloom.runtime.library_threads import limits
 from starloom.runtime.registry import active_run
 from starloom.runtime.routine import Routine, routine_in
-from starloom.signals import interruptible, shielded_contextmanager
+from starloom.signals import interruptible, shielded, shielded_contextmanager
 
 
 @shielded_contextmanager
@@ -40,6 +40,20 @@ def cpu_run(cpus: int | None) -> Iterator[Run]:
             limits.release(run)
             closing.pop_all()
             keep_alive.cache.keep("runtime", (traits, runtime), lambda kept: kept[1].close())
+
+
+@shielded
+def background_run(cpus: int | None, trace: str | None) -> Run:
+    """One that is active in no thread and stays open until exit, for work that calls no library.
+
+    It has no thread that wakes while it is idle, unless it is traced.
+    """
+    runtime = Runtime(cpus, devices=discovery.no_devices(), trace=trace, stall_s=None)
+    runtime._options.measures_energy = runtime._options.check = False
+    run = runtime._open(shared=False)
+    run.session.set_suspended(True)
+    limits.release(run)
+    return run
 
 
 def _resume(traits: object) -> Runtime | None:

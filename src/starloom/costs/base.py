@@ -133,6 +133,10 @@ class Costs(ABC):
             self.entries[entry] = Entry(way.key, footprint, flops)
         return number
 
+    def describe_native(self, name: str, code: str, footprint: Footprint) -> int | None:
+        """The profile for CPU work of the runtime's own, if such work has costs in this run."""
+        return None
+
     def weigh_energy(self, objective: str, idle_watts_of_worker: float) -> None:
         """Choose implementations by joules too. To "edp", time is worth about twice as much."""
         self._worker_watts = max(idle_watts_of_worker * (2 if objective == "edp" else 1), 1e-9)

@@ -12,7 +12,7 @@ from starloom.costs.calls import Call
 from starloom.costs.flop_rates import FlopRates
 from starloom.costs.serial_times import Measured, serial_updates
 from starloom.devices import discovery
-from starloom.devices.registry import ALL_KINDS
+from starloom.devices.registry import ALL_KINDS, number_of
 from starloom.models import (
     Estimate,
     Footprint,
@@ -60,7 +60,15 @@ class LearnedCosts(Costs):
 
     def key_of(self, call: Call, implementation: Implementation, hardware: Hardware) -> Key:
         name, label = call.task.name, implementation.label
-        key = Key(name, label, implementation.code, hardware.name, hardware.kind)
+        return self._bounded(Key(name, label, implementation.code, hardware.name, hardware.kind))
+
+    def describe_native(self, name: str, code: str, footprint: Footprint) -> int:
+        key = self._bounded(Key(name, "native", code, cpu_hardware(), "cpu"))
+        model = self.model(key)
+        way = Way(0, 0, key, model.predict(footprint), stored=model.entries.get(footprint))
+        return self.add_profile([way], footprint, None, self._learns, 1 << number_of("cpu"))
+
+    def _bounded(self, key: Key) -> Key:
         if key in self._models or len(self._models) < _MOST_MODELS:
             return key
         return replace(key, code=_UNSTORED)

@@ -12,7 +12,6 @@ from functools import cache, wraps
 from types import ModuleType
 from typing import Any, Self, TypeVar
 
-_REPLACED = ("numpy", "numpy.fft", "numpy.linalg", "numpy.random")
 _SPAWNERS = ("multiprocessing.spawn", "joblib.externals.loky.backend.spawn", "loky.backend.spawn")
 _STANDARD_LIBRARY = os.path.dirname(os.path.abspath(os.__file__))
 
@@ -80,7 +79,7 @@ class Redirection:
                 self._reach_children()
             if level or name.partition(".")[0] != "numpy" or not self._covers(globals):
                 return module
-            if name in _REPLACED:
+            if "._" not in name:
                 ours = self._usual(f"starloom.{name}", None, None, fromlist or ())
             elif fromlist:
                 return module

@@ -57,9 +57,14 @@ def describe_site(name: str, code: CodeType | None, instruction: int) -> str:
     return f"task {name}(), submitted at {source_line(code, instruction)}"
 
 
-def source_line(code: CodeType, instruction: int) -> str:
+def line_of(code: CodeType, instruction: int) -> int:
+    """0 if it is unknown."""
     lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
-    return f"{code.co_filename}:{next(lines, '?')}"
+    return next(lines, None) or 0
+
+
+def source_line(code: CodeType, instruction: int) -> str:
+    return f"{code.co_filename}:{line_of(code, instruction) or '?'}"
 
 
 def failure(site: str, exception: BaseException) -> Cause:

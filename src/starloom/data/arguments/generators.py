@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from starloom import _core
 from starloom.data.arguments.kinds import HANDLE, Kind, Rule
 from starloom.data.arguments.registry import register, registered
 from starloom.data.modes import MODES
@@ -80,17 +81,26 @@ def state_of(value: object) -> object:
     return rule.parts(value) if rule and rule.parts and rule.kind is Kind.GENERATOR else None
 
 
+def name_of_module(module: ModuleType) -> str:
+    """Those of `starloom.numpy` count as NumPy's own."""
+    name = str(vars(module).get("__name__"))
+    return name.removeprefix("starloom.") if name.startswith("starloom.numpy") else name
+
+
 def attribute_of(module: ModuleType, name: str) -> object:
     """Like `getattr`, but it loads no submodule on demand, except `numpy.random`."""
-    is_lazy = module.__name__ == "numpy" and name == "random"
+    is_lazy = name_of_module(module) == "numpy" and name == "random"
     return getattr(module, name) if is_lazy else vars(module).get(name)
 
 
 def used_by(value: object) -> tuple[object, ...]:
     """The generator that a library's function or module draws from, if any."""
-    name = getattr(value, "__name__", None)
     if isinstance(value, ModuleType):
-        return (global_of(str(name)),) if name in ("random", "numpy.random") else ()
+        module = name_of_module(value)
+        return (global_of(module),) if module in ("random", "numpy.random") else ()
+    if type(value) is _core.arrays.Function:
+        return used_by(value.__wrapped__)
+    name = getattr(value, "__name__", None)
     if not callable(value) or not isinstance(name, str):
         return ()
     if state_of(owner := getattr(value, "__self__", None)) is not None:

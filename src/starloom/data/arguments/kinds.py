@@ -18,16 +18,17 @@ class Kind(enum.IntEnum):
     DATA = 7
     FUTURE = 8
     FOREIGN = 9
-    OPAQUE = 10
-    LOCAL = 11
-    TUPLE = 12
-    LIST = 13
-    DICT = 14
-    INSTANCE = 15
-    CUSTOM = 16
-    VARIABLE = 17
-    FUNCTION = 18
-    NAMESPACE = 19
+    LAZY = 10
+    OPAQUE = 11
+    LOCAL = 12
+    TUPLE = 13
+    LIST = 14
+    DICT = 15
+    INSTANCE = 16
+    CUSTOM = 17
+    VARIABLE = 18
+    FUNCTION = 19
+    NAMESPACE = 20
 
 
 Parts = Callable[[Any], Iterable[object]]

@@ -122,6 +122,7 @@ def rule_of_namespace(space: object) -> Rule:
         is_opened = is_own_class(space) and not issubclass(space, enum.Enum)
         return Rule(Kind.NAMESPACE, has_members=True) if is_opened else CONSTANT
     name = vars(space).get("__name__") if isinstance(space, ModuleType) else None
-    if name in ("random", "numpy.random"):
-        return Rule(Kind.GENERATOR, lambda _: generators.state_of(generators.global_of(name)))
+    drawn = generators.used_by(space) if name else ()
+    if drawn:
+        return Rule(Kind.GENERATOR, lambda _: generators.state_of(drawn[0]))
     return Rule(Kind.NAMESPACE) if is_own(name) else CONSTANT

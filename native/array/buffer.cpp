@@ -1,0 +1,52 @@
+#include "array/buffer.hpp"
+
+#include <cstdlib>
+#include <new>
+
+#include "pool/host_pool.hpp"
+
+namespace starloom::array {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t kSmallestAligned = 1024;
+
+char* aligned(char* data, size_t alignment) {
+    return data + (-reinterpret_cast<uintptr_t>(data) & (alignment - 1));
+}
+
+}  // namespace
+
+Memory* Memory::allocate(size_t bytes, bool zeroed) {
+    if (bytes < HostPool::kSmallest) {  // one call serves both this and the elements
+        const size_t alignment = bytes < kSmallestAligned ? alignof(std::max_align_t) : kCacheLine;
+        const size_t size = sizeof(Memory) + alignment + bytes;
+        auto* block = static_cast<char*>(zeroed ? std::calloc(size, 1) : std::malloc(size));
+        if (!block) throw std::bad_alloc();
+        return new (block) Memory{aligned(block + sizeof(Memory), alignment), bytes};
+    }
+    Memory* memory = adopt(nullptr, bytes, nullptr);
+    memory->pooled = static_cast<char*>(HostPool::shared().allocate(
+        bytes + kCacheLine, zeroed ? HostPool::Request::Zeroed : HostPool::Request::Now));
+    if (!memory->pooled) {
+        memory->destroy();
+        throw std::bad_alloc();
+    }
+    memory->data = aligned(memory->pooled, kCacheLine);
+    return memory;
+}
+
+Memory* Memory::adopt(char* data, size_t bytes, void* owner) {
+    void* block = std::malloc(sizeof(Memory));
+    if (!block) throw std::bad_alloc();
+    return new (block) Memory{data, bytes, owner};
+}
+
+void* Memory::destroy() {
+    void* const kept_by = owner;
+    if (pooled) HostPool::shared().release(pooled, bytes + kCacheLine);
+    std::free(this);
+    return kept_by;
+}
+
+}  // namespace starloom::array

@@ -1,0 +1,65 @@
+// Where the elements of arrays are. Whoever guards the log guards all of this.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace starloom::array {
+
+// A place in the user's program.
+struct Site {
+    // How many of its results in a row were stored for the program, which then never read them.
+    uint8_t unread = 0;
+    std::atomic<int64_t> busy_ns{0};  // workers add to it, while lines are being timed
+};
+
+// One allocation. It outlives its buffer while kernels use it, and may then serve another one: the
+// engine orders those kernels by its bytes.
+struct Memory {
+    char* data;
+    size_t bytes;
+    void* owner = nullptr;  // if set, something of the driver's that has the allocation
+    char* pooled = nullptr;
+    bool has_buffer = true;
+    uint32_t launches = 0;  // that have not been retired
+
+    uint64_t written_in = 0, used_in = 0;  // the numbers of the latest launches that did so
+
+    static inline uint64_t finished_through = 0;  // no launch up to this number is still running
+    bool is_being_written() const { return launches && written_in > finished_through; }
+    bool is_being_used() const { return launches && used_in > finished_through; }
+
+    // Both throw std::bad_alloc.
+    static Memory* allocate(size_t bytes, bool zeroed = false);
+    static Memory* adopt(char* data, size_t bytes, void* owner);
+    // Returns the owner, for the driver to release.
+    void* destroy();
+};
+
+// The elements that an array and all its views share. It has no memory until they are stored.
+struct Buffer {
+    enum class Account : uint8_t { None, Owed, Held };
+
+    size_t bytes = 0;
+    Memory* memory = nullptr;
+    uint32_t handles = 0;  // arrays of the program
+    uint32_t uses = 0;     // operands in the log
+    uint32_t writes = 0;   // those that are outputs
+    bool is_lost = false;  // there was no memory to compute it
+    Account account = Account::None;
+    Site* stored_unread_at = nullptr;
+
+    // Scratch space of the planner and the compiler.
+    uint64_t planned_in = 0, compiled_in = 0;
+    int notes = 0, variable = 0;
+
+    bool is_unwritten() const { return writes || !memory || memory->is_being_written(); }
+    bool is_in_use() const { return uses || !memory || memory->is_being_used(); }
+    void note_read() {
+        if (stored_unread_at) stored_unread_at->unread = 0;
+        stored_unread_at = nullptr;
+    }
+};
+
+}  // namespace starloom::array

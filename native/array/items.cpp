@@ -1,0 +1,96 @@
+#include "array/items.hpp"
+
+#include <algorithm>
+
+#include "array/box.hpp"
+
+namespace starloom::array {
+namespace {
+
+constexpr int64_t kShortRow = 8;
+
+template <int kSize>
+STARLOOM_VECTORISED void copy_rows(char* to, int64_t to_step, int64_t to_row, const char* from,
+                                   int64_t from_step, int64_t from_row, int64_t count,
+                                   int64_t rows) {
+    using Item = typename ItemOf<kSize>::Type;
+    for (; rows > 0; --rows, to += to_row, from += from_row) {
+        if (to_step == kSize && from_step == kSize) {
+            std::memcpy(to, from, count * kSize);
+        } else if (to_step == kSize && from_step == 0) {
+            const Item item = *reinterpret_cast<const Item*>(from);
+            for (int64_t i = 0; i < count; ++i) reinterpret_cast<Item*>(to)[i] = item;
+        } else {
+#pragma GCC unroll 4
+            for (int64_t i = 0; i < count; ++i)
+                std::memcpy(to + i * to_step, from + i * from_step, kSize);
+        }
+    }
+}
+
+// Masks mostly have long runs, which it takes eight at a time. Elsewhere it avoids branches by
+// also visiting elements that are not chosen, with the position of the next one that is.
+template <class Visit>
+void for_each_chosen(const char* mask, int64_t count, int64_t chosen, Visit&& visit) {
+    constexpr uint64_t kAllTrue = 0x0101010101010101;
+    for (int64_t i = 0, done = 0; done < chosen;) {
+        uint64_t eight = 1;
+        if (i + 8 <= count) std::memcpy(&eight, mask + i, 8);
+        if (!eight) {
+            i += 8;
+        } else if (eight == kAllTrue) {
+            visit(i, done, std::integral_constant<int, 8>());
+            done += 8, i += 8;
+        } else {
+            for (const int64_t end = i + 8; i < end && done < chosen; done += mask[i++] != 0)
+                visit(i, done, std::integral_constant<int, 1>());
+        }
+    }
+}
+
+}  // namespace
+
+void copy_box(char* to, const int64_t* to_strides, const char* from, const int64_t* from_strides,
+              const int64_t* extents, int ndim, int item_size) {
+    Box<2> box;
+    for (int d = 0; d < ndim; ++d) box.add_inner(extents[d], {to_strides[d], from_strides[d]});
+    while (box.ndim < 2) box.add_outer_unit();
+    if (box.inner().extent < kShortRow) box.put_longest_inside();
+    const auto row = box.axes[--box.ndim], rows = box.axes[--box.ndim];
+    with_item_size(item_size, [&]<int kSize>() {
+        box.for_each([&](const auto& at) {
+            copy_rows<kSize>(to + at[0], row.strides[0], rows.strides[0], from + at[1],
+                             row.strides[1], rows.strides[1], row.extent, rows.extent);
+        });
+    });
+}
+
+void compress(char* to, const char* from, const char* mask, int64_t count, int64_t chosen,
+              int item_size) {
+    with_item_size(item_size, [&]<int kSize>() {
+        for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {
+            std::memcpy(to + done * kSize, from + i * kSize, items * kSize);
+        });
+    });
+}
+
+void expand(char* to, const char* from, const char* mask, int64_t count, int64_t chosen,
+            int item_size) {
+    with_item_size(item_size, [&]<int kSize>() {
+        for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {
+            std::memcpy(to + i * kSize, from + done * kSize, items * kSize);
+        });
+    });
+}
+
+void take(char* to, const char* source, int64_t stride, int64_t length, const char* indices,
+          int64_t count, int item_size) {
+    with_item_size(item_size, [&]<int kSize>() {
+        for (int64_t i = 0; i < count; ++i) {
+            const int64_t index = reinterpret_cast<const int64_t*>(indices)[i];
+            std::memcpy(to + i * kSize, source + (index + (index < 0) * length) * stride, kSize);
+        }
+    });
+}
+
+}  // namespace starloom::array

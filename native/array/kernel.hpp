@@ -1,0 +1,99 @@
+// Fused operations as a program for the block interpreter.
+//
+// A kernel covers its shape with blocks that fit the first-level cache, and runs all its
+// instructions on one block before the next. A value is one block's elements: in a register,
+// straight in an array's memory, or a constant.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "array/operation.hpp"
+
+namespace starloom::array {
+
+// A view of memory that a kernel reads or writes.
+struct Stream {
+    enum class Reach : uint8_t {
+        Pointwise,
+        Rolled,    // by `extra`
+        Segments,  // one element for each segment of length `extra`
+        Compact,   // contiguous, from each block's offset on
+        Whole,
+    };
+
+    Memory* memory;
+    char* data;
+    int size;
+    Reach reach;
+    bool is_written = false;
+    bool shares_written_memory = false;  // with another stream, and one of the two writes
+    Extents strides;
+    Extents extra{};
+    const int64_t* offsets = nullptr;
+    int64_t step = -1;  // within a block it has this one stride, which is zero or `size`
+};
+
+struct Value {
+    enum class Home : uint8_t { Register, Stream, Constant };
+    Home home;
+    int index;  // of its home
+    int size;
+    int step;
+    int last_use = -1;
+};
+
+struct Instruction {
+    enum class Code : uint8_t { Call, Move, Gather, Scatter, Roll, Reduce, Take, Compress, Expand };
+    Code code;
+    int inputs = 0, outputs = 0;
+    int stream = -1;
+    Site* site;
+    int values[kMostLoopArguments] = {};
+    intptr_t steps[kMostLoopArguments] = {};
+    const Loop* loop = nullptr;
+    bool may_warn = false;
+    bool is_repeat = false;  // so it has warned already
+};
+
+// Part of a kernel's shape: a range of its cut axis.
+struct Tile {
+    int64_t begin, end;
+};
+
+// Constant once it is compiled, but for the atomics.
+struct Kernel {
+    struct Constant {
+        alignas(16) char bytes[kLargestItem];
+    };
+    struct Touch {
+        Layout layout;
+        bool writes;
+    };
+
+    int ndim;
+    Extents shape, block;
+    int cut_axis = 0;
+    int64_t cut_unit = 1;
+    std::vector<Stream> streams;
+    std::vector<Value> values;
+    std::vector<Constant> constants;
+    std::vector<Instruction> code;
+    int registers = 0;
+    int64_t register_bytes = 0;
+    bool times_lines = false;
+    // By instruction, the floating-point exceptions that it has raised.
+    std::unique_ptr<std::atomic<int>[]> raised;
+
+    Tile whole() const { return {0, shape[cut_axis]}; }
+    // Any thread may call it, for tiles that don't overlap.
+    void run(Tile tile) const;
+
+    // Chooses the axis to cut, and returns the number of tiles: `wanted` at most.
+    int cut(int wanted, const Operation* fixes_blocks);
+    Tile tile(int index, int tiles) const;
+    // The bytes that a tile uses, or a few more.
+    void find_touches(Tile tile, std::vector<Touch>& touches) const;
+};
+
+}  // namespace starloom::array

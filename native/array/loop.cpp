@@ -1,0 +1,172 @@
+#include "array/loop.hpp"
+
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <map>
+
+#include "array/items.hpp"
+
+namespace starloom::array {
+namespace {
+
+template <class T>
+T& at(char* data, intptr_t step, intptr_t i) {
+    return *reinterpret_cast<T*>(data + i * step);
+}
+
+// An output is either apart from each input or the very same memory, so `ivdep` holds.
+template <int kSize>
+STARLOOM_VECTORISED void choose(char** arguments, const intptr_t* count, const intptr_t* steps,
+                                void*) {
+    using Item = typename ItemOf<kSize>::Type;
+    const intptr_t n = *count;
+    const char* mask = arguments[0];
+    if (steps[0] != 1 || steps[3] != kSize || (steps[1] && steps[1] != kSize) ||
+        (steps[2] && steps[2] != kSize)) {
+        for (intptr_t i = 0; i < n; ++i) {
+            const int from = mask[i * steps[0]] ? 1 : 2;
+            std::memmove(arguments[3] + i * steps[3], arguments[from] + i * steps[from], kSize);
+        }
+        return;
+    }
+    const Item *yes = reinterpret_cast<Item*>(arguments[1]),
+               *no = reinterpret_cast<Item*>(arguments[2]);
+    Item* out = reinterpret_cast<Item*>(arguments[3]);
+    const Item first_yes = *yes, first_no = *no;
+#define STARLOOM_CHOOSE(if_true, if_false)       \
+    _Pragma("GCC ivdep") for (intptr_t i = 0; i < n; ++i) { \
+        const Item a = if_true, b = if_false;    \
+        out[i] = mask[i] ? a : b;                \
+    }
+    if (steps[1] && steps[2]) {
+        STARLOOM_CHOOSE(yes[i], no[i])
+    } else if (steps[1]) {
+        STARLOOM_CHOOSE(yes[i], first_no)
+    } else if (steps[2]) {
+        STARLOOM_CHOOSE(first_yes, no[i])
+    } else {
+        STARLOOM_CHOOSE(first_yes, first_no)
+    }
+#undef STARLOOM_CHOOSE
+}
+
+STARLOOM_VECTORISED void count_true(char** arguments, const intptr_t* count, const intptr_t* steps,
+                                    void*) {
+    const char* mask = arguments[1];
+    if (steps[0] || steps[1] != 1) {
+        for (intptr_t i = 0; i < *count; ++i)
+            at<int64_t>(arguments[0], steps[0], i) += mask[i * steps[1]] != 0;
+        return;
+    }
+    uint16_t total = 0;  // a block is shorter than this can count
+    for (intptr_t i = 0, n = *count; i < n; ++i) total += mask[i] != 0;
+    at<int64_t>(arguments[0], 0, 0) += total;
+}
+
+template <class From, class To, class Operation>
+STARLOOM_VECTORISED void unary(char** arguments, const intptr_t* count, const intptr_t* steps,
+                               void*) {
+    const intptr_t n = *count;
+    if (steps[0] != sizeof(From) || steps[1] != sizeof(To)) {
+        for (intptr_t i = 0; i < n; ++i)
+            at<To>(arguments[1], steps[1], i) = Operation()(at<From>(arguments[0], steps[0], i));
+        return;
+    }
+    const From* in = reinterpret_cast<From*>(arguments[0]);
+    To* out = reinterpret_cast<To*>(arguments[1]);
+#pragma GCC ivdep
+    for (intptr_t i = 0; i < n; ++i) out[i] = Operation()(in[i]);
+}
+
+template <class T, class Operation>
+STARLOOM_VECTORISED void binary(char** arguments, const intptr_t* count, const intptr_t* steps,
+                                void*) {
+    constexpr intptr_t kStep = sizeof(T);
+    const intptr_t n = *count;
+    const T *a = reinterpret_cast<T*>(arguments[0]), *b = reinterpret_cast<T*>(arguments[1]);
+    T* out = reinterpret_cast<T*>(arguments[2]);
+    const Operation operation;
+    if (steps[2] == kStep && steps[0] == kStep && steps[1] == kStep) {
+#pragma GCC ivdep
+        for (intptr_t i = 0; i < n; ++i) out[i] = operation(a[i], b[i]);
+    } else if (const T first = *a; steps[2] == kStep && !steps[0] && steps[1] == kStep) {
+#pragma GCC ivdep
+        for (intptr_t i = 0; i < n; ++i) out[i] = operation(first, b[i]);
+    } else if (const T second = *b; steps[2] == kStep && steps[0] == kStep && !steps[1]) {
+#pragma GCC ivdep
+        for (intptr_t i = 0; i < n; ++i) out[i] = operation(a[i], second);
+    } else {
+        char *x = arguments[0], *y = arguments[1], *z = arguments[2];
+        const intptr_t dx = steps[0], dy = steps[1], dz = steps[2];
+        for (intptr_t i = 0; i < n; ++i)
+            at<T>(z, dz, i) = operation(at<T>(x, dx, i), at<T>(y, dy, i));
+    }
+}
+
+struct Square {
+    auto operator()(auto x) const { return x * x; }
+};
+struct Root {
+    auto operator()(auto x) const { return std::sqrt(x); }
+};
+struct Magnitude {
+    auto operator()(auto x) const { return std::abs(x); }
+};
+struct IsTrue {
+    bool operator()(uint8_t x) const { return x != 0; }
+};
+
+using Functions = std::map<std::pair<std::string, std::string>, Loop::Function>;
+
+template <class T>
+void add_arithmetic(Functions& functions, char type) {
+    const std::string one = {type, '-', '>', type}, two = type + one;
+    functions[{"add", two}] = binary<T, std::plus<>>;
+    functions[{"subtract", two}] = binary<T, std::minus<>>;
+    functions[{"multiply", two}] = binary<T, std::multiplies<>>;
+    functions[{"divide", two}] = binary<T, std::divides<>>;
+    functions[{"negative", one}] = unary<T, T, std::negate<>>;
+    functions[{"square", one}] = unary<T, T, Square>;
+    functions[{"sqrt", one}] = unary<T, T, Root>;
+    functions[{"absolute", one}] = unary<T, T, Magnitude>;
+    functions[{"cast", std::string("?->") + type}] = unary<uint8_t, T, IsTrue>;
+}
+
+}  // namespace
+
+const Loop& where_loop(int item_size) {
+    static const auto& loops = *[] {
+        auto* made = new std::map<int, Loop>;
+        for (uint8_t size = 1; size <= kLargestItem; size *= 2) {
+            Loop& loop = (*made)[size];
+            loop = {.inputs = 3, .sizes = {1, size, size, size}, .name = "where", .id = size};
+            loop.function = with_item_size(size, []<int kSize>() { return &choose<kSize>; });
+        }
+        return made;
+    }();
+    return loops.at(item_size);
+}
+
+const Loop& count_loop() {
+    static const Loop& loop = *new Loop{
+        .function = count_true, .inputs = 2, .sizes = {8, 1, 8}, .name = "count_nonzero"};
+    return loop;
+}
+
+Loop::Function faster_function(const std::string& name, const std::string& types) {
+    static const Functions& functions = *[] {
+        auto* made = new Functions;
+        add_arithmetic<double>(*made, 'd');
+        add_arithmetic<float>(*made, 'f');
+        (*made)[{"cast", "f->d"}] = unary<float, double, std::identity>;
+        (*made)[{"cast", "d->f"}] = unary<double, float, std::identity>;
+        (*made)[{"cast", "l->d"}] = unary<long, double, std::identity>;
+        (*made)[{"cast", "?->l"}] = unary<uint8_t, long, IsTrue>;
+        return made;
+    }();
+    const auto found = functions.find({name, types});
+    return found == functions.end() ? nullptr : found->second;
+}
+
+}  // namespace starloom::array

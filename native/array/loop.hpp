@@ -1,0 +1,43 @@
+// The inner loops that array operations are made of: NumPy's own, and a few for moving data.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace starloom::array {
+
+constexpr int kMostInputs = 3;
+constexpr int kMostLoopArguments = 4;
+constexpr int kLargestItem = 32;  // bytes
+
+// Constant once it is made, and never freed.
+struct Loop {
+    // As a ufunc's: the inputs and then the outputs, their common length, and their strides.
+    using Function = void (*)(char** arguments, const intptr_t* count, const intptr_t* steps,
+                              void* data);
+
+    Function function = nullptr;
+    void* data = nullptr;
+    int inputs = 1;
+    int outputs = 1;
+    int wanted = 0;  // of its outputs
+    uint8_t sizes[kMostLoopArguments] = {};
+    // Its bits do not depend on the strides. NumPy picks other code for some of them.
+    bool is_exact = true;
+    bool may_warn = false;  // it can set a floating-point flag
+    float nanoseconds = 0.1f;  // a guess for one element in the cache
+    std::string name;          // as in NumPy's warnings
+    uint64_t id = 0;           // the same in every process
+
+    int result_size() const { return sizes[inputs + wanted]; }
+};
+
+// Picks the second input where the first is true, and otherwise the third.
+const Loop& where_loop(int item_size);
+// Adds the true elements of its second input to an int64. It is only for reductions.
+const Loop& count_loop();
+// Null unless ours is faster than NumPy's. `types` has NumPy's characters, as in "dd->d". These
+// give the same bits as NumPy's loops, because IEEE 754 leaves no choice.
+Loop::Function faster_function(const std::string& name, const std::string& types);
+
+}  // namespace starloom::array

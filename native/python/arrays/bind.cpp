@@ -1,0 +1,250 @@
+// The type of sl.Array, and the functions that starloom.arrays builds on. arrays.pyi describes them.
+#include "python/arrays/bind.hpp"
+
+#include <nanobind/stl/vector.h>
+#include <structmember.h>
+
+#include "python/arrays/elementwise.hpp"
+#include "python/arrays/function.hpp"
+#include "python/arrays/indexing.hpp"
+#include "python/arrays/operators.hpp"
+#include "python/arrays/reductions.hpp"
+#include "python/arrays/settle.hpp"
+#include "python/arrays/sites.hpp"
+#include "python/arrays/workers.hpp"
+
+namespace starloom::arrays {
+namespace {
+
+using namespace nb::literals;
+
+template <class Body>
+int status_from_python(Body&& body) {
+    PyObject* none = from_python([&] { return body(), nb::none(); });
+    Py_XDECREF(none);
+    return none ? 0 : -1;
+}
+
+PyObject* subscript(PyObject* self, PyObject* key) {
+    return from_python([&] { return get_item(lazy(self), key); });
+}
+
+int assign_subscript(PyObject* self, PyObject* key, PyObject* value) {
+    return status_from_python([&] { set_item(lazy(self), key, value); });
+}
+
+Py_ssize_t length(PyObject* self) {
+    if (lazy(self).ndim) return lazy(self).shape[0];
+    PyErr_SetString(PyExc_TypeError, "len() of unsized object");
+    return -1;
+}
+
+// A loop ends with this error, which must not cost the array's computation.
+PyObject* item(PyObject* self, Py_ssize_t index) {
+    if (lazy(self).ndim && index >= lazy(self).shape[0]) {
+        return PyErr_Format(PyExc_IndexError, "index %zd is out of bounds for axis 0 with size %zd",
+                            index, lazy(self).shape[0]);
+    }
+    return from_python([&] { return get_item(lazy(self), nb::int_(index).ptr()); });
+}
+
+PyObject* iterate(PyObject* self) {
+    if (lazy(self).ndim) return PySeqIter_New(self);
+    PyErr_SetString(PyExc_TypeError, "iteration over a 0-d array");
+    return nullptr;
+}
+
+// The buffer belongs to a plain view, which keeps the memory exposed until it is released.
+int get_buffer(PyObject* self, Py_buffer* buffer, int flags) {
+    return status_from_python([&] {
+        const nb::object view = expose(lazy(self), "another library reads it");
+        if (PyObject_GetBuffer(view.ptr(), buffer, flags) < 0) throw nb::python_error();
+    });
+}
+
+nb::object tuple_of(const intptr_t* values, int count) {
+    return checked(PyArray_IntTupleFromIntp(count, values));
+}
+
+template <auto kGet>
+PyGetSetDef property(const char* name, setter set = nullptr) {
+    auto get = [](PyObject* self, void*) {
+        return from_python([&] { return nb::object(kGet(lazy(self))); });
+    };
+    return {name, get, set, nullptr, const_cast<char*>(name)};
+}
+
+int set_layout(PyObject* self, PyObject* value, void* name) {
+    return status_from_python([&] {
+        if (!value) throw std::runtime_error("an array's attributes can't be deleted");
+        array_hook("set_layout")(nb::handle(self), static_cast<char*>(name), nb::handle(value));
+    });
+}
+
+PyTypeObject* make_type() {
+    static PyMemberDef members[] = {
+        {"__weaklistoffset__", T_PYSSIZET, offsetof(Array, weak_references), READONLY, nullptr}, {}};
+    static PyGetSetDef properties[] = {
+        property<[](Array& a) { return tuple_of(a.shape, a.ndim); }>("shape", set_layout),
+        property<[](Array& a) { return tuple_of(a.strides(), a.ndim); }>("strides", set_layout),
+        property<[](Array& a) { return nb::borrow(reinterpret_cast<PyObject*>(a.dtype())); }>(
+            "dtype", set_layout),
+        property<[](Array& a) { return nb::int_(a.ndim); }>("ndim"),
+        property<[](Array& a) { return nb::int_(a.count); }>("size"),
+        property<[](Array& a) { return nb::int_(a.item_size); }>("itemsize"),
+        property<[](Array& a) { return nb::int_(a.count * a.item_size); }>("nbytes"),
+        property<[](Array& a) { return nb::borrow(or_none(a.base)); }>("base"),
+        property<transposed>("T"),
+        {}};
+    static PyMethodDef methods[] = {
+        {"__array_ufunc__", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(array_ufunc)),
+         METH_FASTCALL | METH_KEYWORDS, nullptr},
+        {"__array_function__", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(array_function)),
+         METH_FASTCALL, nullptr},
+        {}};
+    std::vector<PyType_Slot> slots = {
+        {Py_tp_doc, const_cast<char*>("An array that behaves as NumPy's does. starloom.numpy makes "
+                                      "them, and runs their operations on all cores.")},
+        {Py_tp_dealloc, reinterpret_cast<void*>(dealloc_array)},
+        {Py_tp_members, members},
+        {Py_tp_getset, properties},
+        {Py_tp_methods, methods},
+        {Py_tp_iter, reinterpret_cast<void*>(iterate)},
+        {Py_mp_subscript, reinterpret_cast<void*>(subscript)},
+        {Py_mp_ass_subscript, reinterpret_cast<void*>(assign_subscript)},
+        {Py_mp_length, reinterpret_cast<void*>(length)},
+        {Py_sq_length, reinterpret_cast<void*>(length)},
+        {Py_sq_item, reinterpret_cast<void*>(item)},
+        {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}};
+    add_operators(slots);
+    slots.push_back({0, nullptr});
+    PyType_Spec spec{"starloom.Array", sizeof(Array), 0,
+                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
+    return reinterpret_cast<PyTypeObject*>(checked(PyType_FromSpec(&spec)).release().ptr());
+}
+
+Array& require(nb::handle object) {
+    if (!as_lazy(object)) throw nb::type_error("expected an sl.Array");
+    return lazy(object);
+}
+
+bool may_become_writeable(const Array& array) {
+    if (array.base) return lazy(array.base).is_writeable;
+    const array::Memory* memory = array.storage->buffer.memory;
+    PyArrayObject* owner = memory && memory->owner ? static_cast<PyArrayObject*>(memory->owner) : nullptr;
+    return !owner || PyArray_ISWRITEABLE(owner) || PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA);
+}
+
+nb::object or_not_implemented(nb::object result) {
+    return result ? result : nb::borrow(Py_NotImplemented);
+}
+
+void bind_state(nb::module_& module) {
+    auto def = [&](const char* name, auto function, auto... extra) {
+        module.def(name, function, extra..., locked);
+    };
+    def("install", [](nb::object hooks) {
+        python_side = hooks.release().ptr();
+        find_operators();
+    });
+    def("set_limits", [](int64_t smallest_recorded, int64_t block, int64_t tile, size_t window,
+                         double shared_ns) {
+        settle_everything();
+        const array::Limits old =
+            std::exchange(array::limits, {smallest_recorded, block, tile, window, shared_ns});
+        return nb::make_tuple(old.smallest_recorded, old.block, old.tile, old.window, old.shared_ns);
+    });
+    def("tile_size", [] { return array::limits.tile; });
+    def("settle", [](nb::handle array) { settle(require(array), false, "sl.wait"); });
+    def("settle_everything", settle_everything);
+    def("wait_for_started", [] { wait_through(log.last_launch()), report_warnings(); });
+    def("is_pending", [](nb::handle array) { return require(array).storage->buffer.is_unwritten(); });
+    def("is_recorded", [](nb::handle array) { return require(array).storage->buffer.writes > 0; });
+    def("is_shared", [](nb::handle array) {
+        Storage& storage = *require(array).storage;
+        return storage.buffer.handles > 1 || storage.is_exposed();
+    });
+    def("expose", [](nb::handle array, bool pins) {
+        nb::object view = expose(require(array), "another library reads it");
+        lazy(array).storage->is_pinned |= pins;
+        return view;
+    });
+    def("adopt", [](nb::handle plain) {
+        nb::object array = as_array(plain) && !is_inside_task() ? adopt(as_array(plain)) : nb::object();
+        return array ? array : nb::borrow(plain);
+    });
+    def("rebind", [](nb::handle array, nb::handle other) { rebind(require(array), require(other)); });
+    def("flags", [](nb::handle object) {
+        const Array& array = require(object);
+        return nb::make_tuple(array.is_contiguous(), array.is_contiguous(false), array.is_writeable);
+    });
+    def("set_writeable", [](nb::handle array, bool is_writeable) {
+        if (is_writeable && !may_become_writeable(require(array)))
+            throw nb::value_error("cannot set WRITEABLE flag to True of this array");
+        require(array).is_writeable = is_writeable;
+    });
+    def("as_owner", [](nb::object array) {
+        if (as_lazy(array)) Py_CLEAR(lazy(array).base);
+        return array;
+    });
+    def("start_workers", start_default_workers);
+}
+
+void bind_operations(nb::module_& module) {
+    auto def = [&](const char* name, auto function, auto... extra) {
+        module.def(name, function, extra..., locked);
+    };
+    def("strided_view", [](nb::handle object, std::vector<intptr_t> shape, std::vector<intptr_t> strides) {
+        Array& array = require(object);
+        if (shape.size() != strides.size() || shape.size() > NPY_MAXDIMS)
+            return or_not_implemented({});
+        nb::object view = make_view(array, shape.size(), shape.data(), strides.data(), array.offset);
+        const Layout layout = lazy(view).layout();
+        const bool fits = layout.start >= 0 && layout.end() <= int64_t(array.storage->buffer.bytes);
+        return or_not_implemented(fits ? view : nb::object());
+    });
+    def("reshaped_view", [](nb::handle array, nb::handle shape) {
+        PyObject* value = shape.ptr();
+        return or_not_implemented(reshaped_view(require(array), {&value, 1}));
+    });
+    def("roll", [](nb::handle array, std::vector<int64_t> shifts) {
+        if (int(shifts.size()) != require(array).ndim) throw nb::value_error("one shift per axis");
+        return or_not_implemented(roll(lazy(array), shifts));
+    });
+    def("take", [](nb::handle source, nb::handle indices) {
+        if (require(source).ndim != 1 || require(indices).type != NPY_INT64)
+            throw nb::value_error("expected a vector and int64 indices");
+        return or_not_implemented(take(lazy(source), lazy(indices)));
+    });
+    def(
+        "reduce_segments",
+        [](nb::handle ufunc, nb::handle array, unsigned axes, nb::handle identity) {
+            Ufunc* found = ufunc.is_none() ? nullptr : &Ufunc::of(ufunc.ptr());
+            return or_not_implemented(reduce_segments(found, require(array), axes, identity));
+        },
+        "ufunc"_a.none(), "array"_a, "axes"_a, "identity"_a);
+}
+
+}  // namespace
+
+PyTypeObject* type() { return array_type; }
+
+nb::object view_for_task(nb::handle array, nb::handle session) { return lend(lazy(array), session); }
+
+void start_recorded() {
+    if (!log.operations().empty() && !is_inside_task()) flush({.demands = {}, .keeps_recipes = false});
+}
+
+void bind(nb::module_& core) {
+    nb::module_ module = core.def_submodule("arrays");
+    import_ufuncs();
+    bind_storage();
+    array_type = make_type();
+    module.attr("Array") = nb::handle(reinterpret_cast<PyObject*>(array_type));
+    bind_functions(module);
+    bind_sites(module);
+    bind_state(module);
+    bind_operations(module);
+}
+
+}  // namespace starloom::arrays

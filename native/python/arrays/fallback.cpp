@@ -1,0 +1,210 @@
+#include "python/arrays/fallback.hpp"
+
+#include "engine/small_vector.hpp"
+#include "exec/work.hpp"
+#include "pool/host_pool.hpp"
+#include "python/arrays/settle.hpp"
+#include "python/arrays/sites.hpp"
+#include "python/arrays/workers.hpp"
+#include "python/pooled_arrays.hpp"
+
+namespace starloom::arrays {
+namespace {
+
+// Deeper arrays reach NumPy through the buffer protocol.
+constexpr int kDeepestList = 6;
+
+bool is_list(PyObject* object) { return PyList_CheckExact(object) || PyTuple_CheckExact(object); }
+
+thread_local int overrides_running = 0;
+
+bool is_called_by_program() {
+    static nb::object& latest = *new nb::object;  // globals that are known to be the program's
+    const nb::object names = nb::borrow(PyEval_GetGlobals());
+    if (!names || names.is(latest)) return true;
+    return array_hook("is_programs_module")(names).is(Py_True) && (latest = names, true);
+}
+
+class Fallback {
+  public:
+    Fallback(Arguments arguments, Manner manner, const char* name)
+        : arguments_(arguments), manner_(manner), name_(name) {}
+    Fallback(const Fallback&) = delete;
+    ~Fallback() {
+        drop_views();
+        for (const Given& given : given_) Py_DECREF(given.array->object());
+    }
+
+    nb::object call(PyObject* function) {
+        for (size_t i = 0; i < arguments_.total(); ++i) {
+            const bool only_reads = i < arguments_.count && i < 32 && manner_.only_reads >> i & 1;
+            nb::object converted = convert(arguments_.values[i], only_reads, 0);
+            plain_.push_back(converted ? converted.release().ptr() : Py_NewRef(arguments_.values[i]));
+        }
+        // The arrays that NumPy found are where this does not look, and it would find them again.
+        const nb::object callee = manner_.is_dispatched && given_.empty()
+                                      ? nb::getattr(function, "_implementation", function)
+                                      : nb::borrow(function);
+        nb::object result = is_large_ ? run_large(callee) : run(callee);
+        if (result && !is_scalar(result) && !is_inside_task() &&
+            (!manner_.overrides || (!overrides_running && is_called_by_program())))
+            result = wrap(result, 0);
+        drop_views();
+        if (result) return protect_exposed(), result;
+        nb::python_error error;
+        protect_exposed();
+        throw error;
+    }
+
+  private:
+    struct Given {
+        Array* array;
+        PyObject* view;  // `plain_` keeps it alive
+    };
+
+    // Null if nothing in it needs converting.
+    nb::object convert(PyObject* object, bool only_reads, int depth) {
+        if (Array* array = as_lazy(object)) {
+            settle(*array, !only_reads, name_);
+            nb::object view = plain_view(*array);
+            given_.push_back({array, view.ptr()});
+            Py_INCREF(object);
+            is_large_ |= array->count * array->item_size >= int64_t(HostPool::kSmallest);
+            return view;
+        }
+        if (!is_list(object) || !manner_.opens_lists || depth == kDeepestList) return {};
+        nb::object copy;
+        for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i) {
+            PyObject* borrowed = PySequence_Fast_GET_ITEM(object, i);
+            if (!as_lazy(borrowed) && !is_list(borrowed)) continue;
+            const nb::object item = nb::borrow(borrowed);
+            nb::object converted = convert(item.ptr(), only_reads, depth + 1);
+            if (!converted) continue;
+            if (!copy) copy = checked(PySequence_List(object));
+            if (PyList_SetItem(copy.ptr(), i, converted.release().ptr()) < 0) throw nb::python_error();
+        }
+        return copy && PyTuple_CheckExact(object) ? checked(PyList_AsTuple(copy.ptr())) : copy;
+    }
+
+    nb::object run(nb::handle function) {
+        if (manner_.overrides) ++overrides_running;
+        PyObject* result = stop_here_at_shutdown([&] {
+            return PyObject_Vectorcall(function.ptr(), plain_.begin(), arguments_.count,
+                                       arguments_.keywords);
+        });
+        if (manner_.overrides) --overrides_running;
+        return nb::steal(result);
+    }
+
+    // Its results and temporaries come from the pool, so that both share one peak.
+    nb::object run_large(nb::handle function) {
+        make_room_for_allocation();
+        Line* line = log.times_lines ? &current_line() : nullptr;
+        const Clock::time_point start = line ? Clock::now() : Clock::time_point();
+        const PoolForNumpy pool;
+        nb::object result = [&] {
+            Unlocked parallel;
+            return run(function);
+        }();
+        if (line) line->delays[name_].numpy_ns += nanoseconds(Clock::now()) - nanoseconds(start);
+        return result;
+    }
+
+    nb::object wrap(nb::handle result, int depth) {
+        if (PyArray_CheckExact(result.ptr())) return wrap_array(result);
+        const bool is_named = PyTuple_Check(result.ptr()) && !is_list(result.ptr());
+        if (depth > 1 || !(is_list(result.ptr()) || (is_named && nb::hasattr(result, "_make"))))
+            return nb::borrow(result);
+        // A long list, as from `tolist`, holds one kind of thing.
+        const Py_ssize_t size = PySequence_Fast_GET_SIZE(result.ptr());
+        if (PyList_Check(result.ptr()) && !(size && as_array(PyList_GET_ITEM(result.ptr(), 0))))
+            return nb::borrow(result);
+        nb::list items;
+        for (nb::handle item : result) items.append(wrap(item, depth + 1));
+        if (is_named) return result.attr("_make")(items);
+        return PyList_Check(result.ptr()) ? nb::object(items) : nb::tuple(items);
+    }
+
+    nb::object wrap_array(nb::handle result) {
+        for (const Given& given : given_) {
+            if (given.view == result.ptr()) return nb::borrow(given.array->object());
+        }
+        const bool was_given = Py_REFCNT(result.ptr()) > 1 && !manner_.adopts &&
+                               std::ranges::any_of(plain_, [&](PyObject* argument) {
+                                   return argument == result.ptr() ||
+                                          (PyTuple_Check(argument) &&
+                                           std::count(PySequence_Fast_ITEMS(argument),
+                                                      PySequence_Fast_ITEMS(argument) +
+                                                          PyTuple_GET_SIZE(argument),
+                                                      result.ptr()));
+                               });
+        nb::object adopted = was_given ? nb::object() : adopt(as_array(result));
+        if (!adopted) return nb::borrow(result);
+        for (const auto& [array, view] : given_) {
+            if (array->storage != lazy(adopted).storage) continue;
+            lazy(adopted).base = Py_NewRef(array->base ? array->base : array->object());
+            break;
+        }
+        return adopted;
+    }
+
+    void drop_views() {
+        for (PyObject* value : plain_) Py_DECREF(value);
+        plain_.clear();
+    }
+
+    // A view that outlives the call can be written, so what was waiting to read must do so now.
+    void protect_exposed() {
+        for (const Given& given : given_) {
+            Storage& storage = *given.array->storage;
+            const array::Demand demand{&storage.buffer, true};
+            if (storage.buffer.is_in_use() && storage.is_exposed())
+                settle_without_fail({&demand, 1}, name_);
+        }
+    }
+
+    const Arguments arguments_;
+    const Manner manner_;
+    const char* const name_;
+    SmallVector<PyObject*, 8> plain_;
+    SmallVector<Given, 8> given_;
+    bool is_large_ = false;
+};
+
+struct Survey {
+    int64_t smallest;
+    bool is_worthwhile = false, is_foreign = false;
+
+    void look_at(PyObject* object, int depth) {
+        static Name array_method("__array__");
+        if (const Array* array = as_lazy(object)) {
+            const array::Buffer& buffer = array->storage->buffer;
+            is_worthwhile |= array->count >= smallest || buffer.is_unwritten();
+        } else if (is_list(object) && depth < 2) {
+            for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i)
+                look_at(PySequence_Fast_GET_ITEM(object, i), depth + 1);
+        } else if (PyArray_CheckExact(object)) {
+            is_foreign |= type_number(PyArray_DESCR(as_array(object))) < 0;
+        } else if (!is_scalar(object) && !PyType_Check(object)) {
+            is_foreign |= _PyType_Lookup(Py_TYPE(object), array_method.get()) != nullptr;
+        }
+    }
+};
+
+}  // namespace
+
+nb::object call_numpy(PyObject* function, Arguments arguments, Manner manner, const char* name) {
+    return Fallback(arguments, manner, name).call(function);
+}
+
+nb::object call_tiled(PyObject* function, Arguments arguments, int64_t smallest) {
+    Survey survey{std::min(smallest, array::limits.tile)};
+    for (size_t i = 0; i < arguments.total(); ++i) survey.look_at(arguments.values[i], 0);
+    if (!survey.is_worthwhile || survey.is_foreign || is_inside_task()) return {};
+    const OnBehalfOfCaller caller;
+    nb::object result =
+        checked(PyObject_Vectorcall(function, arguments.values, arguments.count, arguments.keywords));
+    return result.is(Py_NotImplemented) ? nb::object() : result;
+}
+
+}  // namespace starloom::arrays

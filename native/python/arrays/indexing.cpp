@@ -1,0 +1,162 @@
+#include "python/arrays/indexing.hpp"
+
+#include <numpy/arrayscalars.h>
+
+#include "python/arrays/elementwise.hpp"
+#include "python/arrays/fallback.hpp"
+#include "python/arrays/recording.hpp"
+#include "python/arrays/reductions.hpp"
+#include "python/arrays/settle.hpp"
+#include "python/arrays/workers.hpp"
+
+namespace starloom::arrays {
+namespace {
+
+using array::limits;
+
+bool is_integer(PyObject* object) {
+    return PyLong_CheckExact(object) ||
+           (!PySlice_Check(object) && PyArray_IsScalar(object, Integer) &&
+            !PyArray_IsScalar(object, Timedelta));
+}
+
+std::span<PyObject* const> parts_of(PyObject* const& key) {
+    if (!PyTuple_CheckExact(key)) return {&key, 1};
+    return {PySequence_Fast_ITEMS(key), size_t(PyTuple_GET_SIZE(key))};
+}
+
+// False if it is out of bounds.
+bool add_index(int64_t& offset, const Array& array, int d, PyObject* integer) {
+    int overflow = 0;
+    int64_t index = PyLong_CheckExact(integer) ? PyLong_AsLongAndOverflow(integer, &overflow)
+                                               : PyNumber_AsSsize_t(integer, nullptr);
+    if (index < 0) index += array.shape[d];
+    if (overflow || index < 0 || index >= array.shape[d]) return false;
+    return offset += index * array.strides()[d], true;
+}
+
+bool find_element(int64_t& offset, const Array& array, std::span<PyObject* const> parts) {
+    if (int(parts.size()) != array.ndim) return false;
+    offset = array.offset;
+    for (int d = 0; d < array.ndim; ++d) {
+        if (!is_integer(parts[d]) || !add_index(offset, array, d, parts[d])) return false;
+    }
+    return true;
+}
+
+// Null unless the key is valid, and only has integers, slices, None and an ellipsis.
+nb::object find_view(Array& array, std::span<PyObject* const> parts) {
+    int taken = 0, ellipses = 0;
+    if (parts.size() + array.ndim > NPY_MAXDIMS) return {};
+    for (PyObject* part : parts) {
+        if (PySlice_Check(part) || is_integer(part)) {
+            ++taken;
+        } else if (part != Py_None && (part != Py_Ellipsis || ellipses++)) {
+            return {};
+        }
+    }
+    if (taken > array.ndim) return {};
+    intptr_t shape[NPY_MAXDIMS], strides[NPY_MAXDIMS];
+    int64_t offset = array.offset;
+    int d = 0, ndim = 0;
+    auto add = [&](intptr_t length, intptr_t stride) {
+        shape[ndim] = length, strides[ndim++] = stride;
+    };
+    auto keep_until = [&](int end) {
+        for (; d < end; ++d) add(array.shape[d], array.strides()[d]);
+    };
+    for (PyObject* part : parts) {
+        if (PySlice_Check(part)) {
+            Py_ssize_t start, stop, step;
+            if (PySlice_Unpack(part, &start, &stop, &step) < 0) throw nb::python_error();
+            const Py_ssize_t length = PySlice_AdjustIndices(array.shape[d], &start, &stop, step);
+            if (!length) start = 0, step = 1;
+            offset += start * array.strides()[d];
+            add(length, uint64_t(step) * array.strides()[d++]);
+        } else if (part == Py_None) {
+            add(1, 0);
+        } else if (part == Py_Ellipsis) {
+            keep_until(d + array.ndim - taken);
+        } else if (!add_index(offset, array, d++, part)) {
+            return {};
+        }
+    }
+    keep_until(array.ndim);
+    return make_view(array, ndim, shape, strides, offset);
+}
+
+bool is_worthwhile(const Array& array) {
+    return array.count >= limits.tile / 2 ||
+           (array.count >= limits.smallest_recorded && array.storage->buffer.is_unwritten());
+}
+
+bool read_mask(Argument& mask, const Array& array, PyObject* key) {
+    return array.ndim && array.count >= limits.smallest_recorded && mask.read(key) && mask.array &&
+           mask.type == NPY_BOOL && mask.array->has_shape_of(array) &&
+           (is_worthwhile(array) || is_worthwhile(*mask.array));
+}
+
+PyObject* cached_hook(PyObject*& cache, const char* name) {
+    if (!cache) cache = array_hook(name).release().ptr();
+    return cache;
+}
+
+}  // namespace
+
+nb::object get_item(Array& array, PyObject* key) {
+    static PyObject *tiled = nullptr, *plain = nullptr;
+    const auto parts = parts_of(key);
+    if (int64_t offset; find_element(offset, array, parts)) {
+        settle(array, false, "reading one element");
+        char* element = array.storage->buffer.memory->data + offset;
+        if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));
+        const double value = *reinterpret_cast<double*>(element);
+        nb::object scalar = checked(PyArrayScalar_New(Double));
+        PyArrayScalar_ASSIGN(scalar.ptr(), Double, value);
+        return scalar;
+    }
+    if (nb::object view = find_view(array, parts)) return view;
+    if (Argument mask; read_mask(mask, array, key)) {
+        if (nb::object chosen = read_masked(array, *mask.array)) return chosen;
+    }
+    PyObject* values[] = {array.object(), key};
+    if (nb::object result = call_tiled(cached_hook(tiled, "get_tiled"), {values, 2}, limits.tile / 2))
+        return result;
+    return call_numpy(cached_hook(plain, "getitem"), {values, 2}, {.only_reads = 0b11},
+                      "indexing with arrays");
+}
+
+void set_item(Array& array, PyObject* key, PyObject* value) {
+    static PyObject *tiled = nullptr, *plain = nullptr;
+    if (!value) {
+        PyErr_SetString(PyExc_ValueError, "cannot delete array elements");
+        throw nb::python_error();
+    }
+    const auto parts = parts_of(key);
+    int64_t offset;
+    const bool is_element = find_element(offset, array, parts);
+    if (is_element && array.is_writeable && array.storage->is_ready(true)) {
+        if (array.type == NPY_DOUBLE && PyFloat_Check(value)) {
+            char* element = array.storage->buffer.memory->data + offset;
+            return void(*reinterpret_cast<double*>(element) = PyFloat_AS_DOUBLE(value));
+        }
+        // Converting it may run Python, so the array is written only afterwards.
+        if (array::Operand constant; is_scalar(value) && set_constant(constant, value, array.type)) {
+            settle(array, true, "writing one element");
+            std::memcpy(array.storage->buffer.memory->data + offset, constant.constant, constant.size);
+            return;
+        }
+    } else if (!is_element || is_scalar(value)) {
+        const nb::object view = find_view(array, parts);
+        if (view && assign(lazy(view), value)) return;
+        if (Argument mask; !view && read_mask(mask, array, key) &&
+                           write_masked(array, *mask.array, value))
+            return;
+        PyObject* values[] = {array.object(), key, value};
+        if (!view && call_tiled(cached_hook(tiled, "set_tiled"), {values, 3}, limits.tile / 2)) return;
+    }
+    PyObject* values[] = {array.object(), key, value};
+    call_numpy(cached_hook(plain, "setitem"), {values, 3}, {.only_reads = 0b110}, "assignment");
+}
+
+}  // namespace starloom::arrays

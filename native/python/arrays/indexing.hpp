@@ -1,0 +1,12 @@
+// `array[key]` and `array[key] = value`.
+#pragma once
+
+#include "python/arrays/array.hpp"
+
+namespace starloom::arrays {
+
+nb::object get_item(Array& array, PyObject* key);
+// A null value deletes, which NumPy refuses.
+void set_item(Array& array, PyObject* key, PyObject* value);
+
+}  // namespace starloom::arrays

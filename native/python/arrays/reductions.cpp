@@ -1,0 +1,169 @@
+#include "python/arrays/reductions.hpp"
+
+#include "python/arrays/elementwise.hpp"
+#include "python/arrays/recording.hpp"
+#include "python/arrays/settle.hpp"
+
+namespace starloom::arrays {
+namespace {
+
+using array::Operation;
+
+void describe_whole(array::Operand& operand, Array& array) {
+    operand = {&array.storage->buffer, nullptr, array.item_size, array.offset, {}};
+    operand.strides = {array.strides()[0]};
+}
+
+// Where each block's chosen elements start among all of them, and then their total. The program
+// needs that for the result's shape, so it waits. `mask` becomes one that nothing can change.
+nb::object find_offsets(Argument& mask) {
+    nb::object copy = copy_of(*mask.array, NPY_BOOL, 'C');
+    if (!copy) return {};
+    mask.replace(std::move(copy));
+    const int64_t zero = 0;
+    const nb::object counts = reduce_segments(
+        nullptr, *mask.array, ~0u,
+        checked(PyArray_Scalar(const_cast<int64_t*>(&zero), dtypes[NPY_INT64], nullptr)), true);
+    if (!counts) return {};
+    const array::Demand demands[] = {{&lazy(counts).storage->buffer, false},
+                                     {&mask.array->storage->buffer, false}};
+    settle_without_fail(demands, "a mask decides the size of the result");
+
+    const intptr_t blocks = lazy(counts).count, length = blocks + 1;
+    nb::object offsets = make_array(NPY_INT64, 1, &length);
+    allocate(lazy(offsets));
+    auto* to = reinterpret_cast<int64_t*>(lazy(offsets).data());
+    const auto* from = reinterpret_cast<int64_t*>(lazy(counts).data());
+    to[0] = 0;
+    for (intptr_t i = 0; i < blocks; ++i) to[i + 1] = to[i] + from[i];
+    return offsets;
+}
+
+intptr_t total_in(Array& offsets) {
+    return reinterpret_cast<int64_t*>(offsets.data())[offsets.count - 1];
+}
+
+void begin_selection(Operation& operation, Operation::Kind kind, Frame& frame, Array& mask,
+                     Array& offsets) {
+    frame.broadcast(mask);
+    frame.keep_c_order();
+    frame.begin(operation, kind);
+    operation.defines = true;
+    divide_reduction(operation, ~0u);
+    describe_whole(operation.in[2], offsets);
+}
+
+// An array of the mask's shape, with the values at its true positions.
+nb::object expand(Argument& mask, Argument& values, int type) {
+    if (!is_same_type(values.type, type) || !values.array->is_contiguous()) {
+        nb::object copy = copy_of(*values.array, type, 'C');
+        if (!copy) return {};
+        values.replace(std::move(copy));
+    }
+    const nb::object offsets = find_offsets(mask);
+    if (!offsets || total_in(lazy(offsets)) != values.array->count) return {};
+    const nb::object result = make_like(*mask.array, type, 'C');
+    if (!result) return {};
+    Frame frame;
+    Operation operation;
+    begin_selection(operation, Operation::Kind::Expand, frame, *mask.array, lazy(offsets));
+    frame.describe(operation.out, lazy(result));
+    frame.describe(operation.in[0], *mask.array);
+    describe_whole(operation.in[1], *values.array);
+    Array* arrays[] = {&lazy(result), mask.array, values.array, &lazy(offsets)};
+    return perform(operation, arrays) ? result : nb::object();
+}
+
+}  // namespace
+
+nb::object reduce_segments(Ufunc* ufunc, Array& array, unsigned reduced, nb::handle identity,
+                           bool in_c_order) {
+    Argument start;
+    Frame frame;
+    if (!start.read(identity.ptr()) || !frame.broadcast(array)) return {};
+    const int types[] = {start.type, start.type};
+    const Resolution* resolution = ufunc ? ufunc->resolve(types) : nullptr;
+    if (ufunc && !resolution) return {};
+    const Array* model = &array;
+    frame.order_like({&model, in_c_order ? 0u : 1u});
+    Operation operation;
+    if (!frame.begin(operation, Operation::Kind::Reduce)) return {};
+    operation.defines = true;
+    operation.loop = ufunc ? &resolution->loops[0] : &array::count_loop();
+
+    unsigned axes = array.count == 1;
+    frame.for_each_axis([&](int d, int axis) { axes |= (reduced >> d & 1) << axis; });
+    divide_reduction(operation, axes);
+    intptr_t shape[kMostDimensions];
+    std::copy_n(frame.shape, frame.ndim, shape);
+    frame.for_each_axis([&](int d, int axis) {
+        if (axes >> axis & 1) shape[d] = array::divide_up(shape[d], operation.segments[axis]);
+    });
+    const nb::object result = make_array(start.type, frame.ndim, shape, frame.order);
+    if (!result) return {};
+    frame.describe(operation.out, lazy(result));
+    frame.describe(operation.in[0], array);
+    if (ufunc && !is_same_type(array.type, start.type) &&
+        !(operation.in[0].cast = cast_between(array.type, start.type)))
+        return {};
+    set_constant(operation.in[1], identity.ptr(), start.type);
+    Array* arrays[] = {&lazy(result), &array, nullptr};
+    return perform(operation, arrays) ? result : nb::object();
+}
+
+nb::object read_masked(Array& array, Array& given) {
+    Argument mask;
+    mask.array = &given;
+    const nb::object offsets = find_offsets(mask);
+    const intptr_t total = offsets ? total_in(lazy(offsets)) : 0;
+    if (!total) {
+        if (!offsets) return {};
+        Py_INCREF(array.dtype());
+        return adopt(as_array(checked(PyArray_Empty(1, &total, array.dtype(), 0))));
+    }
+    const nb::object result = make_array(array.type, 1, &total);
+    if (!result) return {};
+    Frame frame;
+    Operation operation;
+    begin_selection(operation, Operation::Kind::Compress, frame, *mask.array, lazy(offsets));
+    describe_whole(operation.out, lazy(result));
+    frame.describe(operation.in[0], array);
+    frame.describe(operation.in[1], *mask.array);
+    Array* arrays[] = {&lazy(result), &array, mask.array, &lazy(offsets)};
+    return perform(operation, arrays) ? result : nb::object();
+}
+
+bool write_masked(Array& array, Array& given, PyObject* value) {
+    static Ufunc* where = nullptr;
+    if (!where) where = &Ufunc::of(array_hook("where").ptr());
+    Argument mask, source;
+    mask.array = &given;
+    if (!array.is_writeable || !source.read(value)) return false;
+    nb::object chosen;
+    if (source.array) {
+        if (source.array->ndim != 1 || source.array->count < 2) return false;
+        chosen = expand(mask, source, array.type);
+    } else if (array::Operand constant; set_constant(constant, value, array.type)) {
+        chosen = checked(PyArray_Scalar(constant.constant, array.dtype(), nullptr));
+    }
+    PyObject* inputs[] = {mask.array->object(), chosen.ptr(), array.object()};
+    return chosen && apply(*where, inputs, array.object());
+}
+
+nb::object take(Array& source, Array& indices) {
+    Frame frame;
+    const nb::object result = make_like(indices, source.type, 'K');
+    if (!result || !frame.broadcast(indices)) return {};
+    Array* arrays[] = {&lazy(result), &indices, &source};
+    frame.order_like({arrays, 1});
+    Operation operation;
+    if (!frame.begin(operation, Operation::Kind::Take)) return {};
+    operation.defines = true;
+    operation.length = source.count;
+    frame.describe(operation.out, lazy(result));
+    frame.describe(operation.in[0], indices);
+    describe_whole(operation.in[1], source);
+    return perform(operation, arrays) ? result : nb::object();
+}
+
+}  // namespace starloom::arrays

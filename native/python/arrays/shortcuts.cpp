@@ -1,0 +1,287 @@
+#include "python/arrays/shortcuts.hpp"
+
+#include <map>
+
+#include "python/arrays/elementwise.hpp"
+#include "python/arrays/settle.hpp"
+#include "python/arrays/workers.hpp"
+
+namespace starloom::arrays {
+namespace {
+
+using array::limits;
+
+constexpr int64_t kLargestProduct = 1 << 15;  // multiplications; it keeps the GIL meanwhile
+// Larger zeros take no memory until they are written, as in NumPy.
+constexpr size_t kLargestFilledZeros = 32 << 20;
+
+struct Shape {
+    int ndim = 0;
+    intptr_t lengths[kMostDimensions];
+
+    // From one integer, a sequence of them, or several.
+    bool read(std::span<PyObject* const> values) {
+        if (values.size() == 1 && (PyTuple_CheckExact(values[0]) || PyList_CheckExact(values[0])))
+            values = {PySequence_Fast_ITEMS(values[0]), size_t(PySequence_Fast_GET_SIZE(values[0]))};
+        if (values.size() > kMostDimensions) return false;
+        for (PyObject* value : values) {
+            if (!PyLong_CheckExact(value) && !PyArray_IsScalar(value, Long)) return false;
+            lengths[ndim++] = PyNumber_AsSsize_t(value, nullptr);
+        }
+        return true;
+    }
+};
+
+bool repeats_default(PyObject* name, PyObject* value, const char* order) {
+    if (value == Py_None) return is_text(name, "shape") || is_text(name, "device");
+    return PyBool_Check(value) ? is_text(name, "subok") : is_text(name, "order") && is_text(value, order);
+}
+
+// NumPy's own functions pass the order on.
+bool has_only_c_order(Arguments arguments) {
+    return !arguments.keywords || (arguments.keyword_count() == 1 && is_text(arguments.keyword(0), "order") &&
+                                   is_text(arguments.values[arguments.count], "C"));
+}
+
+// For `f(x)` and `f(x, dtype)`, with keywords that only repeat the defaults. Otherwise -1.
+int type_after_first(Arguments arguments, int otherwise, const char* default_order = "K") {
+    if (!arguments.count || arguments.count > 2) return -1;
+    PyObject* dtype = arguments.count == 2 ? arguments.values[1] : nullptr;
+    for (size_t i = 0; i < arguments.keyword_count(); ++i) {
+        PyObject *name = arguments.keyword(i), *value = arguments.values[arguments.count + i];
+        if (is_text(name, "dtype") && !dtype) {
+            dtype = value;
+        } else if (!repeats_default(name, value, default_order)) {
+            return -1;
+        }
+    }
+    return type_number(dtype, otherwise);
+}
+
+Array* first_array(Arguments arguments) {
+    return arguments.count ? as_lazy(arguments.values[0]) : nullptr;
+}
+
+enum class Contents { Arbitrary, Zeros, Ones };
+
+nb::object fill(nb::object made, Contents contents) {
+    if (!made || is_inside_task()) return {};
+    Array& array = lazy(made);
+    const bool is_small = array.count < limits.smallest_recorded;
+    if (contents == Contents::Arbitrary) {
+        if (is_small) allocate(array);
+    } else if (contents == Contents::Zeros &&
+               (is_small || array.storage->buffer.bytes > kLargestFilledZeros)) {
+        allocate(array, true);
+    } else if (!assign(array, nb::int_(contents == Contents::Ones).ptr(), true)) {
+        return {};
+    }
+    return made;
+}
+
+template <Contents kContents>
+nb::object create(PyObject*, Arguments arguments) {
+    Shape shape;
+    const int type = type_after_first(arguments, NPY_DOUBLE, "C");
+    if (type < 0 || !shape.read({arguments.values, 1}) ||
+        std::any_of(shape.lengths, shape.lengths + shape.ndim, [](intptr_t n) { return n < 1; }))
+        return {};
+    return fill(make_array(type, shape.ndim, shape.lengths), kContents);
+}
+
+template <Contents kContents>
+nb::object create_like(PyObject*, Arguments arguments) {
+    Array* model = first_array(arguments);
+    const int type = model ? type_after_first(arguments, model->type) : -1;
+    return type < 0 ? nb::object() : fill(make_like(*model, type, 'K'), kContents);
+}
+
+template <char kOrder>
+nb::object copy(PyObject*, Arguments arguments) {
+    Array* array = first_array(arguments);
+    return array && arguments.total() == 1 ? copy_of(*array, array->type, kOrder) : nb::object();
+}
+
+nb::object convert(PyObject*, Arguments arguments) {
+    Array* array = first_array(arguments);
+    const int type = array ? type_after_first(arguments, array->type) : -1;
+    return type < 0 ? nb::object() : copy_of(*array, type, 'K');
+}
+
+nb::object astype(PyObject* original, Arguments arguments) {
+    const bool has_type = arguments.count == 2 && arguments.values[1] != Py_None;
+    return has_type ? convert(original, arguments) : nb::object();
+}
+
+nb::object asarray(PyObject* original, Arguments arguments) {
+    Array* array = first_array(arguments);
+    const int type = array ? type_after_first(arguments, array->type) : -1;
+    if (type < 0) return {};
+    if (type == array->type) return nb::borrow(array->object());
+    return is_same_type(type, array->type) ? nb::object() : convert(original, arguments);
+}
+
+nb::object reshape(PyObject*, Arguments arguments) {
+    Array* array = first_array(arguments);
+    if (!array || !has_only_c_order(arguments) || arguments.count < 2) return {};
+    const Arguments shape{arguments.values + 1, arguments.count - 1};
+    if (nb::object view = reshaped_view(*array, shape)) return view;
+    const nb::object copy = array->is_contiguous() ? nb::object() : copy_of(*array, array->type, 'C');
+    return copy ? reshaped_view(lazy(copy), shape) : nb::object();
+}
+
+template <bool kCopies>
+nb::object flatten(PyObject*, Arguments arguments) {
+    Array* array = first_array(arguments);
+    if (!array || arguments.count != 1 || !has_only_c_order(arguments) || !array->count) return {};
+    const intptr_t length = array->count, stride = array->item_size;
+    if (!kCopies && array->is_contiguous())
+        return make_view(*array, 1, &length, &stride, array->offset);
+    const nb::object copy = copy_of(*array, array->type, 'C');
+    if (copy) lazy(copy).set_dimensions(1, &length, &stride);
+    return copy;
+}
+
+nb::object where(PyObject* original, Arguments arguments) {
+    if (arguments.count != 3 || arguments.keywords || is_inside_task()) return {};
+    return apply(Ufunc::of(original), {arguments.values, 3});
+}
+
+nb::object dot(PyObject*, Arguments arguments) {
+    if (arguments.count != 2 || arguments.keywords) return {};
+    return small_product(arguments.values[0], arguments.values[1]);
+}
+
+// For NumPy's functions in C that look at no element and call no Python with the array. They get
+// a plain array at a made-up address, so that nothing has to be computed.
+nb::object only_views(PyObject* original, Arguments arguments) {
+    constexpr uintptr_t kMadeUp = uintptr_t{1} << 62;
+    Array* array = first_array(arguments);
+    if (!array || arguments.total() > NPY_MAXDIMS) return {};
+    const nb::object stand_in = plain_view_at(*array, reinterpret_cast<char*>(kMadeUp + array->offset));
+    PyObject* values[NPY_MAXDIMS];
+    std::copy_n(arguments.values, arguments.total(), values);
+    values[0] = stand_in.ptr();
+    nb::object result =
+        checked(PyObject_Vectorcall(original, values, arguments.count, arguments.keywords));
+    if (result.is(stand_in)) return nb::borrow(array->object());
+    PyArrayObject* plain = as_array(result);
+    if (!plain) return result;
+    const int type = type_number(PyArray_DESCR(plain));
+    if (type < 0 || !PyArray_ISALIGNED(plain) || PyArray_BASE(plain) != stand_in.ptr() ||
+        PyDataType_ALIGNMENT(dtypes[type]) > PyDataType_ALIGNMENT(array->dtype()))
+        return {};
+    nb::object view = make_view(*array, PyArray_NDIM(plain), PyArray_DIMS(plain), PyArray_STRIDES(plain),
+                                reinterpret_cast<uintptr_t>(PyArray_DATA(plain)) - kMadeUp);
+    lazy(view).type = type;
+    lazy(view).item_size = PyArray_ITEMSIZE(plain);
+    lazy(view).is_writeable = PyArray_ISWRITEABLE(plain);
+    return view;
+}
+
+// Finds strides for `shape` over the array's memory. Each run of its dimensions that merges or
+// splits must be contiguous.
+bool find_strides(const Array& array, const Shape& shape, intptr_t* strides) {
+    int from = array.ndim - 1;
+    int64_t left = 1, stride = array.item_size;  // of the run that is being used up
+    for (int d = shape.ndim; d-- > 0;) {
+        for (; left % shape.lengths[d] && from >= 0; --from) {
+            if (array.shape[from] == 1) continue;
+            if (left == 1) stride = array.strides()[from];
+            if (array.strides()[from] != stride * left) return false;
+            left *= array.shape[from];
+        }
+        strides[d] = stride;
+        stride *= shape.lengths[d];
+        left /= shape.lengths[d];
+    }
+    return true;
+}
+
+}  // namespace
+
+nb::object reshaped_view(Array& array, Arguments given) {
+    Shape shape;
+    if (!array.count || !shape.read({given.values, given.count})) return {};
+    intptr_t *unknown = nullptr, known = 1;
+    for (intptr_t& length : std::span(shape.lengths, shape.ndim)) {
+        if (length == -1 && !unknown) {
+            unknown = &length;
+        } else if (length < 1 || __builtin_mul_overflow(known, length, &known)) {
+            return {};
+        }
+    }
+    if (unknown) known *= *unknown = array.count / known;
+    intptr_t strides[kMostDimensions];
+    if (known != array.count || !find_strides(array, shape, strides)) return {};
+    return make_view(array, shape.ndim, shape.lengths, strides, array.offset);
+}
+
+nb::object transposed(Array& array) {
+    intptr_t shape[NPY_MAXDIMS], strides[NPY_MAXDIMS];
+    std::reverse_copy(array.shape, array.shape + array.ndim, shape);
+    std::reverse_copy(array.strides(), array.strides() + array.ndim, strides);
+    return make_view(array, array.ndim, shape, strides, array.offset);
+}
+
+nb::object small_product(PyObject* left, PyObject* right) {
+    static Ufunc* matmul = nullptr;
+    Array *a = as_lazy(left), *b = as_lazy(right);
+    auto suits = [](const Array* array) {
+        return array && (array->ndim == 1 || array->ndim == 2) && array->count &&
+               array->strides()[0] > 0 && array->strides()[array->ndim - 1] > 0;
+    };
+    if (!suits(a) || !suits(b) || a->type != b->type || a->shape[a->ndim - 1] != b->shape[0])
+        return {};
+    const bool has_rows = a->ndim == 2, has_columns = b->ndim == 2;
+    const intptr_t m = has_rows ? a->shape[0] : 1, n = b->shape[0], p = has_columns ? b->shape[1] : 1;
+    if (double(m) * n * p > kLargestProduct) return {};
+    if (!matmul) matmul = &Ufunc::of(array_hook("matmul").ptr());
+    const int types[] = {a->type, a->type};
+    const Resolution* resolution = matmul->resolve(types);
+    if (!resolution || !a->storage->is_ready(false) || !b->storage->is_ready(false)) return {};
+
+    const intptr_t shape[] = {has_rows ? m : p, p}, size = a->item_size;
+    alignas(16) char scalar[array::kLargestItem];
+    nb::object result;
+    if (has_rows || has_columns) allocate(lazy(result = make_array(a->type, has_rows + has_columns, shape)));
+    a->storage->buffer.note_read(), b->storage->buffer.note_read();
+    char* data[] = {a->data(), b->data(), result ? lazy(result).data() : scalar};
+    // As for any generalised ufunc: the outer loop's length and steps come first.
+    const intptr_t lengths[] = {1, m, n, p};
+    const intptr_t steps[] = {0, 0, 0,
+                              has_rows ? a->strides()[0] : 0, a->strides()[a->ndim - 1],
+                              b->strides()[0], has_columns ? b->strides()[1] : 0,
+                              has_rows ? p * size : 0, has_columns ? size : 0};
+    const array::Loop& loop = resolution->loops[0];
+    clear_float_errors();
+    loop.function(data, lengths, steps, loop.data);
+    if (PyErr_Occurred()) throw nb::python_error();
+    give_float_errors(loop);
+    return result ? result : checked(PyArray_Scalar(scalar, a->dtype(), nullptr));
+}
+
+Shortcut shortcut_named(std::string_view name) {
+    static const std::map<std::string_view, Shortcut> all = {
+        {"empty", create<Contents::Arbitrary>},
+        {"zeros", create<Contents::Zeros>},
+        {"ones", create<Contents::Ones>},
+        {"empty_like", create_like<Contents::Arbitrary>},
+        {"zeros_like", create_like<Contents::Zeros>},
+        {"ones_like", create_like<Contents::Ones>},
+        {"copy", copy<'K'>},
+        {"copy_in_c_order", copy<'C'>},
+        {"array", convert},
+        {"astype", astype},
+        {"asarray", asarray},
+        {"reshape", reshape},
+        {"ravel", flatten<false>},
+        {"flatten", flatten<true>},
+        {"where", where},
+        {"dot", dot},
+        {"only_views", only_views},
+    };
+    return all.at(name);
+}
+
+}  // namespace starloom::arrays

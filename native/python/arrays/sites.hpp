@@ -1,0 +1,48 @@
+// The lines of the user's program that operations come from, and how each wants its errors.
+#pragma once
+
+#include <map>
+
+#include "python/arrays/array.hpp"
+
+namespace starloom::arrays {
+
+// What NumPy's error state and the warning filters ask of an operation that can warn. In the order
+// of starloom.arrays.warning.Timing.
+enum class Timing { Later, AtItsLine, InNumPy };
+
+// The GIL guards it. It is never freed.
+struct Line : array::Site {
+    struct Delay {
+        int64_t count = 0, wait_ns = 0, numpy_ns = 0;
+    };
+
+    nb::object code;  // null if it is unknown
+    int instruction = 0;
+    nb::object module;    // its name
+    nb::object settings;  // for its warnings
+    Timing timing = Timing::Later;
+    std::map<std::string, Delay> delays;  // by what forced them, while lines are being timed
+};
+
+// It may run Python.
+Line& current_line();
+
+// While it lives, this thread's operations belong to the line that made it, and not to the
+// helpers that they pass through.
+class OnBehalfOfCaller {
+  public:
+    OnBehalfOfCaller();
+    ~OnBehalfOfCaller();
+
+  private:
+    bool is_outermost_;
+};
+
+// Gives the floating-point warnings of the kernels that have finished.
+void report_warnings();
+// From the flags of <cfenv>.
+int numpy_flags(int exceptions);
+void bind_sites(nb::module_& module);
+
+}  // namespace starloom::arrays

@@ -1,0 +1,118 @@
+#include "python/arrays/ufuncs.hpp"
+
+#include <numpy/ufuncobject.h>
+
+#include <cfenv>
+#include <unordered_map>
+
+#include "python/arrays/sites.hpp"
+
+namespace starloom::arrays {
+namespace {
+
+constexpr int kExceptions = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID;
+
+void call_cast(char** arguments, const intptr_t* count, const intptr_t*, void* cast) {
+    reinterpret_cast<PyArray_VectorUnaryFunc*>(cast)(arguments[0], arguments[1], *count, nullptr,
+                                                     nullptr);
+}
+
+// `found` is a starloom.arrays.loops.Found.
+void read_resolution(Resolution& resolution, PyObject* object, int inputs, nb::handle found) {
+    array::Loop& loop = resolution.loops[0];
+    int count = 0;
+    for (nb::handle type : found.attr("types")) {
+        resolution.types[count] = nb::cast<int>(type);
+        loop.sizes[count] = PyDataType_ELSIZE(dtypes[resolution.types[count]]);
+        ++count;
+    }
+    if (!PyObject_TypeCheck(object, &PyUFunc_Type)) {
+        loop = array::where_loop(loop.sizes[1]);
+        resolution.is_usable = true;
+        return;
+    }
+    const auto* ufunc = reinterpret_cast<PyUFuncObject*>(object);
+    const int index = nb::cast<int>(found.attr("index"));
+    loop.name = ufunc->name;
+    loop.function = array::faster_function(loop.name, nb::str(found.attr("signature")).c_str());
+    if (!loop.function && ufunc->functions) loop.function = ufunc->functions[index];
+    loop.data = ufunc->data ? ufunc->data[index] : nullptr;
+    loop.inputs = inputs;
+    loop.outputs = count - inputs;
+    loop.is_exact = nb::cast<bool>(found.attr("is_exact"));
+    loop.may_warn = nb::cast<bool>(found.attr("may_warn"));
+    loop.nanoseconds = nb::cast<float>(found.attr("nanoseconds"));
+    loop.id = nb::cast<uint64_t>(found.attr("id"));
+    resolution.loops[1] = loop;
+    resolution.loops[1].wanted = 1;
+    resolution.takes_no_broadcast = loop.name == "power";
+    resolution.needs_natural_exponent =
+        loop.name == "power" && PyTypeNum_ISSIGNED(resolution.types[1]);
+    resolution.is_usable = loop.function;
+}
+
+}  // namespace
+
+Ufunc& Ufunc::of(PyObject* object) {
+    static auto& all = *new std::unordered_map<PyObject*, Ufunc>;
+    Ufunc& ufunc = all[object];
+    if (!ufunc.object_) ufunc.object_ = nb::borrow(object);
+    return ufunc;
+}
+
+void Ufunc::find(uint32_t key, std::span<const int> types) {
+    Resolution* resolution = nullptr;
+    for (const auto& [each, known] : known_) {
+        if (each == key) resolution = known;
+    }
+    if (!resolution) {
+        nb::list given;
+        for (int type : types) given.append(type);
+        const nb::object found = array_hook("find_loop")(object_, given);
+        resolution = new Resolution;
+        if (!found.is_none()) read_resolution(*resolution, object(), types.size(), found);
+        known_.emplace_back(key, resolution);
+        // The check comes back here, and uses it.
+        if (resolution->is_usable)
+            resolution->is_usable = array_hook("check_loop")(object_, found).is(Py_True);
+    }
+    latest_key_ = key;
+    latest_ = resolution;
+}
+
+const array::Loop* cast_between(int from, int to) {
+    static array::Loop* casts[kTypeCount][kTypeCount] = {};
+    if (PyTypeNum_ISCOMPLEX(from) && !PyTypeNum_ISCOMPLEX(to)) return nullptr;
+    if (casts[from][to]) return casts[from][to];
+    // NumPy's table of casts does not reach as far as float16.
+    if (to >= NPY_NTYPES_ABI_COMPATIBLE) return nullptr;
+    auto* cast = PyDataType_GetArrFuncs(dtypes[from])->cast[to];
+    if (!cast) return nullptr;
+    const auto faster =
+        array::faster_function("cast", {dtypes[from]->type, '-', '>', dtypes[to]->type});
+    return casts[from][to] = new array::Loop{
+               .function = faster ? faster : call_cast,
+               .data = reinterpret_cast<void*>(cast),
+               .sizes = {uint8_t(PyDataType_ELSIZE(dtypes[from])),
+                         uint8_t(PyDataType_ELSIZE(dtypes[to]))},
+               .may_warn = !PyTypeNum_ISINTEGER(from) && !PyTypeNum_ISBOOL(from),
+               .nanoseconds = faster ? 0.05f : 0.3f,
+               .name = "cast",
+               .id = uint64_t(from << 16 | to << 8)};
+}
+
+void clear_float_errors() {
+    if (std::fetestexcept(kExceptions)) std::feclearexcept(kExceptions);
+}
+
+void give_float_errors(const array::Loop& loop) {
+    const int raised = std::fetestexcept(kExceptions);
+    if (raised && PyUFunc_GiveFloatingpointErrors(loop.name.c_str(), numpy_flags(raised)) < 0)
+        throw nb::python_error();
+}
+
+void import_ufuncs() {
+    if (_import_umath() < 0) throw nb::python_error();
+}
+
+}  // namespace starloom::arrays

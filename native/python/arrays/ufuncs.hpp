@@ -1,0 +1,53 @@
+// Finds the loop that NumPy would run. Python works each case out once; see starloom.arrays.loops.
+#pragma once
+
+#include "python/arrays/array.hpp"
+
+namespace starloom::arrays {
+
+// Beside NumPy's type numbers: Python's own numbers, which adapt to the other operands.
+enum WeakType { kPythonInt = kTypeCount, kPythonFloat, kPythonComplex };
+
+// Constant once it is checked, and never freed.
+struct Resolution {
+    bool is_usable = false;
+    int types[array::kMostLoopArguments] = {};  // the inputs', and then the outputs'
+    array::Loop loops[2];                       // for each output
+    bool needs_natural_exponent = false;        // its loop would raise for a negative one
+    bool takes_no_broadcast = false;            // its bits depend on how NumPy would buffer that
+};
+
+// A ufunc, or `numpy.where`. The GIL guards it.
+class Ufunc {
+  public:
+    static Ufunc& of(PyObject* object);
+
+    PyObject* object() const { return object_.ptr(); }
+    // Null if only NumPy's own code will do. It may run Python.
+    const Resolution* resolve(std::span<const int> types) {
+        uint32_t key = 0;
+        for (int type : types) key = key << 8 | (type + 1);
+        if (key != latest_key_) find(key, types);
+        return latest_->is_usable ? latest_ : nullptr;
+    }
+
+  private:
+    void find(uint32_t key, std::span<const int> types);
+
+    nb::object object_;
+    uint32_t latest_key_ = 0;
+    const Resolution* latest_ = nullptr;
+    std::vector<std::pair<uint32_t, Resolution*>> known_;
+};
+
+// Null if it would warn of its own accord, as from complex to real. The types must differ.
+const array::Loop* cast_between(int from, int to);
+inline bool is_same_type(int a, int b) { return a == b || PyArray_EquivTypenums(a, b); }
+
+// Call these around a loop. The second warns or raises as NumPy's error state says.
+void clear_float_errors();
+void give_float_errors(const array::Loop& loop);
+
+void import_ufuncs();
+
+}  // namespace starloom::arrays

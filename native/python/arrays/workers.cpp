@@ -1,0 +1,243 @@
+#include "python/arrays/workers.hpp"
+
+#include <cmath>
+#include <list>
+#include <unordered_map>
+
+#include "python/arrays/sites.hpp"
+#include "python/session/session.hpp"
+
+namespace starloom::arrays {
+namespace {
+
+using array::limits;
+
+constexpr int kMostTilesPerWorker = 64;
+constexpr size_t kMostDescribed = 4096;  // further kinds of kernel go without a name and a model
+
+class TileTask;
+
+// All are guarded by the GIL, and never destroyed.
+auto& unretired = *new std::list<TileTask*>;  // in the order of submission
+nb::object& in_use = *new nb::object;         // the session that has them
+nb::object& fallback = *new nb::object;       // for when the program has no runtime open
+
+Session& session_of(nb::handle object) { return *nb::inst_ptr<Session>(object); }
+
+class TileTask final : public NativeWork {
+  public:
+    TileTask(array::Launch& launch, array::Tile tile, Job& job)
+        : launch(launch), job(job), tile_(tile), entry_(unretired.insert(unretired.end(), this)) {}
+    ~TileTask() override {
+        unretired.erase(entry_);
+        if (--launch.unretired) return;
+        log.retire(std::unique_ptr<array::Launch>(&launch));
+        release_unused();
+    }
+    void run() noexcept override { launch.kernel.run(tile_); }
+
+    array::Launch& launch;
+    Job& job;
+
+  private:
+    const array::Tile tile_;
+    const std::list<TileTask*>::iterator entry_;
+};
+
+// Null if it is better to run on this thread. It may run Python.
+nb::object choose_session() {
+    if (is_inside_task()) return {};
+    if (Session* active = Activation::active()) {
+        const bool is_usable = active->core().is_usable() && active->core().platform().cpus &&
+                               !active->simulation() && !active->cluster().router;
+        return is_usable ? nb::borrow(active->object()) : nb::object();
+    }
+    start_default_workers();
+    return fallback.is_none() ? nb::object() : fallback;
+}
+
+// What the session `in_use` knows each kind of kernel by.
+class Kinds {
+  public:
+    struct Known {
+        Profile* profile = nullptr;
+        uint32_t site = 0;
+    };
+
+    void forget() { known_.clear(); }
+    Known of(const array::Fusion& fusion, int cpus) const {
+        const auto found = known_.find(Kind(fusion, cpus).key());
+        return found == known_.end() ? Known() : found->second;
+    }
+
+    // It runs Python only if it returns true.
+    bool describe_new(const array::Plan& plan, nb::handle session) {
+        std::vector<Kind> kinds;
+        for (const array::Fusion& fusion : plan.fusions()) {
+            const Kind kind(fusion, session_of(session).core().platform().cpus);
+            if (known_.size() < kMostDescribed && !known_.contains(kind.key()))
+                kinds.push_back(kind);
+        }
+        for (const Kind& kind : kinds) {
+            if (known_.contains(kind.key())) continue;
+            const Line& line = *kind.line;
+            const nb::object number = array_hook("describe_kernel")(
+                session, kind.id, int64_t(std::exp2(kind.size / 4.0)), or_none(line.code),
+                line.instruction);
+            Known known{nullptr,
+                        session_of(session).recording().number_of_site(line.code, line.instruction)};
+            if (!number.is_none())
+                known.profile = &session_of(session).profiles().at(nb::cast<size_t>(number));
+            if (in_use.is(session)) known_[kind.key()] = known;
+        }
+        return !kinds.empty();
+    }
+
+    static int tiles_for(const array::Fusion& fusion, int cpus) {
+        const double worth_sharing = fusion.nanoseconds / limits.shared_ns;
+        if (worth_sharing < 1) return 1;
+        const int64_t rounds = std::clamp<int64_t>(fusion.count / limits.tile / cpus, 1,
+                                                   kMostTilesPerWorker);
+        return std::min<double>(rounds * cpus, 2 * worth_sharing);
+    }
+
+  private:
+    struct Kind {
+        Kind(const array::Fusion& fusion, int cpus)
+            : id(fusion.id),
+              line(static_cast<Line*>(log.operations()[fusion.operations.back()].site)),
+              size(std::lround(4 * std::log2(double(fusion.count) / tiles_for(fusion, cpus)))) {}
+        uint64_t key() const {
+            return (id ^ reinterpret_cast<uintptr_t>(line)) * 0x9e3779b97f4a7c15 + size;
+        }
+
+        uint64_t id;
+        Line* line;
+        int size;  // of a tile, in four steps for each doubling
+    };
+
+    std::unordered_map<uint64_t, Known> known_;
+};
+
+Kinds& kinds = *new Kinds;
+
+void submit(Session& session, std::unique_ptr<array::Launch> owned, const array::Fusion& fusion) {
+    const int cpus = session.core().platform().cpus;
+    const Kinds::Known known = kinds.of(fusion, cpus);
+    array::Launch& launch = *owned.release();
+    const int tiles = launch.kernel.cut(Kinds::tiles_for(fusion, cpus), fusion.fixes_blocks);
+    launch.unretired = tiles;
+    std::vector<array::Kernel::Touch> touches;
+    std::vector<Access> accesses;
+    for (int i = 0; i < tiles; ++i) {
+        const array::Tile tile = launch.kernel.tile(i, tiles);
+        launch.kernel.find_touches(tile, touches);
+        accesses.clear();
+        for (const auto& [layout, writes] : touches)
+            accesses.push_back({layout, writes ? Mode::InOut : Mode::In, nullptr});
+        Job::Owner job = Job::make();
+        job->native = std::make_unique<TileTask>(launch, tile, *job);
+        job->is_cancellable = false;
+        job->profile = known.profile;
+        job->counted = known.profile;
+        job->site_number = known.site;
+        session.core().executor().submit(*job.release(), accesses);
+    }
+}
+
+void run_here(std::unique_ptr<array::Launch> launch, const array::Fusion&) {
+    launch->kernel.run(launch->kernel.whole());
+    log.retire(std::move(launch));
+}
+
+bool is_running() {
+    return !unretired.empty() && unretired.back()->launch.number > array::Memory::finished_through;
+}
+
+// A trace should show all the work.
+bool is_traced() {
+    Session* active = Activation::active();
+    if (!active && fallback && !fallback.is_none()) active = &session_of(fallback);
+    return active && active->core().recorder();
+}
+
+}  // namespace
+
+void start_default_workers() {
+    if (!fallback || (!fallback.is_none() && !session_of(fallback).core().is_usable()))
+        fallback = array_hook("default_session")();
+}
+
+void flush(const array::Request& request) {
+    if (is_running() && !session_of(in_use).core().inherited())
+        session_of(in_use).retirement().retire_finished();
+    nb::object session;
+    for (bool has_chosen = false;;) {
+        const array::Plan& plan = log.plan(request);
+        const bool is_shared =
+            !plan.fusions().empty() &&
+            (is_running() || is_traced() ||
+             std::ranges::any_of(plan.fusions(), [](const array::Fusion& fusion) {
+                 return fusion.nanoseconds >= limits.shared_ns;
+             }));
+        if (!is_shared) {
+            log.commit(run_here);
+            break;
+        }
+        if (!has_chosen || (session && !session_of(session).core().is_usable())) {
+            const uint64_t version = log.version();
+            session = choose_session();
+            has_chosen = true;
+            if (version != log.version()) continue;
+        }
+        if (!session.is(in_use) && is_running()) {
+            wait_through(log.last_launch());
+        } else if (!session) {
+            log.commit(run_here);
+            break;
+        } else if (!session.is(in_use)) {
+            kinds.forget();
+            in_use = session;
+        } else if (!kinds.describe_new(plan, session)) {
+            log.commit([&](std::unique_ptr<array::Launch> launch, const array::Fusion& fusion) {
+                submit(session_of(session), std::move(launch), fusion);
+            });
+            break;
+        }
+    }
+    release_unused();
+}
+
+// Tiles mostly finish in order, so waiting for the latest first wakes this thread least often.
+void wait_through(uint64_t launch) {
+    if (launch <= array::Memory::finished_through) return;
+    const nb::object keep_alive = in_use;
+    for (;;) {
+        const auto latest = std::find_if(unretired.rbegin(), unretired.rend(), [&](TileTask* tile) {
+            return tile->launch.number <= launch && !tile->job.finished.load();
+        });
+        if (latest == unretired.rend()) break;
+        Session& session = session_of(keep_alive);
+        Wait finish(session.core().usable_executor(), Wait::For::Finish, &(*latest)->job);
+        session.waiter().block(finish);
+    }
+    array::Memory::finished_through = std::max(array::Memory::finished_through, launch);
+    if (!keep_alive || !session_of(keep_alive).core().is_usable()) return;
+    Session& session = session_of(keep_alive);
+    session.retirement().retire_finished();
+    if (launch == log.last_launch() && session.core().recorder() &&
+        !session.core().executor().pending_weight()) {
+        session.recording().record_request(
+            [](Recorder& recorder, Engine&) { recorder.requested(Recorder::Request::Drain); });
+    }
+}
+
+bool is_inside_task() { return in_task() || Activation::starter_of_this_thread(); }
+
+bool must_wait_for_tasks(Array& array) {
+    const Core& core = session_of(array.storage->lent_to).core();
+    return core.is_usable() &&
+           !core.executor().this_thread_holds(array.layout(array.storage->buffer.memory->data));
+}
+
+}  // namespace starloom::arrays

@@ -1,0 +1,21 @@
+// Runs the log's kernels: as tasks of a runtime, or on the calling thread if that is quicker.
+#pragma once
+
+#include "python/arrays/array.hpp"
+
+namespace starloom::arrays {
+
+// Opens the runtime that serves while the program has none.
+void start_default_workers();
+// Plans and starts. It may run Python before it does so.
+void flush(const array::Request& request);
+// Returns once all launches up to that number have finished.
+void wait_through(uint64_t launch);
+
+// Whether this thread runs a task's body, or was started by one. Its arrays are then plain ones.
+bool is_inside_task();
+// Whether the tasks that may have the array must be waited for: not if their runtime has closed,
+// nor if this thread has acquired it.
+bool must_wait_for_tasks(Array& array);
+
+}  // namespace starloom::arrays

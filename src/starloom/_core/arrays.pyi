@@ -1,0 +1,76 @@
+"""native/python/arrays. A function that returns Any gives NotImplemented if it did nothing."""
+
+from collections.abc import Callable, Sequence
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
+
+from numpy import ndarray
+
+_T = TypeVar("_T")
+
+Array = ndarray  # to a type checker
+
+class Function:
+    __wrapped__: Any
+    def __call__(self, *args: Any, **options: Any) -> Any: ...
+
+class Method(Function): ...
+
+def make_function(
+    original: object,
+    name: str,
+    is_method: bool = False,
+    shortcut: str = "",
+    tiled: Callable[..., object] | None = None,
+    smallest: int = 0,
+    only_reads: int = 0,
+    opens_lists: bool = True,
+    adopts: bool = False,
+    overrides: bool = False,
+) -> Function:
+    """It tries the shortcut, then the tiled form, and then the original. See `Manner`."""
+
+def install(hooks: ModuleType) -> None: ...
+def start_workers() -> None: ...
+def set_limits(
+    smallest_recorded: int, block: int, tile: int, window: int, shared_ns: float, /
+) -> tuple[int, int, int, int, float]:
+    """Returns the old ones. Tests lower them, so that small arrays take the path of large ones."""
+
+def tile_size() -> int: ...
+def settle(array: Any) -> None: ...
+def settle_everything() -> None: ...
+def wait_for_started() -> None: ...
+def is_pending(array: Any) -> bool: ...
+def is_recorded(array: Any) -> bool:
+    """Whether an operation that writes it has not even started."""
+
+def is_shared(array: Any) -> bool:
+    """Whether any other array shows the same memory."""
+
+def expose(array: Any, pins: bool) -> Any:
+    """A plain view. With `pins`, the memory counts as exposed for good."""
+
+def adopt(plain: Any) -> Any:
+    """An sl.Array on the same memory, or else the argument."""
+
+def as_owner(array: _T) -> _T:
+    """Clears the `base` of a view that is all that is left of its array."""
+
+def rebind(array: Any, other: Any) -> None: ...
+def flags(array: Any) -> tuple[bool, bool, bool]:
+    """Whether it is contiguous in C's order, and in Fortran's, and whether it is writeable."""
+
+def set_writeable(array: Any, is_writeable: bool) -> None: ...
+def strided_view(array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any: ...
+def reshaped_view(array: Any, shape: object) -> Any: ...
+def roll(array: Any, shifts: Sequence[int]) -> Any: ...
+def take(vector: Any, indices: Any) -> Any:
+    """The indices must be int64, and within the vector."""
+
+def reduce_segments(ufunc: object, array: Any, axes: int, identity: object) -> Any:
+    """One pass over the axes in the mask. With no ufunc, it counts."""
+
+def time_lines(wanted: bool) -> None: ...
+def line_times() -> list[tuple[CodeType, int, int, list[tuple[str, int, int, int]]]]:
+    """Code, instruction and nanoseconds; for each delay its cause, count, wait and NumPy's time."""

@@ -1,0 +1,82 @@
+"""Stand-ins for those classes and objects of NumPy's that make arrays, or must accept ours."""
+
+from abc import ABCMeta
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from starloom._core import arrays as native
+from starloom.arrays.functions import is_function, wrap
+from starloom.data.arguments.origins import is_own
+
+
+class _StandIn(ABCMeta):
+    """A subclass of NumPy's class that `isinstance` takes for the classes in its `_kinds`."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        kinds = vars(cls).get("_kinds")
+        return isinstance(value, kinds) if kinds else super().__instancecheck__(value)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        kinds = vars(cls).get("_kinds")
+        return issubclass(kind, kinds) if kinds else super().__subclasscheck__(kind)
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or any(other is kind for kind in vars(cls).get("_kinds", ()))
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_kinds", [cls])[0])
+
+
+class ndarray(np.ndarray[Any, Any], metaclass=_StandIn):
+    __doc__ = np.ndarray.__doc__
+    __module__ = "starloom.numpy"
+    __slots__ = ()
+    _kinds = (np.ndarray, native.Array)
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        if cls is ndarray:
+            return _new_array(*args, **options)
+        return super().__new__(cls, *args, **options)
+
+
+_new_array = wrap(np.ndarray)
+
+
+def is_programs_module(names: dict[str, object]) -> bool:
+    """A library that is handed a generator expects plain arrays from it."""
+    name = names.get("__name__")
+    return not isinstance(name, str) or is_own(name)
+
+
+@cache
+def generator_class(real: type) -> type:
+    """For `Generator` and `RandomState`."""
+    methods = {
+        name: wrap(member, is_method=True, overrides=True)
+        for name, member in vars(real).items()
+        if name[0] != "_" and (is_function(member) or type(member) is type(str.join))
+    }
+    names = {"__doc__": real.__doc__, "__module__": "starloom.numpy.random", "__slots__": ()}
+    return _StandIn(real.__name__, (real,), {**methods, **names, "_kinds": (real,)})
+
+
+def default_rng(seed: Any = None) -> Any:
+    """As `numpy.random.default_rng`, but the generator makes sl.Arrays."""
+    made = np.random.default_rng(seed)
+    return made if made is seed else generator_class(np.random.Generator)(made.bit_generator)
+
+
+class Indexed:
+    """For `mgrid`, `r_` and the like."""
+
+    def __init__(self, real: Any) -> None:
+        self._real, self._get = real, wrap(real.__getitem__, only_reads=1)
+        self.__doc__ = real.__doc__
+
+    def __getitem__(self, key: object) -> Any:
+        return self._get(key)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_real"), name)

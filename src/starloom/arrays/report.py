@@ -1,0 +1,86 @@
+"""What `starloom run --explain` ends with: the lines whose array operations cost most."""
+
+import linecache
+import os
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from starloom._core import arrays as native
+from starloom.runtime.hooks import line_of
+from starloom.text import printable, table
+
+_MOST_LINES = 12
+_LEAST_SHARE = 0.02  # of a line's own time, for a reason to be given
+_WIDEST_SOURCE = 60
+
+_started = 0.0
+
+
+@dataclass
+class _Line:
+    """In seconds, and by cause."""
+
+    busy: float = 0.0
+    in_numpy: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    waited: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    waits: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def total(self) -> float:
+        return self.busy + sum(self.in_numpy.values()) + sum(self.waited.values())
+
+
+def start() -> None:
+    global _started
+    _started = time.perf_counter()
+    native.time_lines(True)
+
+
+def text() -> str:
+    native.wait_for_started()
+    lines = _lines()
+    heading = f"The program ran for {time.perf_counter() - _started:.3f} s."
+    worst = sorted(lines, key=lambda place: -lines[place].total)[:_MOST_LINES]
+    if not worst:
+        return f"{heading} It had no operations on arrays large enough to time."
+    rows, reasons = [("Line", "Fused", "In NumPy", "Waiting", "Source")], []
+    for file, number in worst:
+        line, name = lines[file, number], f"{os.path.basename(file)}:{number}"
+        fused, in_numpy, waiting = (
+            f"{seconds * 1e3:.1f}" if seconds else "-"
+            for seconds in (line.busy, sum(line.in_numpy.values()), sum(line.waited.values()))
+        )
+        source = linecache.getline(file, number).strip()[:_WIDEST_SOURCE]
+        rows.append((name, fused, in_numpy, waiting, source))
+        reasons += [printable(f"{name} {reason}") for reason in _reasons(line)]
+    heading += " These lines cost most, in milliseconds. Fused time is summed over the workers."
+    return "\n".join([heading, "", *table(rows, right=(1, 2, 3)), "", *reasons])
+
+
+def _lines() -> dict[tuple[str, int], _Line]:
+    lines: dict[tuple[str, int], _Line] = defaultdict(_Line)
+    for code, instruction, busy_ns, delays in native.line_times():
+        line = lines[code.co_filename, line_of(code, instruction)]
+        line.busy += busy_ns / 1e9
+        for cause, count, wait_ns, numpy_ns in delays:
+            line.waits[cause] += count
+            line.waited[cause] += wait_ns / 1e9
+            line.in_numpy[cause] += numpy_ns / 1e9
+    return {place: line for place, line in lines.items() if line.total}
+
+
+def _reasons(line: _Line) -> list[str]:
+    least = _LEAST_SHARE * line.total
+    return [
+        *(
+            f"fell back to NumPy's own code for {cause}, which has no tiled form for these arguments."
+            for cause, seconds in line.in_numpy.items()
+            if seconds > least
+        ),
+        *(
+            f"waited {line.waits[cause]:,} time{'s' * (line.waits[cause] != 1)} for earlier work: {cause}."
+            for cause, seconds in line.waited.items()
+            if seconds > least
+        ),
+    ]

@@ -1,0 +1,109 @@
+"""Says how each of NumPy's functions and methods runs on sl.Arrays.
+
+One that is not here waits for its arrays, and runs NumPy's own code on their memory.
+"""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy._core import _methods  # type: ignore[attr-defined]
+
+from starloom.arrays.borrowing import borrowed
+from starloom.arrays.forms import copies, indexing, products, reductions, shapes
+from starloom.arrays.functions import FUNCTIONS, wrap
+
+_SMALLEST = 32768  # elements. Below that, only pending arrays are worth a tiled form.
+_SMALLEST_THAT_GROWS = 256  # for a result that is far larger than the arguments
+
+_SHORTCUTS = {
+    **{name: name for name in ("empty", "zeros", "ones", "empty_like", "zeros_like", "ones_like")},
+    **{name: name for name in ("copy", "array", "asarray", "reshape", "ravel", "where", "dot")},
+    "asanyarray": "asarray",
+}
+_FORMS: dict[str, Any] = {
+    "array": copies.array,
+    "asarray": copies.asarray,
+    "asanyarray": copies.asarray,
+    "ascontiguousarray": copies.ascontiguousarray,
+    "copyto": copies.copyto,
+    "concatenate": shapes.concatenate,
+    "roll": shapes.roll,
+    "broadcast_to": shapes.broadcast_to,
+    "count_nonzero": reductions.count_nonzero,
+    "dot": products.dot,
+    "vdot": products.vdot,
+    "result_type": copies.result_type,
+}
+# NumPy builds these from views and from operations that are recorded.
+_BORROWED = """
+    shape ndim size iscomplexobj isrealobj isscalar iterable real imag
+    reshape ravel transpose swapaxes moveaxis rollaxis squeeze expand_dims flip fliplr flipud rot90
+    matrix_transpose diagonal atleast_1d atleast_2d atleast_3d split array_split
+    copy astype zeros_like ones_like full_like repeat take
+    stack vstack hstack dstack column_stack append tile pad meshgrid outer triu tril
+    sum prod min max amin amax ptp any all mean var std average trapezoid linalg.norm
+    clip round around diff gradient cross angle sinc polyval isclose allclose array_equal select
+"""
+_GROWING = {"outer", "meshgrid", "tile", "repeat"}
+# By how many leading arguments they never write. It saves waiting for what else reads those.
+_READERS = {
+    1: """array asarray asanyarray ascontiguousarray asfortranarray empty_like concatenate roll
+        broadcast_to count_nonzero argmax argmin nonzero flatnonzero argwhere sort argsort cumsum
+        cumprod unique trace diag nansum nanmean nanmin nanmax nanstd histogram array2string""",
+    2: """dot vdot inner tensordot kron convolve correlate cov corrcoef searchsorted digitize
+        bincount isin take outer append cross isclose allclose array_equal save savetxt""",
+    3: "where interp",
+}
+_CONVERTERS = {"array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"}
+
+_METHOD_SHORTCUTS = {
+    **{name: name for name in ("astype", "reshape", "ravel", "flatten", "dot")},
+    **dict.fromkeys(["transpose", "swapaxes", "squeeze", "diagonal"], "only_views"),
+    **dict.fromkeys(["__copy__"], "copy"),
+    "copy": "copy_in_c_order",
+}
+_METHOD_FORMS: dict[str, Any] = {
+    "astype": copies.astype,
+    "copy": copies.copy,
+    "fill": copies.fill,
+    "round": copies.rounded,
+    "conj": copies.conjugate,
+    "conjugate": copies.conjugate,
+    "view": shapes.view,
+    "ravel": shapes.ravel,
+    "repeat": shapes.repeat,
+    "take": indexing.take,
+    "dot": products.dot,
+}
+_BORROWED_METHODS = {
+    **{name: f"_{name}" for name in ("sum", "prod", "any", "all", "mean", "var", "std", "clip")},
+    **{name: f"_a{name}" for name in ("min", "max")},
+}
+_WRITING_METHODS = {"byteswap", "fill", "partition", "put", "setfield", "sort", "__dlpack__"}
+
+
+def register_functions() -> None:
+    reads = dict.fromkeys(_BORROWED.split(), 1)
+    reads |= {name: count for count, names in _READERS.items() for name in names.split()}
+    forms = {name: borrowed(attrgetter(name)(np)) for name in _BORROWED.split()} | _FORMS
+    for name in {*_SHORTCUTS, *forms, *reads}:
+        original = attrgetter(name)(np)
+        FUNCTIONS[original] = wrap(
+            original,
+            shortcut=_SHORTCUTS.get(name, ""),
+            tiled=forms.get(name),
+            smallest=_SMALLEST_THAT_GROWS if name in _GROWING else _SMALLEST,
+            only_reads=(1 << reads.get(name, 0)) - 1,
+            adopts=name in _CONVERTERS,
+        )
+
+
+def options_of_method(name: str) -> dict[str, Any]:
+    inner = _BORROWED_METHODS.get(name)
+    return {
+        "shortcut": _METHOD_SHORTCUTS.get(name, ""),
+        "tiled": borrowed(getattr(_methods, inner)) if inner else _METHOD_FORMS.get(name),
+        "smallest": _SMALLEST,
+        "only_reads": 0b11 if name == "dot" else int(name not in _WRITING_METHODS),
+    }
