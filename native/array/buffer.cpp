@@ -10,6 +10,8 @@ namespace {
 
 constexpr size_t kCacheLine = 64;
 constexpr size_t kSmallestAligned = 1024;
+// Arrays that start alike within their pages would compete for the same sets of the cache.
+constexpr size_t kStagger = 4096, kStaggerStep = 11 * kCacheLine;
 
 char* aligned(char* data, size_t alignment) {
     return data + (-reinterpret_cast<uintptr_t>(data) & (alignment - 1));
@@ -27,12 +29,13 @@ Memory* Memory::allocate(size_t bytes, bool zeroed) {
     }
     Memory* memory = adopt(nullptr, bytes, nullptr);
     memory->pooled = static_cast<char*>(HostPool::shared().allocate(
-        bytes + kCacheLine, zeroed ? HostPool::Request::Zeroed : HostPool::Request::Now));
+        bytes + kStagger + kCacheLine, zeroed ? HostPool::Request::Zeroed : HostPool::Request::Now));
     if (!memory->pooled) {
         memory->destroy();
         throw std::bad_alloc();
     }
-    memory->data = aligned(memory->pooled, kCacheLine);
+    static size_t offset = 0;
+    memory->data = aligned(memory->pooled, kCacheLine) + (offset += kStaggerStep) % kStagger;
     return memory;
 }
 
@@ -44,7 +47,7 @@ Memory* Memory::adopt(char* data, size_t bytes, void* owner) {
 
 void* Memory::destroy() {
     void* const kept_by = owner;
-    if (pooled) HostPool::shared().release(pooled, bytes + kCacheLine);
+    if (pooled) HostPool::shared().release(pooled, bytes + kStagger + kCacheLine);
     std::free(this);
     return kept_by;
 }

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "array/chains.hpp"
+
 namespace starloom::array {
 namespace {
 
@@ -27,6 +29,7 @@ class Compiler {
         for (Stream& stream : kernel_.streams) find_step(stream);
         for (position_ = 0; position_ < int(fusion_.operations.size()); ++position_) translate();
         mark_shared_memory();
+        if (makes_code_) find_chains(kernel_);
         assign_registers();
         kernel_.raised = std::make_unique<std::atomic<int>[]>(kernel_.code.size());
     }
@@ -90,7 +93,11 @@ class Compiler {
     void choose_block() {
         if (fusion_.fixes_blocks) return void(kernel_.block = fusion_.fixes_blocks->block);
         const int inner = kernel_.ndim - 1;
-        const int64_t most = std::max<int64_t>(limits.block * 8 / std::max(largest_item_, 2), 1);
+        // A chain needs no room in the cache for its values, and takes rows where they lie.
+        const bool is_chained = makes_code_ && std::ranges::all_of(fusion_.operations, [&](uint32_t index) {
+            return suits_chain(log_[index]);
+        });
+        const int64_t most = std::max<int64_t>(limits.block * (is_chained ? 16 : 8) / std::max(largest_item_, 2), 1);
         Extents& block = kernel_.block = block_for(kernel_.shape, kernel_.ndim, most);
 
         // A transposed array needs a block that covers its cache lines too.
@@ -112,7 +119,7 @@ class Compiler {
             if (stream.step < 0 && (stream.strides[inner] == stream.size || !stream.strides[inner]))
                 copying_ns += kRowNs + block[inner] * stream.size * kByteNs;
         }
-        if (copying_ns > kCallNs * fusion_.operations.size())
+        if (!is_chained && copying_ns > kCallNs * fusion_.operations.size())
             std::fill(block.begin(), block.begin() + inner, 1);
     }
 
@@ -298,21 +305,37 @@ class Compiler {
         }
     }
 
+    void hold_inputs(const Chain& chain, std::vector<int>& registers) {
+        for (const Chain::Operand& operand : chain.operands) {
+            if (operand.value < 0 || operand.is_written) continue;
+            Value& value = kernel_.values[operand.value];
+            if (value.home != Home::Register || value.last_use >= chain.end) continue;
+            value.last_use = -1;
+            registers.push_back(value.index);
+        }
+    }
+
     // The register that was freed last is used first, since it is surely in the cache.
     void assign_registers() {
         std::vector<Value>& values = kernel_.values;
+        kernel_.find_last_uses();
         int largest = 1;
-        for (size_t i = 0; i < kernel_.code.size(); ++i) {
-            Instruction& instruction = kernel_.code[i];
+        for (Instruction& instruction : kernel_.code) {
             for (int k = 0; k < instruction.inputs + instruction.outputs; ++k) {
-                Value& value = values[instruction.values[k]];
-                value.last_use = i;
+                const Value& value = values[instruction.values[k]];
                 instruction.steps[k] = value.step;
                 largest = std::max(largest, value.size);
             }
         }
-        std::vector<int> unused;
+        std::vector<int> unused, held;
+        auto chain = kernel_.chains.begin();
         for (size_t i = 0; i < kernel_.code.size(); ++i) {
+            // A chain's inputs must last until it has ended.
+            if (chain != kernel_.chains.end() && int(i) == chain->end) {
+                unused.insert(unused.end(), held.begin(), held.end());
+                held.clear(), ++chain;
+            }
+            if (chain != kernel_.chains.end() && int(i) == chain->begin) hold_inputs(*chain, held);
             const Instruction& instruction = kernel_.code[i];
             const int count = instruction.inputs + instruction.outputs;
             auto release = [&](int k) {
@@ -348,6 +371,7 @@ class Compiler {
     const std::span<const Operation> log_;
     const Plan& plan_;
     const uint64_t number_ = ++kernels_;
+    const bool makes_code_ = limits.makes_code && fusion_.count >= limits.block && can_make_code();
     std::vector<Variable> variables_;
     std::vector<Conversion> conversions_;
     int largest_item_ = 1;

@@ -1,17 +1,16 @@
 // Runs a tile of a kernel, block by block.
-#include <cfenv>
 #include <chrono>
 
+#include "array/exceptions.hpp"
 #include "array/items.hpp"
-#include "array/kernel.hpp"
+#include "array/sweep.hpp"
 
 namespace starloom::array {
 namespace {
 
 using Code = Instruction::Code;
 
-constexpr int kExceptions = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID;
-constexpr int64_t kShortReduction = 16;
+constexpr int64_t kShortReduction = 16, kShortFold = 64;
 constexpr int kBlocksPerSample = 16;
 
 int64_t now_ns() {
@@ -27,10 +26,14 @@ class Interpreter {
             std::vector<int> in_memory;
         };
         thread_local Scratch scratch;
-        const size_t bytes = kernel.registers * kernel.register_bytes + 64;
+        int steps = 0;
+        for (const Chain& chain : kernel.chains) steps = std::max(steps, chain.steps);
+        const size_t spare = std::max<size_t>(kernel.register_bytes, steps * kVectorBytes);
+        const size_t bytes = kernel.registers * kernel.register_bytes + spare + 64;
         if (scratch.registers.size() < bytes) scratch.registers.resize(bytes);
         registers_ = scratch.registers.data();
         registers_ += -reinterpret_cast<uintptr_t>(registers_) & 63;
+        spare_ = registers_ + kernel.registers * kernel.register_bytes;
         scratch.pointers.resize(kernel.values.size());
         scratch.in_memory.clear();
         pointers_ = scratch.pointers.data();
@@ -53,14 +56,14 @@ class Interpreter {
         end[kernel_.cut_axis] = tile.end;
         std::vector<int64_t> sampled_ns(kernel_.times_lines ? kernel_.code.size() : 0);
         const int64_t started = kernel_.times_lines ? now_ns() : 0;
-        if (std::fetestexcept(kExceptions)) std::feclearexcept(kExceptions);
+        take_exceptions();
         start_ = begin;
         for (int blocks = 0, d = 0; d >= 0; ++blocks) {
             enter_block(end);
             if (kernel_.times_lines && blocks % kBlocksPerSample == 0) {
                 run_timed_block(sampled_ns);
             } else {
-                for (const Instruction& instruction : kernel_.code) execute(instruction);
+                run_block();
             }
             for (d = ndim_ - 1; d >= 0 && (start_[d] += kernel_.block[d]) >= end[d]; --d)
                 start_[d] = begin[d];
@@ -96,6 +99,36 @@ class Interpreter {
         return strides;
     }
 
+    void run_block() {
+        int next = 0;
+        for (const Chain& chain : kernel_.chains) {
+            interpret(next, chain.begin);
+            next = run_chain(chain) ? chain.end : chain.begin;
+        }
+        interpret(next, kernel_.code.size());
+    }
+
+    void interpret(int begin, int end) {
+        for (int i = begin; i < end; ++i) execute(kernel_.code[i]);
+    }
+
+    // False if it has been undone, because it raised an exception that some line would warn of.
+    bool run_chain(const Chain& chain) {
+        const Block block{ndim_, start_, extents_, packed_};
+        for (const Chain::Operand& operand : chain.operands) {  // a roll may have moved them
+            if (operand.is_written && operand.value >= 0 && kernel_.values[operand.value].home == Value::Home::Register)
+                pointers_[operand.value] = register_of(kernel_.values[operand.value]);
+        }
+        sweep(kernel_, chain, block, pointers_, spare_);
+        if (!(take_exceptions() & chain.watched)) return true;
+        for (const auto& [value, index] : chain.backups) {
+            const Stream& stream = kernel_.streams[index];
+            copy_box(address_in(stream), stream.strides.data(), pointers_[value],
+                     strides_for(stream.size).data(), extents_.data(), ndim_, stream.size);
+        }
+        return false;
+    }
+
     [[gnu::always_inline]] void execute(const Instruction& instruction) {
         if (instruction.code == Code::Call) {
             char* arguments[kMostLoopArguments];
@@ -108,10 +141,8 @@ class Interpreter {
         }
         // Some of NumPy's loops clear the flags, so it can't wait until the block is done.
         if (!instruction.may_warn) return;
-        if (const int raised = std::fetestexcept(kExceptions)) [[unlikely]] {
+        if (const int raised = take_exceptions() & instruction.site->watched) [[unlikely]]
             kernel_.raised[&instruction - kernel_.code.data()].fetch_or(raised);
-            std::feclearexcept(kExceptions);
-        }
     }
 
     void execute_other(const Instruction& instruction) {
@@ -200,14 +231,29 @@ class Interpreter {
                      nowhere.data(), kept.data(), ndim_, results.size);
         }
         if (!box.ndim) box.add_outer_unit();
-        if (box.inner().extent < kShortReduction) box.put_longest_inside();
+        const Loop& loop = *instruction.loop;
+        const bool folds = box.ndim > 1 && box.inner().strides[0] && box.inner().extent <= kShortFold &&
+                           box.axes[box.ndim - 2].extent > 4 && !box.axes[box.ndim - 2].strides[0] &&
+                           loop.sizes[0] == loop.sizes[1];
+        if (!folds && box.inner().extent < kShortReduction) box.put_longest_inside();
         const auto row = box.axes[--box.ndim];
-        const intptr_t steps[] = {row.strides[0], row.strides[1], row.strides[0]};
+        const int64_t rows = folds ? box.axes[--box.ndim].extent : 1;
         char* const input = pointers_[instruction.values[0]];
-        box.for_each([&](const auto& at) {
-            char* arguments[] = {result + at[0], input + at[1], result + at[0]};
-            instruction.loop->function(arguments, &row.extent, steps, instruction.loop->data);
-        });
+        box.for_each([&](const auto& at) { fold(loop, result + at[0], input + at[1], row, rows); });
+    }
+
+    // Short rows that go into the same results are first combined in halves, by long calls.
+    void fold(const Loop& loop, char* result, char* input, const Box<2>::Axis& row, int64_t rows) {
+        const intptr_t size = row.strides[1], bytes = row.extent * size;
+        const intptr_t into_result[] = {row.strides[0], size, row.strides[0]};
+        const intptr_t in_halves[] = {size, size, size};
+        for (; rows; input = spare_) {
+            char* last[] = {result, input + (rows - 1) * bytes, result};
+            if (rows % 2) loop.function(last, &row.extent, into_result, loop.data);
+            const intptr_t count = (rows /= 2) * row.extent;
+            char* halves[] = {input, input + rows * bytes, spare_};
+            if (count) loop.function(halves, &count, in_halves, loop.data);
+        }
     }
 
     void run_timed_block(std::vector<int64_t>& sampled_ns) {
@@ -229,7 +275,7 @@ class Interpreter {
 
     const Kernel& kernel_;
     const int ndim_;
-    char* registers_;
+    char *registers_, *spare_;
     char** pointers_;  // by value
     std::span<const int> in_memory_;
 

@@ -54,6 +54,33 @@ struct Instruction {
     const Loop* loop = nullptr;
     bool may_warn = false;
     bool is_repeat = false;  // so it has warned already
+
+    std::span<const int> arguments() const { return {values, size_t(inputs)}; }
+    std::span<const int> results() const { return {values + inputs, size_t(outputs)}; }
+};
+
+// Instructions that run as one loop of machine code. If that raises a floating-point exception,
+// the block is done again by the instructions themselves, to find the one to blame.
+struct Chain {
+    struct Operand {
+        int value = -1, stream = -1;  // one of the two
+        int64_t step = 0;             // along a row
+        bool is_written = false;
+    };
+    // What the chain has overwritten of its inputs.
+    struct Backup {
+        int value, stream;
+    };
+
+    int begin, end;
+    int width;
+    int steps = 0;
+    int watched = 0;
+    bool has_rolls = false;
+    ChainFunction function = nullptr;
+    std::vector<Operand> operands;
+    std::vector<uint64_t> constants;
+    std::vector<Backup> backups;
 };
 
 // Part of a kernel's shape: a range of its cut axis.
@@ -79,11 +106,19 @@ struct Kernel {
     std::vector<Value> values;
     std::vector<Constant> constants;
     std::vector<Instruction> code;
+    std::vector<Chain> chains;
     int registers = 0;
     int64_t register_bytes = 0;
     bool times_lines = false;
     // By instruction, the floating-point exceptions that it has raised.
     std::unique_ptr<std::atomic<int>[]> raised;
+
+    void find_last_uses() {
+        for (size_t i = 0; i < code.size(); ++i) {
+            for (int k = 0; k < code[i].inputs + code[i].outputs; ++k)
+                values[code[i].values[k]].last_use = i;
+        }
+    }
 
     Tile whole() const { return {0, shape[cut_axis]}; }
     // Any thread may call it, for tiles that don't overlap.

@@ -104,6 +104,34 @@ STARLOOM_VECTORISED void binary(char** arguments, const intptr_t* count, const i
     }
 }
 
+// The order of its additions is fixed, and their runs are no longer than NumPy's.
+template <class T>
+STARLOOM_VECTORISED void add_or_sum(char** arguments, const intptr_t* count, const intptr_t* steps,
+                                    void*) {
+    constexpr intptr_t kLanes = 16, kRun = 16 * kLanes;
+    if (steps[0] || steps[2] || arguments[0] != arguments[2] || steps[1] != sizeof(T))
+        return binary<T, std::plus<>>(arguments, count, steps, nullptr);
+    using Lanes [[gnu::vector_size(kLanes * sizeof(T)), gnu::aligned(sizeof(T)), gnu::may_alias]] = T;
+    const T* in = reinterpret_cast<T*>(arguments[1]);
+    const intptr_t n = *count, whole = n - n % kLanes;
+    const Lanes nothing = -Lanes{};
+    Lanes total = nothing;
+    for (intptr_t start = 0; start < whole; start += kRun) {
+        Lanes run = nothing;
+        for (intptr_t i = start, end = std::min(start + kRun, whole); i < end; i += kLanes)
+            run += *reinterpret_cast<const Lanes*>(in + i);
+        total += run;
+    }
+    T sums[kLanes], rest = -0.0;
+    std::memcpy(sums, &total, sizeof sums);
+#pragma GCC unroll 4
+    for (int half = kLanes / 2; half; half /= 2) {
+        for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+    }
+    for (intptr_t i = whole; i < n; ++i) rest += in[i];
+    at<T>(arguments[0], 0, 0) += sums[0] + rest;
+}
+
 struct Square {
     auto operator()(auto x) const { return x * x; }
 };
@@ -122,7 +150,7 @@ using Functions = std::map<std::pair<std::string, std::string>, Loop::Function>;
 template <class T>
 void add_arithmetic(Functions& functions, char type) {
     const std::string one = {type, '-', '>', type}, two = type + one;
-    functions[{"add", two}] = binary<T, std::plus<>>;
+    functions[{"add", two}] = add_or_sum<T>;
     functions[{"subtract", two}] = binary<T, std::minus<>>;
     functions[{"multiply", two}] = binary<T, std::multiplies<>>;
     functions[{"divide", two}] = binary<T, std::divides<>>;
@@ -141,6 +169,7 @@ const Loop& where_loop(int item_size) {
         for (uint8_t size = 1; size <= kLargestItem; size *= 2) {
             Loop& loop = (*made)[size];
             loop = {.inputs = 3, .sizes = {1, size, size, size}, .name = "where", .id = size};
+            if (size == 4 || size == 8) loop.vector = {.step = {.kind = Step::Kind::Select}, .width = size};
             loop.function = with_item_size(size, []<int kSize>() { return &choose<kSize>; });
         }
         return made;

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "array/x86.hpp"
+
 namespace starloom::array {
 
 constexpr int kMostInputs = 3;
@@ -27,6 +29,7 @@ struct Loop {
     bool may_warn = false;  // it can set a floating-point flag
     float nanoseconds = 0.1f;  // a guess for one element in the cache
     std::string name;          // as in NumPy's warnings
+    VectorForm vector{};
     uint64_t id = 0;           // the same in every process
 
     int result_size() const { return sizes[inputs + wanted]; }

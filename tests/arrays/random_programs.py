@@ -22,6 +22,7 @@ BINARY = """add subtract multiply divide maximum minimum fmax hypot arctan2 less
 OPERATORS = ["+", "-", "*", "+", "-", "*", "/", "//", "%", "&", "|", "<", ">=", "==", "**"]
 SCALARS = """2 -1 0 3 0.5 -1.5 2.0 0.0 True 300 1j np.nan np.inf np.float32(1.5) np.float64(0.1)
     np.int8(3) np.int64(-2)""".split()
+LIMITS = [1, 1, 8], [1, 4, 16, 64], [2, 8, 32], [2, 16, 1024], [True, True, True, False]
 PRELUDE = """
 def data(seed, shape, dtype):
     rng = numpy.random.default_rng(seed)
@@ -41,8 +42,8 @@ PRELUDE_CODE = compile(PRELUDE, "prelude", "exec")
 
 
 @contextmanager
-def tiny_tiles(smallest=1, block=4, tile=8, window=16):
-    old = native.set_limits(smallest, block, tile, window, 1e-3)
+def tiny_tiles(smallest=1, block=4, tile=8, window=16, makes_code=True):
+    old = native.set_limits(smallest, block, tile, window, makes_code, 1e-3)
     try:
         yield
     finally:
@@ -316,15 +317,15 @@ def check_batch(seeds, threads=1):
     rng, failures = random.Random(seeds[0]), []
 
     def run(share):
-        with numpy.errstate(all="ignore"):
-            for seed in share:
-                try:
-                    check(seed)
-                except Exception as failure:
-                    failures.append(failure)
+        for seed in share:
+            try:
+                check(seed)
+            except Exception as failure:
+                failures.append(failure)
 
-    limits = [rng.choice(each) for each in ([1, 1, 8], [1, 4, 16, 64], [2, 8, 32], [2, 16, 1024])]
-    with tiny_tiles(*limits), warnings.catch_warnings(action="ignore"):
+    limits = [rng.choice(each) for each in LIMITS]
+    with tiny_tiles(*limits), warnings.catch_warnings(action=rng.choice(["ignore", "once"])):
+        warnings.showwarning = lambda *_: None
         others = [threading.Thread(target=run, args=(seeds[i::threads],)) for i in range(1, threads)]
         for thread in others:
             thread.start()

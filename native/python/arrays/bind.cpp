@@ -148,11 +148,11 @@ void bind_state(nb::module_& module) {
         find_operators();
     });
     def("set_limits", [](int64_t smallest_recorded, int64_t block, int64_t tile, size_t window,
-                         double shared_ns) {
+                         bool makes_code, double shared_ns) {
         settle_everything();
         const array::Limits old =
-            std::exchange(array::limits, {smallest_recorded, block, tile, window, shared_ns});
-        return nb::make_tuple(old.smallest_recorded, old.block, old.tile, old.window, old.shared_ns);
+            std::exchange(array::limits, {smallest_recorded, block, tile, window, makes_code, shared_ns});
+        return nb::make_tuple(old.smallest_recorded, old.block, old.tile, old.window, old.makes_code, old.shared_ns);
     });
     def("tile_size", [] { return array::limits.tile; });
     def("settle", [](nb::handle array) { settle(require(array), false, "sl.wait"); });

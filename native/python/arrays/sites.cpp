@@ -20,9 +20,11 @@ class Settings {
         Settings now;
         now.object = fields[0];
         now.timing = Timing(nb::cast<int>(fields[1]));
-        now.names_ = fields[2];
-        now.filters_ = fields[3];
-        for (nb::handle variable : fields[4])
+        for (int flag : {FE_DIVBYZERO, FE_OVERFLOW, FE_UNDERFLOW, FE_INVALID})
+            now.watched |= numpy_flags(flag) & nb::cast<int>(fields[2]) ? flag : 0;
+        now.names_ = fields[3];
+        now.filters_ = fields[4];
+        for (nb::handle variable : fields[5])
             now.variables_.emplace_back(nb::borrow(variable), value_of(variable));
         now.module_filters_ = nb::borrow(now.module_filters());
         now.filter_count_ = PyList_GET_SIZE(now.filters_.ptr());
@@ -32,6 +34,7 @@ class Settings {
 
     nb::object object;
     Timing timing = Timing::Later;
+    int watched = 0;
 
   private:
     static nb::object value_of(nb::handle variable) {
@@ -111,6 +114,7 @@ Line& current_line() {
     line.instruction = key.instruction;
     line.settings = settings.object;
     line.timing = settings.timing;
+    line.watched = settings.watched;
     if (key.code) line.module = nb::borrow(PyDict_GetItemString(caller.globals, "__name__"));
     return line;
 }

@@ -2,15 +2,13 @@
 
 #include <numpy/ufuncobject.h>
 
-#include <cfenv>
 #include <unordered_map>
 
+#include "array/exceptions.hpp"
 #include "python/arrays/sites.hpp"
 
 namespace starloom::arrays {
 namespace {
-
-constexpr int kExceptions = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID;
 
 void call_cast(char** arguments, const intptr_t* count, const intptr_t*, void* cast) {
     reinterpret_cast<PyArray_VectorUnaryFunc*>(cast)(arguments[0], arguments[1], *count, nullptr,
@@ -34,7 +32,9 @@ void read_resolution(Resolution& resolution, PyObject* object, int inputs, nb::h
     const auto* ufunc = reinterpret_cast<PyUFuncObject*>(object);
     const int index = nb::cast<int>(found.attr("index"));
     loop.name = ufunc->name;
-    loop.function = array::faster_function(loop.name, nb::str(found.attr("signature")).c_str());
+    const std::string signature = nb::str(found.attr("signature")).c_str();
+    loop.function = array::faster_function(loop.name, signature);
+    loop.vector = array::vector_form(loop.name, signature);
     if (!loop.function && ufunc->functions) loop.function = ufunc->functions[index];
     loop.data = ufunc->data ? ufunc->data[index] : nullptr;
     loop.inputs = inputs;
@@ -88,8 +88,8 @@ const array::Loop* cast_between(int from, int to) {
     if (to >= NPY_NTYPES_ABI_COMPATIBLE) return nullptr;
     auto* cast = PyDataType_GetArrFuncs(dtypes[from])->cast[to];
     if (!cast) return nullptr;
-    const auto faster =
-        array::faster_function("cast", {dtypes[from]->type, '-', '>', dtypes[to]->type});
+    const std::string signature = {dtypes[from]->type, '-', '>', dtypes[to]->type};
+    const auto faster = array::faster_function("cast", signature);
     return casts[from][to] = new array::Loop{
                .function = faster ? faster : call_cast,
                .data = reinterpret_cast<void*>(cast),
@@ -98,15 +98,14 @@ const array::Loop* cast_between(int from, int to) {
                .may_warn = !PyTypeNum_ISINTEGER(from) && !PyTypeNum_ISBOOL(from),
                .nanoseconds = faster ? 0.05f : 0.3f,
                .name = "cast",
+               .vector = array::vector_form("cast", signature),
                .id = uint64_t(from << 16 | to << 8)};
 }
 
-void clear_float_errors() {
-    if (std::fetestexcept(kExceptions)) std::feclearexcept(kExceptions);
-}
+void clear_float_errors() { array::take_exceptions(); }
 
 void give_float_errors(const array::Loop& loop) {
-    const int raised = std::fetestexcept(kExceptions);
+    const int raised = array::take_exceptions();
     if (raised && PyUFunc_GiveFloatingpointErrors(loop.name.c_str(), numpy_flags(raised)) < 0)
         throw nb::python_error();
 }

@@ -33,8 +33,8 @@ def make_function(
 def install(hooks: ModuleType) -> None: ...
 def start_workers() -> None: ...
 def set_limits(
-    smallest_recorded: int, block: int, tile: int, window: int, shared_ns: float, /
-) -> tuple[int, int, int, int, float]:
+    smallest_recorded: int, block: int, tile: int, window: int, makes_code: bool, shared_ns: float, /
+) -> tuple[int, int, int, int, bool, float]:
     """Returns the old ones. Tests lower them, so that small arrays take the path of large ones."""
 
 def tile_size() -> int: ...

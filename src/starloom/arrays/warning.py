@@ -37,13 +37,14 @@ class Settings(NamedTuple):
     modes: tuple[str, ...]  # for each of the errors
     filters: tuple[Any, ...]
     timing: Timing
+    watched: int = 0  # NumPy's flags for the errors that may show
 
 
 def warning_settings() -> tuple[object, ...]:
     """Those in force, and then the objects through which a change to them shows."""
     modes: Any = np.geterr()
     settings = _settings(tuple(modes[error] for error in _ERRORS), (*_filters(),), _is_recording())
-    return settings, int(settings.timing), vars(warnings), _filters(), _VARIABLES
+    return settings, int(settings.timing), settings.watched, vars(warnings), _filters(), _VARIABLES
 
 
 def _filters() -> Any:
@@ -60,8 +61,10 @@ def _settings(modes: tuple[str, ...], filters: tuple[Any, ...], is_recording: bo
     if not {*modes} <= {"ignore", "warn"}:
         return Settings(modes, filters, Timing.IN_NUMPY)
     actions = {*_possible_actions(filters)} if "warn" in modes else set()
-    is_urgent = "error" in actions or (is_recording and actions - {"ignore"})
-    return Settings(modes, filters, Timing.AT_ITS_LINE if is_urgent else Timing.LATER)
+    if actions <= {"ignore"}:
+        return Settings(modes, filters, Timing.LATER)
+    timing = Timing.AT_ITS_LINE if is_recording or "error" in actions else Timing.LATER
+    return Settings(modes, filters, timing, sum((m == "warn") << i for i, m in enumerate(modes)))
 
 
 def _possible_actions(filters: tuple[Any, ...]) -> Iterator[str]:

@@ -1,0 +1,76 @@
+// Machine code for a chain of vector steps, on processors with AVX-512.
+//
+// Making it takes microseconds, so there is no warm-up. Each step is one IEEE operation, in the
+// order given, and so the bits are NumPy's.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace starloom::array {
+
+// The fields of an EVEX prefix that select an instruction, and its opcode.
+struct Opcode {
+    uint8_t map, prefix, byte;
+};
+
+constexpr uint8_t kMultiplyByte = 0x59, kDivideByte = 0x5e;
+
+// It gives one vector, or stores one. A truth value fills its lane with ones or zeros.
+struct Step {
+    enum class Kind : uint8_t {
+        None,
+        Constant,  // number `slot`
+        Load,      // from operand `slot`
+        Store,
+        Unary,
+        Binary,
+        Compare,
+        Extreme,  // as Binary, but a NaN in either input wins
+        Select,
+    };
+    enum Flag : uint8_t {
+        kTruth = 1,  // in memory it is a byte
+        kSplat = 2,  // one element serves the whole row
+        kFar = 4,    // it is an array's memory, and so perhaps not in the cache
+        kHasImmediate = 8,
+    };
+
+    Kind kind = Kind::None;
+    Opcode opcode{};
+    uint8_t flags = 0, immediate = 0;
+    int16_t slot = 0;
+    int16_t inputs[3] = {-1, -1, -1};  // earlier steps
+};
+
+// How a loop works on vectors, if it can.
+struct VectorForm {
+    enum class Second : uint8_t { Given, Same, Constant, ConstantFirst };
+
+    Step step;
+    uint8_t width = 0;  // of a lane in bytes; zero if it only has truth values
+    Second second = Second::Given;
+    uint64_t constant = 0;
+};
+
+// `types` has NumPy's characters, as in "dd->d".
+VectorForm vector_form(const std::string& name, const std::string& types);
+
+struct Row {
+    char* first;  // the function moves it on
+    int64_t stride;
+};
+// `spills` is aligned, with room for a vector for each step. `last_lanes` is the mask for what is
+// left of a row after its whole vectors.
+using ChainFunction = void (*)(Row* operands, int64_t columns, int64_t rows, char* spills,
+                               uint32_t last_lanes, const uint64_t* constants);
+
+constexpr int kVectorBytes = 64;
+
+bool can_make_code();
+// The same steps give the same function, which is never freed. Null if no more can be made.
+// Whoever guards the log guards this.
+ChainFunction function_for(std::span<const Step> steps, int width, int operands);
+
+}  // namespace starloom::array
