@@ -28,8 +28,9 @@ Memory* Memory::allocate(size_t bytes, bool zeroed) {
         return new (block) Memory{aligned(block + sizeof(Memory), alignment), bytes};
     }
     Memory* memory = adopt(nullptr, bytes, nullptr);
-    memory->pooled = static_cast<char*>(HostPool::shared().allocate(
-        bytes + kStagger + kCacheLine, zeroed ? HostPool::Request::Zeroed : HostPool::Request::Now));
+    memory->pooled = static_cast<char*>(
+        HostPool::shared().allocate(bytes + kStagger + kCacheLine,
+                                    zeroed ? HostPool::Request::Zeroed : HostPool::Request::Now));
     if (!memory->pooled) {
         memory->destroy();
         throw std::bad_alloc();

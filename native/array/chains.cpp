@@ -10,7 +10,7 @@ namespace {
 using Code = Instruction::Code;
 using Home = Value::Home;
 
-size_t kLongestChain = getenv("LC") ? atoi(getenv("LC")) : 192;  // so that its code stays in the cache
+constexpr size_t kLongestChain = 192;  // so that its code stays in the cache
 constexpr int64_t kShortestRow = 6;    // shorter ones are better packed together first
 
 bool is_lane(int size) { return size == 4 || size == 8; }
@@ -55,7 +55,8 @@ class ChainFinder {
         const Stream& stream = kernel_.streams[instruction.stream];
         const bool has_rows = kernel_.block[inner] >= std::min(kShortestRow, limits.block / 4);
         const int64_t step = stream.strides[inner];
-        return has_rows && (step == size || (!step && instruction.code == Code::Gather)) ? size : -1;
+        return has_rows && (step == size || (!step && instruction.code == Code::Gather)) ? size
+                                                                                         : -1;
     }
 
     const Memory* memory_of(int value) const {
@@ -65,10 +66,14 @@ class ChainFinder {
 
     // Whether it can run before the open chain.
     bool can_go_first(const Instruction& instruction) const {
-        auto is_written = [&](const Memory* memory) { return std::ranges::count(written_, memory); };
-        if (instruction.stream >= 0 && (!instruction.outputs || is_written(kernel_.streams[instruction.stream].memory)))
+        auto is_written = [&](const Memory* memory) {
+            return std::ranges::count(written_, memory);
+        };
+        if (instruction.stream >= 0 &&
+            (!instruction.outputs || is_written(kernel_.streams[instruction.stream].memory)))
             return false;
-        return std::ranges::none_of(instruction.results(), [&](int value) { return memory_of(value); }) &&
+        return std::ranges::none_of(instruction.results(),
+                                    [&](int value) { return memory_of(value); }) &&
                std::ranges::none_of(instruction.arguments(), [&](int value) {
                    return made_in_[value] == number_ || is_written(memory_of(value));
                });
@@ -101,14 +106,17 @@ class Lowering {
         : kernel_(kernel), chain_(chain), step_of_(step_of) {}
 
     void lower() {
-        const std::span code = std::span(kernel_.code).subspan(chain_.begin, chain_.end - chain_.begin);
+        const std::span code =
+            std::span(kernel_.code).subspan(chain_.begin, chain_.end - chain_.begin);
         steps_.reserve(3 * code.size());
         for (const Instruction& instruction : code) {
-            if (instruction.may_warn && !instruction.is_repeat) chain_.watched |= instruction.site->watched;
+            if (instruction.may_warn && !instruction.is_repeat)
+                chain_.watched |= instruction.site->watched;
         }
         for (const Instruction& instruction : code) lower(instruction);
         for (const Instruction& instruction : code) {
-            for (int i = 0; i < instruction.inputs + instruction.outputs; ++i) step_of_[instruction.values[i]] = -1;
+            for (int i = 0; i < instruction.inputs + instruction.outputs; ++i)
+                step_of_[instruction.values[i]] = -1;
         }
         chain_.steps = steps_.size();
         chain_.function = function_for(steps_, chain_.width, chain_.operands.size());
@@ -130,15 +138,17 @@ class Lowering {
         const Stream* stream = stream_of(operand);
         const bool is_value = operand.value >= 0;
         const int size = is_value ? kernel_.values[operand.value].size : stream->size;
-        operand.step = is_value ? kernel_.values[operand.value].step : stream->strides[kernel_.ndim - 1];
+        operand.step =
+            is_value ? kernel_.values[operand.value].step : stream->strides[kernel_.ndim - 1];
         operand.is_written = kind == Kind::Store;
         chain_.operands.push_back(operand);
         // Shifted views of one row need only one of them to be fetched ahead.
         const bool is_far = stream && std::ranges::none_of(fetched_, [&](const char* other) {
-            return std::abs(other - address_of(*stream)) <= kVectorBytes;
-        });
+                                return std::abs(other - address_of(*stream)) <= kVectorBytes;
+                            });
         if (is_far) fetched_.push_back(address_of(*stream));
-        const int flags = (size == 1) * Step::kTruth | !operand.step * Step::kSplat | is_far * Step::kFar;
+        const int flags =
+            (size == 1) * Step::kTruth | !operand.step * Step::kSplat | is_far * Step::kFar;
         return {.kind = kind, .flags = uint8_t(flags), .slot = int16_t(chain_.operands.size() - 1)};
     }
 
@@ -163,7 +173,9 @@ class Lowering {
     int read(int index) {
         const Value& value = kernel_.values[index];
         int& step = step_of_[index];
-        if (step < 0) step = value.home == Home::Constant ? constant(bits_of(value)) : add(access(Kind::Load, {.value = index}));
+        if (step < 0)
+            step = value.home == Home::Constant ? constant(bits_of(value))
+                                                : add(access(Kind::Load, {.value = index}));
         return step;
     }
 
@@ -174,7 +186,8 @@ class Lowering {
                 return stream_of(other) && stream_of(other)->data == stream->data;
             });
         if (overwrites_input && chain_.watched) {
-            kernel_.values.push_back({Home::Register, kernel_.registers++, stream->size, stream->size});
+            kernel_.values.push_back(
+                {Home::Register, kernel_.registers++, stream->size, stream->size});
             const int copy = kernel_.values.size() - 1;
             chain_.backups.push_back({copy, int(stream - kernel_.streams.data())});
             store(add(access(Kind::Load, operand)), {.value = copy});
@@ -205,22 +218,26 @@ class Lowering {
         if (form.second == Second::ConstantFirst) std::swap(step.inputs[0], step.inputs[1]);
         if (step.opcode.byte == kDivideByte && steps_[step.inputs[1]].kind == Kind::Constant) {
             step.inputs[1] = constant(chain_.constants[steps_[step.inputs[1]].slot]);  // its own
-            form.width == 8 ? avoid_division<double, uint64_t>(step) : avoid_division<float, uint32_t>(step);
+            form.width == 8 ? avoid_division<double, uint64_t>(step)
+                            : avoid_division<float, uint32_t>(step);
         }
         return add(step);
     }
 
     void lower(const Instruction& instruction) {
         const int first = instruction.values[0];
-        if (instruction.code == Code::Scatter) return store(read(first), {.stream = instruction.stream});
-        const int step = instruction.code == Code::Call   ? call(instruction)
-                         : instruction.code == Code::Move ? read(first)
-                                                          : add(access(Kind::Load, {.stream = instruction.stream}));
+        if (instruction.code == Code::Scatter)
+            return store(read(first), {.stream = instruction.stream});
+        const int step = instruction.code == Code::Call ? call(instruction)
+                         : instruction.code == Code::Move
+                             ? read(first)
+                             : add(access(Kind::Load, {.stream = instruction.stream}));
         if (instruction.code == Code::Roll) chain_.has_rolls = true;
         const int result = instruction.results()[0];
         step_of_[result] = step;
         const Value& value = kernel_.values[result];
-        if (value.home == Home::Stream || value.last_use >= chain_.end) store(step, {.value = result});
+        if (value.home == Home::Stream || value.last_use >= chain_.end)
+            store(step, {.value = result});
     }
 
     Kernel& kernel_;

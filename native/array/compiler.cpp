@@ -94,10 +94,12 @@ class Compiler {
         if (fusion_.fixes_blocks) return void(kernel_.block = fusion_.fixes_blocks->block);
         const int inner = kernel_.ndim - 1;
         // A chain needs no room in the cache for its values, and takes rows where they lie.
-        const bool is_chained = makes_code_ && std::ranges::all_of(fusion_.operations, [&](uint32_t index) {
-            return suits_chain(log_[index]);
-        });
-        const int64_t most = std::max<int64_t>(limits.block * (is_chained ? 16 : 8) / std::max(largest_item_, 2), 1);
+        const bool is_chained =
+            makes_code_ && std::ranges::all_of(fusion_.operations, [&](uint32_t index) {
+                return suits_chain(log_[index]);
+            });
+        const int64_t most =
+            std::max<int64_t>(limits.block * (is_chained ? 16 : 8) / std::max(largest_item_, 2), 1);
         Extents& block = kernel_.block = block_for(kernel_.shape, kernel_.ndim, most);
 
         // A transposed array needs a block that covers its cache lines too.
@@ -160,14 +162,17 @@ class Compiler {
         instruction.is_repeat = operation().is_repeat;
     }
 
-    int move(int value) { return add_output(emit(Code::Move, {value}), kernel_.values[value].size); }
+    int move(int value) {
+        return add_output(emit(Code::Move, {value}), kernel_.values[value].size);
+    }
     int contiguous(int value) { return kernel_.values[value].step ? value : move(value); }
 
     int call(const Loop& loop, const int* inputs) {
         Instruction& instruction = emit(Code::Call, {});
         set_loop(instruction, loop);
         while (instruction.inputs < loop.inputs)
-            instruction.values[instruction.inputs] = inputs[instruction.inputs], ++instruction.inputs;
+            instruction.values[instruction.inputs] = inputs[instruction.inputs],
+            ++instruction.inputs;
         for (int i = 0; i < loop.outputs; ++i) add_output(instruction, loop.sizes[loop.inputs + i]);
         return instruction.values[loop.inputs + loop.wanted];
     }
@@ -346,7 +351,8 @@ class Compiler {
             };
             for (int k = 0; k < instruction.inputs; ++k) {
                 if (instruction.code == Code::Call && instruction.loop->is_exact &&
-                    instruction.outputs == 1 && instruction.steps[k] == instruction.steps[count - 1])
+                    instruction.outputs == 1 &&
+                    instruction.steps[k] == instruction.steps[count - 1])
                     release(k);
             }
             for (int k = instruction.inputs; k < count; ++k) {

@@ -89,7 +89,8 @@ class Interpreter {
             packed_[d] = count_;
             count_ *= extents_[d];
         }
-        for (int i : in_memory_) pointers_[i] = address_in(kernel_.streams[kernel_.values[i].index]);
+        for (int i : in_memory_)
+            pointers_[i] = address_in(kernel_.streams[kernel_.values[i].index]);
     }
 
     // The strides of a value within the block.
@@ -116,7 +117,8 @@ class Interpreter {
     bool run_chain(const Chain& chain) {
         const Block block{ndim_, start_, extents_, packed_};
         for (const Chain::Operand& operand : chain.operands) {  // a roll may have moved them
-            if (operand.is_written && operand.value >= 0 && kernel_.values[operand.value].home == Value::Home::Register)
+            if (operand.is_written && operand.value >= 0 &&
+                kernel_.values[operand.value].home == Value::Home::Register)
                 pointers_[operand.value] = register_of(kernel_.values[operand.value]);
         }
         sweep(kernel_, chain, block, pointers_, spare_);
@@ -232,9 +234,9 @@ class Interpreter {
         }
         if (!box.ndim) box.add_outer_unit();
         const Loop& loop = *instruction.loop;
-        const bool folds = box.ndim > 1 && box.inner().strides[0] && box.inner().extent <= kShortFold &&
-                           box.axes[box.ndim - 2].extent > 4 && !box.axes[box.ndim - 2].strides[0] &&
-                           loop.sizes[0] == loop.sizes[1];
+        const bool folds = box.ndim > 1 && box.inner().strides[0] &&
+                           box.inner().extent <= kShortFold && box.axes[box.ndim - 2].extent > 4 &&
+                           !box.axes[box.ndim - 2].strides[0] && loop.sizes[0] == loop.sizes[1];
         if (!folds && box.inner().extent < kShortReduction) box.put_longest_inside();
         const auto row = box.axes[--box.ndim];
         const int64_t rows = folds ? box.axes[--box.ndim].extent : 1;

@@ -33,16 +33,17 @@ STARLOOM_VECTORISED void copy_rows(char* to, int64_t to_step, int64_t to_row, co
 template <class Visit>
 void for_each_chosen(const char* mask, int64_t count, int64_t chosen, Visit&& visit) {
     constexpr uint64_t kAllTrue = 0x0101010101010101;
-    for (int64_t i = 0, done = 0; done < chosen;) {
+    for (int64_t i = 0, done = 0; done < chosen && i < count;) {
         uint64_t eight = 1;
         if (i + 8 <= count) std::memcpy(&eight, mask + i, 8);
         if (!eight) {
             i += 8;
-        } else if (eight == kAllTrue) {
+        } else if (eight == kAllTrue && done + 8 <= chosen) {
             visit(i, done, std::integral_constant<int, 8>());
             done += 8, i += 8;
         } else {
-            for (const int64_t end = i + 8; i < end && done < chosen; done += mask[i++] != 0)
+            for (const int64_t end = std::min(i + 8, count); i < end && done < chosen;
+                 done += mask[i++] != 0)
                 visit(i, done, std::integral_constant<int, 1>());
         }
     }

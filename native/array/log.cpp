@@ -29,7 +29,7 @@ void Log::append(const Operation& operation) {
 
 void Log::update_account(Buffer& buffer) {
     using Account = Buffer::Account;
-    const Account now = !buffer.uses                      ? Account::None
+    const Account now = !buffer.uses                       ? Account::None
                         : buffer.handles && !buffer.memory ? Account::Owed
                         : !buffer.handles && buffer.memory ? Account::Held
                                                            : Account::None;
@@ -55,8 +55,7 @@ void Log::free_memory(Memory& memory) {
 
 bool Log::is_full() const {
     return operations_.size() >= 2 * limits.window ||
-           (work_ > kMostWork && operations_.size() >= kFewestInWindow) ||
-           holds_dead_buffers();
+           (work_ > kMostWork && operations_.size() >= kFewestInWindow) || holds_dead_buffers();
 }
 
 // Looking ahead shows which of the results die, as the names of a loop do in its next round.
@@ -118,13 +117,15 @@ void Log::provide_memory(const Fusion& fusion) {
             if (!buffer || buffer->handles || !buffer->memory || buffer->memory->owner) continue;
             auto input = std::ranges::find(inputs, buffer, &Input::buffer);
             if (input == inputs.end()) input = inputs.insert(input, {buffer, &operand});
-            if (input->view && !(operation.is_pointwise(operand) && input->view->is_same_view(operand)))
+            if (input->view &&
+                !(operation.is_pointwise(operand) && input->view->is_same_view(operand)))
                 input->view = nullptr;
             input->uses += !plan_.stays(index);
             input->last_use = index;
         }
     }
-    std::erase_if(inputs, [](Input& input) { return !input.view || input.uses != input.buffer->uses; });
+    std::erase_if(inputs,
+                  [](Input& input) { return !input.view || input.uses != input.buffer->uses; });
 
     for (uint32_t index : fusion.operations) {
         const Operation& operation = operations_[index];
@@ -134,7 +135,8 @@ void Log::provide_memory(const Fusion& fusion) {
             if (plan_.is_stored_for_program(result)) result.stored_unread_at = operation.site;
             const auto giver = std::ranges::find_if(inputs, [&](const Input& input) {
                 return input.last_use <= index && input.buffer->bytes == result.bytes &&
-                       operation.is_pointwise(operation.out) && input.view->is_same_view(operation.out);
+                       operation.is_pointwise(operation.out) &&
+                       input.view->is_same_view(operation.out);
             });
             if (giver != inputs.end()) {
                 result.memory = giver->buffer->memory;

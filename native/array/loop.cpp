@@ -34,10 +34,10 @@ STARLOOM_VECTORISED void choose(char** arguments, const intptr_t* count, const i
                *no = reinterpret_cast<Item*>(arguments[2]);
     Item* out = reinterpret_cast<Item*>(arguments[3]);
     const Item first_yes = *yes, first_no = *no;
-#define STARLOOM_CHOOSE(if_true, if_false)       \
+#define STARLOOM_CHOOSE(if_true, if_false)                  \
     _Pragma("GCC ivdep") for (intptr_t i = 0; i < n; ++i) { \
-        const Item a = if_true, b = if_false;    \
-        out[i] = mask[i] ? a : b;                \
+        const Item a = if_true, b = if_false;               \
+        out[i] = mask[i] ? a : b;                           \
     }
     if (steps[1] && steps[2]) {
         STARLOOM_CHOOSE(yes[i], no[i])
@@ -111,7 +111,8 @@ STARLOOM_VECTORISED void add_or_sum(char** arguments, const intptr_t* count, con
     constexpr intptr_t kLanes = 16, kRun = 16 * kLanes;
     if (steps[0] || steps[2] || arguments[0] != arguments[2] || steps[1] != sizeof(T))
         return binary<T, std::plus<>>(arguments, count, steps, nullptr);
-    using Lanes [[gnu::vector_size(kLanes * sizeof(T)), gnu::aligned(sizeof(T)), gnu::may_alias]] = T;
+    using Lanes [[gnu::vector_size(kLanes * sizeof(T)), gnu::aligned(sizeof(T)), gnu::may_alias]] =
+        T;
     const T* in = reinterpret_cast<T*>(arguments[1]);
     const intptr_t n = *count, whole = n - n % kLanes;
     const Lanes nothing = -Lanes{};
@@ -169,7 +170,8 @@ const Loop& where_loop(int item_size) {
         for (uint8_t size = 1; size <= kLargestItem; size *= 2) {
             Loop& loop = (*made)[size];
             loop = {.inputs = 3, .sizes = {1, size, size, size}, .name = "where", .id = size};
-            if (size == 4 || size == 8) loop.vector = {.step = {.kind = Step::Kind::Select}, .width = size};
+            if (size == 4 || size == 8)
+                loop.vector = {.step = {.kind = Step::Kind::Select}, .width = size};
             loop.function = with_item_size(size, []<int kSize>() { return &choose<kSize>; });
         }
         return made;
@@ -178,8 +180,8 @@ const Loop& where_loop(int item_size) {
 }
 
 const Loop& count_loop() {
-    static const Loop& loop = *new Loop{
-        .function = count_true, .inputs = 2, .sizes = {8, 1, 8}, .name = "count_nonzero"};
+    static const Loop& loop =
+        *new Loop{.function = count_true, .inputs = 2, .sizes = {8, 1, 8}, .name = "count_nonzero"};
     return loop;
 }
 

@@ -26,11 +26,11 @@ struct Loop {
     uint8_t sizes[kMostLoopArguments] = {};
     // Its bits do not depend on the strides. NumPy picks other code for some of them.
     bool is_exact = true;
-    bool may_warn = false;  // it can set a floating-point flag
+    bool may_warn = false;     // it can set a floating-point flag
     float nanoseconds = 0.1f;  // a guess for one element in the cache
     std::string name;          // as in NumPy's warnings
     VectorForm vector{};
-    uint64_t id = 0;           // the same in every process
+    uint64_t id = 0;  // the same in every process
 
     int result_size() const { return sizes[inputs + wanted]; }
 };

@@ -43,8 +43,8 @@ void divide_reduction(Operation& reduction, unsigned reduced) {
         if (!(reduced >> d & 1)) continue;
         int64_t& segment = reduction.segments[d] = is_innermost ? block[d] : shape[d];
         if (is_innermost || d > 0) continue;
-        const int64_t most = std::min(
-            {kMostSegments, reduction.count() / limits.tile, shape[d] / kShortestSegment});
+        const int64_t most =
+            std::min({kMostSegments, reduction.count() / limits.tile, shape[d] / kShortestSegment});
         segment = divide_up(divide_up(shape[d], std::max<int64_t>(most, 1)), block[d]) * block[d];
     }
 }

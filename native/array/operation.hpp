@@ -13,16 +13,16 @@ namespace starloom::array {
 // Sizes in elements. Tests lower them, so that small arrays take the path of large ones.
 struct Limits {
     int64_t smallest_recorded = 4096;
-    int64_t block = 1024;      // of 8 bytes each; the interpreter does this many at a time
-    int64_t tile = 64 << 10;   // about what one task does
-    size_t window = 1024;      // operations that one flush takes, and that it looks ahead
-    bool makes_code = true;    // where the processor allows
-    double shared_ns = 40e3;   // a shorter kernel is not cut into tiles
+    int64_t block = 1024;     // of 8 bytes each; the interpreter does this many at a time
+    int64_t tile = 64 << 10;  // about what one task does
+    size_t window = 1024;     // operations that one flush takes, and that it looks ahead
+    bool makes_code = true;   // where the processor allows
+    double shared_ns = 40e3;  // a shorter kernel is not cut into tiles
 };
 inline Limits limits;
 
 struct Operand {
-    Buffer* buffer;  // null for a constant
+    Buffer* buffer;    // null for a constant
     const Loop* cast;  // of an input before the operation, or of its result
     int size;          // of an element, before the input's cast or after the output's
     int64_t offset;

@@ -100,7 +100,8 @@ void Plan::decide(int index, const Request& request) {
 }
 
 bool Plan::can_stay(const Operation& operation, const Request& request) {
-    if (!request.keeps_recipes || !operation.defines || operation.age >= kOldestRecipe) return false;
+    if (!request.keeps_recipes || !operation.defines || operation.age >= kOldestRecipe)
+        return false;
     const Notes& result = notes_of(*operation.out.buffer);
     return !result.is_changed && !result.is_demanded &&
            std::ranges::none_of(operation.inputs(), [&](const Operand& input) {
@@ -159,7 +160,8 @@ int Plan::place(int index) {
     const Operation& operation = log_[index];
     const int size = fusions_.size();
     int bound = bound_for(operation, std::max(size - kMostPassed, 0));
-    if (operation.defines && !fates_[index].is_looked_at) bound = bound_for_expression(index, bound);
+    if (operation.defines && !fates_[index].is_looked_at)
+        bound = bound_for_expression(index, bound);
 
     const int64_t count = operation.count();
     int chosen = size;

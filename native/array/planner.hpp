@@ -28,7 +28,7 @@ struct Fusion {
     const Operation* fixes_blocks = nullptr;
     int64_t count;
     int views = 0;
-    uint64_t id = 0;  // of its structure, without sizes and constants
+    uint64_t id = 0;         // of its structure, without sizes and constants
     double nanoseconds = 0;  // a guess
 };
 

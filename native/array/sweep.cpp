@@ -7,7 +7,11 @@ class Sweep {
   public:
     Sweep(const Kernel& kernel, const Chain& chain, const Block& block, char* const* values,
           char* spills)
-        : kernel_(kernel), chain_(chain), block_(block), values_(values), spills_(spills),
+        : kernel_(kernel),
+          chain_(chain),
+          block_(block),
+          values_(values),
+          spills_(spills),
           extents_(block.extents) {
         thread_local std::vector<Row> rows;
         if (rows.size() < chain.operands.size()) rows.resize(chain.operands.size());
@@ -21,7 +25,8 @@ class Sweep {
             extents_[d] = block_.extents[d] - at;
             for (const Chain::Operand& operand : chain_.operands) {
                 if (operand.stream < 0) continue;
-                const int64_t ahead = kernel_.streams[operand.stream].extra[d] - block_.start[d] - at;
+                const int64_t ahead =
+                    kernel_.streams[operand.stream].extra[d] - block_.start[d] - at;
                 if (ahead > 0) extents_[d] = std::min(extents_[d], ahead);
             }
             cut(d + 1);
@@ -33,7 +38,8 @@ class Sweep {
         int d = block_.ndim - 1;
         columns_ = extents_[d--];
         auto continues = [&](auto&& expected) {
-            return extents_[d] == 1 || std::ranges::all_of(chain_.operands, [&](const auto& operand) {
+            return extents_[d] == 1 ||
+                   std::ranges::all_of(chain_.operands, [&](const auto& operand) {
                        return stride_of(operand, d) == expected(operand);
                    });
         };
@@ -41,7 +47,9 @@ class Sweep {
             columns_ *= extents_[d--];
         row_axis_ = std::max(d, 0);
         row_count_ = d < 0 ? 1 : extents_[d--];
-        while (d >= 0 && continues([&](const auto& operand) { return stride_of(operand, row_axis_) * row_count_; }))
+        while (d >= 0 && continues([&](const auto& operand) {
+                   return stride_of(operand, row_axis_) * row_count_;
+               }))
             row_count_ *= extents_[d--];
 
         const int outer = d;
@@ -68,7 +76,8 @@ class Sweep {
                                               : address_in(kernel_.streams[operand.stream], at);
         }
         const uint32_t rest = columns_ & (kVectorBytes / chain_.width - 1);
-        chain_.function(rows_, columns_, row_count_, spills_, (1u << rest) - 1, chain_.constants.data());
+        chain_.function(rows_, columns_, row_count_, spills_, (1u << rest) - 1,
+                        chain_.constants.data());
     }
 
     char* address_in(const Stream& stream, const Extents& at) const {

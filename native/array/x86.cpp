@@ -15,8 +15,7 @@ namespace {
 
 constexpr size_t kMostFunctions = 4096;  // each takes a page or a few
 constexpr int kRegisters = 31, kSpareRegister = 31;
-int kPrefetchBytes = getenv("PF") ? atoi(getenv("PF")) : 1024;
-int kHint = getenv("PH") ? atoi(getenv("PH")) : 1;
+constexpr int kPrefetchBytes = 2048;  // the processor's own fetching stops at the end of a page
 
 // The general registers are the function's arguments in turn, and then three of its own.
 enum General { kRax = 0, kSpills = 1, kOperands = 7, kConstants = 9, kColumn = 10 };
@@ -36,13 +35,13 @@ class Assembler {
 
     std::vector<uint8_t> assemble(int operands) {
         const auto lanes = uint8_t(kVectorBytes / width_);
-        emit({0xf3, 0x0f, 0x1e, 0xfa});            // endbr64
-        emit({0xc4, 0xc1, 0x78, 0x92, 0xc8});      // kmovw k1, r8d
-        emit({0x49, 0x89, 0xf3});                  // mov r11, rsi
+        emit({0xf3, 0x0f, 0x1e, 0xfa});             // endbr64
+        emit({0xc4, 0xc1, 0x78, 0x92, 0xc8});       // kmovw k1, r8d
+        emit({0x49, 0x89, 0xf3});                   // mov r11, rsi
         emit({0x49, 0x83, 0xe3, uint8_t(-lanes)});  // and r11, -lanes
         const size_t row = code_.size();
-        emit({0x45, 0x31, 0xd2});  // xor r10d, r10d
-        emit({0x4d, 0x85, 0xdb});  // test r11, r11
+        emit({0x45, 0x31, 0xd2});           // xor r10d, r10d
+        emit({0x4d, 0x85, 0xdb});           // test r11, r11
         const size_t to_rest = jump(0x84);  // jz
         const size_t vector = code_.size();
         body(kNoMask);
@@ -88,14 +87,15 @@ class Assembler {
         if (!place.is_memory) return code_.push_back(0xc0 | field | low);
         code_.push_back((place.offset ? 0x80 : 0) | field | (place.scale ? 4 : low));
         if (place.scale)
-            code_.push_back(std::countr_zero(unsigned(place.scale)) << 6 | (kColumn & 7) << 3 | low);
+            code_.push_back(std::countr_zero(unsigned(place.scale)) << 6 | (kColumn & 7) << 3 |
+                            low);
         if (place.offset) emit32(place.offset);
     }
 
     struct Options {
         Mask mask = kNoMask;
-        bool zeroes = false;    // the lanes outside the mask
-        bool is_quiet = false;  // it sets no floating-point flag
+        bool zeroes = false;     // the lanes outside the mask
+        bool is_quiet = false;   // it sets no floating-point flag
         bool is_narrow = false;  // EVEX.W is clear, whatever the lanes
     };
     void evex(Opcode opcode, int reg, int second, Place place, Options options) {
@@ -117,8 +117,8 @@ class Assembler {
     Place element(const Step& step, Mask mask) {
         emit({0x48, 0x8b, 0x87}), emit32(step.slot * sizeof(Row));  // mov rax, [rdi + first]
         const int scale = step.flags & Step::kSplat ? 0 : step.flags & Step::kTruth ? 1 : width_;
-        if (step.flags & Step::kFar && scale > 1 && !mask && kPrefetchBytes)
-            emit({0x42, 0x0f, 0x18}), address(kHint, {kRax, true, scale, kPrefetchBytes});
+        if (step.flags & Step::kFar && scale > 1 && !mask)  // prefetcht1
+            emit({0x42, 0x0f, 0x18}), address(2, {kRax, true, scale, kPrefetchBytes});
         return {kRax, true, scale};
     }
 
@@ -136,7 +136,8 @@ class Assembler {
         const Place to = element(step, mask);
         if (!(step.flags & Step::kTruth)) return evex(of_floats(0x11), from, 0, to, {mask});
         evex(by_width({2, 1, 0x1f}, {2, 1, 0x1e}), kSpareRegister, 0, {from}, {});  // vpabs
-        evex(by_width({2, 2, 0x32}, {2, 2, 0x31}), kSpareRegister, 0, to, {mask, false, false, true});
+        evex(by_width({2, 2, 0x32}, {2, 2, 0x31}), kSpareRegister, 0, to,
+             {mask, false, false, true});
     }
 
     void compute(const Step& step, int to, const int* in, Mask mask) {
@@ -145,7 +146,8 @@ class Assembler {
         if (step.kind == Step::Kind::Select) {
             evex({2, 2, 0x39}, kSpareMask, 0, {in[0]}, {});        // vpmov2m
             evex({2, 1, 0x64}, to, in[2], {in[1]}, {kSpareMask});  // vpblendm
-        } else if (step.kind == Step::Kind::Extreme) {  // the instruction gives its second for a NaN
+        } else if (step.kind ==
+                   Step::Kind::Extreme) {  // the instruction gives its second for a NaN
             evex(of_floats(0xc2), kSpareMask, in[0], {in[0]}, {}), emit({3});
             evex(step.opcode, kSpareRegister, in[0], {in[1]}, {.is_quiet = true});
             evex({2, 1, 0x64}, to, kSpareRegister, {in[0]}, {kSpareMask});
@@ -161,9 +163,8 @@ class Assembler {
     int take_register(int step) {
         int* holder = std::ranges::find(holders_, -1);
         if (holder == std::end(holders_)) {
-            holder = std::ranges::max_element(holders_, {}, [&](int each) {
-                return held_[each].uses.back();
-            });
+            holder = std::ranges::max_element(holders_, {},
+                                              [&](int each) { return held_[each].uses.back(); });
             Held& victim = held_[*holder];
             if (victim.spill < 0 && steps_[*holder].kind != Step::Kind::Constant) {
                 victim.spill = spills_++ * kVectorBytes;
@@ -205,7 +206,8 @@ class Assembler {
             const Step& step = steps_[i];
             if (step.kind == Step::Kind::Constant) continue;
             int in[3], count = 0;
-            for (; count < 3 && step.inputs[count] >= 0; ++count) in[count] = fetch(step.inputs[count]);
+            for (; count < 3 && step.inputs[count] >= 0; ++count)
+                in[count] = fetch(step.inputs[count]);
             for (int k = 0; k < count; ++k) held_[step.inputs[k]].uses.pop_back();
             for (int k = 0; k < count; ++k) release_if_dead(step.inputs[k]);
             if (step.kind == Step::Kind::Store) {

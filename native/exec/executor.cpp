@@ -129,7 +129,8 @@ Work* Executor::start_next(int index, Clock::time_point just_read) {
 }
 
 void Executor::assign(Work& work, int index, Clock::time_point just_read) {
-    if (work.sequence < cancel_before_ && work.counted && work.is_cancellable) work.cancelled = true;
+    if (work.sequence < cancel_before_ && work.counted && work.is_cancellable)
+        work.cancelled = true;
     searching_ -= index < cpus_;
     note_taken(work);
     workers_[index].running = &work;

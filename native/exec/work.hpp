@@ -31,9 +31,9 @@ struct Work : Task {
     bool skipped = false;               // set by the host if it did not run the body
     bool joins_batch = false;  // the program submitted it, and can wait once the batch is full
     CallerRuns caller_runs = CallerRuns::Never;
-    bool reads_usage = false;  // so `cpu_s` and `sleeps` are filled in
+    bool reads_usage = false;    // so `cpu_s` and `sleeps` are filled in
     bool is_cancellable = true;  // false if nothing could tell the program that it did not run
-    bool counted = true;       // the user's own, not the runtime's bookkeeping
+    bool counted = true;         // the user's own, not the runtime's bookkeeping
 
     int64_t start_ns = 0;  // of its body; zero if unknown
     int64_t end_ns = 0;

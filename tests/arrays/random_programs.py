@@ -15,13 +15,21 @@ import starloom.numpy
 from starloom._core import arrays as native
 
 DTYPES = ["f8"] * 6 + ["f4", "f4", "i8", "i8", "i4", "i2", "u1", "u8", "?", "?", "c16", "c8", "f2"]
-UNARY = """negative absolute sqrt square exp log sin cos tanh floor rint sign isnan isfinite
-    logical_not conjugate reciprocal invert arctan cbrt log1p""".split()
-BINARY = """add subtract multiply divide maximum minimum fmax hypot arctan2 less equal
-    logical_and logical_xor floor_divide remainder power bitwise_and left_shift""".split()
+UNARY = [
+    "negative", "absolute", "sqrt", "square", "exp", "log", "sin", "cos", "tanh", "floor", "rint",
+    "sign", "isnan", "isfinite", "logical_not", "conjugate", "reciprocal", "invert", "arctan",
+    "cbrt", "log1p",
+]  # fmt: skip
+BINARY = [
+    "add", "subtract", "multiply", "divide", "maximum", "minimum", "fmax", "hypot", "arctan2",
+    "less", "equal", "logical_and", "logical_xor", "floor_divide", "remainder", "power",
+    "bitwise_and", "left_shift",
+]  # fmt: skip
 OPERATORS = ["+", "-", "*", "+", "-", "*", "/", "//", "%", "&", "|", "<", ">=", "==", "**"]
-SCALARS = """2 -1 0 3 0.5 -1.5 2.0 0.0 True 300 1j np.nan np.inf np.float32(1.5) np.float64(0.1)
-    np.int8(3) np.int64(-2)""".split()
+SCALARS = [
+    "2", "-1", "0", "3", "0.5", "-1.5", "2.0", "0.0", "True", "300", "1j", "np.nan", "np.inf",
+    "np.float32(1.5)", "np.float64(0.1)", "np.int8(3)", "np.int64(-2)",
+]  # fmt: skip
 LIMITS = [1, 1, 8], [1, 4, 16, 64], [2, 8, 32], [2, 16, 1024], [True, True, True, False]
 PRELUDE = """
 def data(seed, shape, dtype):
@@ -33,7 +41,8 @@ def data(seed, shape, dtype):
         values = numpy.where(rng.random(shape) < 0.1, odd, values)
     if kind == "c":
         values = values + 1j * rng.normal(size=shape)
-    return numpy.array(values > 0 if kind == "b" else abs(values) if kind == "u" else values).astype(dtype)
+    values = values > 0 if kind == "b" else abs(values) if kind == "u" else values
+    return numpy.array(values).astype(dtype)
 
 def whole(x):  # sums of these are exact in any order
     return np.where(abs(x) < 9, np.floor(x), 1) if x.dtype.kind == "f" else x
@@ -85,7 +94,13 @@ class Writer:
         step = self.pick([s for s in (1, 1, 1, 1, -1, 2, -2) if (wanted - 1) * abs(s) < length])
         span = max((wanted - 1) * abs(step) + 1, 0)
         start = self.rng.randint(0, max(length - span, 0))
-        return f"{start}:{start + span}:{step}" if step > 0 else f"{start + span - 1}:{start - 1 if start else ''}:{step}" if wanted else "0:0"
+        return (
+            f"{start}:{start + span}:{step}"
+            if step > 0
+            else f"{start + span - 1}:{start - 1 if start else ''}:{step}"
+            if wanted
+            else "0:0"
+        )
 
     def view(self, shape, broadcasts=False, prefer=None):
         """Of some array, with this shape."""
@@ -139,7 +154,9 @@ class Writer:
     def indices(self, length, shape):
         low = self.pick([0, 0, -length, -length - 1])
         seed = self.rng.randrange(1000)
-        return f"np.array(numpy.random.default_rng({seed}).integers({low}, {max(length, 1)}, {shape}))"
+        return (
+            f"np.array(numpy.random.default_rng({seed}).integers({low}, {max(length, 1)}, {shape}))"
+        )
 
     def line(self):
         rng, pick = self.rng, self.pick
@@ -157,7 +174,10 @@ class Writer:
         return f"{self.target()} = {value}"
 
     def assign(self, name, shape):
-        place, value = self.view(shape, prefer=name), self.expression(shape, self.pick([0, 1, 2]), name, True)
+        place, value = (
+            self.view(shape, prefer=name),
+            self.expression(shape, self.pick([0, 1, 2]), name, True),
+        )
         if place[0] != "v":
             return f"del {name}"
         a, b = self.view(shape, prefer=name), self.view(shape, True, name)
@@ -309,7 +329,8 @@ def check(seed):
     names = [name for name in plain if name[0] == "v"]
     for name in rng.sample(names, len(names)):
         if description(ours[name]) != description(plain[name]):
-            fail(f"{name} is\n{ours[name]!r} {description(ours[name])[:-1]}, and not\n{plain[name]!r} {description(plain[name])[:-1]}")
+            got, expected = (f"{n[name]!r} {description(n[name])[:-1]}" for n in (ours, plain))
+            fail(f"{name} is\n{got}, and not\n{expected}")
 
 
 def check_batch(seeds, threads=1):
@@ -326,7 +347,9 @@ def check_batch(seeds, threads=1):
     limits = [rng.choice(each) for each in LIMITS]
     with tiny_tiles(*limits), warnings.catch_warnings(action=rng.choice(["ignore", "once"])):
         warnings.showwarning = lambda *_: None
-        others = [threading.Thread(target=run, args=(seeds[i::threads],)) for i in range(1, threads)]
+        others = [
+            threading.Thread(target=run, args=(seeds[i::threads],)) for i in range(1, threads)
+        ]
         for thread in others:
             thread.start()
         run(seeds[::threads])

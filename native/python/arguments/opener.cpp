@@ -498,8 +498,9 @@ void Opener::check(int index) {
     if (node.kind == Kind::Data && is_strict && reads(node.mode) &&
         (!node.parts || node.has(kFresh)))
         refuse("never_written");
-    if (is_alias(node.kind) && node.kind != Kind::Foreign && node.kind != Kind::Lazy && node.has(kOpened) &&
-        node.has(kArgument) && !node.has(kCaptured) && node.has(kPinned) && !node.has(kMoved))
+    if (is_alias(node.kind) && node.kind != Kind::Foreign && node.kind != Kind::Lazy &&
+        node.has(kOpened) && node.has(kArgument) && !node.has(kCaptured) && node.has(kPinned) &&
+        !node.has(kMoved))
         raise(hook("cannot_replace")(into_.name_of(index), nb::handle(node.object)));
     if (node.mode == Mode::Reduce && !node.has(kPending) && node.kind != Kind::Resident) {
         const bool is_usual = node.kind == Kind::Array && !node.parameter->reduction_is_special &&

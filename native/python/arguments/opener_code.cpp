@@ -127,7 +127,8 @@ void Opener::add_use(int from, PyObject* container, const Use& use, uint32_t fla
     const Kind kind = into_.nodes[into_.edges[into_.nodes[variable].last_edge].node].kind;
     const nb::object used = kind == Kind::Local ? value.attr("value") : nb::borrow(value);
     if (verdict(use, rule_of_type(Py_TYPE(used.ptr())), "changes", used).is(Py_True))
-        into_.edges[edge].flags |= is_shared && !as_array(used) ? kPinned | kShared : kChanges;
+        into_.edges[edge].flags |=
+            is_shared && !as_array(used) && kind != Kind::Lazy ? kPinned | kShared : kChanges;
     if (use.may_be_pickled && PyFunction_Check(value.ptr()))
         add_capture(from, value.ptr(), kPinned);
     // A function or task that keeps data in attributes of its own.

@@ -76,7 +76,7 @@ nb::object make_on(Storage& storage, int type) {
 Storage* storage_behind(PyArrayObject* plain) {
     for (PyObject* base = PyArray_BASE(plain); base;) {
         if (Py_IS_TYPE(base, storage_type)) return reinterpret_cast<Storage*>(base);
-        base = PyArray_Check(base)       ? PyArray_BASE(as_array(base))
+        base = PyArray_Check(base)        ? PyArray_BASE(as_array(base))
                : PyMemoryView_Check(base) ? PyMemoryView_GET_BASE(base)
                                           : nullptr;
     }

@@ -93,8 +93,8 @@ inline Array& lazy(nb::handle object) { return *reinterpret_cast<Array*>(object.
 inline int type_number(PyArray_Descr* dtype) {
     const int type = dtype->type_num;
     if (type < 0 || type >= kTypeCount || !dtypes[type]) return -1;
-    return dtype == dtypes[type] || (PyArray_ISNBO(dtype->byteorder) && !PyDataType_METADATA(dtype) &&
-                                     !PyDataType_HASFIELDS(dtype))
+    return dtype == dtypes[type] || (PyArray_ISNBO(dtype->byteorder) &&
+                                     !PyDataType_METADATA(dtype) && !PyDataType_HASFIELDS(dtype))
                ? type
                : -1;
 }

@@ -1,9 +1,11 @@
-// The type of sl.Array, and the functions that starloom.arrays builds on. arrays.pyi describes them.
+// The type of sl.Array, and the functions that starloom.arrays builds on. arrays.pyi describes
+// them.
 #include "python/arrays/bind.hpp"
 
 #include <nanobind/stl/vector.h>
 #include <structmember.h>
 
+#include "python/arrays/callers.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/function.hpp"
 #include "python/arrays/indexing.hpp"
@@ -26,7 +28,7 @@ int status_from_python(Body&& body) {
 }
 
 PyObject* subscript(PyObject* self, PyObject* key) {
-    return from_python([&] { return get_item(lazy(self), key); });
+    return for_caller({}, [&] { return get_item(lazy(self), key); });
 }
 
 int assign_subscript(PyObject* self, PyObject* key, PyObject* value) {
@@ -45,7 +47,11 @@ PyObject* item(PyObject* self, Py_ssize_t index) {
         return PyErr_Format(PyExc_IndexError, "index %zd is out of bounds for axis 0 with size %zd",
                             index, lazy(self).shape[0]);
     }
-    return from_python([&] { return get_item(lazy(self), nb::int_(index).ptr()); });
+    return for_caller({}, [&] { return get_item(lazy(self), nb::int_(index).ptr()); });
+}
+
+int assign_item(PyObject* self, Py_ssize_t index, PyObject* value) {
+    return status_from_python([&] { set_item(lazy(self), nb::int_(index).ptr(), value); });
 }
 
 PyObject* iterate(PyObject* self) {
@@ -66,10 +72,11 @@ nb::object tuple_of(const intptr_t* values, int count) {
     return checked(PyArray_IntTupleFromIntp(count, values));
 }
 
-template <auto kGet>
+template <auto kGet, bool kGivesArray = false>
 PyGetSetDef property(const char* name, setter set = nullptr) {
     auto get = [](PyObject* self, void*) {
-        return from_python([&] { return nb::object(kGet(lazy(self))); });
+        auto body = [&] { return nb::object(kGet(lazy(self))); };
+        return kGivesArray ? for_caller({}, body) : from_python(body);
     };
     return {name, get, set, nullptr, const_cast<char*>(name)};
 }
@@ -83,7 +90,8 @@ int set_layout(PyObject* self, PyObject* value, void* name) {
 
 PyTypeObject* make_type() {
     static PyMemberDef members[] = {
-        {"__weaklistoffset__", T_PYSSIZET, offsetof(Array, weak_references), READONLY, nullptr}, {}};
+        {"__weaklistoffset__", T_PYSSIZET, offsetof(Array, weak_references), READONLY, nullptr},
+        {}};
     static PyGetSetDef properties[] = {
         property<[](Array& a) { return tuple_of(a.shape, a.ndim); }>("shape", set_layout),
         property<[](Array& a) { return tuple_of(a.strides(), a.ndim); }>("strides", set_layout),
@@ -93,14 +101,19 @@ PyTypeObject* make_type() {
         property<[](Array& a) { return nb::int_(a.count); }>("size"),
         property<[](Array& a) { return nb::int_(a.item_size); }>("itemsize"),
         property<[](Array& a) { return nb::int_(a.count * a.item_size); }>("nbytes"),
-        property<[](Array& a) { return nb::borrow(or_none(a.base)); }>("base"),
-        property<transposed>("T"),
+        property<[](Array& a) { return nb::borrow(or_none(a.base)); }, true>("base"),
+        property<transposed, true>("T"),
+        property<[](Array&) {
+            return nb::borrow(reinterpret_cast<PyObject*>(
+                audience() == Audience::Aware ? array_type : &PyArray_Type));
+        }>("__class__"),
         {}};
     static PyMethodDef methods[] = {
         {"__array_ufunc__", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(array_ufunc)),
          METH_FASTCALL | METH_KEYWORDS, nullptr},
-        {"__array_function__", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(array_function)),
-         METH_FASTCALL, nullptr},
+        {"__array_function__",
+         reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(array_function)), METH_FASTCALL,
+         nullptr},
         {}};
     std::vector<PyType_Slot> slots = {
         {Py_tp_doc, const_cast<char*>("An array that behaves as NumPy's does. starloom.numpy makes "
@@ -115,6 +128,7 @@ PyTypeObject* make_type() {
         {Py_mp_length, reinterpret_cast<void*>(length)},
         {Py_sq_length, reinterpret_cast<void*>(length)},
         {Py_sq_item, reinterpret_cast<void*>(item)},
+        {Py_sq_ass_item, reinterpret_cast<void*>(assign_item)},
         {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}};
     add_operators(slots);
     slots.push_back({0, nullptr});
@@ -131,7 +145,8 @@ Array& require(nb::handle object) {
 bool may_become_writeable(const Array& array) {
     if (array.base) return lazy(array.base).is_writeable;
     const array::Memory* memory = array.storage->buffer.memory;
-    PyArrayObject* owner = memory && memory->owner ? static_cast<PyArrayObject*>(memory->owner) : nullptr;
+    PyArrayObject* owner =
+        memory && memory->owner ? static_cast<PyArrayObject*>(memory->owner) : nullptr;
     return !owner || PyArray_ISWRITEABLE(owner) || PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA);
 }
 
@@ -150,16 +165,19 @@ void bind_state(nb::module_& module) {
     def("set_limits", [](int64_t smallest_recorded, int64_t block, int64_t tile, size_t window,
                          bool makes_code, double shared_ns) {
         settle_everything();
-        const array::Limits old =
-            std::exchange(array::limits, {smallest_recorded, block, tile, window, makes_code, shared_ns});
-        return nb::make_tuple(old.smallest_recorded, old.block, old.tile, old.window, old.makes_code, old.shared_ns);
+        const array::Limits old = std::exchange(
+            array::limits, {smallest_recorded, block, tile, window, makes_code, shared_ns});
+        return nb::make_tuple(old.smallest_recorded, old.block, old.tile, old.window,
+                              old.makes_code, old.shared_ns);
     });
     def("tile_size", [] { return array::limits.tile; });
     def("settle", [](nb::handle array) { settle(require(array), false, "sl.wait"); });
     def("settle_everything", settle_everything);
     def("wait_for_started", [] { wait_through(log.last_launch()), report_warnings(); });
-    def("is_pending", [](nb::handle array) { return require(array).storage->buffer.is_unwritten(); });
-    def("is_recorded", [](nb::handle array) { return require(array).storage->buffer.writes > 0; });
+    def("is_pending",
+        [](nb::handle array) { return require(array).storage->buffer.is_unwritten(); });
+    def("is_stored",
+        [](nb::handle array) { return require(array).storage->buffer.memory != nullptr; });
     def("is_shared", [](nb::handle array) {
         Storage& storage = *require(array).storage;
         return storage.buffer.handles > 1 || storage.is_exposed();
@@ -170,13 +188,16 @@ void bind_state(nb::module_& module) {
         return view;
     });
     def("adopt", [](nb::handle plain) {
-        nb::object array = as_array(plain) && !is_inside_task() ? adopt(as_array(plain)) : nb::object();
+        nb::object array =
+            as_array(plain) && !is_inside_task() ? adopt(as_array(plain)) : nb::object();
         return array ? array : nb::borrow(plain);
     });
-    def("rebind", [](nb::handle array, nb::handle other) { rebind(require(array), require(other)); });
+    def("rebind",
+        [](nb::handle array, nb::handle other) { rebind(require(array), require(other)); });
     def("flags", [](nb::handle object) {
         const Array& array = require(object);
-        return nb::make_tuple(array.is_contiguous(), array.is_contiguous(false), array.is_writeable);
+        return nb::make_tuple(array.is_contiguous(), array.is_contiguous(false),
+                              array.is_writeable);
     });
     def("set_writeable", [](nb::handle array, bool is_writeable) {
         if (is_writeable && !may_become_writeable(require(array)))
@@ -194,11 +215,13 @@ void bind_operations(nb::module_& module) {
     auto def = [&](const char* name, auto function, auto... extra) {
         module.def(name, function, extra..., locked);
     };
-    def("strided_view", [](nb::handle object, std::vector<intptr_t> shape, std::vector<intptr_t> strides) {
+    def("strided_view", [](nb::handle object, std::vector<intptr_t> shape,
+                           std::vector<intptr_t> strides) {
         Array& array = require(object);
         if (shape.size() != strides.size() || shape.size() > NPY_MAXDIMS)
             return or_not_implemented({});
-        nb::object view = make_view(array, shape.size(), shape.data(), strides.data(), array.offset);
+        nb::object view =
+            make_view(array, shape.size(), shape.data(), strides.data(), array.offset);
         const Layout layout = lazy(view).layout();
         const bool fits = layout.start >= 0 && layout.end() <= int64_t(array.storage->buffer.bytes);
         return or_not_implemented(fits ? view : nb::object());
@@ -229,10 +252,13 @@ void bind_operations(nb::module_& module) {
 
 PyTypeObject* type() { return array_type; }
 
-nb::object view_for_task(nb::handle array, nb::handle session) { return lend(lazy(array), session); }
+nb::object view_for_task(nb::handle array, nb::handle session) {
+    return lend(lazy(array), session);
+}
 
 void start_recorded() {
-    if (!log.operations().empty() && !is_inside_task()) flush({.demands = {}, .keeps_recipes = false});
+    if (!log.operations().empty() && !is_inside_task())
+        flush({.demands = {}, .keeps_recipes = false});
 }
 
 void bind(nb::module_& core) {
@@ -242,6 +268,7 @@ void bind(nb::module_& core) {
     array_type = make_type();
     module.attr("Array") = nb::handle(reinterpret_cast<PyObject*>(array_type));
     bind_functions(module);
+    bind_callers(module);
     bind_sites(module);
     bind_state(module);
     bind_operations(module);

@@ -70,7 +70,8 @@ bool keeps_bits(const Operation& operation, const Resolution& resolution) {
 }
 
 bool is_natural(const Argument& exponent) {
-    return !exponent.array && PyObject_RichCompareBool(exponent.scalar, nb::int_(0).ptr(), Py_GE) > 0;
+    return !exponent.array &&
+           PyObject_RichCompareBool(exponent.scalar, nb::int_(0).ptr(), Py_GE) > 0;
 }
 
 }  // namespace
@@ -98,7 +99,8 @@ nb::object apply(Ufunc& ufunc, std::span<PyObject* const> objects, PyObject* out
 
     Array* arrays[1 + kMostInputs] = {out.array};
     for (int i = 0; i < count; ++i) {
-        if (out.array && !separate(inputs[i], *out.array, !resolution->loops[0].is_exact)) return {};
+        if (out.array && !separate(inputs[i], *out.array, !resolution->loops[0].is_exact))
+            return {};
         arrays[1 + i] = inputs[i].array;
     }
     frame.order_like({arrays, out.array ? 1 : size_t(1 + count)});

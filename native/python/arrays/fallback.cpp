@@ -3,6 +3,7 @@
 #include "engine/small_vector.hpp"
 #include "exec/work.hpp"
 #include "pool/host_pool.hpp"
+#include "python/arrays/callers.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/workers.hpp"
@@ -18,13 +19,6 @@ bool is_list(PyObject* object) { return PyList_CheckExact(object) || PyTuple_Che
 
 thread_local int overrides_running = 0;
 
-bool is_called_by_program() {
-    static nb::object& latest = *new nb::object;  // globals that are known to be the program's
-    const nb::object names = nb::borrow(PyEval_GetGlobals());
-    if (!names || names.is(latest)) return true;
-    return array_hook("is_programs_module")(names).is(Py_True) && (latest = names, true);
-}
-
 class Fallback {
   public:
     Fallback(Arguments arguments, Manner manner, const char* name)
@@ -39,16 +33,19 @@ class Fallback {
         for (size_t i = 0; i < arguments_.total(); ++i) {
             const bool only_reads = i < arguments_.count && i < 32 && manner_.only_reads >> i & 1;
             nb::object converted = convert(arguments_.values[i], only_reads, 0);
-            plain_.push_back(converted ? converted.release().ptr() : Py_NewRef(arguments_.values[i]));
+            plain_.push_back(converted ? converted.release().ptr()
+                                       : Py_NewRef(arguments_.values[i]));
         }
         // The arrays that NumPy found are where this does not look, and it would find them again.
         const nb::object callee = manner_.is_dispatched && given_.empty()
                                       ? nb::getattr(function, "_implementation", function)
                                       : nb::borrow(function);
         nb::object result = is_large_ ? run_large(callee) : run(callee);
-        if (result && !is_scalar(result) && !is_inside_task() &&
-            (!manner_.overrides || (!overrides_running && is_called_by_program())))
+        if (result && !is_scalar(result)) {
+            stays_plain_ = is_inside_task() ||
+                           (manner_.overrides && (overrides_running || is_called_by_library()));
             result = wrap(result, 0);
+        }
         drop_views();
         if (result) return protect_exposed(), result;
         nb::python_error error;
@@ -81,7 +78,8 @@ class Fallback {
             nb::object converted = convert(item.ptr(), only_reads, depth + 1);
             if (!converted) continue;
             if (!copy) copy = checked(PySequence_List(object));
-            if (PyList_SetItem(copy.ptr(), i, converted.release().ptr()) < 0) throw nb::python_error();
+            if (PyList_SetItem(copy.ptr(), i, converted.release().ptr()) < 0)
+                throw nb::python_error();
         }
         return copy && PyTuple_CheckExact(object) ? checked(PyList_AsTuple(copy.ptr())) : copy;
     }
@@ -129,16 +127,16 @@ class Fallback {
         for (const Given& given : given_) {
             if (given.view == result.ptr()) return nb::borrow(given.array->object());
         }
-        const bool was_given = Py_REFCNT(result.ptr()) > 1 && !manner_.adopts &&
-                               std::ranges::any_of(plain_, [&](PyObject* argument) {
-                                   return argument == result.ptr() ||
-                                          (PyTuple_Check(argument) &&
-                                           std::count(PySequence_Fast_ITEMS(argument),
-                                                      PySequence_Fast_ITEMS(argument) +
-                                                          PyTuple_GET_SIZE(argument),
-                                                      result.ptr()));
-                               });
-        nb::object adopted = was_given ? nb::object() : adopt(as_array(result));
+        const bool was_given =
+            Py_REFCNT(result.ptr()) > 1 && !manner_.adopts &&
+            std::ranges::any_of(plain_, [&](PyObject* argument) {
+                return argument == result.ptr() ||
+                       (PyTuple_Check(argument) &&
+                        std::count(PySequence_Fast_ITEMS(argument),
+                                   PySequence_Fast_ITEMS(argument) + PyTuple_GET_SIZE(argument),
+                                   result.ptr()));
+            });
+        nb::object adopted = was_given || stays_plain_ ? nb::object() : adopt(as_array(result));
         if (!adopted) return nb::borrow(result);
         for (const auto& [array, view] : given_) {
             if (array->storage != lazy(adopted).storage) continue;
@@ -168,7 +166,7 @@ class Fallback {
     const char* const name_;
     SmallVector<PyObject*, 8> plain_;
     SmallVector<Given, 8> given_;
-    bool is_large_ = false;
+    bool is_large_ = false, stays_plain_ = false;
 };
 
 struct Survey {
@@ -179,7 +177,7 @@ struct Survey {
         static Name array_method("__array__");
         if (const Array* array = as_lazy(object)) {
             const array::Buffer& buffer = array->storage->buffer;
-            is_worthwhile |= array->count >= smallest || buffer.is_unwritten();
+            is_worthwhile |= array->ndim && (array->count >= smallest || buffer.is_unwritten());
         } else if (is_list(object) && depth < 2) {
             for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i)
                 look_at(PySequence_Fast_GET_ITEM(object, i), depth + 1);
@@ -202,8 +200,8 @@ nb::object call_tiled(PyObject* function, Arguments arguments, int64_t smallest)
     for (size_t i = 0; i < arguments.total(); ++i) survey.look_at(arguments.values[i], 0);
     if (!survey.is_worthwhile || survey.is_foreign || is_inside_task()) return {};
     const OnBehalfOfCaller caller;
-    nb::object result =
-        checked(PyObject_Vectorcall(function, arguments.values, arguments.count, arguments.keywords));
+    nb::object result = checked(
+        PyObject_Vectorcall(function, arguments.values, arguments.count, arguments.keywords));
     return result.is(Py_NotImplemented) ? nb::object() : result;
 }
 

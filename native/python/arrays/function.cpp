@@ -3,6 +3,8 @@
 #include <nanobind/stl/string_view.h>
 #include <structmember.h>
 
+#include "python/arrays/callers.hpp"
+
 namespace starloom::arrays {
 namespace {
 
@@ -37,9 +39,10 @@ nb::object call(const Function& function, Arguments arguments, bool is_dispatche
 }
 
 PyObject* vectorcall(PyObject* self, PyObject* const* values, size_t count, PyObject* keywords) {
-    return from_python([&] {
-        return call(as_function(self), {values, size_t(PyVectorcall_NARGS(count)), keywords}, false);
-    });
+    const Arguments arguments{values, size_t(PyVectorcall_NARGS(count)), keywords};
+    auto body = [&] { return call(as_function(self), arguments, false); };
+    // A library has one of our functions only if it asked for it, but it calls methods unawares.
+    return Py_IS_TYPE(self, method_type) ? for_caller({}, body) : from_python(body);
 }
 
 PyObject* bind_to(PyObject* self, PyObject* instance, PyObject*) {

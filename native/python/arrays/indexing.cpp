@@ -2,6 +2,7 @@
 
 #include <numpy/arrayscalars.h>
 
+#include "array/items.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/fallback.hpp"
 #include "python/arrays/recording.hpp"
@@ -96,6 +97,52 @@ bool read_mask(Argument& mask, const Array& array, PyObject* key) {
            (is_worthwhile(array) || is_worthwhile(*mask.array));
 }
 
+template <class Index>
+bool take_now(Array& result, const Array& source, const Array& indices) {
+    return array::with_item_size(source.item_size, [&]<int kSize>() {
+        const char *from = source.data(), *index = indices.data();
+        char* to = result.data();
+        const int64_t length = source.count, stride = source.strides()[0];
+        for (int64_t i = 0; i < indices.count; ++i, index += indices.strides()[0]) {
+            const int64_t at = *reinterpret_cast<const Index*>(index);
+            if (at < -length || at >= length) return false;
+            std::memcpy(to + i * kSize, from + (at < 0 ? at + length : at) * stride, kSize);
+        }
+        return true;
+    });
+}
+
+// For a vector and a short vector of valid indices. Otherwise null.
+nb::object take_few(Array& source, Array* indices) {
+    if (!indices || source.ndim != 1 || indices->ndim != 1 || !indices->count ||
+        indices->count >= limits.tile / 2 || !source.storage->is_ready(false) ||
+        !indices->storage->is_ready(false))
+        return {};
+    const auto take = indices->type == NPY_INT64    ? take_now<int64_t>
+                      : indices->type == NPY_INT32  ? take_now<int32_t>
+                      : indices->type == NPY_UINT32 ? take_now<uint32_t>
+                                                    : nullptr;
+    if (!take) return {};
+    source.storage->buffer.note_read(), indices->storage->buffer.note_read();
+    nb::object result = make_array(source.type, 1, indices->shape);
+    allocate(lazy(result));
+    return take(lazy(result), source, *indices) ? result : nb::object();
+}
+
+// Whether the key may pick many elements, or long rows. Asking Python takes microseconds.
+bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
+    auto size_of = [](PyObject* part) -> int64_t {
+        if (const Array* index = as_lazy(part)) return index->count;
+        return PyArray_Check(part) ? PyArray_SIZE(as_array(part)) : 0;
+    };
+    int64_t row = array.count;
+    for (int d = 0; d < array.ndim && d < int(parts.size()) && parts[d] != Py_Ellipsis; ++d) {
+        if (size_of(parts[d]) >= limits.smallest_recorded) return true;
+        if (!PySlice_Check(parts[d]) && row) row /= array.shape[d];
+    }
+    return row >= limits.smallest_recorded;
+}
+
 PyObject* cached_hook(PyObject*& cache, const char* name) {
     if (!cache) cache = array_hook(name).release().ptr();
     return cache;
@@ -109,7 +156,8 @@ nb::object get_item(Array& array, PyObject* key) {
     if (int64_t offset; find_element(offset, array, parts)) {
         settle(array, false, "reading one element");
         char* element = array.storage->buffer.memory->data + offset;
-        if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));
+        if (array.type != NPY_DOUBLE)
+            return checked(PyArray_Scalar(element, array.dtype(), nullptr));
         const double value = *reinterpret_cast<double*>(element);
         nb::object scalar = checked(PyArrayScalar_New(Double));
         PyArrayScalar_ASSIGN(scalar.ptr(), Double, value);
@@ -119,9 +167,13 @@ nb::object get_item(Array& array, PyObject* key) {
     if (Argument mask; read_mask(mask, array, key)) {
         if (nb::object chosen = read_masked(array, *mask.array)) return chosen;
     }
+    if (nb::object result = take_few(array, as_lazy(key))) return result;
     PyObject* values[] = {array.object(), key};
-    if (nb::object result = call_tiled(cached_hook(tiled, "get_tiled"), {values, 2}, limits.tile / 2))
-        return result;
+    if (may_select_much(array, parts)) {
+        nb::object result =
+            call_tiled(cached_hook(tiled, "get_tiled"), {values, 2}, limits.tile / 2);
+        if (result) return result;
+    }
     return call_numpy(cached_hook(plain, "getitem"), {values, 2}, {.only_reads = 0b11},
                       "indexing with arrays");
 }
@@ -141,19 +193,23 @@ void set_item(Array& array, PyObject* key, PyObject* value) {
             return void(*reinterpret_cast<double*>(element) = PyFloat_AS_DOUBLE(value));
         }
         // Converting it may run Python, so the array is written only afterwards.
-        if (array::Operand constant; is_scalar(value) && set_constant(constant, value, array.type)) {
+        if (array::Operand constant;
+            is_scalar(value) && set_constant(constant, value, array.type)) {
             settle(array, true, "writing one element");
-            std::memcpy(array.storage->buffer.memory->data + offset, constant.constant, constant.size);
+            std::memcpy(array.storage->buffer.memory->data + offset, constant.constant,
+                        constant.size);
             return;
         }
     } else if (!is_element || is_scalar(value)) {
         const nb::object view = find_view(array, parts);
         if (view && assign(lazy(view), value)) return;
-        if (Argument mask; !view && read_mask(mask, array, key) &&
-                           write_masked(array, *mask.array, value))
+        if (Argument mask;
+            !view && read_mask(mask, array, key) && write_masked(array, *mask.array, value))
             return;
         PyObject* values[] = {array.object(), key, value};
-        if (!view && call_tiled(cached_hook(tiled, "set_tiled"), {values, 3}, limits.tile / 2)) return;
+        if (!view && may_select_much(array, parts) &&
+            call_tiled(cached_hook(tiled, "set_tiled"), {values, 3}, limits.tile / 2))
+            return;
     }
     PyObject* values[] = {array.object(), key, value};
     call_numpy(cached_hook(plain, "setitem"), {values, 3}, {.only_reads = 0b110}, "assignment");

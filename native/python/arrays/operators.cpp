@@ -1,6 +1,7 @@
 #include "python/arrays/operators.hpp"
 
 #include "engine/small_vector.hpp"
+#include "python/arrays/callers.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/function.hpp"
 #include "python/arrays/recording.hpp"
@@ -45,16 +46,23 @@ Operator operators[] = {
     {"or_", "bitwise_or", Py_nb_or, Py_nb_inplace_or},
     {"xor", "bitwise_xor", Py_nb_xor, Py_nb_inplace_xor},
 };
-constexpr int kPower = 6, kMatmul = 7, kFirstUnary = 8, kFirstBinary = 12;
+constexpr int kPower = 6, kMatmul = 7, kFirstUnary = 8, kFirstBinary = 12, kMultiply = 15;
+constexpr int64_t kSmallestReused = 256 << 10;  // bytes
 
 PyObject *tiled_ufunc, *tiled_product, *ufunc_for_power, *known_ufuncs, *functions;
+
+[[noreturn]] void refuse(const char* message) {
+    PyErr_SetString(PyExc_TypeError, message);
+    throw nb::python_error();
+}
 
 // NumPy turns `x**2` and a few others into other ufuncs, and which ones depends on its version.
 nb::object apply_power(PyObject* base, PyObject* exponent, PyObject* out) {
     PyObject* inputs[] = {base, exponent};
     Argument given;
     if (!as_lazy(base) || !given.read(exponent) || (given.array && !given.array->ndim))
-        return as_lazy(base) || as_array(base) ? nb::object() : apply(*operators[kPower].ufunc, inputs);
+        return as_lazy(base) || as_array(base) ? nb::object()
+                                               : apply(*operators[kPower].ufunc, inputs);
     if (given.array) return apply(*operators[kPower].ufunc, inputs, out);
     const nb::object chosen = nb::handle(ufunc_for_power)(lazy(base).type, nb::handle(exponent));
     if (chosen.is_none()) return {};
@@ -64,15 +72,40 @@ nb::object apply_power(PyObject* base, PyObject* exponent, PyObject* out) {
 
 nb::object product(PyObject* left, PyObject* right) {
     PyObject* values[] = {left, right};
-    if (nb::object result = small_product(left, right)) return result;
+    if (nb::object result = small_product(left, right, "matmul")) return result;
     return call_tiled(tiled_product, {values, 2}, limits.tile / 2);
+}
+
+// Whether NumPy would write the result over this operand.
+bool is_reusable(PyObject* operand, PyObject* other) {
+    const Array* array = as_lazy(operand);
+    if (!array || !PyTypeNum_ISCOMPLEX(array->type) || array->base ||
+        array->count * array->item_size < kSmallestReused)
+        return false;
+#if PY_VERSION_HEX >= 0x030e0000
+    if (!PyUnstable_Object_IsUniqueReferencedTemporary(operand)) return false;
+#else
+    if (Py_REFCNT(operand) > 1) return false;
+#endif
+    Argument given;
+    return given.read(other) &&
+           PyArray_CanCastSafely(given.type == kPythonComplex ? NPY_CDOUBLE
+                                 : given.type >= kTypeCount   ? NPY_DOUBLE
+                                                              : given.type,
+                                 array->type) &&
+           (!given.array || !given.array->ndim ||
+            std::equal(array->shape, array->shape + 2 * array->ndim, given.array->shape,
+                       given.array->shape + 2 * given.array->ndim));
 }
 
 nb::object operate(int index, PyObject* left, PyObject* right, bool in_place) {
     const Operator& each = operators[index];
+    // NumPy turns `a * f(b)` round to reuse the temporary, and a complex product rounds otherwise.
+    if (index == kMultiply && !in_place && is_reusable(right, left) && !is_reusable(left, right))
+        std::swap(left, right);
     PyObject *values[] = {left, right}, *out = in_place ? left : nullptr;
     const size_t count = right ? 2 : 1;
-    nb::object result = index == kPower   ? apply_power(left, right, out)
+    nb::object result = index == kPower    ? apply_power(left, right, out)
                         : index != kMatmul ? apply(*each.ufunc, {values, count}, out)
                         : in_place         ? nb::object()
                                            : product(left, right);
@@ -84,7 +117,7 @@ nb::object operate(int index, PyObject* left, PyObject* right, bool in_place) {
 
 template <int kIndex, bool kInPlace>
 PyObject* binary(PyObject* left, PyObject* right) {
-    return from_python([&] { return operate(kIndex, left, right, kInPlace); });
+    return for_caller({&left, 1}, [&] { return operate(kIndex, left, right, kInPlace); });
 }
 
 template <int kIndex>
@@ -99,7 +132,7 @@ PyObject* power(PyObject* base, PyObject* exponent, PyObject* modulus) {
 }
 
 PyObject* compare(PyObject* left, PyObject* right, int comparison) {
-    return from_python([&] { return operate(comparison, left, right, false); });
+    return for_caller({}, [&] { return operate(comparison, left, right, false); });
 }
 
 template <int kIndex>
@@ -123,8 +156,7 @@ nb::object apply_with_keywords(PyObject* ufunc, Arguments arguments) {
     PyObject* out = nullptr;
     NPY_CASTING casting = NPY_SAME_KIND_CASTING;
     for (size_t i = 0; i < arguments.keyword_count(); ++i) {
-        PyObject *name = arguments.keyword(i),
-                 *value = arguments.values[arguments.count + i];
+        PyObject *name = arguments.keyword(i), *value = arguments.values[arguments.count + i];
         if (is_text(name, "out") && PyTuple_Check(value) && PyTuple_GET_SIZE(value) == 1) {
             out = PyTuple_GET_ITEM(value, 0);
         } else if (is_text(name, "casting") && is_text(value, "unsafe")) {
@@ -147,13 +179,16 @@ void add_operators(std::vector<PyType_Slot>& slots) {
 
 void find_operators() {
     auto keep = [](nb::object object) { return object.release().ptr(); };
-    const nb::object numpy = nb::module_::import_("numpy"), plain = nb::module_::import_("operator");
+    const nb::object numpy = nb::module_::import_("numpy"),
+                     plain = nb::module_::import_("operator");
     for (Operator& each : operators) {
         const std::string name = each.name;
         each.ufunc = &Ufunc::of(numpy.attr(each.ufunc_name).ptr());
-        each.plain = keep((name == "divmod" ? nb::module_::import_("builtins") : plain).attr(each.name));
+        each.plain =
+            keep((name == "divmod" ? nb::module_::import_("builtins") : plain).attr(each.name));
         if (each.in_place_slot)
-            each.plain_in_place = keep(plain.attr(('i' + name).substr(0, 1 + std::min(name.find('_'), name.size())).c_str()));
+            each.plain_in_place = keep(plain.attr(
+                ('i' + name).substr(0, 1 + std::min(name.find('_'), name.size())).c_str()));
     }
     tiled_ufunc = keep(array_hook("tiled_ufunc"));
     tiled_product = keep(array_hook("tiled_product"));
@@ -163,8 +198,9 @@ void find_operators() {
 }
 
 PyObject* array_ufunc(PyObject*, PyObject* const* values, Py_ssize_t count, PyObject* keywords) {
-    return from_python([&] {
-        if (count < 3 || !PyUnicode_Check(values[1])) throw std::runtime_error("too few arguments");
+    return for_caller({}, [&] {
+        if (count < 3 || !PyUnicode_Check(values[1]))
+            refuse("__array_ufunc__ takes a ufunc, a method and the inputs");
         PyObject *ufunc = values[0], *method = values[1];
         const Arguments arguments{values + 2, size_t(count - 2), keywords};
         const bool is_call = is_text(method, "__call__");
@@ -176,19 +212,20 @@ PyObject* array_ufunc(PyObject*, PyObject* const* values, Py_ssize_t count, PyOb
         if (is_known && !is_at && (keywords || !is_call)) {
             const bool is_outer = is_text(method, "outer");
             if (nb::object result = call_tiled(tiled_ufunc, {values, size_t(count), keywords},
-                                               is_outer ? 128 : limits.tile / 2))
+                                               is_outer ? 128 : limits.smallest_recorded))
                 return result;
         }
         const nb::object callee = is_call ? nb::borrow(ufunc) : nb::getattr(ufunc, method);
-        const nb::str name(log.times_lines ? nb::handle(ufunc).attr("__name__") : nb::object(nb::borrow(method)));
+        const nb::str name(log.times_lines ? nb::handle(ufunc).attr("__name__")
+                                           : nb::object(nb::borrow(method)));
         return call_numpy(callee.ptr(), arguments, {.only_reads = is_at ? ~1u : ~0u}, name.c_str());
     });
 }
 
 PyObject* array_function(PyObject*, PyObject* const* values, Py_ssize_t count) {
-    return from_python([&] {
+    return for_caller({}, [&] {
         if (count != 4 || !PyTuple_Check(values[2]) || !PyDict_Check(values[3]))
-            throw std::runtime_error("__array_function__ takes a function, types, args and kwargs");
+            refuse("__array_function__ takes a function, types, args and kwargs");
         const nb::object names =
             PyDict_GET_SIZE(values[3]) ? checked(PySequence_Tuple(values[3])) : nb::object();
         SmallVector<PyObject*, 8> all;

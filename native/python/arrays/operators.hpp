@@ -11,7 +11,8 @@ void add_operators(std::vector<PyType_Slot>& slots);
 // Once the Python side is there.
 void find_operators();
 
-PyObject* array_ufunc(PyObject* self, PyObject* const* values, Py_ssize_t count, PyObject* keywords);
+PyObject* array_ufunc(PyObject* self, PyObject* const* values, Py_ssize_t count,
+                      PyObject* keywords);
 PyObject* array_function(PyObject* self, PyObject* const* values, Py_ssize_t count);
 
 }  // namespace starloom::arrays

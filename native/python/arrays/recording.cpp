@@ -67,7 +67,7 @@ bool run_now(Operation& operation) {
         for (int i = 0; i <= inputs; ++i) arguments[i] = first[i] + at[i];
         loop->function(arguments, &row.extent, row.strides.data(), loop->data);
     });
-    if (loop->may_warn) give_float_errors(*loop);
+    if (loop->may_warn) give_float_errors(loop->name.c_str());
     return true;
 }
 
@@ -186,7 +186,8 @@ void Frame::order_like(std::span<const Array* const> arrays) {
             bool is_decided = false, moves = true;
             for (const Array* array : arrays) {
                 if (!array) continue;
-                const int64_t own = stride_of(*array, order[i]), other = stride_of(*array, order[j]);
+                const int64_t own = stride_of(*array, order[i]),
+                              other = stride_of(*array, order[j]);
                 if (!own || !other) continue;
                 is_decided = true;
                 moves &= std::abs(other) > std::abs(own);

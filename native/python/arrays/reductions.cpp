@@ -14,21 +14,56 @@ void describe_whole(array::Operand& operand, Array& array) {
     operand.strides = {array.strides()[0]};
 }
 
-// Where each block's chosen elements start among all of them, and then their total. The program
-// needs that for the result's shape, so it waits. `mask` becomes one that nothing can change.
-nb::object find_offsets(Argument& mask) {
+// The blocks of a contiguous array follow each other in its memory.
+nb::object count_now(Array& mask) {
+    Frame frame;
+    Operation operation;
+    frame.broadcast(mask);
+    frame.keep_c_order();
+    if (!frame.begin(operation, Operation::Kind::Reduce)) return {};
+    divide_reduction(operation, ~0u);
+    int cut = operation.ndim - 1;
+    int64_t inner = 1;
+    for (; cut > 0 && operation.block[cut] >= operation.shape[cut]; --cut)
+        inner *= operation.shape[cut];
+    const int64_t row = inner * operation.shape[cut], block = inner * operation.block[cut];
+    const intptr_t blocks = mask.count / row * array::divide_up(row, block), steps[] = {0, 1, 0};
+    nb::object counts = make_array(NPY_INT64, 1, &blocks);
+    allocate(lazy(counts), true);
+    char* arguments[] = {lazy(counts).data(), mask.data()};
+    for (int64_t done = 0; done < mask.count; arguments[0] += sizeof(int64_t)) {
+        const intptr_t count = std::min(block, row - done % row);
+        array::count_loop().function(arguments, &count, steps, nullptr);
+        arguments[1] += count, done += count;
+    }
+    return counts;
+}
+
+// It may replace the mask by a copy, which no other library can change.
+nb::object count_in_blocks(Argument& mask) {
+    Storage& storage = *mask.array->storage;
+    if (storage.is_ready(false) && !storage.is_exposed() && mask.array->is_contiguous() &&
+        mask.array->ndim <= kMostDimensions)
+        return count_now(*mask.array);
     nb::object copy = copy_of(*mask.array, NPY_BOOL, 'C');
     if (!copy) return {};
     mask.replace(std::move(copy));
     const int64_t zero = 0;
-    const nb::object counts = reduce_segments(
+    nb::object counts = reduce_segments(
         nullptr, *mask.array, ~0u,
         checked(PyArray_Scalar(const_cast<int64_t*>(&zero), dtypes[NPY_INT64], nullptr)), true);
     if (!counts) return {};
     const array::Demand demands[] = {{&lazy(counts).storage->buffer, false},
                                      {&mask.array->storage->buffer, false}};
     settle_without_fail(demands, "a mask decides the size of the result");
+    return counts;
+}
 
+// Where each block's chosen elements start among all of them, and then their total. The program
+// needs that for the result's shape, so it waits.
+nb::object find_offsets(Argument& mask) {
+    const nb::object counts = count_in_blocks(mask);
+    if (!counts) return {};
     const intptr_t blocks = lazy(counts).count, length = blocks + 1;
     nb::object offsets = make_array(NPY_INT64, 1, &length);
     allocate(lazy(offsets));

@@ -99,9 +99,10 @@ bool reclaim(Array& array) {
     if (is_inside_task()) return false;
     const nb::object session = nb::borrow(storage.lent_to);
     auto is_unused = [&] { return storage.loan && Py_REFCNT(storage.loan) == 1; };
-    if (!is_unused() && must_wait_for_tasks(array))
+    if ((!is_unused() || holds_some_data(array)) && must_wait_for_tasks(array))
         array_hook("wait_for_tasks")(session, plain_view(array, storage.loan));
-    if (is_unused()) {  // but a device may have the only current copy of some of it
+    if (is_unused() &&
+        !holds_some_data(array)) {  // but a device may have the only current copy of some of it
         array_hook("wait_for_tasks")(session, nb::handle(storage.loan));
         if (is_unused()) end_loan(storage);
     }

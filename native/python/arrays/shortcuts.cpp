@@ -22,7 +22,8 @@ struct Shape {
     // From one integer, a sequence of them, or several.
     bool read(std::span<PyObject* const> values) {
         if (values.size() == 1 && (PyTuple_CheckExact(values[0]) || PyList_CheckExact(values[0])))
-            values = {PySequence_Fast_ITEMS(values[0]), size_t(PySequence_Fast_GET_SIZE(values[0]))};
+            values = {PySequence_Fast_ITEMS(values[0]),
+                      size_t(PySequence_Fast_GET_SIZE(values[0]))};
         if (values.size() > kMostDimensions) return false;
         for (PyObject* value : values) {
             if (!PyLong_CheckExact(value) && !PyArray_IsScalar(value, Long)) return false;
@@ -34,13 +35,15 @@ struct Shape {
 
 bool repeats_default(PyObject* name, PyObject* value, const char* order) {
     if (value == Py_None) return is_text(name, "shape") || is_text(name, "device");
-    return PyBool_Check(value) ? is_text(name, "subok") : is_text(name, "order") && is_text(value, order);
+    return PyBool_Check(value) ? is_text(name, "subok")
+                               : is_text(name, "order") && is_text(value, order);
 }
 
 // NumPy's own functions pass the order on.
 bool has_only_c_order(Arguments arguments) {
-    return !arguments.keywords || (arguments.keyword_count() == 1 && is_text(arguments.keyword(0), "order") &&
-                                   is_text(arguments.values[arguments.count], "C"));
+    return !arguments.keywords ||
+           (arguments.keyword_count() == 1 && is_text(arguments.keyword(0), "order") &&
+            is_text(arguments.values[arguments.count], "C"));
 }
 
 // For `f(x)` and `f(x, dtype)`, with keywords that only repeat the defaults. Otherwise -1.
@@ -126,7 +129,8 @@ nb::object reshape(PyObject*, Arguments arguments) {
     if (!array || !has_only_c_order(arguments) || arguments.count < 2) return {};
     const Arguments shape{arguments.values + 1, arguments.count - 1};
     if (nb::object view = reshaped_view(*array, shape)) return view;
-    const nb::object copy = array->is_contiguous() ? nb::object() : copy_of(*array, array->type, 'C');
+    const nb::object copy =
+        array->is_contiguous() ? nb::object() : copy_of(*array, array->type, 'C');
     return copy ? reshaped_view(lazy(copy), shape) : nb::object();
 }
 
@@ -149,7 +153,7 @@ nb::object where(PyObject* original, Arguments arguments) {
 
 nb::object dot(PyObject*, Arguments arguments) {
     if (arguments.count != 2 || arguments.keywords) return {};
-    return small_product(arguments.values[0], arguments.values[1]);
+    return small_product(arguments.values[0], arguments.values[1], "dot");
 }
 
 // For NumPy's functions in C that look at no element and call no Python with the array. They get
@@ -158,7 +162,8 @@ nb::object only_views(PyObject* original, Arguments arguments) {
     constexpr uintptr_t kMadeUp = uintptr_t{1} << 62;
     Array* array = first_array(arguments);
     if (!array || arguments.total() > NPY_MAXDIMS) return {};
-    const nb::object stand_in = plain_view_at(*array, reinterpret_cast<char*>(kMadeUp + array->offset));
+    const nb::object stand_in =
+        plain_view_at(*array, reinterpret_cast<char*>(kMadeUp + array->offset));
     PyObject* values[NPY_MAXDIMS];
     std::copy_n(arguments.values, arguments.total(), values);
     values[0] = stand_in.ptr();
@@ -171,8 +176,9 @@ nb::object only_views(PyObject* original, Arguments arguments) {
     if (type < 0 || !PyArray_ISALIGNED(plain) || PyArray_BASE(plain) != stand_in.ptr() ||
         PyDataType_ALIGNMENT(dtypes[type]) > PyDataType_ALIGNMENT(array->dtype()))
         return {};
-    nb::object view = make_view(*array, PyArray_NDIM(plain), PyArray_DIMS(plain), PyArray_STRIDES(plain),
-                                reinterpret_cast<uintptr_t>(PyArray_DATA(plain)) - kMadeUp);
+    nb::object view =
+        make_view(*array, PyArray_NDIM(plain), PyArray_DIMS(plain), PyArray_STRIDES(plain),
+                  reinterpret_cast<uintptr_t>(PyArray_DATA(plain)) - kMadeUp);
     lazy(view).type = type;
     lazy(view).item_size = PyArray_ITEMSIZE(plain);
     lazy(view).is_writeable = PyArray_ISWRITEABLE(plain);
@@ -211,7 +217,7 @@ nb::object reshaped_view(Array& array, Arguments given) {
             return {};
         }
     }
-    if (unknown) known *= *unknown = array.count / known;
+    if (unknown) known *= * unknown = array.count / known;
     intptr_t strides[kMostDimensions];
     if (known != array.count || !find_strides(array, shape, strides)) return {};
     return make_view(array, shape.ndim, shape.lengths, strides, array.offset);
@@ -224,7 +230,7 @@ nb::object transposed(Array& array) {
     return make_view(array, array.ndim, shape, strides, array.offset);
 }
 
-nb::object small_product(PyObject* left, PyObject* right) {
+nb::object small_product(PyObject* left, PyObject* right, const char* name) {
     static Ufunc* matmul = nullptr;
     Array *a = as_lazy(left), *b = as_lazy(right);
     auto suits = [](const Array* array) {
@@ -234,7 +240,8 @@ nb::object small_product(PyObject* left, PyObject* right) {
     if (!suits(a) || !suits(b) || a->type != b->type || a->shape[a->ndim - 1] != b->shape[0])
         return {};
     const bool has_rows = a->ndim == 2, has_columns = b->ndim == 2;
-    const intptr_t m = has_rows ? a->shape[0] : 1, n = b->shape[0], p = has_columns ? b->shape[1] : 1;
+    const intptr_t m = has_rows ? a->shape[0] : 1, n = b->shape[0],
+                   p = has_columns ? b->shape[1] : 1;
     if (double(m) * n * p > kLargestProduct) return {};
     if (!matmul) matmul = &Ufunc::of(array_hook("matmul").ptr());
     const int types[] = {a->type, a->type};
@@ -244,20 +251,26 @@ nb::object small_product(PyObject* left, PyObject* right) {
     const intptr_t shape[] = {has_rows ? m : p, p}, size = a->item_size;
     alignas(16) char scalar[array::kLargestItem];
     nb::object result;
-    if (has_rows || has_columns) allocate(lazy(result = make_array(a->type, has_rows + has_columns, shape)));
+    if (has_rows || has_columns)
+        allocate(lazy(result = make_array(a->type, has_rows + has_columns, shape)));
     a->storage->buffer.note_read(), b->storage->buffer.note_read();
     char* data[] = {a->data(), b->data(), result ? lazy(result).data() : scalar};
     // As for any generalised ufunc: the outer loop's length and steps come first.
     const intptr_t lengths[] = {1, m, n, p};
-    const intptr_t steps[] = {0, 0, 0,
-                              has_rows ? a->strides()[0] : 0, a->strides()[a->ndim - 1],
-                              b->strides()[0], has_columns ? b->strides()[1] : 0,
-                              has_rows ? p * size : 0, has_columns ? size : 0};
+    const intptr_t steps[] = {0,
+                              0,
+                              0,
+                              has_rows ? a->strides()[0] : 0,
+                              a->strides()[a->ndim - 1],
+                              b->strides()[0],
+                              has_columns ? b->strides()[1] : 0,
+                              has_rows ? p * size : 0,
+                              has_columns ? size : 0};
     const array::Loop& loop = resolution->loops[0];
     clear_float_errors();
     loop.function(data, lengths, steps, loop.data);
     if (PyErr_Occurred()) throw nb::python_error();
-    give_float_errors(loop);
+    give_float_errors(name);
     return result ? result : checked(PyArray_Scalar(scalar, a->dtype(), nullptr));
 }
 

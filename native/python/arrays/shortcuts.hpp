@@ -13,8 +13,8 @@ using Shortcut = nb::object (*)(PyObject* original, Arguments arguments);
 // Throws std::out_of_range for an unknown name.
 Shortcut shortcut_named(std::string_view name);
 
-// Small products of vectors and matrices; null for any other.
-nb::object small_product(PyObject* left, PyObject* right);
+// Small products of vectors and matrices; null for any other. `name` is for warnings.
+nb::object small_product(PyObject* left, PyObject* right, const char* name);
 // Null if it would need a copy, or if the shape is wrong.
 nb::object reshaped_view(Array& array, Arguments shape);
 nb::object transposed(Array& array);

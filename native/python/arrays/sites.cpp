@@ -148,8 +148,8 @@ void bind_sites(nb::module_& module) {
                     delays.append(
                         nb::make_tuple(cause.c_str(), delay.count, delay.wait_ns, delay.numpy_ns));
                 if (line->code)
-                    rows.append(
-                        nb::make_tuple(line->code, line->instruction, line->busy_ns.load(), delays));
+                    rows.append(nb::make_tuple(line->code, line->instruction, line->busy_ns.load(),
+                                               delays));
             }
             return rows;
         },

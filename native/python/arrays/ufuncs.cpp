@@ -75,6 +75,7 @@ void Ufunc::find(uint32_t key, std::span<const int> types) {
         // The check comes back here, and uses it.
         if (resolution->is_usable)
             resolution->is_usable = array_hook("check_loop")(object_, found).is(Py_True);
+        clear_float_errors();  // a loop over objects that has led here would report them
     }
     latest_key_ = key;
     latest_ = resolution;
@@ -90,23 +91,23 @@ const array::Loop* cast_between(int from, int to) {
     if (!cast) return nullptr;
     const std::string signature = {dtypes[from]->type, '-', '>', dtypes[to]->type};
     const auto faster = array::faster_function("cast", signature);
-    return casts[from][to] = new array::Loop{
-               .function = faster ? faster : call_cast,
-               .data = reinterpret_cast<void*>(cast),
-               .sizes = {uint8_t(PyDataType_ELSIZE(dtypes[from])),
-                         uint8_t(PyDataType_ELSIZE(dtypes[to]))},
-               .may_warn = !PyTypeNum_ISINTEGER(from) && !PyTypeNum_ISBOOL(from),
-               .nanoseconds = faster ? 0.05f : 0.3f,
-               .name = "cast",
-               .vector = array::vector_form("cast", signature),
-               .id = uint64_t(from << 16 | to << 8)};
+    return casts[from][to] =
+               new array::Loop{.function = faster ? faster : call_cast,
+                               .data = reinterpret_cast<void*>(cast),
+                               .sizes = {uint8_t(PyDataType_ELSIZE(dtypes[from])),
+                                         uint8_t(PyDataType_ELSIZE(dtypes[to]))},
+                               .may_warn = !PyTypeNum_ISINTEGER(from) && !PyTypeNum_ISBOOL(from),
+                               .nanoseconds = faster ? 0.05f : 0.3f,
+                               .name = "cast",
+                               .vector = array::vector_form("cast", signature),
+                               .id = uint64_t(from << 16 | to << 8)};
 }
 
 void clear_float_errors() { array::take_exceptions(); }
 
-void give_float_errors(const array::Loop& loop) {
+void give_float_errors(const char* name) {
     const int raised = array::take_exceptions();
-    if (raised && PyUFunc_GiveFloatingpointErrors(loop.name.c_str(), numpy_flags(raised)) < 0)
+    if (raised && PyUFunc_GiveFloatingpointErrors(name, numpy_flags(raised)) < 0)
         throw nb::python_error();
 }
 

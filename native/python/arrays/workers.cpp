@@ -13,7 +13,8 @@ namespace {
 using array::limits;
 
 constexpr int kMostTilesPerWorker = 64;
-constexpr size_t kMostDescribed = 4096;  // further kinds of kernel go without a name and a model
+constexpr int kKernelsBeforeOpening = 500;  // of the shortest that are shared
+constexpr size_t kMostDescribed = 4096;     // further kinds of kernel go without a name and a model
 
 class TileTask;
 
@@ -44,14 +45,27 @@ class TileTask final : public NativeWork {
     const std::list<TileTask*>::iterator entry_;
 };
 
+bool is_trace_asked_for() {
+    static const bool is_asked = std::getenv("STARLOOM_TRACE") && *std::getenv("STARLOOM_TRACE");
+    return is_asked;
+}
+
+// Opening a runtime takes tens of milliseconds, which a short program would never get back.
+bool is_worth_opening(double nanoseconds) {
+    static double so_far = 0;
+    return (so_far += nanoseconds) >= kKernelsBeforeOpening * limits.shared_ns;
+}
+
 // Null if it is better to run on this thread. It may run Python.
-nb::object choose_session() {
+nb::object choose_session(double nanoseconds) {
     if (is_inside_task()) return {};
     if (Session* active = Activation::active()) {
         const bool is_usable = active->core().is_usable() && active->core().platform().cpus &&
-                               !active->simulation() && !active->cluster().router;
+                               !active->simulation() && !active->cluster().router &&
+                               !active->core().executor().this_thread_holds();
         return is_usable ? nb::borrow(active->object()) : nb::object();
     }
+    if (!fallback && !is_trace_asked_for() && !is_worth_opening(nanoseconds)) return {};
     start_default_workers();
     return fallback.is_none() ? nb::object() : fallback;
 }
@@ -81,11 +95,11 @@ class Kinds {
         for (const Kind& kind : kinds) {
             if (known_.contains(kind.key())) continue;
             const Line& line = *kind.line;
-            const nb::object number = array_hook("describe_kernel")(
-                session, kind.id, int64_t(std::exp2(kind.size / 4.0)), or_none(line.code),
-                line.instruction);
-            Known known{nullptr,
-                        session_of(session).recording().number_of_site(line.code, line.instruction)};
+            const nb::object number =
+                array_hook("describe_kernel")(session, kind.id, int64_t(std::exp2(kind.size / 4.0)),
+                                              or_none(line.code), line.instruction);
+            Known known{nullptr, session_of(session).recording().number_of_site(line.code,
+                                                                                line.instruction)};
             if (!number.is_none())
                 known.profile = &session_of(session).profiles().at(nb::cast<size_t>(number));
             if (in_use.is(session)) known_[kind.key()] = known;
@@ -96,8 +110,8 @@ class Kinds {
     static int tiles_for(const array::Fusion& fusion, int cpus) {
         const double worth_sharing = fusion.nanoseconds / limits.shared_ns;
         if (worth_sharing < 1) return 1;
-        const int64_t rounds = std::clamp<int64_t>(fusion.count / limits.tile / cpus, 1,
-                                                   kMostTilesPerWorker);
+        const int64_t rounds =
+            std::clamp<int64_t>(fusion.count / limits.tile / cpus, 1, kMostTilesPerWorker);
         return std::min<double>(rounds * cpus, 2 * worth_sharing);
     }
 
@@ -158,7 +172,7 @@ bool is_running() {
 bool is_traced() {
     Session* active = Activation::active();
     if (!active && fallback && !fallback.is_none()) active = &session_of(fallback);
-    return active && active->core().recorder();
+    return active ? active->core().recorder() != nullptr : !fallback && is_trace_asked_for();
 }
 
 }  // namespace
@@ -186,7 +200,9 @@ void flush(const array::Request& request) {
         }
         if (!has_chosen || (session && !session_of(session).core().is_usable())) {
             const uint64_t version = log.version();
-            session = choose_session();
+            double nanoseconds = 0;
+            for (const array::Fusion& fusion : plan.fusions()) nanoseconds += fusion.nanoseconds;
+            session = choose_session(nanoseconds);
             has_chosen = true;
             if (version != log.version()) continue;
         }
@@ -233,6 +249,12 @@ void wait_through(uint64_t launch) {
 }
 
 bool is_inside_task() { return in_task() || Activation::starter_of_this_thread(); }
+
+bool holds_some_data(Array& array) {
+    if (!array.storage->lent_to) return false;
+    const Core& core = session_of(array.storage->lent_to).core();
+    return core.is_usable() && core.executor().this_thread_holds();
+}
 
 bool must_wait_for_tasks(Array& array) {
     const Core& core = session_of(array.storage->lent_to).core();

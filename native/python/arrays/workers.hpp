@@ -17,5 +17,7 @@ bool is_inside_task();
 // Whether the tasks that may have the array must be waited for: not if their runtime has closed,
 // nor if this thread has acquired it.
 bool must_wait_for_tasks(Array& array);
+// Whether this thread is inside an `acquire` of the runtime that the array is lent to.
+bool holds_some_data(Array& array);
 
 }  // namespace starloom::arrays

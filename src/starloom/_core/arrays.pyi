@@ -31,9 +31,21 @@ def make_function(
     """It tries the shortcut, then the tiled form, and then the original. See `Manner`."""
 
 def install(hooks: ModuleType) -> None: ...
+def watching_classes(build_class: _T) -> _T:
+    """It passes each new class that has an `__array__` to the hook `adapt_class`."""
+
+def replace_method(kind: type, name: str, method: object) -> None:
+    """Even in a class that is written in C."""
+
 def start_workers() -> None: ...
 def set_limits(
-    smallest_recorded: int, block: int, tile: int, window: int, makes_code: bool, shared_ns: float, /
+    smallest_recorded: int,
+    block: int,
+    tile: int,
+    window: int,
+    makes_code: bool,
+    shared_ns: float,
+    /,
 ) -> tuple[int, int, int, int, bool, float]:
     """Returns the old ones. Tests lower them, so that small arrays take the path of large ones."""
 
@@ -42,8 +54,8 @@ def settle(array: Any) -> None: ...
 def settle_everything() -> None: ...
 def wait_for_started() -> None: ...
 def is_pending(array: Any) -> bool: ...
-def is_recorded(array: Any) -> bool:
-    """Whether an operation that writes it has not even started."""
+def is_stored(array: Any) -> bool:
+    """Whether it has been given memory."""
 
 def is_shared(array: Any) -> bool:
     """Whether any other array shows the same memory."""

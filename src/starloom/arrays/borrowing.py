@@ -15,7 +15,7 @@ from starloom.arrays.functions import FUNCTIONS, function_for, is_function
 
 def borrowed(function: Any) -> FunctionType | None:
     """None if this version of NumPy has it in C."""
-    plain = getattr(function, "_implementation", function)
+    plain = getattr(function, "__wrapped__", function)
     if not isinstance(plain, FunctionType):
         return None
     names = _Globals(plain.__globals__)

@@ -7,20 +7,17 @@ from typing import Any
 import numpy as np
 
 from starloom._core import arrays as native
-from starloom.arrays.functions import is_function, wrap
-from starloom.data.arguments.origins import is_own
+from starloom.arrays.functions import function_for, is_function, wrap
 
 
-class _StandIn(ABCMeta):
-    """A subclass of NumPy's class that `isinstance` takes for the classes in its `_kinds`."""
+class StandIn(ABCMeta):
+    """For a class that `isinstance` and `==` also take for the classes in its `_kinds`."""
 
     def __instancecheck__(cls, value: object) -> bool:
-        kinds = vars(cls).get("_kinds")
-        return isinstance(value, kinds) if kinds else super().__instancecheck__(value)
+        return isinstance(value, vars(cls).get("_kinds", ())) or super().__instancecheck__(value)
 
     def __subclasscheck__(cls, kind: type) -> bool:
-        kinds = vars(cls).get("_kinds")
-        return issubclass(kind, kinds) if kinds else super().__subclasscheck__(kind)
+        return issubclass(kind, vars(cls).get("_kinds", ())) or super().__subclasscheck__(kind)
 
     def __eq__(cls, other: object) -> bool:
         return cls is other or any(other is kind for kind in vars(cls).get("_kinds", ()))
@@ -29,7 +26,7 @@ class _StandIn(ABCMeta):
         return type.__hash__(vars(cls).get("_kinds", [cls])[0])
 
 
-class ndarray(np.ndarray[Any, Any], metaclass=_StandIn):
+class ndarray(np.ndarray[Any, Any], metaclass=StandIn):
     __doc__ = np.ndarray.__doc__
     __module__ = "starloom.numpy"
     __slots__ = ()
@@ -44,27 +41,22 @@ class ndarray(np.ndarray[Any, Any], metaclass=_StandIn):
 _new_array = wrap(np.ndarray)
 
 
-def is_programs_module(names: dict[str, object]) -> bool:
-    """A library that is handed a generator expects plain arrays from it."""
-    name = names.get("__name__")
-    return not isinstance(name, str) or is_own(name)
-
-
 @cache
 def generator_class(real: type) -> type:
-    """For `Generator` and `RandomState`."""
+    """For the classes of `numpy.random`."""
     methods = {
         name: wrap(member, is_method=True, overrides=True)
         for name, member in vars(real).items()
         if name[0] != "_" and (is_function(member) or type(member) is type(str.join))
     }
+    methods["__init__"] = wrap(vars(real)["__init__"], is_method=True)
     names = {"__doc__": real.__doc__, "__module__": "starloom.numpy.random", "__slots__": ()}
-    return _StandIn(real.__name__, (real,), {**methods, **names, "_kinds": (real,)})
+    return StandIn(real.__name__, (real,), {**methods, **names, "_kinds": (real,)})
 
 
 def default_rng(seed: Any = None) -> Any:
     """As `numpy.random.default_rng`, but the generator makes sl.Arrays."""
-    made = np.random.default_rng(seed)
+    made = function_for(np.random.default_rng)(seed)
     return made if made is seed else generator_class(np.random.Generator)(made.bit_generator)
 
 

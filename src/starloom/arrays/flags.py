@@ -12,12 +12,15 @@ class Flags:
 
     __slots__ = ("_array",)
 
+    _array: Any
+
     def __init__(self, array: Any) -> None:
         object.__setattr__(self, "_array", array)
 
     def _known(self) -> dict[str, bool]:
         c, f, writeable = native.flags(self._array)
         known = {"c_contiguous": c, "contiguous": c, "f_contiguous": f, "fortran": f}
+        known |= {"fnc": f and not c, "forc": f or c, "aligned": True}
         return known | {"writeable": writeable, "owndata": self._array.base is None}
 
     def _plain(self) -> Any:

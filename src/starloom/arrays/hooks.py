@@ -5,11 +5,11 @@ from operator import getitem, setitem
 
 from numpy import matmul, where
 
-from starloom.arrays.classes import is_programs_module
 from starloom.arrays.forms.indexing import get_tiled, set_tiled
 from starloom.arrays.forms.products import tiled_product
 from starloom.arrays.forms.ufuncs import tiled_ufunc
 from starloom.arrays.functions import FUNCTIONS
+from starloom.arrays.libraries import adapt_class, audience_of
 from starloom.arrays.loops import UFUNCS, check_loop, find_loop, ufunc_for_power
 from starloom.arrays.methods import set_layout
 from starloom.arrays.warning import warn, warning_settings

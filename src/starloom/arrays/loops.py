@@ -28,8 +28,6 @@ _CHEAP = _EXACT_FOR_COMPLEX | _QUIET | {"multiply", "square", "floor", "ceil", "
 _INTEGER_DIVISIONS = {"floor_divide", "remainder", "fmod", "divmod", "reciprocal"}
 # IEEE 754 leaves these no choice. The others have vector and scalar code that may differ.
 _EXACT = _CHEAP | _INTEGER_DIVISIONS | {"divide", "sqrt", "sign", "fabs"}
-# Which of two zeros they pick depends on an element's position.
-_UNREPEATABLE = {"fmax", "fmin"}
 
 _checked: dict[tuple[object, str], bool] = {}
 
@@ -57,7 +55,7 @@ def find_loop(ufunc: Any, numbers: Sequence[int]) -> Found | None:
     except (TypeError, ValueError):
         return None
     name, kinds = ufunc.__name__, {dtype.kind for dtype in dtypes}
-    if not kinds <= set("biufc") or (name in _UNREPEATABLE and "f" in kinds):
+    if not kinds <= set("biufc"):
         return None
     if "c" in kinds:
         is_exact, may_warn = name in _EXACT_FOR_COMPLEX, True

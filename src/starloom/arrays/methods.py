@@ -1,6 +1,5 @@
 """Gives sl.Array the rest of the methods and attributes that a plain array has."""
 
-from importlib import import_module
 from operator import attrgetter
 from types import GenericAlias
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from starloom._core import arrays as native
 from starloom.arrays import table
 from starloom.arrays.flags import Flags
+from starloom.arrays.flat import Flat
 from starloom.arrays.functions import wrap
 
 _CONVERSIONS = """__bool__ __complex__ __float__ __int__ __index__ __format__ __repr__ __str__
@@ -38,7 +38,7 @@ def _part(name: str) -> property:
         else:
             setattr(_view(array), name, value)
 
-    get = wrap(attrgetter(name), shortcut="only_views", only_reads=1)
+    get = wrap(attrgetter(name), is_method=True, shortcut="only_views", only_reads=1)
     return property(get, assign)
 
 
@@ -58,24 +58,23 @@ class _Members:
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
     device = "cpu"
     real, imag = _part("real"), _part("imag")
-    mT = property(wrap(attrgetter("mT"), shortcut="only_views"))
+    mT = property(wrap(attrgetter("mT"), is_method=True, shortcut="only_views"))
     flags = property(Flags)
     data = property(memoryview)
-    flat = property(lambda self: _view(self).flat, lambda self, to: setattr(_view(self), "flat", to))
+    flat = property(Flat, lambda self, to: setattr(_view(self), "flat", to))
+    __array_struct__ = property(lambda self: _view(self).__array_struct__)
     # These give out an address with nothing that shows how long it is in use.
     ctypes = property(lambda self: native.expose(self, True).ctypes)
     __array_interface__ = property(lambda self: native.expose(self, True).__array_interface__)
 
-    def __array__(self: Any, dtype: Any = None, /, *, copy: bool | None = None) -> Any:
+    def __array__(self: Any, dtype: Any = None, *, copy: bool | None = None) -> Any:
         return np.array(_view(self), dtype, copy=copy)
 
-    def __array_wrap__(self, array: Any, context: object = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(
+        self, array: Any, context: object = None, return_scalar: bool = False
+    ) -> Any:
         plain = np.asarray(array)
         return plain[()] if return_scalar and not plain.ndim else native.adopt(plain)
-
-    def __array_namespace__(self, *, api_version: Any = None) -> object:
-        np.empty(0).__array_namespace__(api_version=api_version)  # it refuses an unknown one
-        return import_module("starloom.numpy")
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 1, 0

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from starloom.arrays import classes
+from starloom.arrays import Array, classes, libraries
+from starloom.arrays.flat import Flat
 from starloom.arrays.functions import function_for, is_function
 
 _PREFIX = "starloom."
+_GENERATORS = "Generator RandomState SeedSequence MT19937 PCG64 PCG64DXSM Philox SFC64"
 _SPECIAL = {
     "numpy.ndarray": lambda _: classes.ndarray,
+    "numpy.flatiter": lambda _: Flat,
     "numpy.nditer": function_for,  # it writes only to plain arrays
     **dict.fromkeys(["numpy.mgrid", "numpy.ogrid", "numpy.r_", "numpy.c_"], classes.Indexed),
-    "numpy.random.Generator": classes.generator_class,
-    "numpy.random.RandomState": classes.generator_class,
+    **{f"numpy.random.{name}": classes.generator_class for name in _GENERATORS.split()},
     "numpy.random.default_rng": lambda _: classes.default_rng,
 }
 
@@ -37,11 +39,18 @@ def reflect(module: ModuleType, real: ModuleType) -> None:
         vars(module)["__all__"] = [name for name in vars(real) if name[0] != "_"]
 
 
+def _namespace(_: object, *, api_version: Any = None) -> object:
+    np.empty(0).__array_namespace__(api_version=api_version)  # it refuses an unknown one
+    return _counterpart("numpy", np)
+
+
 def _counterpart(path: str, value: Any) -> object:
     if path in _SPECIAL:
         return _SPECIAL[path](value)  # type: ignore[operator]
     if isinstance(value, ModuleType):
-        return import_module(_PREFIX + path) if _is_public(value.__name__) else value
+        if not _is_public(value.__name__):
+            return value
+        return import_module(_PREFIX + path)  # outside starloom
     is_numpys = is_function(value) and _is_public(getattr(value, "__module__", None) or "numpy", 1)
     return function_for(value) if is_numpys else value
 
@@ -64,7 +73,7 @@ class _Importer:
         alias = vars(sys.modules.get(parent, np)).get(last)  # such as `numpy.emath`
         if isinstance(alias, ModuleType):
             return alias
-        return find_spec(path) and import_module(path)
+        return find_spec(path) and import_module(path)  # outside starloom
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -79,3 +88,5 @@ class _Importer:
 
 
 sys.meta_path.append(_Importer())
+libraries.watch()
+Array.__array_namespace__ = _namespace  # type: ignore[method-assign, assignment]

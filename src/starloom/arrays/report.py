@@ -72,15 +72,13 @@ def _lines() -> dict[tuple[str, int], _Line]:
 
 def _reasons(line: _Line) -> list[str]:
     least = _LEAST_SHARE * line.total
-    return [
-        *(
-            f"fell back to NumPy's own code for {cause}, which has no tiled form for these arguments."
-            for cause, seconds in line.in_numpy.items()
-            if seconds > least
-        ),
-        *(
-            f"waited {line.waits[cause]:,} time{'s' * (line.waits[cause] != 1)} for earlier work: {cause}."
-            for cause, seconds in line.waited.items()
-            if seconds > least
-        ),
+    reasons = [
+        f"fell back to NumPy's own code for {cause}: this call has no tiled form."
+        for cause, seconds in line.in_numpy.items()
+        if seconds > least
     ]
+    for cause, seconds in line.waited.items():
+        if seconds > least:
+            times = "once" if line.waits[cause] == 1 else f"{line.waits[cause]:,} times"
+            reasons.append(f"waited {times} for earlier work: {cause}.")
+    return reasons

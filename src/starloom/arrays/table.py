@@ -7,21 +7,27 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from numpy._core import _methods  # type: ignore[attr-defined]
+from numpy._core import _methods
 
 from starloom.arrays.borrowing import borrowed
 from starloom.arrays.forms import copies, indexing, products, reductions, shapes
 from starloom.arrays.functions import FUNCTIONS, wrap
 
 _SMALLEST = 32768  # elements. Below that, only pending arrays are worth a tiled form.
-_SMALLEST_THAT_GROWS = 256  # for a result that is far larger than the arguments
+_SMALLER = {
+    **dict.fromkeys(["outer", "meshgrid", "tile", "repeat"], 256),  # their results are far larger
+    # The order of a sum must depend on its shape alone, so its form sees all that it may take.
+    **dict.fromkeys(["sum", "mean", "var", "std", "average", "trapezoid", "linalg.norm"], 4096),
+}
 
 _SHORTCUTS = {
     **{name: name for name in ("empty", "zeros", "ones", "empty_like", "zeros_like", "ones_like")},
     **{name: name for name in ("copy", "array", "asarray", "reshape", "ravel", "where", "dot")},
     "asanyarray": "asarray",
 }
+_REDUCTIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 _FORMS: dict[str, Any] = {
+    **{name: reductions.direct(ufunc) for name, ufunc in _REDUCTIONS.items()},
     "array": copies.array,
     "asarray": copies.asarray,
     "asanyarray": copies.asarray,
@@ -42,15 +48,15 @@ _BORROWED = """
     matrix_transpose diagonal atleast_1d atleast_2d atleast_3d split array_split
     copy astype zeros_like ones_like full_like repeat take
     stack vstack hstack dstack column_stack append tile pad meshgrid outer triu tril
-    sum prod min max amin amax ptp any all mean var std average trapezoid linalg.norm
+    prod amin amax ptp any all mean var std average trapezoid linalg.norm
     clip round around diff gradient cross angle sinc polyval isclose allclose array_equal select
 """
-_GROWING = {"outer", "meshgrid", "tile", "repeat"}
 # By how many leading arguments they never write. It saves waiting for what else reads those.
 _READERS = {
     1: """array asarray asanyarray ascontiguousarray asfortranarray empty_like concatenate roll
         broadcast_to count_nonzero argmax argmin nonzero flatnonzero argwhere sort argsort cumsum
-        cumprod unique trace diag nansum nanmean nanmin nanmax nanstd histogram array2string""",
+        cumprod unique trace diag nansum nanmean nanmin nanmax nanstd histogram array2string
+        sum min max""",
     2: """dot vdot inner tensordot kron convolve correlate cov corrcoef searchsorted digitize
         bincount isin take outer append cross isclose allclose array_equal save savetxt""",
     3: "where interp",
@@ -64,6 +70,7 @@ _METHOD_SHORTCUTS = {
     "copy": "copy_in_c_order",
 }
 _METHOD_FORMS: dict[str, Any] = {
+    **{name: _FORMS[name] for name in _REDUCTIONS},
     "astype": copies.astype,
     "copy": copies.copy,
     "fill": copies.fill,
@@ -76,10 +83,7 @@ _METHOD_FORMS: dict[str, Any] = {
     "take": indexing.take,
     "dot": products.dot,
 }
-_BORROWED_METHODS = {
-    **{name: f"_{name}" for name in ("sum", "prod", "any", "all", "mean", "var", "std", "clip")},
-    **{name: f"_a{name}" for name in ("min", "max")},
-}
+_BORROWED_METHODS = {"prod", "any", "all", "mean", "var", "std", "clip"}
 _WRITING_METHODS = {"byteswap", "fill", "partition", "put", "setfield", "sort", "__dlpack__"}
 
 
@@ -93,17 +97,19 @@ def register_functions() -> None:
             original,
             shortcut=_SHORTCUTS.get(name, ""),
             tiled=forms.get(name),
-            smallest=_SMALLEST_THAT_GROWS if name in _GROWING else _SMALLEST,
+            smallest=_SMALLER.get(name, _SMALLEST),
             only_reads=(1 << reads.get(name, 0)) - 1,
             adopts=name in _CONVERTERS,
         )
 
 
 def options_of_method(name: str) -> dict[str, Any]:
-    inner = _BORROWED_METHODS.get(name)
+    is_borrowed = name in _BORROWED_METHODS
     return {
         "shortcut": _METHOD_SHORTCUTS.get(name, ""),
-        "tiled": borrowed(getattr(_methods, inner)) if inner else _METHOD_FORMS.get(name),
-        "smallest": _SMALLEST,
+        "tiled": borrowed(getattr(_methods, f"_{name}"))
+        if is_borrowed
+        else _METHOD_FORMS.get(name),
+        "smallest": _SMALLER.get(name, _SMALLEST),
         "only_reads": 0b11 if name == "dot" else int(name not in _WRITING_METHODS),
     }

@@ -22,7 +22,7 @@ _ERRORS = {
     "invalid": "invalid value",
 }
 _state: Any = warnings  # from Python 3.14 on, a context may have filters of its own
-_VARIABLES = [umath._extobj_contextvar]  # type: ignore[attr-defined]
+_VARIABLES = [umath._extobj_contextvar]
 _VARIABLES += [_state._warnings_context] if hasattr(_state, "_warnings_context") else []
 _shown: set[tuple[str, str, int]] = set()
 

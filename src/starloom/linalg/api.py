@@ -9,7 +9,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike, NDArray
 
-from starloom._core import Future
+from starloom._core import Future, arrays
 from starloom.data import pool
 from starloom.data.owned import Data
 from starloom.data.tiled import TiledArray
@@ -55,7 +55,7 @@ def cholesky(
         if upper:
             raise ValueError("upper=True is not available for a TiledArray")
         return distributed.cholesky(a, tile, overwrite)
-    if overwrite and not isinstance(a, np.ndarray | Future | Data):
+    if overwrite and not isinstance(a, np.ndarray | Future | Data | arrays.Array):
         raise TypeError(f"overwrite=True needs an array, not {type(a).__name__}")
     with on_plain_arrays(a, written=overwrite) as (call, (a,)):
         if overwrite and a.dtype.kind not in "fc":

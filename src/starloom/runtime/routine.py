@@ -40,6 +40,8 @@ class Routine:
             return self.take(operand.result())
         if isinstance(operand, np.ma.MaskedArray):
             raise TypeError("a masked array can't be used here; fill it first")
+        if type(operand) is _core.arrays.Array:
+            operand = np.asarray(operand)
         array = array_of(operand) if isinstance(operand, Data) else adopt(operand)
         if isinstance(array, Resident):
             raise TypeError("this takes arrays in host memory, and moves their tiles itself")

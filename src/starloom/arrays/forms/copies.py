@@ -40,7 +40,8 @@ def ascontiguousarray(a: Any, dtype: Any = None, **options: Any) -> Any:
 
 def _from_parts(rows: Any, dtype: Any) -> Any:
     """From a list of arrays of one shape, or from a list of such lists."""
-    parts, counts = [rows], []
+    parts = [rows]
+    counts: list[int] = []
     while len(counts) < 2 and all(type(part) in (list, tuple) and part for part in parts):
         if len({*map(len, parts)}) > 1:
             return NotImplemented

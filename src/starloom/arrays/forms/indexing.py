@@ -35,14 +35,19 @@ class _Selection(NamedTuple):
         if indices.ndim != 1 or indices.dtype.kind != "i" or not 0 < len(indices) <= _MOST_SLICES:
             return None
         length, places = view.shape[self.axis], indices.tolist()
-        if view.ndim < 2 or not view.size or not all(is_axis(at, length) for at in places):
+        is_long = view.size > length * (native.tile_size() // 16)
+        if view.ndim < 2 or not is_long or not all(is_axis(at, length) for at in places):
             return None
         return [view[(slice(None),) * self.axis + (at,)] for at in places]
 
 
 def _select(array: Any, key: Any) -> _Selection | None:
     parts = key if type(key) is tuple else (key,)
-    fancy = [at for at, part in enumerate(parts) if not (type(part) is slice or is_integer(part) or part is ...)]
+    fancy = [
+        at
+        for at, part in enumerate(parts)
+        if not (type(part) is slice or is_integer(part) or part is ...)
+    ]
     if len(fancy) != 1 or type(parts[fancy[0]]) not in (list, np.ndarray, native.Array):
         return None
     at = fancy[0]
@@ -81,7 +86,10 @@ def get_tiled(array: Any, key: Any) -> Any:
 
 def _gather_points(array: Any, indices: tuple[Any, ...]) -> Any:
     first = indices[0]
-    is_alike = all(each.shape == first.shape and each.dtype.kind == "i" and has_c_order(each) for each in indices)
+    is_alike = all(
+        each.shape == first.shape and each.dtype.kind == "i" and has_c_order(each)
+        for each in indices
+    )
     if not (is_alike and first.size >= 2 * native.tile_size() and array.size):
         return NotImplemented
     if array.ndim > 1 and not array.flags.c_contiguous:
@@ -119,9 +127,13 @@ def set_tiled(array: Any, key: Any, value: Any) -> Any:
             return None
         if not is_number or indices.shape != view.shape[axis : axis + indices.ndim]:
             return NotImplemented
-        return assign_where(view, value, indices[(..., *[None] * (view.ndim - axis - indices.ndim))])
+        return assign_where(
+            view, value, indices[(..., *[None] * (view.ndim - axis - indices.ndim))]
+        )
     shape = (*view.shape[:axis], indices.size, *view.shape[axis + 1 :])
-    is_usable = is_number or (is_lazy(value) and value.dtype == view.dtype and fits(value.shape, shape))
+    is_usable = is_number or (
+        is_lazy(value) and value.dtype == view.dtype and fits(value.shape, shape)
+    )
     if not is_usable or (slices := selection.slices()) is None:
         return NotImplemented
     if not is_number:

@@ -26,9 +26,15 @@ def tiled_product(a: Any, b: Any) -> Any:
     if a.ndim == b.ndim == 2:
         return NotImplemented
     matrix, vector = (a, b) if a.ndim == 2 else (b.T, a)
-    is_large = matrix.size >= 2 * native.tile_size() and min(matrix.shape) >= min(_SHORTEST_ROW, native.tile_size())
+    is_large = matrix.size >= 2 * native.tile_size() and min(matrix.shape) >= min(
+        _SHORTEST_ROW, native.tile_size()
+    )
     # A matrix that has not been computed need never be stored.
-    return reduce(np.add, matrix * vector, 1) if is_large and native.is_recorded(matrix) else NotImplemented
+    return (
+        reduce(np.add, matrix * vector, 1)
+        if is_large and not native.is_stored(matrix)
+        else NotImplemented
+    )
 
 
 def dot(a: Any, b: Any, out: Any = None) -> Any:

@@ -1,7 +1,8 @@
 """Reductions, as passes that each leave one partial result for each segment of the input."""
 
-from functools import cache
-from typing import Any
+import math
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,10 +10,13 @@ from starloom._core import arrays as native
 from starloom.arrays.forms.basics import is_axis, is_lazy
 
 _REORDERABLE = {np.add, np.multiply, np.minimum, np.maximum, np.logical_and, np.logical_or}
-_COUNT = np.int64(0)
+_AXES = {int, np.intp, type(None)}
+_MANY_ROWS = 256
 
 _finish = native.make_function(
-    lambda partial, ufunc: ufunc.reduce(partial, None, partial.dtype), "a reduction to one number", only_reads=1
+    lambda partial, ufunc: ufunc.reduce(partial, None, partial.dtype),
+    "a reduction to one number",
+    only_reads=1,
 )
 
 
@@ -27,34 +31,77 @@ def reduce(
 ) -> Any:
     if options or where is not True or not is_lazy(array) or ufunc not in _REORDERABLE:
         return NotImplemented
-    given = range(array.ndim) if axis is None else axis if type(axis) is tuple else (axis,)
-    axes = {int(each) % array.ndim for each in given if is_axis(each, array.ndim)}
-    if not axes or len(axes) < len(given) or type(keepdims) is not bool:
+    if (
+        type(keepdims) is not bool
+        or not {*map(type, axis if type(axis) is tuple else [axis])} <= _AXES
+    ):
         return NotImplemented
-    identity = _identity(ufunc, array.dtype, None if dtype is None else np.dtype(dtype))
-    is_total = len(axes) == array.ndim
-    if identity is None or not _is_worthwhile(array, ufunc, identity, is_total):
+    steps = _steps(
+        ufunc,
+        array.dtype,
+        None if dtype is None else np.dtype(dtype),
+        array.shape,
+        axis,
+        native.tile_size(),
+    )
+    if steps is None or not (steps.is_worthwhile or (steps.is_exact and native.is_pending(array))):
         return NotImplemented
 
-    counts = ufunc is np.add and array.dtype == bool and identity.dtype == _COUNT.dtype
-    mask = sum(1 << each for each in axes)
-    result = native.reduce_segments(None if counts else ufunc, array, mask, identity)
-    if result is not NotImplemented and is_total and not keepdims:
+    result = native.reduce_segments(steps.first, array, steps.mask, steps.identity)
+    if result is not NotImplemented and len(steps.axes) == array.ndim and not keepdims:
         return _finish(result, ufunc)
-    while result is not NotImplemented and any(result.shape[each] > 1 for each in axes):
-        result = native.reduce_segments(ufunc, result, mask, identity)
+    while result is not NotImplemented and result.size > steps.kept:
+        result = native.reduce_segments(ufunc, result, steps.mask, steps.identity)
     if result is NotImplemented or keepdims:
         return result
-    return native.as_owner(result.squeeze(tuple(axes)))
+    return native.as_owner(result.squeeze(steps.axes))
 
 
-def _is_worthwhile(array: Any, ufunc: Any, identity: Any, is_total: bool) -> bool:
-    tile = native.tile_size()
-    is_large: bool = array.size >= (2 * tile if is_total else tile // 8)
-    if ufunc is np.add and identity.dtype.kind in "fc":
-        return is_large  # its bits must not depend on timing
-    is_quick = is_total and identity.dtype == bool  # NumPy stops at the first that decides it
-    return (is_large and not is_quick) or native.is_pending(array)
+def direct(ufunc: Any) -> Any:
+    """The form of `sum`, `min` or `max`. The third argument is the dtype for the first alone."""
+
+    def form(a: Any, axis: Any = None, *others: Any, out: Any = None, **options: Any) -> Any:
+        if others or out is not None or ("dtype" in options and ufunc is not np.add):
+            return NotImplemented
+        return reduce(ufunc, a, axis, **options)
+
+    return form
+
+
+class _Steps(NamedTuple):
+    first: Any  # the ufunc for the first pass, or None to count
+    identity: Any
+    axes: tuple[int, ...]
+    mask: int
+    kept: int  # elements
+    is_worthwhile: bool
+    is_exact: bool  # otherwise the way that it is done must not depend on timing
+
+
+@lru_cache(maxsize=1024)
+def _steps(
+    ufunc: Any, given: Any, wanted: Any, shape: tuple[int, ...], axis: Any, tile: int
+) -> _Steps | None:
+    ndim, size = len(shape), math.prod(shape)
+    listed = range(ndim) if axis is None else axis if type(axis) is tuple else (axis,)
+    axes = tuple({int(each) % ndim for each in listed if is_axis(each, ndim)})
+    identity = _identity(ufunc, given, wanted)
+    if not size or not axes or len(axes) < len(listed) or identity is None:
+        return None
+    if len(axes) == ndim:  # `any` and `all` stop at the first element that decides
+        is_worthwhile = size >= 2 * tile and identity.dtype != bool
+    else:  # NumPy is slow on short rows
+        is_worthwhile = size >= tile // 2 or (size >= tile // 16 and size >= shape[-1] * _MANY_ROWS)
+    counts = ufunc is np.add and given.kind == "b" and identity.dtype == np.int64
+    return _Steps(
+        None if counts else ufunc,
+        identity,
+        axes,
+        sum(1 << each for each in axes),
+        size // math.prod(shape[each] for each in axes),
+        is_worthwhile,
+        ufunc is not np.add or identity.dtype.kind not in "fc",
+    )
 
 
 @cache
@@ -73,7 +120,9 @@ def _identity(ufunc: Any, given: np.dtype[Any], wanted: np.dtype[Any] | None) ->
         return dtype.type(ufunc.identity)
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).max if ufunc is np.minimum else np.iinfo(dtype).min)
-    return dtype.type(ufunc is np.minimum if dtype.kind == "b" else np.inf if ufunc is np.minimum else -np.inf)
+    return dtype.type(
+        ufunc is np.minimum if dtype.kind == "b" else np.inf if ufunc is np.minimum else -np.inf
+    )
 
 
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:

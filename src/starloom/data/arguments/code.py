@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from starloom._core import arrays as native_arrays
 from starloom.data.arguments import generators
 from starloom.data.arguments.origins import is_own_file, package_of
 
@@ -28,7 +29,7 @@ _CHANGING_METHODS = frozenset([
     "subtract", "symmetric_difference_update", "update", "__setitem__", "__delitem__", "__iadd__",
     "__isub__", "__imul__",
 ])  # fmt: skip
-_CONTAINERS = (list, dict, set, deque, bytearray, array.array, np.ndarray)
+_CONTAINERS = (list, dict, set, deque, bytearray, array.array, np.ndarray, native_arrays.Array)
 # On a string, a table or a queue, these methods change nothing that has to be ordered.
 _AMBIGUOUS_METHODS = frozenset({"add", "partition", "subtract", "put"})
 _LOOK_AT_GLOBALS = frozenset({"globals", "eval", "exec"})

@@ -203,7 +203,7 @@ def check_reducible(node: Node) -> None:
         for each in values:
             if isinstance(each, np.generic) or (is_scalar(each) and each is not None):
                 raise not_reducible(name, each)
-    elif node.kind not in (Kind.FOREIGN, Kind.OPAQUE) and not isinstance(
+    elif node.kind not in (Kind.FOREIGN, Kind.LAZY, Kind.OPAQUE) and not isinstance(
         value, tuple | list | dict | TiledArray
     ):
         raise not_reducible(name, value)
