@@ -11,6 +11,7 @@ namespace starloom::array {
 struct Site {
     // How many of its results in a row were stored for the program, which then never read them.
     uint8_t unread = 0;
+    bool ran_alone = false;  // its latest operation was all that a flush had to do
     int watched = 0;                  // the floating-point exceptions that it would warn of
     std::atomic<int64_t> busy_ns{0};  // workers add to it, while lines are being timed
 };

@@ -3,6 +3,11 @@
 #include <algorithm>
 
 #include "array/box.hpp"
+#include "array/x86.hpp"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 namespace starloom::array {
 namespace {
@@ -49,6 +54,45 @@ void for_each_chosen(const char* mask, int64_t count, int64_t chosen, Visit&& vi
     }
 }
 
+#ifdef __x86_64__
+// An item is `kWords` words of 4 bytes.
+template <int kWords, bool kCompresses>
+[[gnu::target("avx512f,avx512bw,bmi2,popcnt")]] void move_chosen(char* to, const char* from,
+                                                                 const char* mask, int64_t count,
+                                                                 int64_t chosen) {
+    constexpr int kItems = 16 / kWords;
+    constexpr unsigned kEach = (1 << kWords) - 1, kFirstWords = 0xffff / kEach;
+    for (int64_t i = 0, done = 0; i < count && done < chosen; i += 64) {
+        const __m512i bytes = _mm512_maskz_loadu_epi8(_bzhi_u64(-1, std::min<int64_t>(count - i, 64)), mask + i);
+        uint64_t bits = _pdep_u64(_bzhi_u64(-1, std::min<int64_t>(chosen - done, 64)), _mm512_test_epi8_mask(bytes, bytes));
+        for (int64_t at = i; bits; bits >>= kItems, at += kItems) {
+            const __mmask16 spread = _pdep_u32(bits, kFirstWords) * kEach;
+            const int words = _mm_popcnt_u32(spread);
+            const __mmask16 packed = _bzhi_u32(-1, words);
+            const __m512i in = _mm512_maskz_loadu_epi32(kCompresses ? spread : packed, from + (kCompresses ? at : done) * 4 * kWords);
+            if constexpr (kCompresses) {
+                _mm512_mask_storeu_epi32(to + done * 4 * kWords, packed, _mm512_maskz_compress_epi32(spread, in));
+            } else {
+                _mm512_mask_storeu_epi32(to + at * 4 * kWords, spread, _mm512_maskz_expand_epi32(spread, in));
+            }
+            done += words / kWords;
+        }
+    }
+}
+#endif
+
+template <int kSize, bool kCompresses>
+void move_chosen_items(char* to, const char* from, const char* mask, int64_t count, int64_t chosen) {
+#ifdef __x86_64__
+    if constexpr (kSize >= 4) {
+        if (has_avx512()) return move_chosen<kSize / 4, kCompresses>(to, from, mask, count, chosen);
+    }
+#endif
+    for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {
+        std::memcpy(to + (kCompresses ? done : i) * kSize, from + (kCompresses ? i : done) * kSize, items * kSize);
+    });
+}
+
 }  // namespace
 
 void copy_box(char* to, const int64_t* to_strides, const char* from, const int64_t* from_strides,
@@ -69,18 +113,14 @@ void copy_box(char* to, const int64_t* to_strides, const char* from, const int64
 void compress(char* to, const char* from, const char* mask, int64_t count, int64_t chosen,
               int item_size) {
     with_item_size(item_size, [&]<int kSize>() {
-        for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {
-            std::memcpy(to + done * kSize, from + i * kSize, items * kSize);
-        });
+        move_chosen_items<kSize, true>(to, from, mask, count, chosen);
     });
 }
 
 void expand(char* to, const char* from, const char* mask, int64_t count, int64_t chosen,
             int item_size) {
     with_item_size(item_size, [&]<int kSize>() {
-        for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {
-            std::memcpy(to + i * kSize, from + done * kSize, items * kSize);
-        });
+        move_chosen_items<kSize, false>(to, from, mask, count, chosen);
     });
 }
 

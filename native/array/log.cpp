@@ -69,6 +69,9 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
         if (!plan_.runs(i) && !plan_.stays(i)) drop_uses(operations_[i]);
     }
 
+    if (plan_.fusions().size() == 1 && plan_.fusions()[0].operations.size() == 1)
+        plan_.fusions()[0].first->site->ran_alone = true;
+
     bool has_memory = true;
     for (const Fusion& fusion : plan_.fusions()) {
         std::unique_ptr<Launch> launch;

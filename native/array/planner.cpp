@@ -2,6 +2,7 @@
 #include "array/planner.hpp"
 
 #include <bit>
+#include <optional>
 
 namespace starloom::array {
 namespace {
@@ -44,6 +45,7 @@ void Plan::make(std::span<const Operation> log, const Request& request) {
     notes_.clear();
     notes_.reserve(log.size() * (kMostInputs + 1) + request.demands.size());  // they never move
     uses_.clear();
+    layouts_.clear();
     fusions_.clear();
 
     for (const Demand& demand : request.demands) {
@@ -109,6 +111,14 @@ bool Plan::can_stay(const Operation& operation, const Request& request) {
            });
 }
 
+const Layout& Plan::layout_of(Use& use) {
+    if (use.layout < 0) {
+        use.layout = layouts_.size();
+        layouts_.push_back(use.operation->layout_of(*use.operand));
+    }
+    return layouts_[use.layout];
+}
+
 // The last fusion to run that the operation may be in. It can share one with a later operation on
 // the same bytes only if both come to each of them at the same position.
 int Plan::bound_for(const Operation& operation, int bound) {
@@ -117,15 +127,19 @@ int Plan::bound_for(const Operation& operation, int bound) {
         const bool writes = &operand == &operation.out;
         const Notes& notes = notes_of(*operand.buffer);
         if (!writes && !notes.is_changed) return;
+        std::optional<Layout> own;
         for (int at = notes.latest_use; at >= 0 && uses_[at].last_fusion >= bound;) {
-            const auto& [other, theirs, fusion, next, _] = uses_[at];
-            at = next;
+            Use& use = uses_[at];
+            const Operation* other = use.operation;
+            const Operand* theirs = use.operand;
+            const int fusion = use.fusion;
+            at = use.next;
             if (fusion < bound || !(writes || theirs == &other->out)) continue;
             if (operation.is_pointwise(operand) && other->is_pointwise(*theirs) &&
                 operand.is_same_view(*theirs) && operation.shape == other->shape) {
                 bound = fusion;
             } else if ((writes && operation.defines) ||
-                       overlap(operation.layout_of(operand), other->layout_of(*theirs))) {
+                       overlap(own ? *own : own.emplace(operation.layout_of(operand)), layout_of(use))) {
                 bound = fusion + 1;
             }
         }

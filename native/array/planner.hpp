@@ -68,11 +68,13 @@ class Plan {
         int fusion;
         int next;
         int last_fusion;  // of this use and those that follow `next`
+        int layout = -1;
     };
 
     Notes& notes_of(Buffer& buffer);
     void decide(int index, const Request& request);
     bool can_stay(const Operation& operation, const Request& request);
+    const Layout& layout_of(Use& use);
     int bound_for(const Operation& operation, int bound);
     int bound_for_expression(int index, int bound);
     int place(int index);
@@ -84,6 +86,7 @@ class Plan {
     std::vector<Fate> fates_;
     std::vector<Notes> notes_;
     std::vector<Use> uses_;
+    std::vector<Layout> layouts_;  // of the uses that have been compared
     std::vector<Fusion> fusions_;  // the last to run comes first, until the plan is made
     std::vector<int> stack_;
 };

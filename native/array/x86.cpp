@@ -241,7 +241,7 @@ ChainFunction install(const std::vector<uint8_t>& code) {
 
 }  // namespace
 
-bool can_make_code() {
+bool has_avx512() {
 #ifdef __x86_64__
     return __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
 #else

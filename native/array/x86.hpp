@@ -68,7 +68,7 @@ using ChainFunction = void (*)(Row* operands, int64_t columns, int64_t rows, cha
 
 constexpr int kVectorBytes = 64;
 
-bool can_make_code();
+bool has_avx512();
 // The same steps give the same function, which is never freed. Null if no more can be made.
 // Whoever guards the log guards this.
 ChainFunction function_for(std::span<const Step> steps, int width, int operands);

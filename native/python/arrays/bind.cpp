@@ -47,7 +47,10 @@ PyObject* item(PyObject* self, Py_ssize_t index) {
         return PyErr_Format(PyExc_IndexError, "index %zd is out of bounds for axis 0 with size %zd",
                             index, lazy(self).shape[0]);
     }
-    return for_caller({}, [&] { return get_item(lazy(self), nb::int_(index).ptr()); });
+    return for_caller({}, [&] {
+        Array& array = lazy(self);
+        return array.ndim && index >= 0 ? get_row(array, index) : get_item(array, nb::int_(index).ptr());
+    });
 }
 
 int assign_item(PyObject* self, Py_ssize_t index, PyObject* value) {

@@ -143,17 +143,7 @@ bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
     return row >= limits.smallest_recorded;
 }
 
-PyObject* cached_hook(PyObject*& cache, const char* name) {
-    if (!cache) cache = array_hook(name).release().ptr();
-    return cache;
-}
-
-}  // namespace
-
-nb::object get_item(Array& array, PyObject* key) {
-    static PyObject *tiled = nullptr, *plain = nullptr;
-    const auto parts = parts_of(key);
-    if (int64_t offset; find_element(offset, array, parts)) {
+inline nb::object get_element(Array& array, int64_t offset) {
         settle(array, false, "reading one element");
         char* element = array.storage->buffer.memory->data + offset;
         if (array.type != NPY_DOUBLE)
@@ -162,7 +152,25 @@ nb::object get_item(Array& array, PyObject* key) {
         nb::object scalar = checked(PyArrayScalar_New(Double));
         PyArrayScalar_ASSIGN(scalar.ptr(), Double, value);
         return scalar;
-    }
+}
+
+PyObject* cached_hook(PyObject*& cache, const char* name) {
+    if (!cache) cache = array_hook(name).release().ptr();
+    return cache;
+}
+
+}  // namespace
+
+nb::object get_row(Array& array, int64_t index) {
+    const int64_t offset = array.offset + index * array.strides()[0];
+    if (array.ndim == 1) return get_element(array, offset);
+    return make_view(array, array.ndim - 1, array.shape + 1, array.strides() + 1, offset);
+}
+
+nb::object get_item(Array& array, PyObject* key) {
+    static PyObject *tiled = nullptr, *plain = nullptr;
+    const auto parts = parts_of(key);
+    if (int64_t offset; find_element(offset, array, parts)) return get_element(array, offset);
     if (nb::object view = find_view(array, parts)) return view;
     if (Argument mask; read_mask(mask, array, key)) {
         if (nb::object chosen = read_masked(array, *mask.array)) return chosen;

@@ -2,6 +2,7 @@
 
 #include <numpy/arrayscalars.h>
 
+#include "array/exceptions.hpp"
 #include "array/items.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
@@ -18,6 +19,7 @@ using array::Operation;
 // Small operations on pending arrays are recorded, as the boundary of a stencil needs. But a loop
 // of nothing else is quicker once the arrays are there.
 constexpr int kMostSmallInARow = 256;
+constexpr int kShortcutsInARow = 64;
 constexpr int64_t kShortRow = 8;
 constexpr int64_t kLargestSnapshot = 256 << 10;  // bytes
 
@@ -27,13 +29,44 @@ char* address_of(Operand& operand) {
     return operand.buffer ? operand.buffer->memory->data + operand.offset : operand.constant;
 }
 
+// Points a contiguous input at a converted copy, which `buffer` then has. The caller frees that.
+bool convert_now(const Operation& operation, Operand& input, array::Buffer& buffer) {
+    intptr_t count = 1;
+    for (int d = operation.ndim; d-- > 0;) {
+        if (input.strides[d] && input.strides[d] != count * input.size) return false;
+        if (input.strides[d]) count *= operation.shape[d];
+    }
+    const array::Loop& cast = *input.cast;
+    const intptr_t steps[] = {input.size, cast.result_size()};
+    buffer.memory = array::Memory::allocate(count * steps[1]);
+    char* arguments[] = {address_of(input), buffer.memory->data};
+    clear_float_errors();
+    cast.function(arguments, &count, steps, cast.data);
+    for (int64_t& stride : input.strides) stride = stride / steps[0] * steps[1];
+    input.buffer = &buffer, input.cast = nullptr, input.offset = 0, input.size = steps[1];
+    return !array::take_exceptions();
+}
+
+bool run_now(Operation& operation);
+
+bool convert_and_run_now(Operation operation) {
+    struct Copy : array::Buffer {
+        ~Copy() {
+            if (memory) memory->destroy();
+        }
+    } copies[array::kMostInputs];
+    for (int i = 0; i < operation.input_count; ++i) {
+        if (operation.in[i].cast && !convert_now(operation, operation.in[i], copies[i])) return false;
+    }
+    return run_now(operation);
+}
+
 // Straight through the loop, for a small operation whose arrays are ready.
 bool run_now(Operation& operation) {
     Operand& out = operation.out;
     const int inputs = operation.input_count;
-    if (operation.kind > Operation::Kind::Copy || out.cast ||
-        std::ranges::any_of(operation.inputs(), &Operand::cast))
-        return false;
+    if (operation.kind > Operation::Kind::Copy || out.cast) return false;
+    if (std::ranges::any_of(operation.inputs(), &Operand::cast)) return convert_and_run_now(operation);
     array::Box<array::kMostLoopArguments> box;
     for (int d = 0; d < operation.ndim; ++d) {
         std::array<int64_t, array::kMostLoopArguments> strides{};
@@ -91,9 +124,27 @@ nb::object take_snapshot(Operand& operand, Array& array) {
     return copy;
 }
 
+bool run_unrecorded(Operation& operation, std::span<Array* const> arrays) {
+    for (Array* array : arrays) {
+        if (array) array->storage->buffer.note_read();
+    }
+    return run_now(operation);
+}
+
+// A line whose result was read before anything could be fused with it gains nothing by waiting.
+bool is_better_now(const Operation& operation, std::span<Array* const> arrays, Line& line) {
+    if (!line.ran_alone || operation.count() >= limits.tile / 2 || operation.kind > Operation::Kind::Copy)
+        return false;
+    for (size_t i = operation.defines; i < arrays.size(); ++i) {
+        if (arrays[i] && !arrays[i]->storage->is_ready(i == 0)) return false;
+    }
+    return line.ran_alone = ++line.shortcuts % kShortcutsInARow, true;
+}
+
 bool record(Operation& operation, std::span<Array* const> arrays) {
     if (is_inside_task()) return false;
     Line& line = current_line();
+    if (is_better_now(operation, arrays, line)) return run_unrecorded(operation, arrays);
     const Timing timing = may_warn(operation) ? line.timing : Timing::Later;
     if (timing == Timing::InNumPy) return false;
     operation.site = &line;
@@ -242,12 +293,8 @@ bool perform(Operation& operation, std::span<Array* const> arrays) {
         is_ready &= !(i == 0 ? buffer.is_in_use() : buffer.is_unwritten());
     }
     // The bits of a sum must not depend on whether its input happens to be ready.
-    if (is_small && is_ready && operation.kind != Operation::Kind::Reduce) {
-        for (Array* array : arrays) {
-            if (array) array->storage->buffer.note_read();
-        }
-        return run_now(operation);
-    }
+    if (is_small && is_ready && operation.kind != Operation::Kind::Reduce)
+        return run_unrecorded(operation, arrays);
     small_in_a_row = is_small ? small_in_a_row + 1 : 0;
     return record(operation, arrays);
 }

@@ -151,6 +151,43 @@ nb::object where(PyObject* original, Arguments arguments) {
     return apply(Ufunc::of(original), {arguments.values, 3});
 }
 
+// For short contiguous arrays of one type, along their first axis.
+nb::object concatenate(PyObject*, Arguments arguments) {
+    PyObject* list = arguments.total() == 1 && arguments.count ? arguments.values[0] : Py_None;
+    if (!PyTuple_CheckExact(list) && !PyList_CheckExact(list)) return {};
+    const std::span parts(PySequence_Fast_ITEMS(list), PySequence_Fast_GET_SIZE(list));
+    const Array* first = parts.empty() ? nullptr : as_lazy(parts[0]);
+    if (!first || !first->ndim || is_inside_task()) return {};
+    intptr_t shape[NPY_MAXDIMS];
+    std::copy_n(first->shape, first->ndim, shape);
+    shape[0] = 0;
+    for (PyObject* each : parts) {
+        const Array* part = as_lazy(each);
+        if (!part || part->type != first->type || !part->count || part->count >= limits.tile / 2 ||
+            !std::equal(shape + 1, shape + first->ndim, part->shape + !!part->ndim, part->shape + part->ndim) ||
+            !part->ndim || !part->is_contiguous() || !part->storage->is_ready(false))
+            return {};
+        shape[0] += part->shape[0];
+    }
+    nb::object result = make_array(first->type, first->ndim, shape);
+    if (!result) return {};
+    allocate(lazy(result));
+    char* to = lazy(result).data();
+    for (PyObject* each : parts) {
+        const Array& part = lazy(each);
+        part.storage->buffer.note_read();
+        to = std::copy_n(part.data(), part.count * part.item_size, to);
+    }
+    return result;
+}
+
+// A reduction of all elements is NumPy's up to this size, as in starloom.arrays.forms.reductions.
+nb::object total(PyObject* original, Arguments arguments) {
+    Array* array = arguments.total() == 1 ? first_array(arguments) : nullptr;
+    if (!array || array->count >= 2 * limits.tile || !array->storage->is_ready(false)) return {};
+    return call_numpy(original, arguments, {.only_reads = 1}, "a short reduction");
+}
+
 nb::object dot(PyObject*, Arguments arguments) {
     if (arguments.count != 2 || arguments.keywords) return {};
     return small_product(arguments.values[0], arguments.values[1], "dot");
@@ -292,6 +329,8 @@ Shortcut shortcut_named(std::string_view name) {
         {"flatten", flatten<true>},
         {"where", where},
         {"dot", dot},
+        {"concatenate", concatenate},
+        {"total", total},
         {"only_views", only_views},
     };
     return all.at(name);

@@ -89,7 +89,9 @@ class Kinds {
         std::vector<Kind> kinds;
         for (const array::Fusion& fusion : plan.fusions()) {
             const Kind kind(fusion, session_of(session).core().platform().cpus);
-            if (known_.size() < kMostDescribed && !known_.contains(kind.key()))
+            // Looking a model up takes longer than many short kernels do.
+            const bool matters = fusion.nanoseconds >= limits.shared_ns || session_of(session).core().recorder();
+            if (matters && known_.size() < kMostDescribed && !known_.contains(kind.key()))
                 kinds.push_back(kind);
         }
         for (const Kind& kind : kinds) {

@@ -14,13 +14,19 @@ from starloom.arrays.forms import copies, indexing, products, reductions, shapes
 from starloom.arrays.functions import FUNCTIONS, wrap
 
 _SMALLEST = 32768  # elements. Below that, only pending arrays are worth a tiled form.
+_VIEWS = """shape ndim size iscomplexobj isrealobj isscalar iterable real imag transpose swapaxes
+    moveaxis rollaxis squeeze expand_dims flip fliplr flipud rot90 matrix_transpose diagonal"""
 _SMALLER = {
+    **dict.fromkeys(_VIEWS.split(), 0),
     **dict.fromkeys(["outer", "meshgrid", "tile", "repeat"], 256),  # their results are far larger
     # The order of a sum must depend on its shape alone, so its form sees all that it may take.
     **dict.fromkeys(["sum", "mean", "var", "std", "average", "trapezoid", "linalg.norm"], 4096),
 }
 
+_TOTALS = dict.fromkeys(["sum", "min", "max", "mean", "var", "std"], "total")
 _SHORTCUTS = {
+    **_TOTALS,
+    "concatenate": "concatenate",
     **{name: name for name in ("empty", "zeros", "ones", "empty_like", "zeros_like", "ones_like")},
     **{name: name for name in ("copy", "array", "asarray", "reshape", "ravel", "where", "dot")},
     "asanyarray": "asarray",
@@ -42,10 +48,8 @@ _FORMS: dict[str, Any] = {
     "result_type": copies.result_type,
 }
 # NumPy builds these from views and from operations that are recorded.
-_BORROWED = """
-    shape ndim size iscomplexobj isrealobj isscalar iterable real imag
-    reshape ravel transpose swapaxes moveaxis rollaxis squeeze expand_dims flip fliplr flipud rot90
-    matrix_transpose diagonal atleast_1d atleast_2d atleast_3d split array_split
+_BORROWED = f"""
+    {_VIEWS} reshape ravel atleast_1d atleast_2d atleast_3d split array_split
     copy astype zeros_like ones_like full_like repeat take
     stack vstack hstack dstack column_stack append tile pad meshgrid outer triu tril
     prod amin amax ptp any all mean var std average trapezoid linalg.norm
@@ -64,9 +68,10 @@ _READERS = {
 _CONVERTERS = {"array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"}
 
 _METHOD_SHORTCUTS = {
+    **_TOTALS,
     **{name: name for name in ("astype", "reshape", "ravel", "flatten", "dot")},
     **dict.fromkeys(["transpose", "swapaxes", "squeeze", "diagonal"], "only_views"),
-    **dict.fromkeys(["__copy__"], "copy"),
+    "__copy__": "copy",
     "copy": "copy_in_c_order",
 }
 _METHOD_FORMS: dict[str, Any] = {

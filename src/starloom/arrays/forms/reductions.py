@@ -11,7 +11,6 @@ from starloom.arrays.forms.basics import is_axis, is_lazy
 
 _REORDERABLE = {np.add, np.multiply, np.minimum, np.maximum, np.logical_and, np.logical_or}
 _AXES = {int, np.intp, type(None)}
-_MANY_ROWS = 256
 
 _finish = native.make_function(
     lambda partial, ufunc: ufunc.reduce(partial, None, partial.dtype),
@@ -90,8 +89,8 @@ def _steps(
         return None
     if len(axes) == ndim:  # `any` and `all` stop at the first element that decides
         is_worthwhile = size >= 2 * tile and identity.dtype != bool
-    else:  # NumPy is slow on short rows
-        is_worthwhile = size >= tile // 2 or (size >= tile // 16 and size >= shape[-1] * _MANY_ROWS)
+    else:
+        is_worthwhile = size >= tile // 16
     counts = ufunc is np.add and given.kind == "b" and identity.dtype == np.int64
     return _Steps(
         None if counts else ufunc,
