@@ -42,5 +42,7 @@ const Loop& count_loop();
 // Null unless ours is faster than NumPy's. `types` has NumPy's characters, as in "dd->d". These
 // give the same bits as NumPy's loops, because IEEE 754 leaves no choice.
 Loop::Function faster_function(const std::string& name, const std::string& types);
+// For contiguous arrays. Null for float16 and long doubles, and where NumPy would warn.
+Loop::Function cast_function(char from, char to);
 
 }  // namespace starloom::array

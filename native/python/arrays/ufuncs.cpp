@@ -10,11 +10,6 @@
 namespace starloom::arrays {
 namespace {
 
-void call_cast(char** arguments, const intptr_t* count, const intptr_t*, void* cast) {
-    reinterpret_cast<PyArray_VectorUnaryFunc*>(cast)(arguments[0], arguments[1], *count, nullptr,
-                                                     nullptr);
-}
-
 // `found` is a starloom.arrays.loops.Found.
 void read_resolution(Resolution& resolution, PyObject* object, int inputs, nb::handle found) {
     array::Loop& loop = resolution.loops[0];
@@ -83,21 +78,16 @@ void Ufunc::find(uint32_t key, std::span<const int> types) {
 
 const array::Loop* cast_between(int from, int to) {
     static array::Loop* casts[kTypeCount][kTypeCount] = {};
-    if (PyTypeNum_ISCOMPLEX(from) && !PyTypeNum_ISCOMPLEX(to)) return nullptr;
     if (casts[from][to]) return casts[from][to];
-    // NumPy's table of casts does not reach as far as float16.
-    if (to >= NPY_NTYPES_ABI_COMPATIBLE) return nullptr;
-    auto* cast = PyDataType_GetArrFuncs(dtypes[from])->cast[to];
-    if (!cast) return nullptr;
+    const auto function = array::cast_function(dtypes[from]->type, dtypes[to]->type);
+    if (!function) return nullptr;
     const std::string signature = {dtypes[from]->type, '-', '>', dtypes[to]->type};
-    const auto faster = array::faster_function("cast", signature);
     return casts[from][to] =
-               new array::Loop{.function = faster ? faster : call_cast,
-                               .data = reinterpret_cast<void*>(cast),
+               new array::Loop{.function = function,
                                .sizes = {uint8_t(PyDataType_ELSIZE(dtypes[from])),
                                          uint8_t(PyDataType_ELSIZE(dtypes[to]))},
                                .may_warn = !PyTypeNum_ISINTEGER(from) && !PyTypeNum_ISBOOL(from),
-                               .nanoseconds = faster ? 0.05f : 0.3f,
+                               .nanoseconds = 0.2f,
                                .name = "cast",
                                .vector = array::vector_form("cast", signature),
                                .id = uint64_t(from << 16 | to << 8)};

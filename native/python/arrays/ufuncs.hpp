@@ -40,7 +40,7 @@ class Ufunc {
     std::vector<std::pair<uint32_t, Resolution*>> known_;
 };
 
-// Null if it would warn of its own accord, as from complex to real. The types must differ.
+// Null if only NumPy's own code will do. The types must differ.
 const array::Loop* cast_between(int from, int to);
 inline bool is_same_type(int a, int b) { return a == b || PyArray_EquivTypenums(a, b); }
 

@@ -17,7 +17,7 @@ _SMALLEST = 32768  # elements. Below that, only pending arrays are worth a tiled
 _VIEWS = """shape ndim size iscomplexobj isrealobj isscalar iterable real imag transpose swapaxes
     moveaxis rollaxis squeeze expand_dims flip fliplr flipud rot90 matrix_transpose diagonal"""
 _SMALLER = {
-    **dict.fromkeys(_VIEWS.split(), 0),
+    **dict.fromkeys([*_VIEWS.split(), "broadcast_arrays"], 0),
     **dict.fromkeys(["outer", "meshgrid", "tile", "repeat"], 256),  # their results are far larger
     # The order of a sum must depend on its shape alone, so its form sees all that it may take.
     **dict.fromkeys(["sum", "mean", "var", "std", "average", "trapezoid", "linalg.norm"], 4096),
@@ -42,6 +42,7 @@ _FORMS: dict[str, Any] = {
     "concatenate": shapes.concatenate,
     "roll": shapes.roll,
     "broadcast_to": shapes.broadcast_to,
+    "broadcast_arrays": shapes.broadcast_arrays,
     "count_nonzero": reductions.count_nonzero,
     "dot": products.dot,
     "vdot": products.vdot,

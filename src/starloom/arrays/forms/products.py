@@ -8,8 +8,6 @@ from starloom._core import arrays as native
 from starloom.arrays.forms.basics import is_lazy
 from starloom.arrays.forms.reductions import reduce
 
-_SHORTEST_ROW = 64
-
 
 def tiled_product(a: Any, b: Any) -> Any:
     """As `a @ b`."""
@@ -26,9 +24,8 @@ def tiled_product(a: Any, b: Any) -> Any:
     if a.ndim == b.ndim == 2:
         return NotImplemented
     matrix, vector = (a, b) if a.ndim == 2 else (b.T, a)
-    is_large = matrix.size >= 2 * native.tile_size() and min(matrix.shape) >= min(
-        _SHORTEST_ROW, native.tile_size()
-    )
+    tile = native.tile_size()
+    is_large = matrix.size >= 2 * tile and min(matrix.shape) >= tile // 1024
     # A matrix that has not been computed need never be stored.
     return (
         reduce(np.add, matrix * vector, 1)

@@ -44,6 +44,13 @@ def broadcast_to(array: Any, shape: Any, subok: Any = False) -> Any:
     return result
 
 
+def broadcast_arrays(*args: Any, subok: Any = False) -> Any:
+    if not all(is_lazy(each) and each.size for each in args):
+        return NotImplemented
+    shape = np.broadcast_shapes(*(each.shape for each in args))
+    return tuple(each if each.shape == shape else broadcast(each, shape) for each in args)
+
+
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if not is_lazy(a) or not a.size:
         return NotImplemented

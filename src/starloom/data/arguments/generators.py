@@ -88,9 +88,9 @@ def name_of_module(module: ModuleType) -> str:
 
 
 def attribute_of(module: ModuleType, name: str) -> object:
-    """Like `getattr`, but it loads no submodule on demand, except `numpy.random`."""
-    is_lazy = name_of_module(module) == "numpy" and name == "random"
-    return getattr(module, name) if is_lazy else vars(module).get(name)
+    """Like `getattr`, but it loads nothing on demand, except from `numpy.random`."""
+    is_lazy = f"{name_of_module(module)}.{name}.".startswith("numpy.random.")
+    return getattr(module, name, None) if is_lazy else vars(module).get(name)
 
 
 def used_by(value: object) -> tuple[object, ...]:
