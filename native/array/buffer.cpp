@@ -1,5 +1,7 @@
 #include "array/buffer.hpp"
 
+#include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <new>
 
@@ -12,6 +14,12 @@ constexpr size_t kCacheLine = 64;
 constexpr size_t kSmallestAligned = 1024;
 // Arrays that start alike within their pages would compete for the same sets of the cache.
 constexpr size_t kStagger = 4096, kStaggerStep = 11 * kCacheLine;
+
+constexpr size_t kSizesPerDoubling = 64;
+
+// The pool keeps a very large block only once the program has asked for its size again. Otherwise
+// it would add to the peak of whatever the program does next.
+size_t given_back[16], given_back_count = 0;
 
 char* aligned(char* data, size_t alignment) {
     return data + (-reinterpret_cast<uintptr_t>(data) & (alignment - 1));
@@ -27,7 +35,10 @@ Memory* Memory::allocate(size_t bytes, bool zeroed) {
         if (!block) throw std::bad_alloc();
         return new (block) Memory{aligned(block + sizeof(Memory), alignment), bytes};
     }
+    const size_t step = std::bit_floor(bytes) / kSizesPerDoubling;  // so that like sizes can share
+    bytes = (bytes + step - 1) / step * step;
     Memory* memory = adopt(nullptr, bytes, nullptr);
+    memory->recurs = bytes <= HostPool::kLargestFromMalloc || std::ranges::count(given_back, bytes);
     memory->pooled = static_cast<char*>(
         HostPool::shared().allocate(bytes + kStagger + kCacheLine,
                                     zeroed ? HostPool::Request::Zeroed : HostPool::Request::Now));
@@ -48,7 +59,8 @@ Memory* Memory::adopt(char* data, size_t bytes, void* owner) {
 
 void* Memory::destroy() {
     void* const kept_by = owner;
-    if (pooled) HostPool::shared().release(pooled, bytes + kStagger + kCacheLine);
+    if (pooled) HostPool::shared().release(pooled, recurs ? bytes + kStagger + kCacheLine : 0);
+    if (pooled && !recurs) given_back[given_back_count++ % std::size(given_back)] = bytes;
     std::free(this);
     return kept_by;
 }

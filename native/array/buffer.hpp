@@ -24,6 +24,7 @@ struct Memory {
     void* owner = nullptr;  // if set, something of the driver's that has the allocation
     char* pooled = nullptr;
     bool has_buffer = true;
+    bool recurs = false;  // so the pool should keep it
     uint32_t launches = 0;  // that have not been retired
 
     uint64_t written_in = 0, used_in = 0;  // the numbers of the latest launches that did so

@@ -212,9 +212,10 @@ void Log::retire(std::unique_ptr<Launch> launch) {
     const Kernel& kernel = launch->kernel;
     for (size_t i = 0; i < kernel.code.size(); ++i) {
         const Instruction& instruction = kernel.code[i];
-        const Warning warning{instruction.site, instruction.loop, kernel.raised[i]};
-        if (warning.exceptions && !instruction.is_repeat && !std::ranges::count(warnings, warning))
-            warnings.push_back(warning);
+        if (!kernel.raised[i] || instruction.is_repeat) continue;
+        const bool reduces = instruction.code == Instruction::Code::Reduce;
+        const Warning warning{instruction.site, reduces ? "reduce" : instruction.loop->name.c_str(), kernel.raised[i]};
+        if (!std::ranges::count(warnings, warning)) warnings.push_back(warning);
     }
     for (const Stream& stream : kernel.streams) {
         Memory& memory = *stream.memory;

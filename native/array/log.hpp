@@ -18,7 +18,7 @@ struct Launch {
 
 struct Warning {
     Site* site;
-    const Loop* loop;
+    const char* name;  // of the loop, as NumPy gives it
     int exceptions;
     bool operator==(const Warning&) const = default;
 };

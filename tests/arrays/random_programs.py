@@ -73,7 +73,7 @@ class Writer:
         self.dtypes = rng.sample(DTYPES, 3)
 
     def arrays(self):
-        return [n for n, v in self.names.items() if n[0] == "v" and isinstance(v, numpy.ndarray)]
+        return [n for n, v in self.names.items() if type(v) is numpy.ndarray]
 
     def target(self):
         if self.arrays() and self.rng.random() < 0.3:
@@ -87,7 +87,7 @@ class Writer:
         return self.pick(
             [f"np.array({values})"] * 6
             + [f"np.array({values}, order='F')", f"np.asarray({values})", values]
-            + [f"np.zeros({shape}, {dtype!r})", f"np.ones({shape}, {dtype!r})"]
+            + [f"np.zeros({shape}, {dtype!r})", f"np.full({shape}, 2, dtype={dtype!r})"]
         )
 
     def window(self, length, wanted):
@@ -104,7 +104,7 @@ class Writer:
 
     def view(self, shape, broadcasts=False, prefer=None):
         """Of some array, with this shape."""
-        names = self.rng.sample(self.arrays(), len(self.arrays()))
+        names = sorted(self.arrays(), key=lambda _: self.rng.random())
         for name in [prefer, *names] if prefer and self.rng.random() < 0.4 else names:
             array = self.names[name]
             if array.shape == shape and self.rng.random() < 0.7:
@@ -129,13 +129,14 @@ class Writer:
         if depth == 0 or self.rng.random() < 0.15:
             return self.view(shape, broadcasts, prefer)
         a = self.expression(shape, depth - 1, prefer, broadcasts)
-        b = self.expression(shape, depth - 1, prefer, True)
-        other = self.pick([b, b, self.pick(SCALARS)])
+        has_array = self.rng.random() < 0.6
+        other = self.expression(shape, depth - 1, prefer, True) if has_array else self.pick(SCALARS)
         left, right = self.rng.sample([a, other], 2)
         axis = self.rng.randrange(-len(shape), len(shape)) if shape else None
+        if self.rng.random() < 0.45:
+            return f"({left} {self.pick(OPERATORS)} {right})"
         return self.pick(
-            [f"({left} {self.pick(OPERATORS)} {right})"] * 8
-            + [
+            [
                 f"({a} ** {self.pick(['2', '0.5', '-1', '3', '1', '0', '2.0'])})",
                 f"np.{self.pick(UNARY)}({a})",
                 f"np.{self.pick(UNARY)}({a})",
@@ -259,6 +260,7 @@ class Writer:
                 f"{':, ' * axis}{self.mask(shape[axis : axis + 2])}",
                 f"-1, {self.mask(shape[1:])}",
                 ", ".join(self.indices(n, (4, 5)) for n in shape),
+                self.indices(shape[0], 70),
                 ", ".join(str(self.rng.randint(-n, max(n - 1, 0))) for n in shape),
             ]
         )
@@ -321,7 +323,7 @@ def check(seed):
     def fail(what):
         raise AssertionError("\n".join([f"seed {seed}: {what}", *lines]))
 
-    for _ in range(rng.randint(4, 30)):
+    for _ in range(rng.randint(4, 20)):
         lines.append(writer.line())
         code = compile(lines[-1], "program", "exec")
         if (expected := outcome(code, plain)) != (got := outcome(code, ours)):

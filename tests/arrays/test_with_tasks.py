@@ -158,6 +158,12 @@ def test_linear_algebra(anywhere):
     assert (a * 2)[0, :2].tolist() == [4, 0]
 
 
+def test_a_large_product_uses_the_open_runtime(rt):
+    a = np.asarray(numpy.eye(700) * 2)
+    assert numpy.array_equal(a @ a, numpy.eye(700) * 4)
+    assert rt.stats().tasks_by_device["cpu"]
+
+
 @pytest.mark.parametrize("kind", ["toy", "opencl", "cuda"])
 def test_a_device_takes_turns_with_array_operations(kind):
     require(kind)

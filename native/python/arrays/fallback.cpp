@@ -40,6 +40,7 @@ class Fallback {
         const nb::object callee = manner_.is_dispatched && given_.empty()
                                       ? nb::getattr(function, "_implementation", function)
                                       : nb::borrow(function);
+        make_room_for_allocation();
         nb::object result = is_large_ ? run_large(callee) : run(callee);
         if (result && !is_scalar(result)) {
             stays_plain_ = is_inside_task() ||
@@ -96,7 +97,6 @@ class Fallback {
 
     // Its results and temporaries come from the pool, so that both share one peak.
     nb::object run_large(nb::handle function) {
-        make_room_for_allocation();
         Line* line = log.times_lines ? &current_line() : nullptr;
         const Clock::time_point start = line ? Clock::now() : Clock::time_point();
         const PoolForNumpy pool;

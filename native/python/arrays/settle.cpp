@@ -147,6 +147,7 @@ void make_room() {
 }
 
 void make_room_for_allocation() {
+    if ((!log.is_full() && !log.has_much_spare_memory()) || is_inside_task()) return;
     make_room();
     if (log.has_much_spare_memory()) wait_through(log.last_launch());
 }

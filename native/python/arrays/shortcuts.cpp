@@ -3,6 +3,7 @@
 #include <map>
 
 #include "python/arrays/elementwise.hpp"
+#include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/workers.hpp"
 
@@ -30,6 +31,9 @@ struct Shape {
             lengths[ndim++] = PyNumber_AsSsize_t(value, nullptr);
         }
         return true;
+    }
+    bool has_elements() const {
+        return std::all_of(lengths, lengths + ndim, [](intptr_t n) { return n > 0; });
     }
 };
 
@@ -86,10 +90,24 @@ template <Contents kContents>
 nb::object create(PyObject*, Arguments arguments) {
     Shape shape;
     const int type = type_after_first(arguments, NPY_DOUBLE, "C");
-    if (type < 0 || !shape.read({arguments.values, 1}) ||
-        std::any_of(shape.lengths, shape.lengths + shape.ndim, [](intptr_t n) { return n < 1; }))
+    if (type < 0 || !shape.read({arguments.values, 1}) || !shape.has_elements())
         return {};
     return fill(make_array(type, shape.ndim, shape.lengths), kContents);
+}
+
+nb::object full(PyObject*, Arguments arguments) {
+    Shape shape;
+    Argument value;
+    if (arguments.count != 2 || !value.read(arguments.values[1]) || value.array ||
+        !shape.read({arguments.values, 1}) || !shape.has_elements() || is_inside_task())
+        return {};
+    constexpr int kOfPython[] = {NPY_LONG, NPY_DOUBLE, NPY_CDOUBLE};
+    const int own = value.type < kTypeCount ? value.type : kOfPython[value.type - kPythonInt];
+    const int type = type_after_first({arguments.values + 1, 1, arguments.keywords}, own, "C");
+    if (type != own && !(type == NPY_DOUBLE && own == NPY_LONG) && !(type == NPY_FLOAT && own == NPY_DOUBLE))
+        return {};
+    const nb::object made = make_array(type, shape.ndim, shape.lengths);
+    return made && assign(lazy(made), value.scalar, true) ? made : nb::object();
 }
 
 template <Contents kContents>
@@ -316,6 +334,7 @@ Shortcut shortcut_named(std::string_view name) {
         {"empty", create<Contents::Arbitrary>},
         {"zeros", create<Contents::Zeros>},
         {"ones", create<Contents::Ones>},
+        {"full", full},
         {"empty_like", create_like<Contents::Arbitrary>},
         {"zeros_like", create_like<Contents::Zeros>},
         {"ones_like", create_like<Contents::Ones>},

@@ -121,10 +121,10 @@ Line& current_line() {
 
 void report_warnings() {
     while (!log.warnings.empty()) {
-        const auto [site, loop, raised] = log.warnings.front();
+        const auto [site, name, raised] = log.warnings.front();
         log.warnings.erase(log.warnings.begin());
         const Line& line = static_cast<Line&>(*site);
-        array_hook("warn")(line.settings, loop->name.c_str(), numpy_flags(raised),
+        array_hook("warn")(line.settings, name, numpy_flags(raised),
                            or_none(line.code), line.instruction, or_none(line.module));
     }
 }

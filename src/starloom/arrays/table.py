@@ -26,7 +26,7 @@ _SMALLER = {
 _TOTALS = dict.fromkeys(["sum", "min", "max", "mean", "var", "std"], "total")
 _SHORTCUTS = {
     **_TOTALS,
-    "concatenate": "concatenate",
+    **{name: name for name in ("concatenate", "full")},
     **{name: name for name in ("empty", "zeros", "ones", "empty_like", "zeros_like", "ones_like")},
     **{name: name for name in ("copy", "array", "asarray", "reshape", "ravel", "where", "dot")},
     "asanyarray": "asarray",

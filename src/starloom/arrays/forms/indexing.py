@@ -1,5 +1,6 @@
 """Indexing with one array or list among the indices, or with an array for each axis."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from starloom.arrays.forms.basics import (
 from starloom.arrays.forms.copies import assign_where
 
 _MOST_SLICES = 64  # a shorter list of indices becomes one operation for each
+_LONGEST_ROW = 16  # NumPy copies longer ones whole, which is quicker
 _INTP = np.dtype(np.int64)
 
 
@@ -74,7 +76,7 @@ def get_tiled(array: Any, key: Any) -> Any:
     if indices.dtype == bool:
         is_whole = type(key) is tuple and indices.shape == view.shape
         return view[indices] if is_whole else NotImplemented
-    if view.ndim == 1:
+    if view.ndim == 1 or (axis == 0 and indices.size > _MOST_SLICES):
         return _gather_points(view, (indices,))
     if not has_c_order(view) or (slices := selection.slices()) is None:
         return NotImplemented
@@ -90,12 +92,14 @@ def _gather_points(array: Any, indices: tuple[Any, ...]) -> Any:
         each.shape == first.shape and each.dtype.kind == "i" and has_c_order(each)
         for each in indices
     )
-    if not (is_alike and first.size >= 2 * native.tile_size() and array.size):
+    row = array.shape[len(indices) :]
+    row_size = math.prod(row)
+    if not (is_alike and first.size * row_size >= 2 * native.tile_size() and array.size):
         return NotImplemented
     if array.ndim > 1 and not array.flags.c_contiguous:
         return NotImplemented
-    flat = None
-    for each, length in zip(indices, array.shape, strict=True):
+    flat: Any = None
+    for each, length in zip(indices, array.shape, strict=False):
         each = as_array(each, _INTP)
         # An index error belongs to this line. One pass settles the usual case, with no negatives.
         if each.view(np.uint64).max() >= length:
@@ -103,6 +107,10 @@ def _gather_points(array: Any, indices: tuple[Any, ...]) -> Any:
                 return NotImplemented
             each = each + (each < 0) * length
         flat = each if flat is None else flat * length + each
+    if row:
+        if row_size > _LONGEST_ROW:
+            return NotImplemented
+        flat = flat[(..., *[None] * len(row))] * row_size + np.arange(row_size).reshape(row)
     return native.take(array.ravel() if array.ndim > 1 else array, flat)
 
 

@@ -7,6 +7,9 @@ import numpy as np
 from starloom._core import arrays as native
 from starloom.arrays.forms.basics import is_lazy
 from starloom.arrays.forms.reductions import reduce
+from starloom.runtime.registry import active_run
+
+_LARGE_PRODUCT = 700**3  # multiplications
 
 
 def tiled_product(a: Any, b: Any) -> Any:
@@ -22,7 +25,7 @@ def tiled_product(a: Any, b: Any) -> Any:
     if a.ndim == b.ndim == 1:
         return reduce(np.add, a * b) if a.size >= 2 * native.tile_size() else NotImplemented
     if a.ndim == b.ndim == 2:
-        return NotImplemented
+        return _in_open_runtime(a, b)
     matrix, vector = (a, b) if a.ndim == 2 else (b.T, a)
     tile = native.tile_size()
     is_large = matrix.size >= 2 * tile and min(matrix.shape) >= tile // 1024
@@ -32,6 +35,16 @@ def tiled_product(a: Any, b: Any) -> Any:
         if is_large and not native.is_stored(matrix)
         else NotImplemented
     )
+
+
+def _in_open_runtime(a: Any, b: Any) -> Any:
+    """There BLAS has one thread. Otherwise NumPy's call, with all threads, is the quicker."""
+    run = active_run()
+    if not run or run.is_distributed or not run.runs_bodies or a.size * b.shape[1] < _LARGE_PRODUCT:
+        return NotImplemented
+    from starloom import linalg
+
+    return native.adopt(linalg.matmul(a, b))
 
 
 def dot(a: Any, b: Any, out: Any = None) -> Any:
