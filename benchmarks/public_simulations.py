@@ -85,9 +85,13 @@ def compare(folder: Path, name: str, rounds: int, targets: Targets) -> None:
         def seconds(numpy: str) -> float:
             command = [sys.executable, os.path.abspath(__file__), "--child", folder, name, numpy]
             home = {"STARLOOM_HOME": tempfile.mkdtemp(dir=scratch)}
-            return float(subprocess.check_output([*command, numpy], cwd=scratch, env=os.environ | home))
+            return float(
+                subprocess.check_output([*command, numpy], cwd=scratch, env=os.environ | home)
+            )
 
-        times = medians({each: partial(seconds, each) for each in ("numpy", "starloom.numpy")}, rounds)
+        times = medians(
+            {each: partial(seconds, each) for each in ("numpy", "starloom.numpy")}, rounds
+        )
         error = deviation(Path(scratch, "starloom.numpy.npz"), Path(scratch, "numpy.npz"), name)
     plain, ours = times.values()
     agreement = "bit for bit" if error is None else f"within {error:.1e}"
@@ -104,7 +108,9 @@ def main() -> None:
     clones = sorted({"/".join(path.split("/")[:2]) for path in PROGRAMS.values()})
     chosen = options(__doc__.format(", ".join(clones)), rounds=3)
     if not given:
-        return print("No folder of clones was given.") if chosen.smoke else sys.exit("Give a folder.")
+        return (
+            print("No folder of clones was given.") if chosen.smoke else sys.exit("Give a folder.")
+        )
     targets = Targets(enforced=not chosen.smoke)
     for name in names or PROGRAMS:
         compare(Path(given[0]).resolve(), name, chosen.rounds, targets)

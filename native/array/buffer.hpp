@@ -11,7 +11,7 @@ namespace starloom::array {
 struct Site {
     // How many of its results in a row were stored for the program, which then never read them.
     uint8_t unread = 0;
-    bool ran_alone = false;  // its latest operation was all that a flush had to do
+    bool ran_alone = false;           // its latest operation was all that a flush had to do
     int watched = 0;                  // the floating-point exceptions that it would warn of
     std::atomic<int64_t> busy_ns{0};  // workers add to it, while lines are being timed
 };
@@ -24,7 +24,7 @@ struct Memory {
     void* owner = nullptr;  // if set, something of the driver's that has the allocation
     char* pooled = nullptr;
     bool has_buffer = true;
-    bool recurs = false;  // so the pool should keep it
+    bool recurs = false;    // so the pool should keep it
     uint32_t launches = 0;  // that have not been retired
 
     uint64_t written_in = 0, used_in = 0;  // the numbers of the latest launches that did so

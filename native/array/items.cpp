@@ -25,6 +25,10 @@ STARLOOM_VECTORISED void copy_rows(char* to, int64_t to_step, int64_t to_row, co
         } else if (to_step == kSize && from_step == 0) {
             const Item item = *reinterpret_cast<const Item*>(from);
             for (int64_t i = 0; i < count; ++i) reinterpret_cast<Item*>(to)[i] = item;
+        } else if (to_step == kSize && from_step == -kSize) {
+#pragma GCC ivdep
+            for (int64_t i = 0; i < count; ++i)
+                reinterpret_cast<Item*>(to)[i] = reinterpret_cast<const Item*>(from)[-i];
         } else {
 #pragma GCC unroll 4
             for (int64_t i = 0; i < count; ++i)
@@ -63,17 +67,27 @@ template <int kWords, bool kCompresses>
     constexpr int kItems = 16 / kWords;
     constexpr unsigned kEach = (1 << kWords) - 1, kFirstWords = 0xffff / kEach;
     for (int64_t i = 0, done = 0; i < count && done < chosen; i += 64) {
-        const __m512i bytes = _mm512_maskz_loadu_epi8(_bzhi_u64(-1, std::min<int64_t>(count - i, 64)), mask + i);
-        uint64_t bits = _pdep_u64(_bzhi_u64(-1, std::min<int64_t>(chosen - done, 64)), _mm512_test_epi8_mask(bytes, bytes));
+        const __m512i bytes =
+            _mm512_maskz_loadu_epi8(_bzhi_u64(-1, std::min<int64_t>(count - i, 64)), mask + i);
+        uint64_t bits = _pdep_u64(_bzhi_u64(-1, std::min<int64_t>(chosen - done, 64)),
+                                  _mm512_test_epi8_mask(bytes, bytes));
+        if (!~bits) {
+            std::memcpy(to + (kCompresses ? done : i) * 4 * kWords,
+                        from + (kCompresses ? i : done) * 4 * kWords, 64 * 4 * kWords);
+            done += 64, bits = 0;
+        }
         for (int64_t at = i; bits; bits >>= kItems, at += kItems) {
             const __mmask16 spread = _pdep_u32(bits, kFirstWords) * kEach;
             const int words = _mm_popcnt_u32(spread);
             const __mmask16 packed = _bzhi_u32(-1, words);
-            const __m512i in = _mm512_maskz_loadu_epi32(kCompresses ? spread : packed, from + (kCompresses ? at : done) * 4 * kWords);
+            const __m512i in = _mm512_maskz_loadu_epi32(
+                kCompresses ? spread : packed, from + (kCompresses ? at : done) * 4 * kWords);
             if constexpr (kCompresses) {
-                _mm512_mask_storeu_epi32(to + done * 4 * kWords, packed, _mm512_maskz_compress_epi32(spread, in));
+                _mm512_mask_storeu_epi32(to + done * 4 * kWords, packed,
+                                         _mm512_maskz_compress_epi32(spread, in));
             } else {
-                _mm512_mask_storeu_epi32(to + at * 4 * kWords, spread, _mm512_maskz_expand_epi32(spread, in));
+                _mm512_mask_storeu_epi32(to + at * 4 * kWords, spread,
+                                         _mm512_maskz_expand_epi32(spread, in));
             }
             done += words / kWords;
         }
@@ -82,14 +96,16 @@ template <int kWords, bool kCompresses>
 #endif
 
 template <int kSize, bool kCompresses>
-void move_chosen_items(char* to, const char* from, const char* mask, int64_t count, int64_t chosen) {
+void move_chosen_items(char* to, const char* from, const char* mask, int64_t count,
+                       int64_t chosen) {
 #ifdef __x86_64__
     if constexpr (kSize >= 4) {
         if (has_avx512()) return move_chosen<kSize / 4, kCompresses>(to, from, mask, count, chosen);
     }
 #endif
     for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {
-        std::memcpy(to + (kCompresses ? done : i) * kSize, from + (kCompresses ? i : done) * kSize, items * kSize);
+        std::memcpy(to + (kCompresses ? done : i) * kSize, from + (kCompresses ? i : done) * kSize,
+                    items * kSize);
     });
 }
 

@@ -214,7 +214,8 @@ void Log::retire(std::unique_ptr<Launch> launch) {
         const Instruction& instruction = kernel.code[i];
         if (!kernel.raised[i] || instruction.is_repeat) continue;
         const bool reduces = instruction.code == Instruction::Code::Reduce;
-        const Warning warning{instruction.site, reduces ? "reduce" : instruction.loop->name.c_str(), kernel.raised[i]};
+        const Warning warning{instruction.site, reduces ? "reduce" : instruction.loop->name.c_str(),
+                              kernel.raised[i]};
         if (!std::ranges::count(warnings, warning)) warnings.push_back(warning);
     }
     for (const Stream& stream : kernel.streams) {

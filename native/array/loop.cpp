@@ -22,11 +22,15 @@ STARLOOM_VECTORISED void choose(char** arguments, const intptr_t* count, const i
     using Item = typename ItemOf<kSize>::Type;
     const intptr_t n = *count;
     const char* mask = arguments[0];
-    if (steps[0] != 1 || steps[3] != kSize || (steps[1] && steps[1] != kSize) ||
+    if (kSize > 8 || steps[0] != 1 || steps[3] != kSize || (steps[1] && steps[1] != kSize) ||
         (steps[2] && steps[2] != kSize)) {
-        for (intptr_t i = 0; i < n; ++i) {
-            const int from = mask[i * steps[0]] ? 1 : 2;
-            std::memmove(arguments[3] + i * steps[3], arguments[from] + i * steps[from], kSize);
+        const char *yes = arguments[1], *no = arguments[2];
+        char* out = arguments[3];
+        const intptr_t step[] = {steps[0], steps[1], steps[2], steps[3]};
+        for (intptr_t i = 0; i < n;
+             ++i, mask += step[0], yes += step[1], no += step[2], out += step[3]) {
+            const char* const choices[] = {no, yes};  // a branch would often be mispredicted
+            *reinterpret_cast<Item*>(out) = *reinterpret_cast<const Item*>(choices[*mask != 0]);
         }
         return;
     }

@@ -139,7 +139,8 @@ int Plan::bound_for(const Operation& operation, int bound) {
                 operand.is_same_view(*theirs) && operation.shape == other->shape) {
                 bound = fusion;
             } else if ((writes && operation.defines) ||
-                       overlap(own ? *own : own.emplace(operation.layout_of(operand)), layout_of(use))) {
+                       overlap(own ? *own : own.emplace(operation.layout_of(operand)),
+                               layout_of(use))) {
                 bound = fusion + 1;
             }
         }

@@ -9,6 +9,8 @@ import weakref
 import numpy
 import pytest
 from arrays.random_programs import description
+from outside import module
+from support import ROOT
 
 import starloom as sl
 import starloom.numpy as np
@@ -163,3 +165,19 @@ def test_an_array_dies_with_its_last_name(quiet):
     del x
     assert native.is_pending(y)
     assert (reference(), y[0]) == (None, 2)
+
+
+@pytest.mark.thorough
+def test_a_type_checker_sees_numpys_types(tmp_path):
+    (tmp_path / "typed.py").write_text(
+        "import starloom.numpy as np\n"
+        "from starloom.numpy.linalg import norm\n"
+        "reveal_type(np.zeros(3))\n"
+        "reveal_type(norm(np.random.default_rng().random(3)))\n"
+        "np.zeros(3).no_such_method()\n"
+    )
+    cache = f"--cache-dir={ROOT / '.mypy_cache'}"
+    said, _, _ = module("mypy.api").run(["--strict", cache, str(tmp_path / "typed.py")])
+    assert 'is "numpy.ndarray[' in said
+    assert 'is "numpy.float' in said
+    assert 'has no attribute "no_such_method"' in said

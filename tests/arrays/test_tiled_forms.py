@@ -12,21 +12,22 @@ from starloom._core import arrays as native
 
 LINES = """
     x * 2 + y; -x; x ** 2; x ** 0.5; x ** y; 2 ** x; np.float64(2) * x; x * i; x * m; i / 2; i // 3
-    x * np.arange(8); x.astype('f4') * y; x * 1j; abs(x * 1j); (x * 1j).real; m & ~m; divmod(x, y)[1]
-    np.exp(x.T); np.maximum(x, 0); np.where(m, x, 0); np.where(x, i, 0.5); np.clip(x, 1, 2); x.round()
-    np.add(x, y, out=y); np.divide(x, y, out=y, where=m); np.add.outer(x[0], y[0]); np.outer(x, y)
-    x.copy(); x.T.copy(); np.array(x); np.array([x, y]); np.ascontiguousarray(x.T); x.T.ravel()
-    np.zeros((9, 9)); np.full(9, 2)
-    np.ones_like(x); np.full_like(x, 2); x.fill(2) or x; np.copyto(x, y) or x
-    x.sum(0); x.sum(1); m.sum(1); i.prod(1); x.max(axis=0); m.any(1); x.mean(0); x.std(1); np.ptp(x, 0)
-    np.count_nonzero(x, 0); np.linalg.norm(x, axis=1); (x * 2) @ y[0]; y[:, 0] @ (x * 2)
-    np.roll(x, 1); np.roll(x, (1, -1), (0, 1)); np.concatenate([x, i], 1); np.stack([x, y], -1)
-    np.pad(x, 1); np.pad(x, 1, 'edge'); np.pad(x, 2, 'wrap'); np.repeat(x, 2, 0); np.tile(x, 2)
-    np.diff(x); np.gradient(x)[1]; np.meshgrid(x[0], y[0])[0]; np.triu(x + 1); np.isclose(x, y)
+    x * np.arange(8); x.astype('f4') * y; x * 1j; abs(x * 1j); (x * 1j).real; m & ~m
+    divmod(x, y)[1]; np.exp(x.T); np.maximum(x, 0); np.where(m, x, 0); np.where(x, i, 0.5)
+    np.clip(x, 1, 2); x.round(); np.add(x, y, out=y); np.divide(x, y, out=y, where=m)
+    np.add.outer(x[0], y[0]); np.outer(x, y); x.copy(); x.T.copy(); np.array(x); np.array([x, y])
+    np.ascontiguousarray(x.T); x.T.ravel(); np.zeros((9, 9)); np.full(9, 2); np.ones_like(x)
+    np.full_like(x, 2); x.fill(2) or x; np.copyto(x, y) or x; x.sum(0); x.sum(1); m.sum(1)
+    i.prod(1); x.max(axis=0); m.any(1); x.mean(0); x.std(1); np.ptp(x, 0); np.count_nonzero(x, 0)
+    np.linalg.norm(x, axis=1); (x * 2) @ y[0]; y[:, 0] @ (x * 2); np.roll(x, 1)
+    np.roll(x, (1, -1), (0, 1)); np.concatenate([x, i], 1); np.stack([x, y], -1); np.pad(x, 1)
+    np.pad(x, 1, 'edge'); np.pad(x, 2, 'wrap'); np.repeat(x, 2, 0); np.tile(x, 2); np.diff(x)
+    np.gradient(x)[1]; np.meshgrid(x[0], y[0])[0]; np.triu(x + 1); np.isclose(x, y)
     np.cross(x[:, :3], y[:, :3]); np.angle(x * 1j); np.select([m], [x]); np.polyval([1, 2], x)
-    np.flip(x + 1); np.moveaxis(x + 1, 0, 1); np.expand_dims(x + 1, 0); np.broadcast_to(x + 1, (2, 6, 8))
-    x[m]; x[[0, 2]]; x[:, [1, 0]]; x.ravel()[i]; x[i % 6, i % 8]; x.take(i); x[np.tile(i % 6, 2)]
-    put(x, m, 0); put(x, m, y[m]); put(x, (slice(None), m[0]), 1); put(x, [0, 1], y[2:4]); put(x, 0, y[1])
+    np.flip(x + 1); np.moveaxis(x + 1, 0, 1); np.expand_dims(x + 1, 0)
+    np.broadcast_to(x + 1, (2, 6, 8)); x[m]; x[[0, 2]]; x[:, [1, 0]]; x.ravel()[i]; x[i % 6, i % 8]
+    x.take(i); x[np.tile(i % 6, 2)]; put(x, m, 0); put(x, m, y[m]); put(x, (slice(None), m[0]), 1)
+    put(x, [0, 1], y[2:4]); put(x, 0, y[1])
 """
 
 

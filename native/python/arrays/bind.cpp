@@ -49,7 +49,8 @@ PyObject* item(PyObject* self, Py_ssize_t index) {
     }
     return for_caller({}, [&] {
         Array& array = lazy(self);
-        return array.ndim && index >= 0 ? get_row(array, index) : get_item(array, nb::int_(index).ptr());
+        return array.ndim && index >= 0 ? get_row(array, index)
+                                        : get_item(array, nb::int_(index).ptr());
     });
 }
 

@@ -144,14 +144,13 @@ bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
 }
 
 inline nb::object get_element(Array& array, int64_t offset) {
-        settle(array, false, "reading one element");
-        char* element = array.storage->buffer.memory->data + offset;
-        if (array.type != NPY_DOUBLE)
-            return checked(PyArray_Scalar(element, array.dtype(), nullptr));
-        const double value = *reinterpret_cast<double*>(element);
-        nb::object scalar = checked(PyArrayScalar_New(Double));
-        PyArrayScalar_ASSIGN(scalar.ptr(), Double, value);
-        return scalar;
+    settle(array, false, "reading one element");
+    char* element = array.storage->buffer.memory->data + offset;
+    if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));
+    const double value = *reinterpret_cast<double*>(element);
+    nb::object scalar = checked(PyArrayScalar_New(Double));
+    PyArrayScalar_ASSIGN(scalar.ptr(), Double, value);
+    return scalar;
 }
 
 PyObject* cached_hook(PyObject*& cache, const char* name) {

@@ -56,7 +56,8 @@ bool convert_and_run_now(Operation operation) {
         }
     } copies[array::kMostInputs];
     for (int i = 0; i < operation.input_count; ++i) {
-        if (operation.in[i].cast && !convert_now(operation, operation.in[i], copies[i])) return false;
+        if (operation.in[i].cast && !convert_now(operation, operation.in[i], copies[i]))
+            return false;
     }
     return run_now(operation);
 }
@@ -66,7 +67,8 @@ bool run_now(Operation& operation) {
     Operand& out = operation.out;
     const int inputs = operation.input_count;
     if (operation.kind > Operation::Kind::Copy || out.cast) return false;
-    if (std::ranges::any_of(operation.inputs(), &Operand::cast)) return convert_and_run_now(operation);
+    if (std::ranges::any_of(operation.inputs(), &Operand::cast))
+        return convert_and_run_now(operation);
     array::Box<array::kMostLoopArguments> box;
     for (int d = 0; d < operation.ndim; ++d) {
         std::array<int64_t, array::kMostLoopArguments> strides{};
@@ -133,7 +135,8 @@ bool run_unrecorded(Operation& operation, std::span<Array* const> arrays) {
 
 // A line whose result was read before anything could be fused with it gains nothing by waiting.
 bool is_better_now(const Operation& operation, std::span<Array* const> arrays, Line& line) {
-    if (!line.ran_alone || operation.count() >= limits.tile / 2 || operation.kind > Operation::Kind::Copy)
+    if (!line.ran_alone || operation.count() >= limits.tile / 2 ||
+        operation.kind > Operation::Kind::Copy)
         return false;
     for (size_t i = operation.defines; i < arrays.size(); ++i) {
         if (arrays[i] && !arrays[i]->storage->is_ready(i == 0)) return false;

@@ -90,8 +90,7 @@ template <Contents kContents>
 nb::object create(PyObject*, Arguments arguments) {
     Shape shape;
     const int type = type_after_first(arguments, NPY_DOUBLE, "C");
-    if (type < 0 || !shape.read({arguments.values, 1}) || !shape.has_elements())
-        return {};
+    if (type < 0 || !shape.read({arguments.values, 1}) || !shape.has_elements()) return {};
     return fill(make_array(type, shape.ndim, shape.lengths), kContents);
 }
 
@@ -104,7 +103,8 @@ nb::object full(PyObject*, Arguments arguments) {
     constexpr int kOfPython[] = {NPY_LONG, NPY_DOUBLE, NPY_CDOUBLE};
     const int own = value.type < kTypeCount ? value.type : kOfPython[value.type - kPythonInt];
     const int type = type_after_first({arguments.values + 1, 1, arguments.keywords}, own, "C");
-    if (type != own && !(type == NPY_DOUBLE && own == NPY_LONG) && !(type == NPY_FLOAT && own == NPY_DOUBLE))
+    if (type != own && !(type == NPY_DOUBLE && own == NPY_LONG) &&
+        !(type == NPY_FLOAT && own == NPY_DOUBLE))
         return {};
     const nb::object made = make_array(type, shape.ndim, shape.lengths);
     return made && assign(lazy(made), value.scalar, true) ? made : nb::object();
@@ -182,7 +182,8 @@ nb::object concatenate(PyObject*, Arguments arguments) {
     for (PyObject* each : parts) {
         const Array* part = as_lazy(each);
         if (!part || part->type != first->type || !part->count || part->count >= limits.tile / 2 ||
-            !std::equal(shape + 1, shape + first->ndim, part->shape + !!part->ndim, part->shape + part->ndim) ||
+            !std::equal(shape + 1, shape + first->ndim, part->shape + !!part->ndim,
+                        part->shape + part->ndim) ||
             !part->ndim || !part->is_contiguous() || !part->storage->is_ready(false))
             return {};
         shape[0] += part->shape[0];
@@ -288,6 +289,15 @@ nb::object transposed(Array& array) {
 nb::object small_product(PyObject* left, PyObject* right, const char* name) {
     static Ufunc* matmul = nullptr;
     Array *a = as_lazy(left), *b = as_lazy(right);
+    for (Array* vector : {a, b}) {  // BLAS takes no negative stride
+        if (!a || !b || vector->ndim != 1 || vector->strides()[0] >= 0 ||
+            vector->count > kLargestProduct)
+            continue;
+        const nb::object copy = copy_of(*vector, vector->type, 'C');
+        return copy ? small_product(vector == a ? copy.ptr() : left,
+                                    vector == a ? right : copy.ptr(), name)
+                    : copy;
+    }
     auto suits = [](const Array* array) {
         return array && (array->ndim == 1 || array->ndim == 2) && array->count &&
                array->strides()[0] > 0 && array->strides()[array->ndim - 1] > 0;
@@ -301,14 +311,15 @@ nb::object small_product(PyObject* left, PyObject* right, const char* name) {
     if (!matmul) matmul = &Ufunc::of(array_hook("matmul").ptr());
     const int types[] = {a->type, a->type};
     const Resolution* resolution = matmul->resolve(types);
-    if (!resolution || !a->storage->is_ready(false) || !b->storage->is_ready(false)) return {};
+    if (!resolution || (m * n * p >= 2 * limits.tile && has_rows != has_columns)) return {};
+    settle(*a, false, name), settle(*b, false, name);
+    if (a->storage->buffer.is_unwritten()) return {};  // another thread has come between
 
     const intptr_t shape[] = {has_rows ? m : p, p}, size = a->item_size;
     alignas(16) char scalar[array::kLargestItem];
     nb::object result;
     if (has_rows || has_columns)
         allocate(lazy(result = make_array(a->type, has_rows + has_columns, shape)));
-    a->storage->buffer.note_read(), b->storage->buffer.note_read();
     char* data[] = {a->data(), b->data(), result ? lazy(result).data() : scalar};
     // As for any generalised ufunc: the outer loop's length and steps come first.
     const intptr_t lengths[] = {1, m, n, p};

@@ -124,8 +124,8 @@ void report_warnings() {
         const auto [site, name, raised] = log.warnings.front();
         log.warnings.erase(log.warnings.begin());
         const Line& line = static_cast<Line&>(*site);
-        array_hook("warn")(line.settings, name, numpy_flags(raised),
-                           or_none(line.code), line.instruction, or_none(line.module));
+        array_hook("warn")(line.settings, name, numpy_flags(raised), or_none(line.code),
+                           line.instruction, or_none(line.module));
     }
 }
 

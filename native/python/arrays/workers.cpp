@@ -90,7 +90,8 @@ class Kinds {
         for (const array::Fusion& fusion : plan.fusions()) {
             const Kind kind(fusion, session_of(session).core().platform().cpus);
             // Looking a model up takes longer than many short kernels do.
-            const bool matters = fusion.nanoseconds >= limits.shared_ns || session_of(session).core().recorder();
+            const bool matters =
+                fusion.nanoseconds >= limits.shared_ns || session_of(session).core().recorder();
             if (matters && known_.size() < kMostDescribed && !known_.contains(kind.key()))
                 kinds.push_back(kind);
         }

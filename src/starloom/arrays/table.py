@@ -40,6 +40,7 @@ _FORMS: dict[str, Any] = {
     "ascontiguousarray": copies.ascontiguousarray,
     "copyto": copies.copyto,
     "concatenate": shapes.concatenate,
+    "flip": shapes.flip,
     "roll": shapes.roll,
     "broadcast_to": shapes.broadcast_to,
     "broadcast_arrays": shapes.broadcast_arrays,

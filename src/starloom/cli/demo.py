@@ -10,6 +10,7 @@ import numpy as np
 import typer
 
 from starloom.api.runtime import Runtime
+from starloom.arrays import demo as array_demo
 from starloom.cli.output import BAD_INPUT, CHECK_FAILED, JsonOption, fail, print_json
 from starloom.runtime.options import SCHEDULERS
 
@@ -100,3 +101,37 @@ def cholesky(
             typer.echo(f"To see where the time went: starloom explain {shlex.quote(str(trace))}")
     if not passed:
         stop(f"the residual {residual:.1e} is above {tolerance:.1e}", CHECK_FAILED)
+
+
+def _add_array_demo(program: array_demo.Program) -> None:
+    name = program.__name__
+
+    @app.command(name, help=program.__doc__, epilog=f"Example: starloom demo {name} --n 2000")
+    def command(
+        n: Annotated[int, typer.Option("--n", min=3, help="Cells along each side.")] = 1000,
+        steps: Annotated[int, typer.Option(min=1, help="Time steps.")] = 100,
+        as_json: JsonOption = False,
+    ) -> None:
+        import starloom.numpy
+
+        try:
+            outcome = array_demo.compare(program, starloom.numpy, n, steps)
+        except (MemoryError, ValueError) as error:
+            fail(str(error), BAD_INPUT)
+        plain, ours, passed = outcome
+        if as_json:
+            times = {"numpy_seconds": plain, "starloom_seconds": ours}
+            print_json({"n": n, "steps": steps, **times, "passed": passed})
+        else:
+            typer.echo(f"The same {name} program on {n} x {n} cells, for {steps} steps")
+            typer.echo(f"  import numpy as np           {plain:7.3f} s")
+            typer.echo(
+                f"  import starloom.numpy as np  {ours:7.3f} s, {plain / ours:.1f} times as fast"
+            )
+            typer.echo(f"The results {'agree bit for bit' if passed else 'DIFFER'}.")
+        if not passed:
+            fail("the results differ", CHECK_FAILED)
+
+
+for _program in array_demo.PROGRAMS:
+    _add_array_demo(_program)
