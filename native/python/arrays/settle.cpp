@@ -98,6 +98,11 @@ bool reclaim(Array& array) {
     if (!storage.lent_to) return true;
     if (is_inside_task()) return false;
     const nb::object session = nb::borrow(storage.lent_to);
+    // Ranks must make the same waits, whichever of their tasks have finished.
+    if (is_routed(array) && !holds_some_data(array)) {
+        array_hook("wait_for_tasks")(session, nb::borrow(storage.loan));
+        return end_loan(storage), true;
+    }
     auto is_unused = [&] { return storage.loan && Py_REFCNT(storage.loan) == 1; };
     if ((!is_unused() || holds_some_data(array)) && must_wait_for_tasks(array))
         array_hook("wait_for_tasks")(session, plain_view(array, storage.loan));

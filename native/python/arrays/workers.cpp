@@ -259,6 +259,11 @@ bool holds_some_data(Array& array) {
     return core.is_usable() && core.executor().this_thread_holds();
 }
 
+bool is_routed(Array& array) {
+    Session& session = session_of(array.storage->lent_to);
+    return session.core().is_usable() && session.cluster().router;
+}
+
 bool must_wait_for_tasks(Array& array) {
     const Core& core = session_of(array.storage->lent_to).core();
     return core.is_usable() &&

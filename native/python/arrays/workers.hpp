@@ -19,5 +19,7 @@ bool is_inside_task();
 bool must_wait_for_tasks(Array& array);
 // Whether this thread is inside an `acquire` of the runtime that the array is lent to.
 bool holds_some_data(Array& array);
+// Whether that runtime passes its calls to an extension, as it does under MPI.
+bool is_routed(Array& array);
 
 }  // namespace starloom::arrays
