@@ -29,6 +29,14 @@ def _empty_keep_alive_cache():
     keep_alive.cache.clear()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _no_default_runtime():
+    """Later tests count threads, runtimes and idle memory."""
+    yield
+    if workers := sys.modules.get("starloom.arrays.workers"):
+        workers.release()
+
+
 @pytest.fixture(autouse=GIL_IS_OFF)
 def _gil_stays_off():
     was_on = sys._is_gil_enabled()

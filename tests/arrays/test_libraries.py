@@ -78,6 +78,7 @@ def test_scipy():
         lambda x: lsqr(x, x[:, 0])[0],
         lambda x: splu(sparse.eye(3, format="csc")).solve(x),
     ):
+        assert type(use(EXPECTED)) is numpy.ndarray
         assert numpy.array_equal(use(pending()), use(EXPECTED))
 
 

@@ -13,6 +13,6 @@ def test_array_operations_and_tasks_keep_their_order(comm):
     with runtime(comm), warnings.catch_warnings(action="ignore"):
         x = np.ones(200_000) * 2
         for _ in range(2):
-            add(x, 1)
+            add(1, x)
             x *= 2
         assert x.sum() == 14 * 200_000

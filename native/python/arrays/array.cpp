@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kPoolShares = 64;
 
 const int64_t machine_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-bool uses_pool = false;
+uint64_t pool_user = 0;
 
 Storage* make_storage(size_t bytes) {
     auto* storage = PyObject_New(Storage, storage_type);
@@ -20,8 +20,8 @@ Storage* make_storage(size_t bytes) {
     storage->is_pinned = false;
     storage->is_private = true;
     storage->lent_to = storage->loan = nullptr;
-    if (bytes >= HostPool::kSmallest && !std::exchange(uses_pool, true))
-        HostPool::shared().add_user(kPoolShares, true);
+    if (bytes >= HostPool::kSmallest && !pool_user)
+        pool_user = HostPool::shared().add_user(kPoolShares, true);
     return storage;
 }
 
@@ -237,6 +237,10 @@ void dealloc_array(PyObject* self) {
     Py_DECREF(array_type);
 }
 
+void stop_keeping_memory() {
+    if (pool_user) HostPool::shared().remove_user(std::exchange(pool_user, 0));
+}
+
 void bind_storage() {
     static PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(dealloc_storage)},
                                   {0, nullptr}};
@@ -246,7 +250,7 @@ void bind_storage() {
     for (int type = 0; type < kTypeCount; ++type) {
         if (PyTypeNum_ISNUMBER(type)) dtypes[type] = PyArray_DescrFromType(type);
     }
-    pthread_atfork(nullptr, nullptr, [] { uses_pool = false; });
+    pthread_atfork(nullptr, nullptr, [] { pool_user = 0; });
 }
 
 }  // namespace starloom::arrays

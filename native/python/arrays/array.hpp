@@ -120,6 +120,7 @@ nb::object plain_view_at(Array& array, char* data);
 // Drops the references that the log has given up. It may run Python.
 void release_unused();
 void dealloc_array(PyObject* self);
+void stop_keeping_memory();
 void bind_storage();
 
 }  // namespace starloom::arrays

@@ -212,6 +212,7 @@ void bind_state(nb::module_& module) {
         if (as_lazy(array)) Py_CLEAR(lazy(array).base);
         return array;
     });
+    def("stop_keeping_memory", stop_keeping_memory);
     def("start_workers", start_default_workers);
 }
 

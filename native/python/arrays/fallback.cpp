@@ -43,7 +43,7 @@ class Fallback {
         make_room_for_allocation();
         nb::object result = is_large_ ? run_large(callee) : run(callee);
         if (result && !is_scalar(result)) {
-            stays_plain_ = is_inside_task() ||
+            stays_plain_ = manner_.gives_plain || is_inside_task() ||
                            (manner_.overrides && (overrides_running || is_called_by_library()));
             result = wrap(result, 0);
         }

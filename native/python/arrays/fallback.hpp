@@ -27,6 +27,7 @@ struct Manner {
     // It overrides a method of one of NumPy's classes, whose other methods expect plain arrays
     // from it, as libraries do.
     bool overrides = false;
+    bool gives_plain = false;    // it is a library's own function
     bool is_dispatched = false;  // NumPy has found an sl.Array among the arguments
 };
 

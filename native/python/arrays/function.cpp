@@ -81,7 +81,8 @@ PyTypeObject* make_type(const char* name, bool binds) {
 
 nb::object make_function(nb::object original, nb::str name, bool is_method,
                          std::string_view shortcut, nb::object tiled, int64_t smallest,
-                         unsigned only_reads, bool opens_lists, bool adopts, bool overrides) {
+                         unsigned only_reads, bool opens_lists, bool adopts, bool overrides,
+                         bool gives_plain) {
     const Shortcut found = shortcut.empty() ? nullptr : shortcut_named(shortcut);
     Function* function = PyObject_New(Function, is_method ? method_type : function_type);
     if (!function) throw nb::python_error();
@@ -92,7 +93,7 @@ nb::object make_function(nb::object original, nb::str name, bool is_method,
     function->tiled = tiled.is_none() ? nullptr : tiled.release().ptr();
     function->shortcut = found;
     function->smallest = smallest;
-    function->manner = {only_reads, opens_lists, adopts, overrides};
+    function->manner = {only_reads, opens_lists, adopts, overrides, gives_plain};
     return nb::steal(&function->ob_base);
 }
 
@@ -112,7 +113,8 @@ void bind_functions(nb::module_& module) {
     module.attr("Method") = nb::handle(reinterpret_cast<PyObject*>(method_type));
     module.def("make_function", make_function, "original"_a, "name"_a, "is_method"_a = false,
                "shortcut"_a = "", "tiled"_a = nb::none(), "smallest"_a = 0, "only_reads"_a = 0,
-               "opens_lists"_a = true, "adopts"_a = false, "overrides"_a = false, locked);
+               "opens_lists"_a = true, "adopts"_a = false, "overrides"_a = false,
+               "gives_plain"_a = false, locked);
 }
 
 }  // namespace starloom::arrays

@@ -27,6 +27,7 @@ def make_function(
     opens_lists: bool = True,
     adopts: bool = False,
     overrides: bool = False,
+    gives_plain: bool = False,
 ) -> Function:
     """It tries the shortcut, then the tiled form, and then the original. See `Manner`."""
 
@@ -36,6 +37,9 @@ def watching_classes(build_class: _T) -> _T:
 
 def replace_method(kind: type, name: str, method: object) -> None:
     """Even in a class that is written in C."""
+
+def stop_keeping_memory() -> None:
+    """Until the next large array, the pool keeps no freed blocks for arrays."""
 
 def start_workers() -> None: ...
 def set_limits(

@@ -71,7 +71,7 @@ def _adapt_package(package: ModuleType) -> None:
         kind, _, name = path.rpartition(".")
         owner = getattr(package, kind, None) if kind else package
         if original := getattr(owner, "__dict__", {}).get(name):
-            adapted = wrap(original, is_method=bool(kind), overrides=True)
+            adapted = wrap(original, is_method=bool(kind), gives_plain=True)
             (native.replace_method if kind else setattr)(owner, name, adapted)  # type: ignore[arg-type]
 
 

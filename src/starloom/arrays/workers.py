@@ -12,6 +12,7 @@ from starloom.api.private_runs import background_run
 from starloom.devices.cpu import usable_cores
 from starloom.runtime.extension import Run
 from starloom.runtime.hooks import line_of
+from starloom.runtime.lifecycle import close_run
 from starloom.runtime.registry import active_run, open_runs
 
 
@@ -73,13 +74,21 @@ def wait_for_tasks(session: _core.Session, view: object) -> None:
         run.operations.wait((view,))
 
 
+def release() -> None:
+    """Give back the threads and the idle memory. They return when they are next needed."""
+    native.wait_for_started()
+    if _default.run:
+        close_run(_default.run, None, at_exit=not _default.may_open)
+    native.stop_keeping_memory()
+
+
 def _stop() -> None:
     _default.may_open = False
-    native.wait_for_started()
+    release()
 
 
 def _stop_in_child() -> None:
-    _default.may_open = False
+    _default.may_open, _default.run = False, None
 
 
 atexit.register(_stop)
