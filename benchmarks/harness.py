@@ -13,12 +13,14 @@ WORKERS = 2
 _SETTLE_S = 0.2  # BLAS threads spin for a while after a call, and would slow the next contender
 
 
-def options(description: str, rounds: int) -> argparse.Namespace:
+def options(description: str, rounds: int, selects: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=rounds, help="runs of each contender")
     parser.add_argument(
         "--smoke", action="store_true", help="tiny sizes: check the results, not the targets"
     )
+    if selects:
+        parser.add_argument("--only", nargs="+", default=[""], help="cases with these in their names")
     chosen = parser.parse_args()
     if chosen.smoke:
         chosen.rounds = 1

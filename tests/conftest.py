@@ -33,8 +33,8 @@ def _empty_keep_alive_cache():
 def _no_default_runtime():
     """Later tests count threads, runtimes and idle memory."""
     yield
-    if workers := sys.modules.get("starloom.arrays.workers"):
-        workers.release()
+    if default_run := sys.modules.get("starloom.api.default_run"):
+        default_run.release()
 
 
 @pytest.fixture(autouse=GIL_IS_OFF)

@@ -15,7 +15,17 @@ import starloom as sl
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 API = ROOT / "docs" / "api.md"
-SUBPACKAGES = ("counters", "dask", "devices", "energy", "linalg", "models", "mpi", "trace")
+SUBPACKAGES = (
+    "counters",
+    "dask",
+    "devices",
+    "energy",
+    "linalg",
+    "models",
+    "mpi",
+    "sparse",
+    "trace",
+)
 
 
 def python_blocks(page):

@@ -86,12 +86,7 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
             has_memory = false;
         }
         if (has_memory) {
-            launch->number = ++last_launch_;
-            for (const Stream& stream : launch->kernel.streams) {
-                ++stream.memory->launches;
-                stream.memory->used_in = last_launch_;
-                if (stream.is_written) stream.memory->written_in = last_launch_;
-            }
+            number(*launch);
             start(std::move(launch), fusion);
         }
         for (Buffer* giver : handed_over_) giver->memory = nullptr;
@@ -102,6 +97,15 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
         }
     }
     compact(has_memory);
+}
+
+void Log::number(Launch& launch) {
+    launch.number = ++last_launch_;
+    for (const Stream& stream : launch.kernel.streams) {
+        ++stream.memory->launches;
+        stream.memory->used_in = last_launch_;
+        if (stream.is_written) stream.memory->written_in = last_launch_;
+    }
 }
 
 // A result takes over the memory of an input that dies with it, as NumPy's temporaries do. That

@@ -49,6 +49,8 @@ class Log {
     // Carries out the latest plan. `start` takes over each launch, and retires it sooner or later.
     // If memory runs out, the buffers that were not written are lost.
     void commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&)>& start);
+    // Makes it the latest. From now until it is retired, it keeps the memory of its streams.
+    void number(Launch& launch);
     void retire(std::unique_ptr<Launch> launch);
     uint64_t last_launch() const { return last_launch_; }
 

@@ -9,7 +9,8 @@ constexpr int kLargestTriangle = 16;
 
 // Takes several columns of b at once, one in each lane of a few vectors.
 template <class T, int kVectorBytes>
-[[gnu::always_inline]] inline void substitute_in_lanes(Matrix<T> t, Matrix<T> b, bool lower) {
+[[gnu::always_inline]] inline void substitute_in_lanes(Matrix<T> t, Matrix<T> b, bool lower,
+                                                       bool unit) {
     typedef T Vector __attribute__((vector_size(kVectorBytes), may_alias));
     constexpr int kLanes = 128 / sizeof(T), kVectors = 128 / kVectorBytes;
     const int n = t.rows;
@@ -17,7 +18,7 @@ template <class T, int kVectorBytes>
     T factors[kLargestTriangle][kLargestTriangle];
     for (int i = 0; i < n; ++i) {
         for (int k = 0; k < i; ++k) factors[i][k] = t.at(row(i), row(k));
-        factors[i][i] = 1 / t.at(row(i), row(i));
+        factors[i][i] = unit ? 1 : 1 / t.at(row(i), row(i));
     }
 
     alignas(64) T x[kLargestTriangle][kLanes] = {};
@@ -54,20 +55,21 @@ template <class T, int kVectorBytes>
 
 #ifdef __x86_64__
 template <class T>
-[[gnu::target("avx2,fma")]] void substitute_with_avx2(Matrix<T> t, Matrix<T> b, bool lower) {
-    substitute_in_lanes<T, 32>(t, b, lower);
+[[gnu::target("avx2,fma")]] void substitute_with_avx2(Matrix<T> t, Matrix<T> b, bool lower,
+                                                      bool unit) {
+    substitute_in_lanes<T, 32>(t, b, lower, unit);
 }
 #endif
 
 // b = inverse(t) b.
 template <class T>
-void substitute(Matrix<T> t, Matrix<T> b, bool lower) {
+void substitute(Matrix<T> t, Matrix<T> b, bool lower, bool unit) {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        return substitute_with_avx2(t, b, lower);
+        return substitute_with_avx2(t, b, lower, unit);
     }
 #endif
-    substitute_in_lanes<T, 16>(t, b, lower);
+    substitute_in_lanes<T, 16>(t, b, lower, unit);
 }
 
 }  // namespace starloom

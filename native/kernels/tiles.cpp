@@ -1,239 +1,195 @@
 #include "kernels/tiles.hpp"
 
-#include <starloom.h>
-
-#include <algorithm>
-#include <atomic>
-#include <bit>
-#include <cmath>
-#include <string>
-#include <type_traits>
-
-#include "kernels/scratch.hpp"
-#include "kernels/substitution.hpp"
-
-#ifdef __x86_64__
-#include "kernels/strips.hpp"
-#endif
+#include "kernels/panels.hpp"
+#include "kernels/sparse.hpp"
 
 namespace starloom {
 namespace {
-
-// BLAS may be built for 32-bit or 64-bit integers. With the low half first, this serves both.
-using BlasInt = std::conditional_t<std::endian::native == std::endian::little, int64_t, int>;
-
-// Fortran takes every argument by address, so C++ references match its integers.
-template <class T>
-struct Blas {
-    using Flag = const char*;
-    using Int = const BlasInt&;
-    static inline void (*gemm)(Flag, Flag, Int, Int, Int, const T*, const T*, Int, const T*, Int,
-                               const T*, T*, Int);
-    static inline void (*syrk)(Flag, Flag, Int, Int, const T*, const T*, Int, const T*, T*, Int);
-    static inline void (*potrf)(Flag, Int, T*, Int, BlasInt*);
-
-    static void load(const std::string& prefix, const std::function<void*(const char*)>& find) {
-        auto load_one = [&](auto& routine, const char* name) {
-            routine =
-                reinterpret_cast<std::decay_t<decltype(routine)>>(find((prefix + name).c_str()));
-        };
-        load_one(gemm, "gemm");
-        load_one(syrk, "syrk");
-        load_one(potrf, "potrf");
-    }
-};
-
-#ifdef __x86_64__
-bool can_run_strips() {
-    __builtin_cpu_init();  // this runs while the library loads
-    return __builtin_cpu_supports("avx512f");
-}
-
-// The strips are tuned for Intel's CPUs. AMD's use BLAS, even those that have AVX-512.
-std::atomic<bool> strips_in_use = can_run_strips() && __builtin_cpu_is("intel");
-#else
-bool can_run_strips() { return false; }
-
-std::atomic<bool> strips_in_use = false;
-#endif
-
-// Whether strips.hpp, and not BLAS, should update c from the rows of the operands.
-template <class T, class... Operands>
-bool suits_strips(Matrix<T> c, Operands... operands) {
-    constexpr int kLeastSide = 16;
-    return strips_in_use.load(std::memory_order_relaxed) && c.row_major &&
-           (operands.row_major && ...) && std::min(c.rows, c.columns) >= kLeastSide;
-}
-
-template <class T>
-void gemm(T alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
-#ifdef __x86_64__
-    if (suits_strips(c, a, b.transposed())) {
-        return Strips<T>::multiply(alpha, a, b.transposed(), c, false);
-    }
-    if (suits_strips(c.transposed(), b.transposed(), a)) {
-        return Strips<T>::multiply(alpha, b.transposed(), a, c.transposed(), false);
-    }
-#endif
-    if (c.row_major) return gemm(alpha, b.transposed(), a.transposed(), c.transposed());
-    const T one = 1;
-    Blas<T>::gemm(a.transposition(), b.transposition(), c.rows, c.columns, a.columns, &alpha,
-                  a.data, a.leading, b.data, b.leading, &one, c.data, c.leading);
-}
-
-template <class T>
-void syrk(Matrix<T> a, Matrix<T> c) {
-#ifdef __x86_64__
-    if (suits_strips(c, a)) return Strips<T>::multiply(-1, a, a, c, true);
-#endif
-    const T minus_one = -1, one = 1;
-    Blas<T>::syrk(c.triangle(true), a.transposition(), c.rows, a.columns, &minus_one, a.data,
-                  a.leading, &one, c.data, c.leading);
-}
-
-// OpenBLAS's own trsm and potrf run well below its gemm rate, so larger tiles are halved until
-// nearly all the work is in gemm and syrk.
-int first_half(int size) { return (size / 2 + 15) / 16 * 16; }
-
-template <class T>
-void trsm(Matrix<T> t, Matrix<T> b, bool lower) {
-    const int n = t.rows;
-#ifdef __x86_64__
-    if (lower && n <= Strips<T>::kMostColumns && suits_strips(b.transposed(), t)) {
-        return Strips<T>::solve(t, b.transposed());
-    }
-#endif
-    if (n > kLargestTriangle) {
-        const int half = first_half(n);
-        // Substitution starts at the top of a lower triangle and the bottom of an upper one.
-        const int first = lower ? 0 : n - half, rest = lower ? half : 0;
-        Matrix<T> solved = b.block(first, 0, half, b.columns);
-        Matrix<T> remaining = b.block(rest, 0, n - half, b.columns);
-        trsm(t.block(first, first, half, half), solved, lower);
-        gemm<T>(-1, t.block(rest, first, n - half, half), solved, remaining);
-        return trsm(t.block(rest, rest, n - half, n - half), remaining, lower);
-    }
-    substitute(t, b, lower);
-}
-
-// Returns the order of the first leading minor that is not positive, or zero.
-template <class T>
-int potrf(Matrix<T> a) {
-    const int n = a.rows;
-    if (n > kLargestTriangle) {
-        const int half = first_half(n);
-        Matrix<T> top = a.block(0, 0, half, half), below = a.block(half, 0, n - half, half);
-        Matrix<T> corner = a.block(half, half, n - half, n - half);
-        if (int order = potrf(top)) return order;
-        trsm(top, below.transposed(), true);
-        syrk(below, corner);
-        int order = potrf(corner);
-        return order ? half + order : 0;
-    }
-    BlasInt status = 0;
-    Blas<T>::potrf(a.triangle(true), n, a.data, a.leading, &status);
-    int order = static_cast<int>(status);
-    // Some builds let NaN through. Any NaN or infinity in the triangle reaches the diagonal.
-    for (int i = 0; i < n && !order; ++i) {
-        if (!std::isfinite(a.at(i, i))) order = i + 1;
-    }
-    return order;
-}
-
-template <class T>
-void clear_above_diagonal(Matrix<T> a) {
-    if (a.row_major) {
-        for (int i = 0; i + 1 < a.rows; ++i) std::fill_n(&a.at(i, i + 1), a.columns - i - 1, T{0});
-    } else {
-        for (int j = 1; j < a.columns; ++j) std::fill_n(&a.at(0, j), j, T{0});
-    }
-}
 
 // BLAS packs what it reads but updates its result where it lies. Rows of a tile that are a multiple
 // of the page size apart compete for the same cache sets, which costs about a tenth of the speed.
 // So with enough `work` per element, the result is updated in a padded copy. Strips need none.
 template <class T, class Update>
 void update_in_cache_friendly_copy(Matrix<T> c, int64_t work, Update&& update) {
-    constexpr int64_t kLeastWork = 128, kMostBytes = 16 << 20, kLine = 64 / sizeof(T);
-    const int64_t lines = c.row_major ? c.rows : c.columns,
-                  length = c.row_major ? c.columns : c.rows;
-    const int64_t leading = ((length + kLine - 1) / kLine | 1) * kLine;
-    const int64_t bytes = lines * leading * sizeof(T);
+    constexpr int64_t kLeastWork = 128, kMostBytes = 16 << 20;
+    const int64_t bytes = int64_t{c.rows} * c.columns * sizeof(T);
     const bool conflicts = c.leading * sizeof(T) % 2048 == 0;
     if (!conflicts || work < kLeastWork || bytes > kMostBytes) return update(c);
-
     thread_local Scratch<T> scratch;
-    T* aligned = scratch.at_least(lines * leading);
-    for (int64_t i = 0; i < lines; ++i)
-        std::copy_n(c.data + i * c.leading, length, aligned + i * leading);
-    update(Matrix<T>{aligned, c.rows, c.columns, static_cast<int>(leading), c.row_major});
-    for (int64_t i = 0; i < lines; ++i)
-        std::copy_n(aligned + i * leading, length, c.data + i * c.leading);
-}
-
-template <class Call>
-auto by_precision(const sl_array* array, Call&& call) {
-    return array->itemsize == 8 ? call(double{}) : call(float{});
+    const Matrix<T> copy = c.copied(scratch, c.row_major);
+    update(copy);
+    copy.copy_to(c);
 }
 
 // BLAS touches a product's result once for every 256 or so terms, so a copy needs more to pay off.
 constexpr int kTermsPerUnitOfWork = 4;
 
-void gemm_kernel(double alpha, const sl_array* a, bool transpose_a, const sl_array* b,
-                 bool transpose_b, sl_array* c) {
-    by_precision(c, [&]<class T>(T) {
-        Matrix<T> left = Matrix<T>::of(*a).transposed(transpose_a),
-                  right = Matrix<T>::of(*b).transposed(transpose_b);
-        auto update = [&](Matrix<T> result) { gemm<T>(alpha, left, right, result); };
-        const auto result = Matrix<T>::of(*c);
-        if (suits_strips(result, left, right.transposed())) return update(result);
-        update_in_cache_friendly_copy(result, left.columns / kTermsPerUnitOfWork, update);
-    });
-}
+template <class Single, class Double>
+struct Kernels {
+    // Calls `call(a, rest...)` with each array as a matrix of the first one's precision.
+    template <class Call, class... Arrays>
+    static void with_matrices(Call&& call, const sl_array* a, Arrays... rest) {
+        if (a->itemsize == sizeof(Double))
+            return call(Matrix<Double>::of(*a), Matrix<Double>::of(*rest)...);
+        call(Matrix<Single>::of(*a), Matrix<Single>::of(*rest)...);
+    }
 
-void syrk_kernel(const sl_array* a, sl_array* c) {
-    by_precision(c, [&]<class T>(T) {
-        const auto rows = Matrix<T>::of(*a), result = Matrix<T>::of(*c);
-        auto update = [&](Matrix<T> result) { syrk(rows, result); };
-        if (suits_strips(result, rows)) return update(result);
-        update_in_cache_friendly_copy(result, rows.columns / 2 / kTermsPerUnitOfWork, update);
-    });
-}
-
-// Solving from the right is solving the transposed system from the left.
-void trsm_kernel(const sl_array* t, bool transposed, sl_array* b, bool left) {
-    const bool upper = transposed == left;
-    by_precision(b, [&]<class T>(T) {
-        const auto triangle = Matrix<T>::of(*t).transposed(upper), result = Matrix<T>::of(*b);
-        auto update = [&](Matrix<T> result) { trsm(triangle, result.transposed(!left), !upper); };
-        if (!upper && suits_strips(result.transposed(left), triangle)) return update(result);
-        update_in_cache_friendly_copy(result, triangle.rows, update);
-    });
-}
-
-// An update and a solve in one task, so that the tile is copied once and stays in the cache.
-void gemm_trsm_kernel(const sl_array* a, const sl_array* b, const sl_array* t, sl_array* c) {
-    by_precision(c, [&]<class T>(T) {
-        const auto left = Matrix<T>::of(*a), right = Matrix<T>::of(*b);
-        const auto triangle = Matrix<T>::of(*t), result = Matrix<T>::of(*c);
-        auto update = [&](Matrix<T> result) {
-            gemm<T>(-1, left, right.transposed(), result);
-            trsm(triangle, result.transposed(), true);
+    static void gemm(double alpha, const sl_array* a, bool transpose_a, const sl_array* b,
+                     bool transpose_b, sl_array* c) {
+        auto run = [&]<class T>(Matrix<T> a, Matrix<T> b, Matrix<T> c) {
+            a = a.adjoint(transpose_a), b = b.adjoint(transpose_b);
+            auto update = [&](Matrix<T> result) { starloom::gemm<T>(alpha, a, b, result); };
+            if (suits_strips(c, a, b.transposed())) return update(c);
+            update_in_cache_friendly_copy(c, a.columns / kTermsPerUnitOfWork, update);
         };
-        if (suits_strips(result, left, right, triangle)) return update(result);
-        update_in_cache_friendly_copy(result, triangle.rows, update);
-    });
+        with_matrices(run, a, b, c);
+    }
+
+    static void syrk(double alpha, const sl_array* a, sl_array* c) {
+        auto run = [&]<class T>(Matrix<T> a, Matrix<T> c) {
+            auto update = [&](Matrix<T> result) { starloom::syrk<T>(alpha, a, result); };
+            if (suits_strips(c, a)) return update(c);
+            update_in_cache_friendly_copy(c, a.columns / 2 / kTermsPerUnitOfWork, update);
+        };
+        with_matrices(run, a, c);
+    }
+
+    // Solving from the right is solving the transposed system from the left.
+    static void trsm(const sl_array* t, bool transposed, sl_array* b, bool left, bool lower,
+                     bool unit) {
+        lower ^= transposed == left;
+        auto run = [&]<class T>(Matrix<T> t, Matrix<T> b) {
+            t = t.adjoint(transposed).transposed(!left);
+            auto update = [&](Matrix<T> x) { starloom::trsm(t, x.transposed(!left), lower, unit); };
+            if (lower && !unit && suits_strips(b.transposed(left), t)) return update(b);
+            update_in_cache_friendly_copy(b, t.rows, update);
+        };
+        with_matrices(run, t, b);
+    }
+
+    // An update and a solve in one task, so that the tile is copied once and stays in the cache.
+    static void gemm_trsm(const sl_array* a, const sl_array* b, const sl_array* t, sl_array* c) {
+        auto run = [&]<class T>(Matrix<T> a, Matrix<T> b, Matrix<T> t, Matrix<T> c) {
+            auto update = [&](Matrix<T> result) {
+                starloom::gemm<T>(-1, a, b.adjoint(), result);
+                starloom::trsm(t.adjoint().transposed(), result.transposed(), true);
+            };
+            if (suits_strips(c, a, b, t)) return update(c);
+            update_in_cache_friendly_copy(c, t.rows, update);
+        };
+        with_matrices(run, a, b, t, c);
+    }
+
+    static void potrf(sl_array* a) {
+        auto update = [](auto result) { starloom::potrf(result), result.clear_above_diagonal(); };
+        with_matrices([&](auto a) { update_in_cache_friendly_copy(a, a.rows, update); }, a);
+    }
+
+    static void getrf(sl_array* a, int32_t* pivots, int64_t first_row) {
+        with_matrices([&](auto a) { starloom::getrf(a, {pivots, size_t(a.columns)}, first_row); },
+                      a);
+    }
+
+    static void geqrt(sl_array* a, sl_array* r, sl_array* t) {
+        with_matrices([](auto... each) { starloom::geqrt(each...); }, a, r, t);
+    }
+
+    static void reflect(const sl_array* v, const sl_array* t, bool transposed, sl_array* c) {
+        auto run = [&](auto v, auto t, auto c) { starloom::reflect(v, t.adjoint(transposed), c); };
+        with_matrices(run, v, t, c);
+    }
+
+    static void csrmm(const sl_array* starts, const sl_array* columns, const sl_array* values,
+                      const sl_array* x, sl_array* y) {
+        auto run = [&]<class T, class Index>(T, Index) {
+            multiply_rows(static_cast<Index*>(starts->data), static_cast<Index*>(columns->data),
+                          static_cast<T*>(values->data), static_cast<T*>(x->data),
+                          static_cast<T*>(y->data), y->shape[0], y->shape[1]);
+        };
+        auto by_index = [&](auto value) {
+            starts->itemsize == 8 ? run(value, int64_t{}) : run(value, int32_t{});
+        };
+        values->itemsize == sizeof(Double) ? by_index(Double{}) : by_index(Single{});
+    }
+
+    static void add_to(std::vector<TileKernel>& kernels, const std::string& prefix) {
+        auto add = [&](const char* name, auto* function, const char* prototype) {
+            kernels.push_back({prefix + name, prototype, reinterpret_cast<void*>(function)});
+        };
+        add("gemm", gemm,
+            "void (double alpha, sl_array *a, bool transpose_a, sl_array *b, bool transpose_b, "
+            "sl_array *c)");
+        add("syrk", syrk, "void (double alpha, sl_array *a, sl_array *c)");
+        add("trsm", trsm,
+            "void (sl_array *t, bool transposed, sl_array *b, bool left, bool lower, bool unit)");
+        add("gemm_trsm", gemm_trsm, "void (sl_array *a, sl_array *b, sl_array *t, sl_array *c)");
+        add("potrf", potrf, "void (sl_array *a)");
+        add("getrf", getrf, "void (sl_array *a, int32_t *pivots, int64_t first_row)");
+        add("geqrt", geqrt, "void (sl_array *a, sl_array *r, sl_array *t)");
+        add("reflect", reflect, "void (sl_array *v, sl_array *t, bool transposed, sl_array *c)");
+        add("csrmm", csrmm,
+            "void (sl_array *starts, sl_array *columns, sl_array *values, sl_array *x, "
+            "sl_array *y)");
+    }
+};
+
+// The rest only move elements, of any type.
+
+void copy_kernel(const sl_array* source, sl_array* target) {
+    const int outer = std::abs(target->strides[0]) < std::abs(target->strides[1]);
+    auto ordered = [&](const int64_t* pair) { return std::array{pair[outer], pair[!outer]}; };
+    array::copy_box(static_cast<char*>(target->data), ordered(target->strides).data(),
+                    static_cast<char*>(source->data), ordered(source->strides).data(),
+                    ordered(target->shape).data(), 2, target->itemsize);
 }
 
-int64_t potrf_kernel(sl_array* a, int64_t first_row) {
-    int order = 0;
-    by_precision(a, [&]<class T>(T) {
-        update_in_cache_friendly_copy(Matrix<T>::of(*a), a->shape[0], [&](Matrix<T> result) {
-            order = potrf(result);
-            clear_above_diagonal(result);
-        });
+void clear_kernel(sl_array* target) {
+    alignas(16) char zero[32] = {};
+    const sl_array zeros{.data = zero, .itemsize = 0, .ndim = 2, .shape = {}, .strides = {}};
+    copy_kernel(&zeros, target);
+}
+
+// Calls `call(a)` with a matrix of some type that has the array's size.
+template <class Call>
+void with_elements(const sl_array* a, Call&& call) {
+    if (a->itemsize == 4) return call(Matrix<float>::of(*a));
+    if (a->itemsize == 8) return call(Matrix<double>::of(*a));
+    call(Matrix<std::complex<double>>::of(*a));
+}
+
+void identity_kernel(sl_array* a, bool is_single, int64_t first_row, int64_t first_column) {
+    clear_kernel(a);
+    for (int64_t i = 0; i < a->shape[0]; ++i) {
+        const int64_t j = first_row + i - first_column;
+        if (j < 0 || j >= a->shape[1]) continue;
+        void* element = static_cast<char*>(a->data) + i * a->strides[0] + j * a->strides[1];
+        is_single ? *static_cast<float*>(element) = 1 : *static_cast<double*>(element) = 1;
+    }
+}
+
+void diagonal_kernel(const sl_array* a, sl_array* target) {
+    sl_array diagonal = *a;
+    diagonal.strides[1] += diagonal.strides[0];
+    copy_kernel(&diagonal, target);
+}
+
+void swap_kernel(sl_array* a, const sl_array* pivots, int64_t first_row, bool backwards) {
+    const std::span rows(static_cast<const int32_t*>(pivots->data), pivots->shape[1]);
+    with_elements(a, [&](auto a) { swap_rows(a, rows, first_row, backwards); });
+}
+
+void mirror_kernel(sl_array* a) {
+    with_elements(a, [](auto a) {
+        constexpr int kStep = 16;
+        for (int first = 0; first < a.rows; first += kStep) {
+            const int size = std::min(kStep, a.rows - first);
+            if (first)
+                a.block(first, 0, size, first).transposed().copy_to(a.block(0, first, first, size));
+            for (int i = first; i < first + size; ++i) {
+                for (int j = first; j < i; ++j) a.at(j, i) = a.at(i, j);
+            }
+        }
     });
-    return order ? first_row + order : 0;
 }
 
 }  // namespace
@@ -241,24 +197,25 @@ int64_t potrf_kernel(sl_array* a, int64_t first_row) {
 void use_blas(const std::function<void*(const char*)>& address_of) {
     Blas<float>::load("s", address_of);
     Blas<double>::load("d", address_of);
+    Blas<std::complex<float>>::load("c", address_of);
+    Blas<std::complex<double>>::load("z", address_of);
 }
 
 bool use_strips(bool wanted) { return strips_in_use.exchange(wanted && can_run_strips()); }
 
-std::span<const TileKernel> tile_kernels() {
-    static const TileKernel kernels[] = {
-        {"gemm",
-         "void (double alpha, sl_array *a, bool transpose_a, sl_array *b, bool transpose_b, "
-         "sl_array *c)",
-         reinterpret_cast<void*>(gemm_kernel)},
-        {"syrk", "void (sl_array *a, sl_array *c)", reinterpret_cast<void*>(syrk_kernel)},
-        {"trsm", "void (sl_array *t, bool transposed, sl_array *b, bool left)",
-         reinterpret_cast<void*>(trsm_kernel)},
-        {"gemm_trsm", "void (sl_array *a, sl_array *b, sl_array *t, sl_array *c)",
-         reinterpret_cast<void*>(gemm_trsm_kernel)},
-        {"potrf", "int64_t (sl_array *a, int64_t first_row)",
-         reinterpret_cast<void*>(potrf_kernel)},
-    };
+std::vector<TileKernel> tile_kernels() {
+    auto address = [](auto* function) { return reinterpret_cast<void*>(function); };
+    std::vector<TileKernel> kernels = {
+        {"copy", "void (sl_array *source, sl_array *target)", address(copy_kernel)},
+        {"clear", "void (sl_array *target)", address(clear_kernel)},
+        {"identity", "void (sl_array *a, bool is_single, int64_t first_row, int64_t first_column)",
+         address(identity_kernel)},
+        {"swap_rows", "void (sl_array *a, sl_array *pivots, int64_t first_row, bool backwards)",
+         address(swap_kernel)},
+        {"diagonal", "void (sl_array *a, sl_array *target)", address(diagonal_kernel)},
+        {"mirror", "void (sl_array *a)", address(mirror_kernel)}};
+    Kernels<float, double>::add_to(kernels, "");
+    Kernels<std::complex<float>, std::complex<double>>::add_to(kernels, "complex_");
     return kernels;
 }
 

@@ -1,15 +1,17 @@
-// Native task bodies for sl.linalg: BLAS and LAPACK calls on tiles, in place.
+// Native task bodies for sl.linalg and sl.sparse. src/starloom/linalg/kernels.py describes them.
 //
-// A tile is a two-dimensional float32 or float64 sl_array with unit stride along one axis.
+// A tile is a two-dimensional sl_array with unit stride along one axis. Each kernel that computes
+// takes single and double precision, and has a twin for complex numbers.
 #pragma once
 
 #include <functional>
-#include <span>
+#include <string>
+#include <vector>
 
 namespace starloom {
 
 struct TileKernel {
-    const char* name;
+    std::string name;
     const char* prototype;
     void* function;
 };
@@ -18,6 +20,6 @@ struct TileKernel {
 void use_blas(const std::function<void*(const char*)>& address_of);
 // Overrides the choice between strips.hpp and BLAS, on a CPU with AVX-512. Returns the old one.
 bool use_strips(bool wanted);
-std::span<const TileKernel> tile_kernels();
+std::vector<TileKernel> tile_kernels();
 
 }  // namespace starloom

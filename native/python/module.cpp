@@ -76,7 +76,7 @@ nb::dict kernel_capsules(nb::callable address_of) {
     });
     nb::dict kernels;
     for (const TileKernel& kernel : tile_kernels())
-        kernels[kernel.name] = nb::capsule(kernel.function, kernel.prototype);
+        kernels[kernel.name.c_str()] = nb::capsule(kernel.function, kernel.prototype);
     return kernels;
 }
 

@@ -78,12 +78,23 @@ if TYPE_CHECKING:
     from starloom import models as models
     from starloom import mpi as mpi
     from starloom import numpy as numpy
+    from starloom import sparse as sparse
     from starloom import trace as trace
     from starloom.arrays import Array, wait
     from starloom.models import Prediction
     from starloom.simulation import Link, Machine, MachineDevice
 else:
-    _PACKAGES = ("counters", "dask", "energy", "linalg", "models", "mpi", "numpy", "trace")
+    _PACKAGES = (
+        "counters",
+        "dask",
+        "energy",
+        "linalg",
+        "models",
+        "mpi",
+        "numpy",
+        "sparse",
+        "trace",
+    )
 
     def __dir__() -> list[str]:
         return sorted({*__all__, *_PACKAGES, *(name for name in globals() if name[:2] == "__")})

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from linalg.oracle import assert_like_numpy, hermitian, numbers
 from numpy.linalg import LinAlgError
 from support import Gate, add, call, fail, positive_definite, random_array
 
@@ -14,47 +15,12 @@ import starloom as sl
 TYPES = ["?", "i1", "u1", "i2", "i4", "i8", "u8", "f2", "f4", ">f4", "f8", "g", "c8", "c16", "G"]
 
 
-def numbers(dtype, *shape):
-    rng, dtype = np.random.default_rng(shape), np.dtype(dtype)
-    if dtype.kind == "b":
-        return rng.random(shape) < 0.3
-    if dtype.kind in "iu":
-        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
-    parts = rng.standard_normal((2, *shape))
-    return (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
-
-
-def hermitian(dtype, *shape):
-    a = numbers(dtype, *shape, shape[-1])
-    return a @ a.conj().swapaxes(-1, -2) + np.eye(shape[-1], dtype=dtype)
-
-
-def assert_like_numpy(ours, theirs, *arguments, **options):
-    try:
-        expected = theirs(*arguments)
-    except (TypeError, ValueError) as error:
-        with pytest.raises(type(error)):
-            ours(*arguments, **options)
-        return
-    found = ours(*arguments, **options)
-    assert type(found) is type(expected)
-    found, expected = np.asarray(found), np.asarray(expected)
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.kind in "fc":
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
-        ulps = 1 if expected.dtype == np.float16 else 100
-        tolerance = ulps * np.finfo(expected.dtype).eps * scale
-        np.testing.assert_allclose(found, expected, rtol=0, atol=float(tolerance))
-    else:
-        assert np.array_equal(found, expected)
-
-
 def test_solve_takes_any_square_matrix(anywhere):
     assert sl.linalg.solve([[2.0, 1], [0, 2]], np.ones(2)).tolist() == [0.25, 0.5]
     a, b = random_array(70, 70), random_array(70, 3)
     for options in ({}, {"assume_a": "gen"}, {"tile": 8}):
         assert_like_numpy(sl.linalg.solve, np.linalg.solve, a, b, **options)
-    assert np.array_equal(sl.linalg.solve(a, b, 8), sl.linalg.solve(a, b))
+    assert np.array_equal(sl.linalg.solve(a, b, 8), sl.linalg.solve(a, b, tile=8))
 
 
 def test_solve_of_every_pair_of_types(rt):
@@ -106,8 +72,7 @@ def test_solve_is_ordered_like_any_task_and_waits_for_nothing_else(rt):
     ("a", "assume_a", "error", "message"),
     [
         (np.eye(2), "sym", ValueError, "assume_a must be.*'sym'"),
-        (np.eye(2, dtype=complex), "pos", TypeError, "assume_a.*complex128"),
-        (np.ones((3, 2, 2)), "pos", ValueError, "assume_a.*stacks"),
+        (np.eye(2, dtype="g"), "pos", TypeError, "assume_a.*precision"),
         (-np.eye(2), "pos", LinAlgError, "positive definite"),
     ],
 )

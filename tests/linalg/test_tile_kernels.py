@@ -7,14 +7,15 @@ from functools import partial
 import numpy as np
 import pytest
 
-from starloom.linalg.kernels import gemm_trsm, kernels_on
+from starloom.linalg.kernels import computing_task
 
 pytestmark = [
     pytest.mark.usefixtures("rt", "either_kernels"),
     pytest.mark.parametrize("dtype", [np.float32, np.float64]),
 ]
 
-potrf, trsm, syrk, gemm = kernels_on("cpu")
+potrf, syrk, gemm, gemm_trsm = map(computing_task, ["potrf", "syrk", "gemm", "gemm_trsm"])
+trsm = partial(computing_task("trsm"), lower=True, unit=False)
 
 # Around the sizes of a vector, a panel and a block of panels, in both precisions.
 EDGES = [1, 7, 15, 16, 17, 23, 24, 25, 31, 33, 47, 48, 49, 97, 255, 257, 383, 384, 385, 409, 770]
@@ -61,7 +62,7 @@ def test_gemm(dtype):
 def test_syrk_leaves_what_is_above_the_diagonal(dtype):
     for n, k in shapes(2):
         a, c = integers(n, k, dtype), integers(n, n, dtype)
-        assert_updates(c, c - np.tril(a @ a.T), partial(syrk, framed(a)))
+        assert_updates(c, c - np.tril(a @ a.T), partial(syrk, -1.0, framed(a)))
 
 
 def test_trsm_ignores_what_is_above_the_diagonal(dtype):
@@ -84,7 +85,7 @@ def test_gemm_trsm(dtype):
 def test_potrf(dtype):
     for n in EDGES:
         t = triangle(n, dtype)
-        assert_updates(lower_only(t @ t.T), t, lambda a: potrf(a, 0))
+        assert_updates(lower_only(t @ t.T), t, potrf)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

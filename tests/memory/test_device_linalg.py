@@ -27,33 +27,46 @@ def test_cholesky_runs_on_two_kinds_of_device(kind, dtype, cap):
 @pytest.mark.parametrize("transpose_a", [False, True])
 @pytest.mark.parametrize("transpose_b", [False, True])
 def test_each_kernel_matches_the_cpus(kind, dtype, transpose_a, transpose_b):
-    def compute(potrf, trsm, syrk, gemm):
+    def compute(potrf, trsm, syrk, gemm, reflect):
         a = random_array(*(37, 70)[:: -1 if transpose_a else 1], dtype=dtype)
         b = random_array(*(70, 45)[:: -1 if transpose_b else 1], dtype=dtype)
         c, square = random_array(37, 45, dtype=dtype), np.eye(len(a), dtype=dtype)
         gemm(0.5, a, transpose_a, b, transpose_b, c)
-        syrk(a, square)
+        syrk(-0.5, a, square)
         left = transpose_b
         t = positive_definite(37 if left else 45, dtype)
-        potrf(t, 0)
-        trsm(t, transpose_a, c, left)
+        potrf(t)
+        trsm(t, transpose_a, c, left, True, False)
+        trsm(positive_definite(len(t), dtype) / 99, transpose_a, c, left, False, True)
+        reflect(random_array(37, 5, dtype=dtype), t[:5, :5], transpose_a, c)
         return c, square, t
 
+    tasks = [*map(kernels.computing_task, ["potrf", "trsm", "syrk", "gemm", "reflect"])]
     with runtime_with(kind):
         on_device = [
             k.options(on=kind) if kind in {i.kind for i in k.definition.implementations} else k
-            for k in kernels._tasks
+            for k in tasks
         ]
-        pairs = list(zip(compute(*on_device), compute(*kernels.kernels_on("cpu")), strict=True))
+        pairs = list(
+            zip(compute(*on_device), compute(*(k.options(on="cpu") for k in tasks)), strict=True)
+        )
     for actual, expected in pairs:
         assert_close(actual, expected)
+
+
+def test_lu_and_qr_share_their_updates_with_a_device(kind):
+    a, b = random_array(150, 150), random_array(150, 40)
+    with runtime_with(kind) as rt:
+        assert np.allclose(sl.linalg.solve(a, b, tile=32), np.linalg.solve(a, b))
+        assert all(map(np.allclose, sl.linalg.qr(a, tile=32), np.linalg.qr(a)))
+    assert min(rt.stats().tasks_by_device.values()) > 0
 
 
 def test_what_has_no_device_kernel_sees_what_a_device_wrote(kind):
     a, whole = random_array(40, 40), np.random.default_rng(0).integers(2**40, size=(40, 40))
     with runtime_with(kind):
         square = np.zeros((40, 40))
-        kernels._tasks[-1].options(on=kind)(1.0, a, False, a, False, square)
+        kernels.computing_task("gemm").options(on=kind)(1.0, a, False, a, False, square)
         assert np.allclose(a @ a @ sl.linalg.solve(square, a[0]), a[0])
         assert np.array_equal(sl.linalg.matmul(whole, whole, 16), whole @ whole)
         assert_close(sl.linalg.matmul(1j * a, a, 16), 1j * a @ a)

@@ -161,15 +161,14 @@ def test_linalg_on_plain_arrays_works_on_each_rank_alone(comm):
         (list, TypeError, "indices"),
         (lambda a: sl.linalg.cholesky(scatter(np.ones(3), 2)), LinAlgError, "square matrix"),
         (lambda a: scatter(np.eye(3), 2, root=1), ValueError, "not a rank"),
-        (lambda a: sl.linalg.cholesky(a, upper=True), ValueError, "upper"),
-        (lambda a: sl.linalg.cholesky(scatter(1j * np.eye(4), 2)), TypeError, "complex128"),
+        (lambda a: sl.linalg.inv(scatter(np.ones((2, 4, 4)), 2)), TypeError, "rt.gather"),
+        (lambda a: sl.linalg.qr(a, "raw"), TypeError, "rt.gather"),
         (lambda a: sl.linalg.cholesky(a, tile=3), ValueError, "its own tiles"),
         (lambda a: sl.linalg.cholesky(TiledMatrix((4, 4), (2, 1))), ValueError, "square tiles"),
         (lambda a: sl.linalg.cholesky(TiledMatrix((4, 2), 2)), LinAlgError, "square matrix"),
         (lambda a: sl.linalg.cholesky(TiledMatrix((4, 4), 2)), sl.AccessError, "nothing has"),
         (lambda a: sl.linalg.matmul(a, scatter(np.eye(4), 3)), ValueError, "inner dimension"),
-        (lambda a: sl.linalg.matmul(a, np.eye(4)), TypeError, "matmul takes two"),
-        (lambda a: sl.linalg.solve(a, np.eye(4)), TypeError, "rt.gather"),
+        (lambda a: sl.linalg.solve(np.eye(4), a), TypeError, "first operand"),
         (lambda a: sl.empty(1, owner="0"), TypeError, "owner must be a rank"),
     ],
 )
@@ -213,26 +212,32 @@ def test_linalg_on_ordinary_arrays_can_be_simulated(tmp_path):
         sl.linalg.solve(a, a[0], "pos", 8)
 
 
-@on_ranks(2)
-@pytest.mark.parametrize("tiled", [False, True])
-def test_a_bad_pivot_that_a_gpu_leaves_as_nan_is_the_one_reported(comm, tiled):
-    from starloom.linalg import kernels
-
-    potrf, *others = kernels._tasks
-
-    @sl.task
-    def first_on_gpu(a: sl.InOut, first_row):
-        potrf(a, first_row)
-        if first_row == 0:
-            a[5:] = np.nan
-
-    a = positive_definite(24)
-    with pytest.MonkeyPatch.context() as patch, runtime(comm):
-        patch.setattr(kernels, "_tasks", (first_on_gpu, *others))
-        with pytest.raises(LinAlgError, match="order 6 "):
-            sl.linalg.cholesky(scatter(a, 8) if tiled else a, 8)
-        with pytest.raises(LinAlgError, match="order 6 "):
-            sl.linalg.solve(a, a[0], "pos", 8)
+@on_ranks(3)
+@pytest.mark.parametrize("grid", [(1, 3), (3, 1)])
+def test_every_algorithm_runs_on_ranks(comm, grid):
+    square, tall, b = random(22, 22) + 1j * random(23, 22)[1:], random(90, 5), random(22, 9)
+    hermitian = square @ square.conj().T + np.eye(22)
+    with runtime(comm) as rt:
+        a, h, t = (scatter(each, 4, grid) for each in (square, hermitian, tall))
+        assert gathered(rt, sl.linalg.solve(a, scatter(b, 6)), np.linalg.solve(square, b))
+        assert gathered(rt, sl.linalg.inv(a), np.linalg.inv(square))
+        assert np.allclose(sl.linalg.slogdet(a), np.linalg.slogdet(square))
+        x = sl.linalg.lu_solve(sl.linalg.lu_factor(a), b[:, 0], trans=1)
+        assert np.allclose(square.T @ x, b[:, 0])
+        upper = sl.linalg.cholesky(h, upper=True)
+        assert gathered(rt, upper, np.linalg.cholesky(hermitian, upper=True))
+        assert np.allclose(hermitian @ sl.linalg.cho_solve((upper, False), b[:, 0]), b[:, 0])
+        assert gathered(rt, sl.linalg.solve(h, b, "pos"), np.linalg.solve(hermitian, b))
+        for tiled, whole in [(a, square), (t, tall)]:
+            for ours, numpys in zip(sl.linalg.qr(tiled), np.linalg.qr(whole), strict=True):
+                assert gathered(rt, ours, numpys)
+        y = random(90)
+        assert all(map(np.allclose, sl.linalg.lstsq(t, y), np.linalg.lstsq(tall, y)))
+        with pytest.raises(LinAlgError, match="Singular"):
+            sl.linalg.inv(scatter(np.ones((9, 9)), 4))
+        with pytest.raises(ValueError, match="infs or NaNs"):
+            sl.linalg.lu_factor(scatter(np.diag([*range(8), np.inf]), 4))
+    assert rt.stats().tasks_by_device["cpu"] > 300
 
 
 def test_a_simulated_gather_sends_each_tile_once(tmp_path):

@@ -1,4 +1,4 @@
-"""The callers of BLAS, on NumPy's own copy of it, which takes 64-bit integers."""
+"""`validate` on NumPy's own copy of BLAS, which takes 64-bit integers."""
 
 import pytest
 from support import run_python
@@ -6,23 +6,13 @@ from threadpoolctl import threadpool_info
 
 AS_SCIPYS = """
     import ctypes
-    from scipy.linalg import cython_blas, cython_lapack
+    from scipy.linalg import cython_blas
 
     wide = ctypes.CDLL({path!r})
     capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
         ("PyCapsule_New", ctypes.pythonapi)
     )
-    for module, name in ((cython_blas, "dgemm"), (cython_blas, "dsyrk"), (cython_lapack, "dpotrf")):
-        module.__pyx_capi__[name] = capsule(wide[f"scipy_{{name}}_64_"], None, None)
-    sl._core.use_strips(False)
-
-    a = positive_definite(300)
-    assert_close(sl.linalg.cholesky(a, tile=128), np.linalg.cholesky(a))
-    a[200, 200] = -1
-    try:
-        sl.linalg.cholesky(a, tile=128)
-    except np.linalg.LinAlgError as error:
-        print(error)
+    cython_blas.__pyx_capi__["dgemm"] = capsule(wide["scipy_dgemm_64_"], None, None)
 
     from starloom.cli import main
     sys.argv[1:] = "validate", {conf!r}, "--device", "cpu"
@@ -30,7 +20,7 @@ AS_SCIPYS = """
 """
 
 
-def test_linalg_and_validate_work_on_a_blas_with_64_bit_integers(tmp_path):
+def test_validate_works_on_a_blas_with_64_bit_integers(tmp_path):
     wide = [p["filepath"] for p in threadpool_info() if "scipy_openblas64_" in p["filepath"]]
     if not wide:
         pytest.skip("NumPy is not from its wheel")
@@ -40,5 +30,4 @@ def test_linalg_and_validate_work_on_a_blas_with_64_bit_integers(tmp_path):
         "   matrix_size: 64, ops_type: dgemm}\n"
     )
     printed = run_python(AS_SCIPYS.format(path=wide[0], conf=str(conf))).stdout
-    assert "order 201" in printed
     assert "PASS" in printed

@@ -23,6 +23,9 @@ inline PyArray_Descr* dtypes[kTypeCount] = {};
 // It is never destroyed, since arrays may outlive everything else.
 inline array::Log& log = *new array::Log;
 
+// While it is set, no value may reach the program before `check_task_groups` has passed.
+inline bool has_unchecked_results = false;
+
 // It is the base of each plain array that shows its memory, so its references count those. All its
 // sl.Arrays and operations together hold one more.
 struct Storage {
@@ -46,7 +49,7 @@ struct Storage {
     }
     // Whether its memory can be used at once.
     bool is_ready(bool for_writing) const {
-        return !lent_to && !buffer.is_lost &&
+        return !lent_to && !buffer.is_lost && !has_unchecked_results &&
                !(for_writing ? buffer.is_in_use() : buffer.is_unwritten());
     }
 

@@ -13,6 +13,7 @@
 #include "python/arrays/reductions.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
+#include "python/arrays/task_group.hpp"
 #include "python/arrays/workers.hpp"
 
 namespace starloom::arrays {
@@ -277,6 +278,7 @@ void bind(nb::module_& core) {
     bind_sites(module);
     bind_state(module);
     bind_operations(module);
+    bind_task_groups(module);
 }
 
 }  // namespace starloom::arrays

@@ -6,6 +6,7 @@
 #include "array/items.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
+#include "python/arrays/task_group.hpp"
 #include "python/arrays/ufuncs.hpp"
 #include "python/arrays/workers.hpp"
 
@@ -282,6 +283,7 @@ void Frame::describe(Operand& operand, const Array& array) const {
 bool perform(Operation& operation, std::span<Array* const> arrays) {
     operation.input_count = arrays.size() - 1;
     const bool is_small = operation.count() < limits.smallest_recorded;
+    if (has_unchecked_results && arrays[0]->storage->is_exposed()) check_task_groups();
     bool is_ready = true;
     for (size_t i = operation.defines; i < arrays.size(); ++i) {
         Array* array = arrays[i];

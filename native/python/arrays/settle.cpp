@@ -4,6 +4,7 @@
 
 #include "exec/work.hpp"
 #include "python/arrays/sites.hpp"
+#include "python/arrays/task_group.hpp"
 #include "python/arrays/workers.hpp"
 
 namespace starloom::arrays {
@@ -63,6 +64,7 @@ void settle_now(Array& array, bool for_writing, const char* cause) {
     const Demand demand{&buffer, for_writing};
     do {
         finish({&demand, 1}, cause);
+        check_task_groups();
         report_warnings();
         require_kept(buffer);
         if (!buffer.memory && !is_recorded(demand)) {
@@ -83,6 +85,7 @@ void settle_without_fail(std::span<const Demand> demands, const char* cause) {
         }
     }
     if (first) throw std::move(*first);
+    check_task_groups();
     for (const Demand& demand : demands) require_kept(*demand.buffer);
     report_warnings();
 }
@@ -90,6 +93,7 @@ void settle_without_fail(std::span<const Demand> demands, const char* cause) {
 void settle_everything() {
     if (!log.operations().empty()) flush({.demands = {}, .keeps_recipes = false});
     wait_through(log.last_launch());
+    check_task_groups();
     report_warnings();
 }
 

@@ -25,7 +25,7 @@ nb::object& fallback = *new nb::object;       // for when the program has no run
 
 Session& session_of(nb::handle object) { return *nb::inst_ptr<Session>(object); }
 
-class TileTask final : public NativeWork {
+class TileTask : public NativeWork {
   public:
     TileTask(array::Launch& launch, array::Tile tile, Job& job)
         : launch(launch), job(job), tile_(tile), entry_(unretired.insert(unretired.end(), this)) {}
@@ -43,6 +43,18 @@ class TileTask final : public NativeWork {
   private:
     const array::Tile tile_;
     const std::list<TileTask*>::iterator entry_;
+};
+
+class EndOfTasks final : public TileTask {
+  public:
+    EndOfTasks(array::Launch& launch, Job& job, std::function<void(uint64_t, bool)> on_retire)
+        : TileTask(launch, {}, job), on_retire_(std::move(on_retire)) {}
+    ~EndOfTasks() override { on_retire_(launch.number, has_run_); }
+    void run() noexcept override { has_run_ = true; }
+
+  private:
+    const std::function<void(uint64_t, bool)> on_retire_;
+    bool has_run_ = false;
 };
 
 bool is_trace_asked_for() {
@@ -178,7 +190,41 @@ bool is_traced() {
     return active ? active->core().recorder() != nullptr : !fallback && is_trace_asked_for();
 }
 
+// Only one session at a time has launches, since none sees the order of another's.
+void switch_to(nb::handle session) {
+    while (!session.is(in_use) && is_running()) wait_through(log.last_launch());
+    if (session.is(in_use)) return;
+    kinds.forget();
+    in_use = nb::borrow(session);
+}
+
 }  // namespace
+
+nb::object session_for_tasks() {
+    nb::object session = choose_session(INFINITY);
+    if (session) switch_to(session);
+    return session;
+}
+
+uint64_t follow_tasks(nb::handle session, std::unique_ptr<array::Launch> owned,
+                      std::function<void(uint64_t, bool)> on_retire) {
+    switch_to(session);
+    Executor& executor = session_of(session).core().usable_executor();
+    array::Launch& launch = *owned.release();
+    log.number(launch);
+    launch.unretired = 1;
+    std::vector<Access> accesses;
+    for (const array::Stream& stream : launch.kernel.streams) {
+        const array::Memory& memory = *stream.memory;
+        const Layout all = Layout::of({memory.data, int64_t(memory.bytes), 0, nullptr, nullptr});
+        if (stream.is_written && memory.bytes) accesses.push_back({all, Mode::In, nullptr});
+    }
+    Job::Owner job = Job::make();
+    job->native = std::make_unique<EndOfTasks>(launch, *job, std::move(on_retire));
+    job->is_cancellable = job->counted = false;
+    executor.submit(*job.release(), accesses);
+    return log.last_launch();
+}
 
 void start_default_workers() {
     if (!fallback || (!fallback.is_none() && !session_of(fallback).core().is_usable()))
@@ -215,8 +261,7 @@ void flush(const array::Request& request) {
             log.commit(run_here);
             break;
         } else if (!session.is(in_use)) {
-            kinds.forget();
-            in_use = session;
+            switch_to(session);
         } else if (!kinds.describe_new(plan, session)) {
             log.commit([&](std::unique_ptr<array::Launch> launch, const array::Fusion& fusion) {
                 submit(session_of(session), std::move(launch), fusion);

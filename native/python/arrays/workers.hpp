@@ -9,6 +9,12 @@ namespace starloom::arrays {
 void start_default_workers();
 // Plans and starts. It may run Python before it does so.
 void flush(const array::Request& request);
+// The session in which tasks may join the kernels, or null if there is none.
+nb::object session_for_tasks();
+// Starts a launch with no code, which ends after the tasks so far that write its streams. Returns
+// its number. `on_retire` gets that too, and whether the tasks succeeded.
+uint64_t follow_tasks(nb::handle session, std::unique_ptr<array::Launch> launch,
+                      std::function<void(uint64_t, bool)> on_retire);
 // Returns once all launches up to that number have finished.
 void wait_through(uint64_t launch);
 

@@ -34,6 +34,7 @@ void Activation::adopt_this_thread(int worker) {
 
 Session* Activation::active() {
     if (in_task()) return nullptr;
+    if (visited_) return visited_;
     const Activation* shared = nullptr;
     bool ambiguous = false;
     for (size_t i = open_sessions.size(); i-- > 0;) {

@@ -39,6 +39,10 @@ class Activation {
 
     // Where this thread's calls go; null if they run inline.
     static Session* active();
+    // Sends this thread's calls to that session, whatever is open, until it is called with null.
+    // They can't be cancelled, since the tiles of array kernels may follow them.
+    static void visit(Session* session) { visited_ = session; }
+    static bool is_visiting() { return visited_; }
     static bool on_runtime_thread() { return owner_; }
     // The session and number of the worker that this thread is, or None.
     static nb::object running_worker();
@@ -50,6 +54,7 @@ class Activation {
   private:
     // They belong to each thread.
     static inline thread_local const Activation* owner_ = nullptr;
+    static inline thread_local Session* visited_ = nullptr;
     static inline thread_local int worker_ = kNoWorker;
 
     // Constant once it is open.

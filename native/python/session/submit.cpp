@@ -121,6 +121,7 @@ inline void Session::prepare_to_run(Job& job, const Call& call) {
     if (job.counted)
         job.profile = &profiles_.of(job, !job.description.binds_late || simulation_, job.threads);
     recording_.prepare(job);
+    job.is_cancellable = !Activation::is_visiting();
     job.joins_batch = !Activation::on_runtime_thread() && !cluster_.router;
     if (job.joins_batch) job.caller_runs = when_caller_runs(job);
     if (simulation_) return simulation_->prepare(job);

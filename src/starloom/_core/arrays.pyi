@@ -87,6 +87,32 @@ def take(vector: Any, indices: Any) -> Any:
 def reduce_segments(ufunc: object, array: Any, axes: int, identity: object) -> Any:
     """One pass over the axes in the mask. With no ufunc, it counts."""
 
+class TaskGroup:
+    """From its opening until `close`, this thread's calls of tasks go to its session."""
+
+    @property
+    def session(self) -> Any: ...
+    def take(self, array: Any, writes: bool) -> Any:
+        """A plain view for its tasks, which follow the work so far. It keeps no memory alive."""
+
+    def empty(self, shape: Sequence[int], dtype: object) -> Any: ...
+    def close(self, on_retire: Callable[[], object]) -> int:
+        """Returns the number of its launch."""
+
+def open_group() -> TaskGroup | None:
+    """None if the calling thread does the array work itself."""
+
+def can_open_group() -> bool: ...
+def wait_through(launch: int) -> None: ...
+def wait_for_groups() -> None: ...
+def add_check(launch: int, raise_if_bad: Callable[[], None]) -> None:
+    """No array's value is read until that launch has finished, and the function has returned."""
+
+def check_groups() -> None: ...
+def fail_at_exit() -> None: ...
+def is_private(array: object) -> bool:
+    """Whether it is an sl.Array that neither tasks nor other code can reach."""
+
 def time_lines(wanted: bool) -> None: ...
 def line_times() -> list[tuple[CodeType, int, int, list[tuple[str, int, int, int]]]]:
     """Code, instruction and nanoseconds; for each delay its cause, count, wait and NumPy's time."""

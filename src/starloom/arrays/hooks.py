@@ -5,6 +5,7 @@ from operator import getitem, setitem
 
 from numpy import matmul, where
 
+from starloom.api.default_run import default_session
 from starloom.arrays.forms.indexing import get_tiled, set_tiled
 from starloom.arrays.forms.products import tiled_product
 from starloom.arrays.forms.ufuncs import tiled_ufunc
@@ -13,4 +14,4 @@ from starloom.arrays.libraries import adapt_class, audience_of
 from starloom.arrays.loops import UFUNCS, check_loop, find_loop, ufunc_for_power
 from starloom.arrays.methods import set_layout
 from starloom.arrays.warning import warn, warning_settings
-from starloom.arrays.workers import default_session, describe_kernel, wait_for_tasks
+from starloom.arrays.workers import describe_kernel, wait_for_tasks

@@ -10,7 +10,16 @@ import numpy as np
 from numpy._core import _methods
 
 from starloom.arrays.borrowing import borrowed
-from starloom.arrays.forms import copies, indexing, products, reductions, shapes
+from starloom.arrays.forms import (
+    copies,
+    einsum,
+    fft,
+    indexing,
+    linalg,
+    products,
+    reductions,
+    shapes,
+)
 from starloom.arrays.functions import FUNCTIONS, wrap
 
 _SMALLEST = 32768  # elements. Below that, only pending arrays are worth a tiled form.
@@ -18,6 +27,7 @@ _VIEWS = """shape ndim size iscomplexobj isrealobj isscalar iterable real imag t
     moveaxis rollaxis squeeze expand_dims flip fliplr flipud rot90 matrix_transpose diagonal"""
 _SMALLER = {
     **dict.fromkeys([*_VIEWS.split(), "broadcast_arrays"], 0),
+    **dict.fromkeys([f"linalg.{name}" for name in (*linalg.TILED, *linalg.THREADED)], 16384),
     **dict.fromkeys(["outer", "meshgrid", "tile", "repeat"], 256),  # their results are far larger
     # The order of a sum must depend on its shape alone, so its form sees all that it may take.
     **dict.fromkeys(["sum", "mean", "var", "std", "average", "trapezoid", "linalg.norm"], 4096),
@@ -47,6 +57,10 @@ _FORMS: dict[str, Any] = {
     "count_nonzero": reductions.count_nonzero,
     "dot": products.dot,
     "vdot": products.vdot,
+    "inner": products.inner,
+    "einsum": einsum.einsum,
+    **{f"linalg.{name}": linalg.form(name) for name in (*linalg.TILED, *linalg.THREADED)},
+    **{f"fft.{name}": fft.form(name) for name in fft.NAMES},
     "result_type": copies.result_type,
 }
 # NumPy builds these from views and from operations that are recorded.
@@ -55,6 +69,7 @@ _BORROWED = f"""
     copy astype zeros_like ones_like full_like repeat take
     stack vstack hstack dstack column_stack append tile pad meshgrid outer triu tril
     prod amin amax ptp any all mean var std average trapezoid linalg.norm
+    tensordot linalg.tensordot linalg.matmul linalg.multi_dot linalg.matrix_power
     clip round around diff gradient cross angle sinc polyval isclose allclose array_equal select
 """
 # By how many leading arguments they never write. It saves waiting for what else reads those.

@@ -21,7 +21,7 @@ from starloom.devices.registry import number_of
 from starloom.tasks.task import Task
 
 # Their routines wait before they return, and their kernels are not the program's to mend.
-_LIBRARIES = ("starloom.linalg.", "starloom.mpi.")
+_LIBRARIES = ("starloom.linalg.", "starloom.mpi.", "starloom.sparse.")
 _SCOPE_BYTES = 4 << 20
 
 # It takes the number of the chosen implementation, the arguments followed by the task's functions,

@@ -1,7 +1,7 @@
 """`starloom info`."""
 
 import platform
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Any
 
 import typer
@@ -44,7 +44,6 @@ def info(as_json: JsonOption = False) -> None:
 def _report() -> dict[str, Any]:
     from starloom import counters, energy
 
-    import_module("scipy.linalg")  # loads the BLAS that sl.linalg calls
     versions = {name: metadata.version(name) for name in ("starloom", "numpy", "scipy")}
     processor: dict[str, Any] = {
         "kind": "cpu",

@@ -1,8 +1,34 @@
-"""Dense linear algebra on ordinary arrays, with NumPy's names and results.
+"""Dense linear algebra on all cores, with NumPy's and SciPy's names and results.
 
-Each function uses the active runtime or starts one, and returns a finished array.
+On ordinary arrays a function returns finished ones, and on sl.Arrays it does not wait.
 """
 
-from starloom.linalg.api import cholesky, matmul, solve
+from starloom.linalg.api import (
+    cho_solve,
+    cholesky,
+    det,
+    inv,
+    lstsq,
+    lu_factor,
+    lu_solve,
+    matmul,
+    qr,
+    slogdet,
+    solve,
+    solve_triangular,
+)
 
-__all__ = ["cholesky", "matmul", "solve"]
+__all__ = [
+    "cho_solve",
+    "cholesky",
+    "det",
+    "inv",
+    "lstsq",
+    "lu_factor",
+    "lu_solve",
+    "matmul",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+]

@@ -1,224 +1,165 @@
-"""Checks and prepares the arguments, runs an algorithm, and waits for its result."""
+"""The functions of `sl.linalg`. Each takes a `tile`, which also asks for the tiled algorithm."""
 
-import math
-from contextlib import suppress
+from functools import partial
 from numbers import Integral
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
-from numpy.linalg import LinAlgError
 from numpy.typing import ArrayLike, NDArray
 
-from starloom._core import Future, arrays
-from starloom.data import pool
+from starloom._core import Future, active_session
 from starloom.data.owned import Data
 from starloom.data.tiled import TiledArray
-from starloom.linalg import untiled
-from starloom.linalg.operands import (
-    are_bare,
-    factor_dtype,
-    is_real,
-    on_plain_arrays,
-    product_dtypes,
-)
-from starloom.mpi.copying import simulating
-from starloom.runtime.routine import Routine
+from starloom.linalg import calls, like_numpy, like_scipy
+from starloom.linalg.choice import LEAST_WORK
 
 Matrix = NDArray[Any]
 Operand = ArrayLike | Future[Any] | Data
-
-_BLAS_INT_MAX = 2**31 - 1
-
-
-@overload
-def cholesky(a: TiledArray, tile: None = None, overwrite: bool = False) -> TiledArray: ...
-@overload
-def cholesky(
-    a: Operand, tile: int | None = None, overwrite: bool = False, *, upper: bool = False
-) -> Matrix: ...
-def cholesky(
-    a: Operand | TiledArray,
-    tile: int | None = None,
-    overwrite: bool = False,
-    *,
-    upper: bool = False,
-) -> Matrix | TiledArray:
-    """The Cholesky factor of a positive definite matrix, or of each in a stack.
-
-    Only the lower triangle of `a` is read, and the factor is lower; with `upper`, both are upper.
-    With `overwrite`, the factor replaces `a`, which is returned. Raises `LinAlgError` if the matrix
-    is not positive definite.
-    """
-    from starloom.linalg import distributed, kernels  # SciPy is slow to import
-
-    if isinstance(a, TiledArray):
-        if upper:
-            raise ValueError("upper=True is not available for a TiledArray")
-        return distributed.cholesky(a, tile, overwrite)
-    if overwrite and not isinstance(a, np.ndarray | Future | Data | arrays.Array):
-        raise TypeError(f"overwrite=True needs an array, not {type(a).__name__}")
-    with on_plain_arrays(a, written=overwrite) as (call, (a,)):
-        if overwrite and a.dtype.kind not in "fc":
-            raise TypeError(f"overwrite=True needs a floating-point array, not {a.dtype}")
-        if overwrite and not a.flags.writeable:
-            raise ValueError("overwrite=True needs a writable array, and this one is read-only")
-        if a.ndim <= 2 and is_real(a.dtype) and (overwrite or are_bare(a)):
-            matrix = _square(np.asarray(a))
-            factor = _tiled_cholesky(call, matrix.T if upper else matrix, tile, overwrite)
-            return a if overwrite else factor.T if upper else factor
-        factor = untiled.run(call, untiled.cholesky, [a], upper)
-        if not overwrite:
-            return factor
-        kernels.copy(factor, a)
-        call.finish(a)
-        return a
-
-
-def _tiled_cholesky(call: Routine, a: Matrix, tile: int | None, overwrite: bool) -> Matrix:
-    from starloom.linalg import algorithms, kernels, tiling
-
-    dtype = factor_dtype("cholesky", a)
-    tiles = tiling.choose(call, tile, len(a), dtype.itemsize)
-    if overwrite and _suits_blas(a, dtype):
-        factor = a
-        algorithms.clear_upper_tiles(a, tiles.size)
-    else:
-        factor = np.zeros(a.shape, dtype)
-        algorithms.copy_rows(a, factor, tiles.size, lower_only=True)
-    pivots = algorithms.factorise(factor, tiles)
-    if overwrite and factor is not a:
-        algorithms.copy_rows(factor, a, tiles.size)
-    _finish(call, (a, factor) if overwrite else factor, factor, pivots)
-    if not simulating():
-        kernels.require_finite_pivots(factor)
-    return factor
-
-
-def solve(a: Operand, b: Operand, assume_a: str | None = None, tile: int | None = None) -> Matrix:
-    """Solve `a @ x = b`, as `numpy.linalg.solve` does.
-
-    `assume_a="pos"` says that `a` is one real, symmetric, positive definite matrix, and runs a
-    tiled Cholesky factorisation. Only the lower triangle is then read, and `LinAlgError` is raised
-    if it is not positive definite.
-    """
-    if isinstance(assume_a, Integral) and tile is None:  # as in matmul(a, b, tile)
-        assume_a, tile = None, int(assume_a)
-    if assume_a in ("pos", "positive definite"):
-        return _solve_positive_definite(a, b, tile)
-    if assume_a not in (None, "gen", "general"):
-        raise ValueError(f'assume_a must be None, "gen" or "pos", not {assume_a!r}')
-    with on_plain_arrays(a, b, needs_workers=False) as (call, (a, b)):
-        return untiled.run(call, untiled.solve, [a, b])
-
-
-def _solve_positive_definite(a: Operand, b: Operand, tile: int | None) -> Matrix:
-    from starloom.linalg import algorithms, kernels, tiling
-
-    with on_plain_arrays(a, b) as (call, (a, b)):
-        a, b = np.asarray(a), np.asarray(b)
-        if max(a.ndim, b.ndim) > 2:
-            raise ValueError('assume_a="pos" takes no stacks of matrices; leave it out')
-        a = _square(a)
-        if b.ndim == 0 or len(b) != len(a):
-            raise ValueError(f"b must be a vector or matrix with {len(a)} rows, not {b.shape}")
-        dtype = factor_dtype('assume_a="pos"', a, b)
-        tiles = tiling.choose(call, tile, len(a), dtype.itemsize)
-        factor, x = pool.zeros(a.shape, dtype), np.empty(b.shape, dtype)
-        algorithms.copy_rows(a, factor, tiles.size, lower_only=True)
-        pivots = algorithms.factorise(factor, tiles)
-        algorithms.copy_rows(_as_columns(b), _as_columns(x), tiles.size)
-        for transposed in (False, True):
-            algorithms.substitute(factor, _as_columns(x), transposed, tiles)
-        _finish(call, x, factor, pivots)
-        # A bad pivot spoils x, and otherwise the factor need not come back from a device.
-        if not (simulating() or (x.size and np.isfinite(x).all())):
-            call.finish(factor, pivots)
-            kernels.require_finite_pivots(factor)
-        return x
+AnyOperand = Operand | TiledArray
+Trans = Literal[0, 1, 2, "N", "T", "C"]
 
 
 @overload
 def matmul(a: TiledArray, b: TiledArray, tile: None = None) -> TiledArray: ...
 @overload
 def matmul(a: Operand, b: Operand, tile: int | None = None) -> Matrix: ...
-def matmul(
-    a: Operand | TiledArray, b: Operand | TiledArray, tile: int | None = None
-) -> Matrix | TiledArray:
+def matmul(a: Any, b: Any, tile: int | None = None) -> Any:
     """The product `a @ b`, as `numpy.matmul` gives it."""
-    from starloom.linalg import distributed
-
-    if isinstance(a, TiledArray) and isinstance(b, TiledArray):
-        return distributed.matmul(a, b, tile)
-    with on_plain_arrays(a, b) as (call, (a, b)):
-        if are_bare(a, b) and all(x.ndim in (1, 2) and x.dtype.kind in "biufc" for x in (a, b)):
-            product = _tiled_matmul(call, np.asarray(a), np.asarray(b), tile)
-            if not _may_hide_an_error(product):
-                return product
-        return untiled.run(call, untiled.matmul, [a, b])
-
-
-def _tiled_matmul(call: Routine, a: Matrix, b: Matrix, tile: int | None) -> Matrix:
-    from starloom.linalg import algorithms, tiling
-
-    if a.shape[-1] != len(b):
-        raise ValueError(f"can't multiply shapes {a.shape} and {b.shape}")
-    result_dtype, dtype = product_dtypes(a.dtype, b.dtype)
-    left, right = a if a.ndim == 2 else a[None], _as_columns(b)
-    product = np.zeros((len(left), right.shape[1]), dtype)
-    tiles = tiling.choose(call, tile, math.sqrt(product.size), dtype.itemsize)
-    operands = []
-    for operand in (left, right):
-        usable = operand
-        if not _suits_blas(operand, dtype):
-            usable = pool.reserve(operand.shape, dtype)
-            algorithms.copy_rows(operand, usable, tiles.size)
-        operands.append(usable)
-    algorithms.multiply(operands[0], operands[1], product, tiles)
-    call.finish(product)
-    # The product of two vectors is a scalar.
-    product = product.astype(result_dtype, copy=False).reshape(a.shape[:-1] + b.shape[1:])
-    return product if product.ndim else product[()]
+    # A small product takes less time than describing it would.
+    is_plain = type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and tile is None
+    if (
+        is_plain
+        and 2 * a.size * b.shape[1] < LEAST_WORK
+        and a.shape[1] == len(b)
+        and not active_session()
+    ):
+        return a @ b
+    return calls.solve(like_numpy.matmul, np.matmul, (a, b), tile)
 
 
-def _may_hide_an_error(product: Matrix) -> bool:
-    """The kernels report no floating-point errors, which `numpy.errstate` may have asked for."""
-    state = np.geterr()
-    return "raise" in (state["over"], state["invalid"]) and not np.isfinite(product).all()
+@overload
+def cholesky(
+    a: TiledArray, tile: None = None, overwrite: bool = False, *, upper: bool = False
+) -> TiledArray: ...
+@overload
+def cholesky(
+    a: Operand, tile: int | None = None, overwrite: bool = False, *, upper: bool = False
+) -> Matrix: ...
+def cholesky(
+    a: Any, tile: int | None = None, overwrite: bool = False, *, upper: bool = False
+) -> Any:
+    """The Cholesky factor of a positive definite matrix, or of each in a stack.
+
+    Only the lower triangle of `a` is read, and the factor is lower; with `upper`, both are upper.
+    With `overwrite`, the factor replaces `a`, which is returned. Raises `LinAlgError` if the matrix
+    is not positive definite.
+    """
+    describe = partial(like_scipy.cholesky, upper=upper, overwrite=overwrite)
+    library = partial(like_scipy.finite_cholesky, upper=upper)
+    return calls.solve(describe, library, [a], tile, overwrite)
 
 
-def _finish(call: Routine, written: object, factor: Matrix, pivots: list[Future[None]]) -> None:
-    """A CPU raises for a bad pivot, but perhaps only because a GPU left an earlier one as NaN."""
-    from starloom.linalg.kernels import require_finite_pivots
+def solve(
+    a: AnyOperand, b: AnyOperand, assume_a: str | None = None, tile: int | None = None
+) -> Any:
+    """Solve `a @ x = b`, as `numpy.linalg.solve` does.
 
-    try:
-        call.finish(written, pivots)
-    except LinAlgError as error:
-        with suppress(LinAlgError):
-            call.finish(factor, pivots)
-        good = vars(error).get("_order", 1) - 1
-        require_finite_pivots(factor[:good, :good])
-        raise
-
-
-def _square(a: Matrix) -> Matrix:
-    if a.ndim != 2 or a.shape[0] != a.shape[1]:
-        raise LinAlgError(f"expected a square matrix, not an array of shape {a.shape}")
-    return a
+    `assume_a="pos"` says that `a` is Hermitian and positive definite, and halves the work. Only the
+    lower triangle is then read, and `LinAlgError` is raised if it is not positive definite.
+    """
+    if isinstance(assume_a, Integral) and tile is None:  # as in matmul(a, b, tile)
+        assume_a, tile = None, int(assume_a)
+    if assume_a in ("pos", "positive definite"):
+        return calls.solve(like_scipy.solve_positive_definite, None, (a, b), tile)
+    if assume_a not in (None, "gen", "general"):
+        raise ValueError(f'assume_a must be None, "gen" or "pos", not {assume_a!r}')
+    return calls.solve(like_numpy.solve, np.linalg.solve, (a, b), tile)
 
 
-def _as_columns(b: Matrix) -> Matrix:
-    return b if b.ndim == 2 else b[:, None]
+def inv(a: AnyOperand, *, tile: int | None = None) -> Any:
+    """The inverse, as `numpy.linalg.inv` gives it."""
+    return calls.solve(like_numpy.inv, np.linalg.inv, [a], tile)
 
 
-def _suits_blas(a: Matrix, dtype: np.dtype[Any]) -> bool:
-    """Whether its tiles are matrices as BLAS knows them: unit stride one way, and a pitch."""
-    if a.dtype != dtype or not a.flags.aligned:
-        return False
-    return any(
-        a.strides[inner] == a.itemsize
-        and (
-            a.shape[1 - inner] == 1
-            or a.shape[inner] <= a.strides[1 - inner] // a.itemsize <= _BLAS_INT_MAX
-        )
-        for inner in (0, 1)
+def det(a: AnyOperand, *, tile: int | None = None) -> Any:
+    """The determinant, as `numpy.linalg.det` gives it."""
+    return calls.solve(like_numpy.det, np.linalg.det, [a], tile)
+
+
+def slogdet(a: AnyOperand, *, tile: int | None = None) -> Any:
+    """The determinant's sign and logarithm, as `numpy.linalg.slogdet` gives them."""
+    return calls.solve(like_numpy.slogdet, np.linalg.slogdet, [a], tile)
+
+
+def qr(a: AnyOperand, mode: str = "reduced", *, tile: int | None = None) -> Any:
+    """Q and R, as `numpy.linalg.qr` gives them, with the same signs."""
+    library: Any = np.linalg.qr
+    return calls.solve(partial(like_numpy.qr, mode=mode), partial(library, mode=mode), [a], tile)
+
+
+def lstsq(
+    a: AnyOperand, b: AnyOperand, rcond: float | None = None, *, tile: int | None = None
+) -> Any:
+    """The solution, residuals, rank and singular values, as `numpy.linalg.lstsq` gives them."""
+    describe, library = (partial(f, rcond=rcond) for f in (like_numpy.lstsq, np.linalg.lstsq))
+    return calls.solve(describe, library, (a, b), tile)
+
+
+def solve_triangular(
+    a: AnyOperand,
+    b: AnyOperand,
+    trans: Trans = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    *,
+    tile: int | None = None,
+) -> Any:
+    """Solve with one triangle of `a`, as `scipy.linalg.solve_triangular` does."""
+    describe = partial(
+        like_scipy.solve_triangular,
+        trans=trans,
+        lower=bool(lower),
+        unit=bool(unit_diagonal),
+        check_finite=bool(check_finite),
     )
+    return calls.solve(describe, None, (a, b), tile)
+
+
+def cho_solve(
+    c_and_lower: tuple[AnyOperand, bool],
+    b: AnyOperand,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    *,
+    tile: int | None = None,
+) -> Any:
+    """Solve with a Cholesky factor, as `scipy.linalg.cho_solve` does."""
+    factor, lower = c_and_lower
+    describe = partial(like_scipy.cho_solve, lower=bool(lower), check_finite=bool(check_finite))
+    return calls.solve(describe, None, (factor, b), tile)
+
+
+def lu_factor(
+    a: AnyOperand, overwrite_a: bool = False, check_finite: bool = True, *, tile: int | None = None
+) -> tuple[Any, Any]:
+    """The factors and the pivots, as `scipy.linalg.lu_factor` gives them."""
+    describe = partial(like_scipy.lu_factor, check_finite=bool(check_finite))
+    factors, pivots = calls.solve(describe, None, [a], tile)
+    return factors, pivots
+
+
+def lu_solve(
+    lu_and_piv: tuple[AnyOperand, Operand],
+    b: AnyOperand,
+    trans: Trans = 0,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+    *,
+    tile: int | None = None,
+) -> Any:
+    """Solve with the result of `lu_factor`, as `scipy.linalg.lu_solve` does."""
+    factors, pivots = lu_and_piv
+    describe = partial(like_scipy.lu_solve, trans=trans, check_finite=bool(check_finite))
+    return calls.solve(describe, None, (factors, b, pivots), tile)

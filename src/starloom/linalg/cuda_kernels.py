@@ -28,21 +28,30 @@ def gemm(alpha: float, a: Any, transpose_a: bool, b: Any, transpose_b: bool, c: 
     )
 
 
-def syrk(a: Any, c: Any) -> None:
-    product = (_OPERATION[True], *a.shape, _scalar(-1, c), *_matrix(a))
+def syrk(alpha: float, a: Any, c: Any) -> None:
+    product = (_OPERATION[True], *a.shape, _scalar(alpha, c), *_matrix(a))
     _routine(cublas, "syrk", c)(_blas_handle(), _UPPER, *product, _scalar(1, c), *_matrix(c))
 
 
-def trsm(t: Any, transposed: bool, b: Any, left: bool) -> None:
+def trsm(t: Any, transposed: bool, b: Any, left: bool, lower: bool, unit: bool) -> None:
     rows, columns = b.shape
     side = cublas.CUBLAS_SIDE_RIGHT if left else cublas.CUBLAS_SIDE_LEFT
-    triangle = side, _UPPER, _OPERATION[transposed], cublas.CUBLAS_DIAG_NON_UNIT
+    fill = _UPPER if lower else cublas.CUBLAS_FILL_MODE_LOWER
+    diagonal = cublas.CUBLAS_DIAG_UNIT if unit else cublas.CUBLAS_DIAG_NON_UNIT
+    triangle = side, fill, _OPERATION[transposed], diagonal
     _routine(cublas, "trsm", b)(
         _blas_handle(), *triangle, columns, rows, _scalar(1, b), *_matrix(t), *_matrix(b)
     )
 
 
-def potrf(a: Any, first_row: int) -> None:
+def reflect(v: Any, t: Any, transposed: bool, c: Any) -> None:
+    along, scaled = cupy.zeros((2, len(t), c.shape[1]), c.dtype)
+    gemm(1, v, True, c, False, along)
+    gemm(1, t, transposed, along, False, scaled)
+    gemm(-1, v, False, scaled, False, c)
+
+
+def potrf(a: Any) -> None:
     n = len(a)
     problem = (cupy.cuda.device.get_cusolver_handle(), _UPPER, n, *_matrix(a))
     count = _routine(cusolver, "potrf_bufferSize", a)(*problem)

@@ -31,7 +31,7 @@ def on_one_process(runtime: Runtime, n: int, tile: int | None, dtype: np.dtype[A
     _require_memory(n, 2 * n * n * dtype.itemsize, _node_memory())
     a = _tile_of_matrix(n, (0, 0), (n, n), dtype)
     factor = a.copy()
-    linalg.cholesky(np.eye(1))  # loads BLAS before the clock starts
+    linalg.cholesky(np.eye(1))  # makes the kernels' tasks before the clock starts
     with runtime:
         start = time.perf_counter()
         linalg.cholesky(factor, tile=tile, overwrite=True)

@@ -17,8 +17,8 @@ def gemm(alpha: float, a: Any, transpose_a: bool, b: Any, transpose_b: bool, c: 
     _update(alpha, a, transpose_a, b, transpose_b, c, lower_only=False)
 
 
-def syrk(a: Any, c: Any) -> None:
-    _update(-1.0, a, False, a, True, c, lower_only=True)
+def syrk(alpha: float, a: Any, c: Any) -> None:
+    _update(alpha, a, False, a, True, c, lower_only=True)
 
 
 def _update(

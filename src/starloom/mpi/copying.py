@@ -20,14 +20,17 @@ def simulating() -> bool:
     return run is not None and not run.runs_bodies
 
 
-class MemoryTask:
-    """A task whose last argument is what it writes. Real runs learn its cost as usual."""
+def _assumed_seconds(*arguments: Any) -> float:
+    sizes: list[int] = [each.nbytes for each in arguments if hasattr(each, "nbytes")]
+    return sizes[-1] / _ASSUMED_BYTES_PER_S
 
-    def __init__(self, name: str, body: Callable[..., None]) -> None:
-        self._real = task(body, name=name)
-        self._assumed = task(
-            body, name=name, cost=lambda *arrays: arrays[-1].nbytes / _ASSUMED_BYTES_PER_S
-        )
+
+class MemoryTask:
+    """A task whose last array tells how much it moves. Real runs learn its cost as usual."""
+
+    def __init__(self, name: str, body: object, **options: Any) -> None:
+        self._real = task(body, name=name, **options)
+        self._assumed = task(body, name=name, cost=_assumed_seconds, **options)
 
     def options(self, *, priority: int = 0) -> Callable[..., Future[None]]:
         return (self._assumed if simulating() else self._real).options(priority=priority)

@@ -86,6 +86,7 @@ class _Limits:
         with self._lock:
             if not self._holders:
                 self._most.clear()
+                self._announced = set()  # a kept worker may have looked while nothing was limited
             self._holders.add(holder)
             self._openings += 1
             if self._imports is None:

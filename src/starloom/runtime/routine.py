@@ -67,7 +67,13 @@ class Routine:
                     raise error from None
             raise
         finally:
-            shielded(local.hand_back)(self.inputs, written=False)
+            self.return_inputs()
+
+    @shielded
+    def return_inputs(self) -> None:
+        """The program may change them from now on."""
+        if self._run and not self._run.session.closed:
+            LocalOperations(self._run).hand_back(self.inputs, written=False)
 
 
 @shielded_contextmanager
@@ -81,5 +87,5 @@ def routine_in(run: Run | None) -> Iterator[Routine]:
             run.session.cancel_unstarted()
             with suppress(DeadlockError):  # what the caller's own `acquire` blocks is not running
                 interruptible(run.session.drain)()
-            LocalOperations(run).hand_back(call.inputs, written=False)
+            call.return_inputs()
         raise
