@@ -1,5 +1,6 @@
 """Cholesky in float64 from a C-ordered array, against StarPU, LAPACK and SciPy."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +26,7 @@ def starloom_gflops(a: Matrix, warm: bool = True, **options: Any) -> float:
 
 
 def blas_alone_gflops(a: Matrix) -> float:
-    """On StarPU's terms: without the AVX-512 kernels that Starloom has for some CPUs."""
+    """On StarPU's terms: without Starloom's own kernels."""
     before = use_strips(False)
     rate = starloom_gflops(a, overwrite=True)
     use_strips(before)
@@ -57,6 +58,8 @@ def dgemm_gflops(a: Matrix) -> float:
 
 def main() -> None:
     chosen = options(__doc__, rounds=15)
+    if os.environ.get("OPENBLAS_CORETYPE") == "Haswell":  # all contenders then keep to AVX2
+        use_strips(False)
     n = 1024 if chosen.smoke else 4096
     index = np.arange(n)
     a = 1 / (1 + np.add.outer(index, index) % 17)  # the baseline program's matrix

@@ -20,7 +20,9 @@ def options(description: str, rounds: int, selects: bool = False) -> argparse.Na
         "--smoke", action="store_true", help="tiny sizes: check the results, not the targets"
     )
     if selects:
-        parser.add_argument("--only", nargs="+", default=[""], help="cases with these in their names")
+        parser.add_argument(
+            "--only", nargs="+", default=[""], help="cases with these in their names"
+        )
     chosen = parser.parse_args()
     if chosen.smoke:
         chosen.rounds = 1

@@ -73,7 +73,9 @@ def cases(scale: int) -> Iterator[Case]:
     yield Case("inv, 2000", "inv", matrices((z, z)), None, 8 / 3 * z**3)
     yield Case("qr, 3000", "qr", matrices((q, q)), 1.4, 8 / 3 * q**3)
     yield Case("qr, 100,000 x 128", "qr", matrices((tall, 128)), None, 4 * tall * 128**2)
-    yield Case("lstsq, 100,000 x 128", "lstsq", matrices((tall, 128), (tall,)), 4, 2 * tall * 128**2)
+    yield Case(
+        "lstsq, 100,000 x 128", "lstsq", matrices((tall, 128), (tall,)), 4, 2 * tall * 128**2
+    )
     yield Case("100,000 solves of 8 x 8", "solve", matrices((tall, 8, 8), (tall, 8, 1)), 1.5)
     yield Case("fft2, 2048", lambda np, a: np.fft.fft2(a), matrices((side, side)), 1.5)
     for name, side, target in [("a million", 1000, 1.5), ("ten thousand", 100, 0.8)]:
@@ -122,7 +124,9 @@ def main() -> None:
         calls = contenders(case)
         expected = calls["NumPy"]()
         require(all(agree(call(), expected) for call in calls.values()), case.name)
-        timed = {name: partial(seconds, call, name == "starloom.numpy") for name, call in calls.items()}
+        timed = {
+            name: partial(seconds, call, name == "starloom.numpy") for name, call in calls.items()
+        }
         if case.flops and case.function != "matmul":
             dgemm = random(n := 128 if chosen.smoke else 2048, n)
             timed["dgemm"] = partial(seconds, partial(np.matmul, dgemm, dgemm + 1), False)

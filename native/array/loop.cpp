@@ -115,17 +115,19 @@ STARLOOM_VECTORISED void add_or_sum(char** arguments, const intptr_t* count, con
     constexpr intptr_t kLanes = 16, kRun = 16 * kLanes;
     if (steps[0] || steps[2] || arguments[0] != arguments[2] || steps[1] != sizeof(T))
         return binary<T, std::plus<>>(arguments, count, steps, nullptr);
-    using Lanes [[gnu::vector_size(kLanes * sizeof(T)), gnu::aligned(sizeof(T)), gnu::may_alias]] =
-        T;
+    // GCC keeps a vector in memory if it is wider than the registers.
+    using Vector [[gnu::vector_size(32), gnu::aligned(sizeof(T)), gnu::may_alias]] = T;
+    constexpr int kVectors = kLanes * sizeof(T) / 32;
     const T* in = reinterpret_cast<T*>(arguments[1]);
     const intptr_t n = *count, whole = n - n % kLanes;
-    const Lanes nothing = -Lanes{};
-    Lanes total = nothing;
+    Vector total[kVectors], run[kVectors];
+    for (int v = 0; v < kVectors; ++v) total[v] = -Vector{};
     for (intptr_t start = 0; start < whole; start += kRun) {
-        Lanes run = nothing;
-        for (intptr_t i = start, end = std::min(start + kRun, whole); i < end; i += kLanes)
-            run += *reinterpret_cast<const Lanes*>(in + i);
-        total += run;
+        for (int v = 0; v < kVectors; ++v) run[v] = -Vector{};
+        for (intptr_t i = start, end = std::min(start + kRun, whole); i < end; i += kLanes) {
+            for (int v = 0; v < kVectors; ++v) run[v] += reinterpret_cast<const Vector*>(in + i)[v];
+        }
+        for (int v = 0; v < kVectors; ++v) total[v] += run[v];
     }
     T sums[kLanes], rest = -0.0;
     std::memcpy(sums, &total, sizeof sums);
@@ -198,6 +200,12 @@ Loop::Function faster_function(const std::string& name, const std::string& types
         (*made)[{"cast", "d->f"}] = unary<double, float, std::identity>;
         (*made)[{"cast", "l->d"}] = unary<long, double, std::identity>;
         (*made)[{"cast", "?->l"}] = unary<uint8_t, long, IsTrue>;
+        // NumPy 2.4's loop is wrong for inputs that are one vector apart, unless its output is
+        // contiguous. Our loops may come to such strides where NumPy's own call does not.
+        for (const char* types : {"i->i", "I->I"})
+            (*made)[{"negative", types}] = unary<uint32_t, uint32_t, std::negate<>>;
+        for (const char* types : {"l->l", "L->L", "q->q", "Q->Q"})
+            (*made)[{"negative", types}] = unary<uint64_t, uint64_t, std::negate<>>;
         return made;
     }();
     const auto found = functions.find({name, types});

@@ -15,6 +15,8 @@ using RealOf = decltype(std::real(T{}));
 template <class T>
 constexpr bool kIsComplex = !std::is_same_v<T, RealOf<T>>;
 
+constexpr int kMostStripColumns = 384;  // see strips.hpp
+
 // To Fortran, a row-major matrix is the transpose of a column-major one.
 template <class T>
 struct Matrix {

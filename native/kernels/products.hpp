@@ -11,44 +11,42 @@
 
 namespace starloom {
 
-#ifdef __x86_64__
 inline bool can_run_strips() {
+#ifdef __x86_64__
     __builtin_cpu_init();  // this runs while the library loads
     return __builtin_cpu_supports("avx512f");
+#else
+    return false;
+#endif
 }
 
-// The strips are tuned for Intel's CPUs. AMD's use BLAS, even those that have AVX-512.
-inline std::atomic<bool> strips_in_use = can_run_strips() && __builtin_cpu_is("intel");
-template <class T>
-constexpr bool kHasStrips = !kIsComplex<T>;
-#else
-inline bool can_run_strips() { return false; }
-
-inline std::atomic<bool> strips_in_use = false;
-template <class T>
-constexpr bool kHasStrips = false;
-template <class T>
-class Strips;
-#endif
+inline std::atomic<bool> strips_in_use = can_run_strips();
 
 // Whether strips.hpp, and not BLAS, should update c from the rows of the operands.
 template <class T, class... Operands>
 bool suits_strips(Matrix<T> c, Operands... operands) {
     constexpr int kLeastSide = 16;
-    return kHasStrips<T> && strips_in_use.load(std::memory_order_relaxed) && c.row_major &&
+    return !kIsComplex<T> && strips_in_use.load(std::memory_order_relaxed) && c.row_major &&
            (operands.row_major && ...) && std::min(c.rows, c.columns) >= kLeastSide;
+}
+
+// Calls it with the class, where that exists.
+template <class T, class Call>
+void with_strips([[maybe_unused]] Call&& call) {
+#ifdef __x86_64__
+    if constexpr (!kIsComplex<T>) call(Strips<T>());
+#endif
 }
 
 // c += alpha a b.
 template <class T>
 void gemm(RealOf<T> alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
     if (!c.rows || !c.columns || !a.columns) return;
-    if constexpr (kHasStrips<T>) {
-        if (suits_strips(c, a, b.transposed()))
-            return Strips<T>::multiply(alpha, a, b.transposed(), c, false);
-        if (suits_strips(c.transposed(), b.transposed(), a))
-            return Strips<T>::multiply(alpha, b.transposed(), a, c.transposed(), false);
-    }
+    if (suits_strips(c.transposed(), b.transposed()))
+        return gemm<T>(alpha, b.transposed(), a.transposed(), c.transposed());
+    if (suits_strips(c, a))
+        return with_strips<T>(
+            [&](auto strips) { strips.multiply(alpha, a, b.transposed(), c, false); });
     if (c.columns > 1 && (c.row_major || c.rows == 1))
         return gemm<T>(alpha, b.transposed(), a.transposed(), c.transposed());
     if constexpr (kIsComplex<T>) {  // BLAS conjugates only what it transposes
@@ -68,9 +66,8 @@ void gemm(RealOf<T> alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
 // c += alpha a a', on and below the diagonal.
 template <class T>
 void syrk(RealOf<T> alpha, Matrix<T> a, Matrix<T> c) {
-    if constexpr (kHasStrips<T>) {
-        if (suits_strips(c, a)) return Strips<T>::multiply(alpha, a, a, c, true);
-    }
+    if (suits_strips(c, a))
+        return with_strips<T>([&](auto strips) { strips.multiply(alpha, a, a, c, true); });
     if constexpr (kIsComplex<T>) {
         thread_local Scratch<T> scratch;
         if (a.row_major != c.row_major) a = a.copied(scratch, c.row_major);

@@ -21,12 +21,14 @@ T plain_product(T a, T b) {
 template <class T, class Index>
 void multiply_rows(const Index* starts, const Index* columns, const T* values, const T* x, T* y,
                    int64_t rows, int64_t width) {
+    constexpr int kAhead = 256;  // the processor's own prefetching is a sixth slower
     for (int64_t i = 0; i < rows; ++i) {
         const Index first = starts[i] - starts[0], end = starts[i + 1] - starts[0];
         if (width == 1) {
+            __builtin_prefetch(values + first + kAhead);
+            __builtin_prefetch(columns + first + kAhead);
             T sum{};
-            for (Index at = first; at < end; ++at)
-                sum += plain_product(values[at], x[columns[at]]);
+            for (Index at = first; at < end; ++at) sum += plain_product(values[at], x[columns[at]]);
             y[i] = sum;
             continue;
         }

@@ -1,4 +1,4 @@
-// A Cholesky's updates and solves on row-major tiles, with AVX-512.
+// Updates and solves on row-major tiles, with AVX-512.
 //
 // At that speed BLAS spends a fifth of a tile's time in waiting for the operands that it packs.
 // Here one operand is packed into panels that stay in the L2 cache. The other passes by in strips
@@ -23,9 +23,9 @@ class Strips : Avx512<T> {
     static constexpr int kRows = 8, kVectors = 3, kWidth = kVectors * kLanes;
 
   public:
-    static constexpr int kMostColumns = 384;
+    static constexpr int kMostColumns = kMostStripColumns;
 
-    // c += alpha a b', everywhere or only on and below the diagonal.
+    // c += alpha a b', everywhere or only on and below the diagonal. b may have either layout.
     [[STARLOOM_AVX512]] static void multiply(T alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c,
                                              bool lower_only) {
         const int most_width = even_share(c.columns, kMostColumns, kWidth);
@@ -83,6 +83,10 @@ class Strips : Avx512<T> {
         [[STARLOOM_AVX512]] Panels(Matrix<T> b, bool lower_only) : depth_(padded(b.columns)) {
             thread_local Scratch<T> scratch;
             data_ = reinterpret_cast<Vector*>(scratch.at_least((b.rows + kWidth) * depth_));
+            if (!b.row_major) {
+                copy_columns(b);
+                return;
+            }
             for (int j = 0; j < b.rows; j += kLanes) {
                 const int rows = std::min(kLanes, b.rows - j);
                 const int columns = lower_only ? j + rows : b.columns;
@@ -106,6 +110,25 @@ class Strips : Avx512<T> {
         Vector* at(int column) const { return data_ + column / kWidth * depth_ * kVectors; }
 
       private:
+        // A few at a time, so that each panel gets whole cache lines.
+        [[STARLOOM_AVX512]] void copy_columns(Matrix<T> b) {
+            constexpr int kCount = 8;
+            for (int first = 0; first < depth_; first += kCount) {
+                const int64_t next =
+                    first + 2 * kCount <= b.columns ? int64_t{kCount} * b.leading : 0;
+                for (int j = 0; j < b.rows; j += kLanes) {
+                    Vector* const to = at(j) + j % kWidth / kLanes;
+#pragma GCC unroll 8
+                    for (int k = first; k < first + kCount; ++k) {
+                        const T* from =
+                            &b.data[int64_t{std::min(k, b.columns - 1)} * b.leading + j];
+                        to[k * kVectors] = k < b.columns ? load(from, b.rows - j) : Vector{};
+                        __builtin_prefetch(from + next, 0, 2);
+                    }
+                }
+            }
+        }
+
         int depth_;
         Vector* data_;
     };

@@ -1,6 +1,7 @@
 #include "kernels/tiles.hpp"
 
 #include "kernels/panels.hpp"
+#include "kernels/small_systems.hpp"
 #include "kernels/sparse.hpp"
 
 namespace starloom {
@@ -39,7 +40,7 @@ struct Kernels {
         auto run = [&]<class T>(Matrix<T> a, Matrix<T> b, Matrix<T> c) {
             a = a.adjoint(transpose_a), b = b.adjoint(transpose_b);
             auto update = [&](Matrix<T> result) { starloom::gemm<T>(alpha, a, b, result); };
-            if (suits_strips(c, a, b.transposed())) return update(c);
+            if (suits_strips(c, a)) return update(c);
             update_in_cache_friendly_copy(c, a.columns / kTermsPerUnitOfWork, update);
         };
         with_matrices(run, a, b, c);
@@ -99,6 +100,11 @@ struct Kernels {
         with_matrices(run, v, t, c);
     }
 
+    static void gesv(const sl_array* a, const sl_array* b, sl_array* x, bool* are_regular) {
+        *are_regular = a->itemsize == sizeof(Double) ? solve_stack<Double, Double>(*a, b, *x)
+                                                     : solve_stack<Single, Double>(*a, b, *x);
+    }
+
     static void csrmm(const sl_array* starts, const sl_array* columns, const sl_array* values,
                       const sl_array* x, sl_array* y) {
         auto run = [&]<class T, class Index>(T, Index) {
@@ -127,6 +133,7 @@ struct Kernels {
         add("getrf", getrf, "void (sl_array *a, int32_t *pivots, int64_t first_row)");
         add("geqrt", geqrt, "void (sl_array *a, sl_array *r, sl_array *t)");
         add("reflect", reflect, "void (sl_array *v, sl_array *t, bool transposed, sl_array *c)");
+        add("gesv", gesv, "void (sl_array *a, sl_array *b, sl_array *x, bool *are_regular)");
         add("csrmm", csrmm,
             "void (sl_array *starts, sl_array *columns, sl_array *values, sl_array *x, "
             "sl_array *y)");

@@ -25,10 +25,8 @@ void trsm_by_blas(Matrix<T> t, Matrix<T> b, bool lower, bool unit) {
 template <class T>
 void trsm(Matrix<T> t, Matrix<T> b, bool lower, bool unit = false) {
     const int n = t.rows;
-    if constexpr (kHasStrips<T>) {
-        if (lower && !unit && n <= Strips<T>::kMostColumns && suits_strips(b.transposed(), t))
-            return Strips<T>::solve(t, b.transposed());
-    }
+    if (lower && !unit && n <= kMostStripColumns && suits_strips(b.transposed(), t))
+        return with_strips<T>([&](auto strips) { strips.solve(t, b.transposed()); });
     if (n > kLargestTriangle) {
         const int half = first_half(n);
         // Substitution starts at the top of a lower triangle and the bottom of an upper one.

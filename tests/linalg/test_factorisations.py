@@ -16,7 +16,9 @@ every_type = pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
 LAYOUTS = [
     np.ascontiguousarray,
     np.asfortranarray,
-    lambda a: np.repeat(a[::-1], 2, axis=-1)[::-1][..., ::2] if a.ndim > 1 else a[::-1].copy()[::-1],
+    lambda a: (
+        np.repeat(a[::-1], 2, axis=-1)[::-1][..., ::2] if a.ndim > 1 else a[::-1].copy()[::-1]
+    ),
 ]
 
 

@@ -56,6 +56,7 @@ def test_gemm(dtype):
         a, b, c = integers(m, k, dtype), integers(n, k, dtype) + 1, integers(m, n, dtype)
         left, right, expected = framed(a), framed(b), c + 2 * a @ b.T
         assert_updates(c, expected, partial(gemm, 2.0, left, False, right, True))
+        assert_updates(c, expected, partial(gemm, 2.0, left, False, framed(b.T.copy()), False))
         assert_updates(c.T, expected.T, partial(gemm, 2.0, left, False, right.T, False), True)
 
 
@@ -116,3 +117,6 @@ def test_strips_touch_nothing_past_the_end_of_a_tile(dtype):
     operands = [before_an_unreadable_page(each) for each in (a, b, t, x @ t.T + a @ b.T)]
     gemm_trsm(*operands).result()
     assert np.array_equal(operands[-1], x)
+    right, product = map(before_an_unreadable_page, (b.T, 0 * x))
+    gemm(1.0, operands[0], False, right, False, product).result()
+    assert np.array_equal(product, a @ b.T)

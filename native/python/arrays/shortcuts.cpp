@@ -12,7 +12,7 @@ namespace {
 
 using array::limits;
 
-constexpr int64_t kLargestProduct = 1 << 15;  // multiplications; it keeps the GIL meanwhile
+int64_t largest_product() { return limits.tile / 2; }  // multiplications, made with the GIL
 // Larger zeros take no memory until they are written, as in NumPy.
 constexpr size_t kLargestFilledZeros = 32 << 20;
 
@@ -291,7 +291,7 @@ nb::object small_product(PyObject* left, PyObject* right, const char* name) {
     Array *a = as_lazy(left), *b = as_lazy(right);
     for (Array* vector : {a, b}) {  // BLAS takes no negative stride
         if (!a || !b || vector->ndim != 1 || vector->strides()[0] >= 0 ||
-            vector->count > kLargestProduct)
+            vector->count > largest_product())
             continue;
         const nb::object copy = copy_of(*vector, vector->type, 'C');
         return copy ? small_product(vector == a ? copy.ptr() : left,
@@ -307,11 +307,11 @@ nb::object small_product(PyObject* left, PyObject* right, const char* name) {
     const bool has_rows = a->ndim == 2, has_columns = b->ndim == 2;
     const intptr_t m = has_rows ? a->shape[0] : 1, n = b->shape[0],
                    p = has_columns ? b->shape[1] : 1;
-    if (double(m) * n * p > kLargestProduct) return {};
+    if (double(m) * n * p > largest_product()) return {};
     if (!matmul) matmul = &Ufunc::of(array_hook("matmul").ptr());
     const int types[] = {a->type, a->type};
     const Resolution* resolution = matmul->resolve(types);
-    if (!resolution || (m * n * p >= 2 * limits.tile && has_rows != has_columns)) return {};
+    if (!resolution) return {};
     settle(*a, false, name), settle(*b, false, name);
     if (a->storage->buffer.is_unwritten()) return {};  // another thread has come between
 

@@ -57,6 +57,8 @@ def find_loop(ufunc: Any, numbers: Sequence[int]) -> Found | None:
     name, kinds = ufunc.__name__, {dtype.kind for dtype in dtypes}
     if not kinds <= set("biufc"):
         return None
+    if name in ("fmax", "fmin") and "f" in kinds:  # a zero's sign depends on its place in the loop
+        return None
     if "c" in kinds:
         is_exact, may_warn = name in _EXACT_FOR_COMPLEX, True
     elif "f" in kinds:

@@ -101,8 +101,8 @@ def lstsq(
     a: AnyOperand, b: AnyOperand, rcond: float | None = None, *, tile: int | None = None
 ) -> Any:
     """The solution, residuals, rank and singular values, as `numpy.linalg.lstsq` gives them."""
-    describe, library = (partial(f, rcond=rcond) for f in (like_numpy.lstsq, np.linalg.lstsq))
-    return calls.solve(describe, library, (a, b), tile)
+    library = partial(np.linalg.lstsq, rcond=rcond)
+    return calls.solve(partial(like_numpy.lstsq, rcond=rcond), library, (a, b), tile)
 
 
 def solve_triangular(

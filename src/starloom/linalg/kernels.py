@@ -9,6 +9,7 @@
 | swap_rows(a, pivots, first_row, backwards) | Swaps rows as getrf did, or undoes that |
 | geqrt(a, r, t) | a becomes v, where the old a is (1 - v t v') r |
 | reflect(v, t, transposed, c) | c -= v t v' c |
+| gesv(a, b, x, are_regular) | Solves a stack of small systems, or with no b inverts it |
 | csrmm(starts, columns, values, x, y) | y = a x, for some rows of a sparse matrix |
 | mirror(a) | Copies the lower triangle to the upper one |
 | diagonal(a, target) | Copies the diagonal to a row |
@@ -49,6 +50,10 @@ _COMPUTING: dict[str, tuple[dict[str, object], Callable[..., float]]] = {
     "getrf": ({"a": InOut, "pivots": Out}, lambda a, pivots, first_row: _panel_flops(a)),
     "geqrt": ({"a": InOut, "r": Out, "t": Out}, lambda a, r, t: 2 * _panel_flops(a)),
     "reflect": ({"c": InOut}, lambda v, t, transposed, c: (4 * v.size + 2 * t.size) * c.shape[1]),
+    "gesv": (
+        {"x": Out, "are_regular": Out},
+        lambda a, b, x, are_regular: a.size * (a.shape[-1] * 2 / 3 + 2 * x.shape[-1]),
+    ),
     "csrmm": ({"y": Out}, lambda starts, columns, values, x, y: 2 * values.size * y.shape[1]),
 }
 _MOVING: dict[str, dict[str, object]] = {

@@ -17,6 +17,8 @@ from starloom.linalg.windows import Window
 
 DType = np.dtype[Any]
 
+_LARGEST_SMALL_SYSTEM = 24  # as in native/kernels/small_systems.hpp
+
 
 def matmul(a: Any, b: Any, /) -> Problem | None:
     if not (a.ndim and b.ndim and a.dtype.kind in "biufc" and b.dtype.kind in "biufc"):
@@ -53,7 +55,9 @@ def solve(a: Any, b: Any) -> Problem | None:
     columns, output = right_hand_sides(b, n, types[1])
     flops = 2 * n * n * (n / 3 + output.matrix[1])
     algorithm = partial(algorithms.solve, dtype=types[0])
-    return Problem("solve", (a, columns), [output], flops, algorithm, np.linalg.solve)
+    return _with_small_kernel(
+        Problem("solve", (a, columns), [output], flops, algorithm, np.linalg.solve)
+    )
 
 
 def inv(a: Any) -> Problem | None:
@@ -61,7 +65,8 @@ def inv(a: Any) -> Problem | None:
     if not (types := _types(a)):
         return None
     algorithm = partial(algorithms.inv, dtype=types[0])
-    return Problem("inv", [a], [Output((n, n), types[1])], 8 / 3 * n**3, algorithm, np.linalg.inv)
+    outputs = [Output((n, n), types[1])]
+    return _with_small_kernel(Problem("inv", [a], outputs, 8 / 3 * n**3, algorithm, np.linalg.inv))
 
 
 def det(a: Any) -> Problem | None:
@@ -154,6 +159,17 @@ def as_columns(b: Any) -> Any:
     if b.ndim > 1:
         return b
     return Window.on(b) if isinstance(b, TiledArray) else b[:, None]
+
+
+def _with_small_kernel(problem: Problem) -> Problem:
+    (x,), batch = problem.outputs, problem.batch
+    if (
+        0 < len(batch) <= 6
+        and 0 < min(x.matrix) <= max(x.matrix) <= _LARGEST_SMALL_SYSTEM
+        and all(a.dtype == x.dtype and a.flags.aligned for a in problem.inputs)
+    ):
+        problem.for_stacks = algorithms.solve_small_stack
+    return problem
 
 
 def _matrix_shape(a: Any) -> tuple[int, int]:

@@ -33,6 +33,8 @@ class Problem:
     # Takes the inputs, or a part of their stacks. Without one, the algorithm does small problems.
     library: Callable[..., Any] | None = None
     pack: Callable[..., Any] = lambda only: only  # makes the function's result from the outputs
+    # Takes a workspace, and each part of the stacks, where that is quicker than the library.
+    for_stacks: Callable[..., None] | None = None
     overwrites: bool = False  # its first input, which is then the output
 
     def __post_init__(self) -> None:

@@ -153,14 +153,18 @@ def _submit(
     inputs = [np.broadcast_to(each, batch + each.shape[-2:]) for each in inputs]
     count, cpus, axis = math.prod(batch), work.call.cpus, batch.index(max(batch))
     are_few = batch[axis] < 4 * cpus and batch[axis] % cpus and problem.work > 2e8 * count
-    if is_inline or are_few or work.tile or simulating():
+    if is_inline or are_few or not count or (work.tile and not problem.for_stacks) or simulating():
         for index in np.ndindex(batch):
             problem.algorithm(work, *(each[index] for each in (*inputs, *outputs)))
         return results
     solve = partial(_solve_part, problem.library or partial(run_inline, problem), len(inputs))
     for part in share(batch[axis], problem.work, cpus):
         index = (*[slice(None)] * axis, part)
-        work.apply(problem.name, solve, [a[index] for a in inputs], [a[index] for a in outputs])
+        sources, targets = ([a[index] for a in each] for each in (inputs, outputs))
+        if problem.for_stacks:
+            problem.for_stacks(work, *sources, *targets)
+        else:
+            work.apply(problem.name, solve, sources, targets)
     return results
 
 

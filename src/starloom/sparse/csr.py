@@ -17,7 +17,7 @@ _LEAST_SHARED = 250_000  # multiplications; fewer take less time than waking the
 _ROW_COST = 2  # in non-zeros
 
 
-class csr_array(scipy.sparse.csr_array):  # type: ignore[type-arg]
+class csr_array(scipy.sparse.csr_array):
     """SciPy's class, but its products with dense arrays are cut into tasks.
 
     It takes what SciPy's does, such as another sparse matrix, whose arrays it then shares.

@@ -25,7 +25,7 @@ def einsum(subscripts: Any = None, /, *operands: Any, optimize: Any = False, **o
     if len(operands) > 2:  # it keeps each partial result no larger than the operands
         outlines = [np.broadcast_to(0.0, each.shape) for each in operands]
         text = f"{','.join(inputs)}->{output}"
-        path = np.einsum_path(text, *outlines, optimize=optimize or True)[0][1:]  # type: ignore[assignment]
+        path = np.einsum_path(text, *outlines, optimize=optimize or True)[0][1:]
     if any(len(pair) != 2 for pair in path):
         return NotImplemented
     terms = list(zip(inputs, operands, strict=True))

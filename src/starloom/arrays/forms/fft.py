@@ -95,4 +95,5 @@ def _by_tasks(a: Any, plan: list[tuple[str, Any, int, tuple[int, ...], Any]]) ->
 
 
 def _into_last(function: Callable[..., Any], *arrays: Any) -> None:
-    function(arrays[0], out=arrays[-1])
+    if (result := function(arrays[0], out=arrays[-1])) is not arrays[-1]:  # hfft ignores `out`
+        arrays[-1][...] = result

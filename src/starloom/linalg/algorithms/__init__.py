@@ -4,7 +4,15 @@ Each serves one process, devices and ranks. Those differ only in the `Workspace`
 """
 
 from starloom.linalg.algorithms.householder import lstsq, qr
-from starloom.linalg.algorithms.lu import PIVOT, determinant, inv, lu_factor, lu_solve, solve
+from starloom.linalg.algorithms.lu import (
+    PIVOT,
+    determinant,
+    inv,
+    lu_factor,
+    lu_solve,
+    solve,
+    solve_small_stack,
+)
 from starloom.linalg.algorithms.positive_definite import (
     cho_solve,
     cholesky,
@@ -26,5 +34,6 @@ __all__ = [
     "qr",
     "solve",
     "solve_positive_definite",
+    "solve_small_stack",
     "solve_triangular",
 ]

@@ -101,7 +101,7 @@ def lstsq(
                 work.copy(kept := part[: stacked.stop - stacked.start, :], b[stacked, :])
                 work.clear(kept)
         _add_up_squares(work, c[n:, :], squares[step : step + 1, :])
-    solved = [work.whole(*target.shape, target.dtype) for target in targets]
+    solved = [work.whole(target.shape[0], target.shape[1], target.dtype) for target in targets]
     finish = partial(_solve_triangle, rcond=rcond)
     work.apply("lstsq of a triangle", finish, (r, b, squares), solved, threads=None)
     for source, target in zip(solved, targets, strict=True):

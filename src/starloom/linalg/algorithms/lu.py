@@ -17,7 +17,7 @@ Array = NDArray[Any]
 PIVOT = np.dtype(np.int32)
 
 
-def factorise(work: Workspace, a: Matrix) -> tuple[Matrix, Matrix]:
+def factorise(work: Workspace, a: Matrix, wants_lower: bool = True) -> tuple[Matrix, Matrix]:
     """Replace `a` by its factors. Returns the pivots and the diagonal, each as a row."""
     m, n = a.shape
     t = tiling.for_panels(work.call, work.tiling(max(m, n), a.dtype), m, n, min(m, n))
@@ -32,7 +32,7 @@ def factorise(work: Workspace, a: Matrix) -> tuple[Matrix, Matrix]:
             kernels.trsm(a[k, k], False, upper := a[k, j], True, True, True)
             for i in blocks(k.stop, m, t.height):
                 kernels.gemm(-1.0, a[i, k], False, upper, False, a[i, j])
-    for k in panels:
+    for k in panels if wants_lower else ():
         for j in blocks(0, k.start, t.width):
             work.kernels(a.dtype).swap_rows(a[k.start :, j], pivots[:, k], k.start, False)
     return pivots, work.diagonal(a, t.size)
@@ -73,9 +73,16 @@ def inv(work: Workspace, a: Matrix, target: Matrix, *, dtype: DType) -> None:
     solve(work, a, None, target, dtype=dtype)
 
 
+def solve_small_stack(work: Workspace, a: Array, *rest: Array) -> None:
+    """The rest are the right-hand sides, unless it inverts, and the target."""
+    are_regular = work.whole(1, 1, np.dtype(bool))
+    work.kernels(a.dtype).gesv(a, rest[0] if len(rest) > 1 else None, rest[-1], are_regular)
+    work.check(_require_regular, are_regular)
+
+
 def determinant(work: Workspace, a: Matrix, *targets: Matrix, dtype: DType) -> None:
     """One target gets the determinant, and two get its sign and its logarithm."""
-    pivots, diagonal = factorise(work, work.copied(a, dtype))
+    pivots, diagonal = factorise(work, work.copied(a, dtype), wants_lower=False)
     work.copy(pivots, joined := work.whole(1, a.shape[0], PIVOT))
     work.apply("determinant", _determinant, (joined, diagonal), targets)
 
@@ -121,7 +128,8 @@ def _warn_if_singular(diagonal: Array) -> None:
 
 
 def _determinant(pivots: Array, diagonal: Array, *targets: Array) -> None:
-    sign, logarithm = 0, -np.inf
+    sign: Any = 0
+    logarithm = -np.inf
     if diagonal.all():
         swaps, sizes = np.count_nonzero(pivots != np.arange(pivots.size)), np.abs(diagonal)
         signs = diagonal / sizes if diagonal.dtype.kind == "c" else np.where(diagonal < 0, -1, 1)
