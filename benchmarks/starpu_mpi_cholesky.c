@@ -1,4 +1,4 @@
-// The algorithm of starloom.linalg.distributed on StarPU-MPI: the same loops, priorities and
+// The algorithm of sl.linalg.cholesky on StarPU-MPI: the same loops, priorities and
 // layout, on the OpenBLAS of SciPy's wheel.
 //
 //     mpiexec -n RANKS starpu_mpi_cholesky N TILE NAP_US
