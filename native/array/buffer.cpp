@@ -57,6 +57,10 @@ Memory* Memory::adopt(char* data, size_t bytes, void* owner) {
     return new (block) Memory{data, bytes, owner};
 }
 
+void Memory::expire() const {
+    if (pooled && !owner) HostPool::shared().spill().expire(data, bytes);
+}
+
 void* Memory::destroy() {
     void* const kept_by = owner;
     if (pooled) HostPool::shared().release(pooled, recurs ? bytes + kStagger + kCacheLine : 0);

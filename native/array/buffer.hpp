@@ -36,6 +36,8 @@ struct Memory {
     // Both throw std::bad_alloc.
     static Memory* allocate(size_t bytes, bool zeroed = false);
     static Memory* adopt(char* data, size_t bytes, void* owner);
+    // Nothing will read what the launches so far leave in it.
+    void expire() const;
     // Returns the owner, for the driver to release.
     void* destroy();
 };

@@ -45,6 +45,7 @@ void Log::release(Buffer& buffer) {
     if (!memory) return;
     if (!memory->launches) return free_memory(*memory);
     memory->has_buffer = false;
+    memory->expire();
     spare_.push_back(memory);
     spare_bytes_ += memory->bytes;
 }

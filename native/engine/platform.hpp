@@ -52,6 +52,9 @@ struct Platform {
     // Sets the thread count of the libraries that have only one for the whole process.
     void (*set_shared_threads)(int) = [](int) {};
 
+    // For a task that `is_spilled`: how much of its data is not in memory.
+    size_t (*missing_bytes)(const Task&) = nullptr;
+
     bool is_simulated = false;
     bool has_serial_queue = false;
     std::function<double()> now = [] { return 0.0; };  // seconds, from the driver's clock

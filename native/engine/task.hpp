@@ -74,6 +74,7 @@ struct Task {
     Places places = place_bit(kHost);
     bool interpreted = false;  // on a CPU, it needs the interpreter's lock
     bool urgent = false;       // for a CPU, ahead of all that the policy holds
+    bool is_spilled = false;   // some of its data may be on the disk
     bool on_host = false;      // the program's own access: granted when ready, never scheduled
 
     // Set by the driver later.

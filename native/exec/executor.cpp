@@ -5,6 +5,7 @@
 
 #include "exec/thread_heap.hpp"
 #include "exec/wait.hpp"
+#include "pool/host_pool.hpp"
 
 namespace starloom {
 namespace {
@@ -23,11 +24,15 @@ Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
     : recorder_(recorder),
       assigns_to_workers_(policy.assigns_to_workers()),
       cpus_(platform.cpus),
+      spill_(HostPool::shared().spill()),
       workers_(platform.workers()),
       engine_(platform, policy),
       searching_(cpus_) {
     counts_.ran.resize(platform.places.size());
     for (size_t i = 0; i < workers_.size(); ++i) workers_[i].place = place_of(i);
+    platform.missing_bytes = [](const Task& task) {
+        return static_cast<const Work&>(task).pages->missing_bytes();
+    };
     if (!platform.is_simulated) {
         platform.now = [this, start = Clock::now()] {
             return Seconds((just_read_ == Clock::time_point() ? Clock::now() : just_read_) - start)
@@ -101,6 +106,8 @@ void Executor::announce_attached() {
 uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
                           std::span<Task* const> after, const void* after_readers_of,
                           std::span<const uint64_t> producers) {
+    if (spill_.is_in_use() && host_ && work.touches_data && !work.urgent)
+        claim_pages(work, accesses);
     if (recorder_) work.submitted_ns = nanoseconds(now());
     Lock guard = lock();
     if (work.counted && counts_.submitted++ == 0) {

@@ -208,6 +208,9 @@ class Executor {
     // executor_cores.cpp
     bool waits_for_cores() { return engine_.cores().holds_back(engine_.anything_ready()); }
     void review_cores();
+    // executor_spill.cpp
+    void claim_pages(Work& work, std::span<const Access> accesses);
+    void bring_in_pages(Work& work, int worker, Host::Interpreter& interpreter);
 
     void review();
     Work* start_next(int index, Clock::time_point just_read = {});
@@ -234,6 +237,7 @@ class Executor {
     std::function<Clock::time_point()> virtual_now_;
     const bool assigns_to_workers_;
     const int cpus_;
+    Spill& spill_;
     clockid_t program_clock_{};  // of the CPU time of the thread that started the executor
     std::vector<Worker> workers_;
 

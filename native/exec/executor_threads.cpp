@@ -61,6 +61,7 @@ void Executor::work(int index) {
         wake_workers_and_unlock(guard);
 
         if (finished) host_->retire(*std::exchange(finished, nullptr));
+        if (next && next->is_spilled) bring_in_pages(*next, index, *interpreter);
         if (!lock_first && !(next && (next->interpreted || on_device))) {
             interpreter->set_locked(false);
         } else if (!interpreter->locked()) {
@@ -72,6 +73,7 @@ void Executor::work(int index) {
         }
 
         Outcome outcome = host_->run(*next, index, *interpreter);
+        if (std::exchange(next->is_spilled, false)) spill_.end(std::move(next->pages));
         const bool timed = !on_device && next->end_ns;
         const Clock::time_point end = timed ? time_point(next->end_ns) : Clock::now();
         if (interpreter->locked() && end - last_offered > kLongestInterpreterHold) {

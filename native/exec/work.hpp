@@ -5,6 +5,7 @@
 
 #include "engine/profile.hpp"
 #include "engine/task.hpp"
+#include "pool/spill.hpp"
 
 namespace starloom {
 
@@ -34,6 +35,8 @@ struct Work : Task {
     bool reads_usage = false;    // so `cpu_s` and `sleeps` are filled in
     bool is_cancellable = true;  // false if nothing could tell the program that it did not run
     bool counted = true;         // the user's own, not the runtime's bookkeeping
+    bool touches_data = true;    // false if its accesses only order it
+    std::unique_ptr<Spill::Claim> pages;
 
     int64_t start_ns = 0;  // of its body; zero if unknown
     int64_t end_ns = 0;

@@ -22,6 +22,9 @@ namespace {
 
 constexpr size_t kSlackDivisor = 32;  // a block may be about 3% larger than the request
 
+// The part of a budget that is kept for the resident pages of spilled blocks.
+size_t least_window(size_t budget) { return std::min<size_t>(budget / 2, std::max<size_t>(budget / 16, 256 << 20)); }
+
 bool may_be_mapped(void* data) { return reinterpret_cast<uintptr_t>(data) % pages::kHugePage == 0; }
 
 }  // namespace
@@ -46,8 +49,9 @@ HostPool::~HostPool() {
 
 HostPool& HostPool::shared() {
     static HostPool* const pool = [] {
-        pthread_atfork([] { shared().mutex_.lock(); }, [] { shared().mutex_.unlock(); },
-                       [] { shared().after_fork(); });
+        pthread_atfork([] { shared().mutex_.lock(), shared().spill_.before_fork(); },
+                       [] { shared().spill_.after_fork(false), shared().mutex_.unlock(); },
+                       [] { shared().spill_.after_fork(true), shared().after_fork(); });
         return new HostPool;
     }();
     return *pool;
@@ -70,17 +74,22 @@ void* HostPool::allocate(size_t size, Request request) noexcept {
     Lock lock(mutex_);
     // Fresh zeros take no memory until they are written, so an idle block would be no gain.
     Block block = (zeroed || reserves ? std::nullopt : take_idle(size)).value_or(Block{});
+    if (!block.data && !fits_budget(lock, size)) {
+        lock.unlock();
+        return spill_.allocate(size, zeroed);
+    }
     if (!block.data && !reserves) make_room(lock, size);
     while (!block.data) {
         lock.unlock();
         block = make(size, zeroed);
         lock.lock();
         if (block.data) break;
-        if (idle_.empty()) return nullptr;
+        if (idle_.empty()) return spill_.forget_failure(), nullptr;
         free_idle_while(lock, false, [] { return true; });
     }
     block.size = size;
     block.is_reserved = reserves;
+    block.is_counted = counts_;
     take_in_use(block.data);  // there is an entry if other code has called `free` on a block
     try {
         in_use_.emplace(block.data, block);
@@ -89,12 +98,18 @@ void* HostPool::allocate(size_t size, Request request) noexcept {
         return nullptr;
     }
     in_use_bytes_ += block.capacity;
+    counted_bytes_ += block.is_counted * block.capacity;
     if (!reserves) peak_bytes_ = std::max(peak_bytes_, bytes_with_pages());
     return block.data;
 }
 
-// The result is plain malloc memory, which can then grow without being copied.
+// Unless it was spilled, the result is plain malloc memory, which can then grow without being copied.
 void* HostPool::resize(void* data, size_t size) noexcept {
+    if (const size_t old_size = spill_.size_of(data)) {
+        void* moved = allocate(size);
+        if (moved) std::memcpy(moved, data, std::min(size, old_size)), spill_.release(data);
+        return moved;
+    }
     Lock lock(mutex_);
     const auto found = in_use_.find(data);
     if (found == in_use_.end() || !found->second.mapping) {
@@ -112,6 +127,7 @@ void* HostPool::resize(void* data, size_t size) noexcept {
 }
 
 void HostPool::release(void* data, size_t size) noexcept {
+    if (spill_.release(data)) return;
     if (size < kSmallest && !may_be_mapped(data)) return std::free(data);
     Lock lock(mutex_);
     Block block = take_in_use(data).value_or(Block{.data = static_cast<char*>(data)});
@@ -149,6 +165,26 @@ void HostPool::remove_user(uint64_t user) {
 HostPool::Usage HostPool::usage() const {
     Lock lock(mutex_);
     return {in_use_bytes_, idle_bytes_};
+}
+
+void HostPool::set_budget(std::optional<size_t> bytes, bool is_strict) {
+    Lock lock(mutex_);
+    budget_ = bytes.value_or(kNoBudget);
+    counts_ = bytes.has_value();
+    is_strict_ = is_strict;
+    fits_budget(lock, 0);
+}
+
+bool HostPool::fits_budget(Lock& lock, size_t size) {
+    const size_t most = budget() - least_window(budget());
+    free_idle_while(lock, true, [&] { return counted_bytes_ + idle_bytes_ + size > most; });
+    return counted_bytes_ + size <= most || !counts_ || !(is_strict_ || spill_.has_folder());
+}
+
+size_t HostPool::spill_window() const {
+    Lock lock(mutex_);
+    return std::max(budget() - std::min(budget(), counted_bytes_ + idle_bytes_),
+                    least_window(budget()));
 }
 
 std::unique_ptr<HostPool::FirstWrite> HostPool::expect_write(void* data, size_t size) {
@@ -205,6 +241,7 @@ std::optional<HostPool::Block> HostPool::take_in_use(void* data) {
     const auto entry = in_use_.extract(data);
     if (!entry) return std::nullopt;
     in_use_bytes_ -= entry.mapped().capacity;
+    counted_bytes_ -= entry.mapped().is_counted * entry.mapped().capacity;
     return entry.mapped();
 }
 

@@ -15,13 +15,15 @@
 #include <optional>
 #include <unordered_map>
 
+#include "pool/spill.hpp"
+
 namespace starloom {
 
 // Any thread may call any method, with or without the GIL. Idle blocks are bounded in four ways:
 // - by what the pool's users allow, so that none is kept while it has no user;
 // - a request for fresh memory first frees those that would take the total above its peak;
 // - a block that has been idle for `keep_for` is freed;
-// - all are freed before a request fails.
+// - all are freed before a request fails, or is spilled because it would pass the budget.
 class HostPool {
   public:
     static constexpr size_t kSmallest = 128 << 10;          // malloc keeps smaller blocks by itself
@@ -57,6 +59,12 @@ class HostPool {
     void remove_user(uint64_t user);
     Usage usage() const;
 
+    // With no budget, as in a simulation, new blocks are never counted. Unless `is_strict`, the
+    // budget gives way if there is no disk to spill to.
+    void set_budget(std::optional<size_t> bytes, bool is_strict);
+    size_t budget() const { return budget_.load(std::memory_order_relaxed); }
+    Spill& spill() { return spill_; }
+
     // For the submitter of a task that overwrites this range and reads none of it. Null unless the
     // range is a whole reserved block, about which nobody has asked before.
     std::unique_ptr<FirstWrite> expect_write(void* data, size_t size);
@@ -69,35 +77,42 @@ class HostPool {
         size_t capacity = 0;
         size_t size = 0;          // as requested
         void* mapping = nullptr;  // null if it came from malloc
-        bool is_reserved = false;
+        bool is_reserved = false, is_counted = false;
         Clock::time_point idle_since{};
     };
     struct Limit {
         size_t blocks = 0, bytes = 0;
     };
     struct Timer;
+    static constexpr size_t kNoBudget = PTRDIFF_MAX;
 
     static Block make(size_t size, bool zeroed);
     static void destroy(const Block& block);
     std::optional<Block> take_in_use(void* data);
     std::optional<Block> take_idle(size_t size);
     size_t bytes_with_pages() const;
+    size_t spill_window() const;
     // These unlock while they free blocks, oldest first.
     template <class Condition>
     void free_idle_while(Lock& lock, bool discard_pages, Condition&& holds);
     void make_room(Lock& lock, size_t fresh_bytes);
     void enforce_limit(Lock& lock, bool discard_pages);
+    bool fits_budget(Lock& lock, size_t size);
 
     void start_timer();
     void after_fork();
 
     const std::chrono::milliseconds keep_for_;
+    Spill spill_{[this] { return spill_window(); }};
+    std::atomic<size_t> budget_{kNoBudget};
     mutable std::mutex mutex_;  // guards all that follows
     std::unordered_map<void*, Block> in_use_;
     std::deque<Block> idle_;  // oldest first
     std::map<uint64_t, Limit> users_;
     uint64_t last_user_ = 0;
     size_t in_use_bytes_ = 0, idle_bytes_ = 0;
+    size_t counted_bytes_ = 0;  // those in use that the budget applies to
+    bool counts_ = true, is_strict_ = false;
     size_t expected_bytes_ = 0;  // of all FirstWrites; they are in use, but have no pages
     size_t peak_bytes_ = 0;      // the most that has been in use with pages
     std::unique_ptr<Timer> timer_;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <string_view>
 
@@ -37,6 +38,15 @@ char* map(size_t bytes, void*& mapping) {
 void unmap(void* mapping, size_t bytes) { munmap(mapping, bytes + kHugePage); }
 
 void discard(char* data, size_t bytes) { advise(data, bytes, MADV_DONTNEED); }
+
+size_t shared_resident_bytes() {
+    size_t count = 0;
+    if (FILE* file = std::fopen("/proc/self/statm", "re")) {
+        if (std::fscanf(file, "%*u %*u %zu", &count) != 1) count = 0;
+        std::fclose(file);
+    }
+    return count * kPage;
+}
 
 #ifdef __linux__
 

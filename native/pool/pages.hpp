@@ -22,5 +22,7 @@ void discard(char* data, size_t bytes);
 bool are_absent(char* data, size_t bytes);
 // Moves pages between two ranges from `map`, without copying or clearing them. Unmap `from` next.
 void move(char* from, char* to, size_t bytes);
+// The process's resident pages that belong to files. Zero if that can't be told.
+size_t shared_resident_bytes();
 
 }  // namespace starloom::pages

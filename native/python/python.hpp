@@ -60,6 +60,9 @@ class Name {
     PyObject* interned_ = nullptr;  // guarded by the GIL
 };
 
+// Sets a MemoryError. If the disk is to blame, its text says so in place of this one.
+void set_out_of_memory(const char* text = nullptr);
+
 template <class Body>
 PyObject* translate_errors(Body&& body) {
     try {
@@ -67,7 +70,7 @@ PyObject* translate_errors(Body&& body) {
     } catch (nb::python_error& error) {
         error.restore();
     } catch (const std::bad_alloc&) {
-        PyErr_NoMemory();
+        set_out_of_memory();
     } catch (const std::exception& error) {
         PyErr_SetString(PyExc_RuntimeError, error.what());
     }

@@ -10,6 +10,7 @@
 #include "engine/policy.hpp"
 #include "sched/cpu_queues.hpp"
 #include "sched/rank_sweep.hpp"
+#include "sched/spilled_queue.hpp"
 
 namespace starloom {
 
@@ -18,9 +19,10 @@ constexpr double kTinyOnCpuS = 30e-6;
 class AutoOnCpus final : public Policy {
   public:
     AutoOnCpus(const Platform& platform, std::shared_ptr<RankSweep> ranks)
-        : platform_(platform), ranks_(std::move(ranks)), tiny_(platform), ranked_(platform) {}
+        : platform_(platform), ranks_(std::move(ranks)), tiny_(platform), ranked_(platform), spilled_(platform) {}
 
     void push(Task& task, int worker) override {
+        if (task.is_spilled && !task.priority) return spilled_.push(task);
         const double seconds = platform_.workers() == 1 ? 0 : platform_.seconds(task, kHost);
         if (seconds < kTinyOnCpuS) {
             task.urgency = 0;
@@ -32,6 +34,8 @@ class AutoOnCpus final : public Policy {
     }
 
     Task* pop(int worker) override {
+        auto can_wait = [](StealingQueues& others) { return !others.size() || others.top_priority() < 0; };
+        if (spilled_.size() && can_wait(tiny_) && can_wait(ranked_)) return &spilled_.pop();
         if (!ranked_.size()) return tiny_.size() ? &tiny_.pop(worker) : nullptr;
         if (tiny_.size() && tiny_.top_priority() >= ranked_.top_priority()) {
             return &tiny_.pop(worker);
@@ -42,7 +46,7 @@ class AutoOnCpus final : public Policy {
         return &task;
     }
 
-    size_t available(int) override { return tiny_.size() + ranked_.size(); }
+    size_t available(int) override { return tiny_.size() + ranked_.size() + spilled_.size(); }
     int distance_to_work(int worker) override {
         return (ranked_.size() ? ranked_ : tiny_).distance_to_work(worker);
     }
@@ -82,6 +86,7 @@ class AutoOnCpus final : public Policy {
     std::shared_ptr<RankSweep> ranks_;
     StealingQueues tiny_;
     StealingQueues ranked_;
+    SpilledQueue spilled_;
     int running_ = 0;
     double typical_s_ = 0;  // of the latest ranked tasks
     double credit_ = 0;     // in visits

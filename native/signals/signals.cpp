@@ -15,6 +15,8 @@
 #include <optional>
 #include <utility>
 
+#include "termination.hpp"
+
 namespace nb = nanobind;
 
 namespace {
@@ -245,6 +247,7 @@ NB_MODULE(_signals, module) {
     if (!PyCFunction_Check(get_handler) || PyCFunction_GET_FLAGS(get_handler) != METH_O)
         throw nb::import_error("_signal.getsignal has been replaced");
     pthread_atfork(nullptr, nullptr, after_fork);
+    termination::bind(module);
     module.attr("shielded") = guard_type("starloom._signals.shielded", call_shielded<false>);
     module.attr("shielded_often") =
         guard_type("starloom._signals.shielded_often", call_shielded<true>);

@@ -14,6 +14,7 @@ from starloom.data.tiled import TiledArray
 from starloom.errors import (
     AccessError,
     CheckError,
+    CheckpointError,
     DataLostError,
     DeadlockError,
     DependencyError,
@@ -32,6 +33,8 @@ __all__ = [
     "AccessError",
     "Array",
     "CheckError",
+    "Checkpoint",
+    "CheckpointError",
     "Commute",
     "Data",
     "DataLostError",
@@ -81,6 +84,7 @@ if TYPE_CHECKING:
     from starloom import sparse as sparse
     from starloom import trace as trace
     from starloom.arrays import Array, wait
+    from starloom.checkpoint import Checkpoint
     from starloom.models import Prediction
     from starloom.simulation import Link, Machine, MachineDevice
 else:
@@ -107,6 +111,8 @@ else:
         if name in ("Array", "wait"):
             globals()[name] = value = getattr(import_module(f"{__name__}.arrays"), name)
             return value
+        if name == "Checkpoint":
+            return import_module(f"{__name__}.checkpoint").Checkpoint
         if name == "Prediction":
             return import_module(f"{__name__}.models").Prediction
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,3 +16,8 @@ def shielded_often(function: _F, /) -> _F:
 
 def interruptible(function: _F, /) -> _F:
     """For a wait, or for the user's code, within a shielded call. Handlers run again inside it."""
+
+def watch_for_sigterm(action: Callable[[], object], /) -> None:
+    """If SIGTERM has its default effect, a thread calls this first. Callers take turns."""
+
+def stop_watching_for_sigterm() -> None: ...

@@ -32,3 +32,7 @@ class CheckError(RuntimeError):
     task: str
     argument: str  # a parameter, or the variable and attributes that lead to the data
     site: str  # the file and line of the call
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint is damaged, or can't be saved or loaded by this program."""

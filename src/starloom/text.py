@@ -8,6 +8,17 @@ UNPRINTABLE = (
     r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
 )
 _UNPRINTABLE = re.compile(f"[{UNPRINTABLE}]")
+_SIZE = r"(?i)\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*"
+
+
+def parse_size(name: str, text: str) -> int:
+    """In bytes. `name` is the option that it was given for."""
+    if found := re.fullmatch(_SIZE, text):
+        power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
+        count = float(found[1]) * (1024 if found[3] else 1000) ** power
+        if 1 <= count <= 2**62:
+            return int(count)
+    raise ValueError(f"{name} takes a size such as 8e9, 8GB or 512MiB, not {text!r}")
 
 
 def escape(found: re.Match[str]) -> str:

@@ -47,7 +47,7 @@ void finish(std::span<const Demand> demands, const char* cause) {
 
 void require_kept(const array::Buffer& buffer) {
     if (!buffer.is_lost) return;
-    PyErr_SetString(PyExc_MemoryError, "there was not enough memory to compute this array");
+    set_out_of_memory("there was not enough memory to compute this array");
     throw nb::python_error();
 }
 

@@ -13,6 +13,7 @@ namespace {
 using array::limits;
 
 constexpr int kMostTilesPerWorker = 64;
+constexpr int kTilesInBudget = 32, kMostSpilledTiles = 8192;
 constexpr int kKernelsBeforeOpening = 500;  // of the shortest that are shared
 constexpr size_t kMostDescribed = 4096;     // further kinds of kernel go without a name and a model
 
@@ -125,8 +126,13 @@ class Kinds {
     static int tiles_for(const array::Fusion& fusion, int cpus) {
         const double worth_sharing = fusion.nanoseconds / limits.shared_ns;
         if (worth_sharing < 1) return 1;
-        const int64_t rounds =
-            std::clamp<int64_t>(fusion.count / limits.tile / cpus, 1, kMostTilesPerWorker);
+        // While data is spilled, the budget must hold many tiles for each worker.
+        HostPool& pool = HostPool::shared();
+        const int64_t most = pool.spill().is_in_use()
+                                 ? std::clamp<double>(8.0 * fusion.count / pool.budget() * kTilesInBudget,
+                                                      kMostTilesPerWorker, kMostSpilledTiles / cpus + kMostTilesPerWorker)
+                                 : kMostTilesPerWorker;
+        const int64_t rounds = std::clamp<int64_t>(fusion.count / limits.tile / cpus, 1, most);
         return std::min<double>(rounds * cpus, 2 * worth_sharing);
     }
 
@@ -221,7 +227,7 @@ uint64_t follow_tasks(nb::handle session, std::unique_ptr<array::Launch> owned,
     }
     Job::Owner job = Job::make();
     job->native = std::make_unique<EndOfTasks>(launch, *job, std::move(on_retire));
-    job->is_cancellable = job->counted = false;
+    job->is_cancellable = job->counted = job->touches_data = false;
     executor.submit(*job.release(), accesses);
     return log.last_launch();
 }

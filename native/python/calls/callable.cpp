@@ -47,7 +47,7 @@ int for_each_reference(PyObject* self, Visit&& visit) {
             if (int stop = visit(function)) return stop;
         }
         for (nb::object* reference : {&body->planner, &body->error_for, &body->on_skip,
-                                      &body->interceptor, &body->captures}) {
+                                      &body->interceptor, &body->retries, &body->captures}) {
             if (int stop = visit(*reference)) return stop;
         }
     }
@@ -231,6 +231,9 @@ void bind_callable(nb::module_& module) {
         "task"_a, "on_skip"_a = nb::none(), locked);
     module.def(
         "intercept", [](Callable& self, nb::callable with) { self.body->interceptor = with; },
+        locked);
+    module.def(
+        "set_retries", [](Callable& self, nb::object retries) { self.body->retries = retries; },
         locked);
     module.def(
         "implement",

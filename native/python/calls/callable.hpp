@@ -67,6 +67,7 @@ struct Body {
     // If set, it is called in place of an implementation, with that one's number, all that the
     // roots were delivered as, and the call's `survey`.
     nb::object interceptor;
+    nb::object retries;  // if set, the `attempts` hook gets it; see Job::call_with_retries
     TaskKind kind;
     bool internal = false;  // the runtime's own: first in line, and left out of counts and models
 

@@ -198,7 +198,7 @@ nb::object Job::invoke(Delivery& delivery, int kind, int64_t& result_bytes) {
     Results results(delivery);
     nb::object value;
     try {
-        value = call_body(delivery, kind);
+        value = body->retries ? call_with_retries(delivery, kind) : call_body(delivery, kind);
     } catch (nb::python_error& error) {
         // What it changed before it raised stays changed, as in any function.
         if (!is_flat) exception_from([&] { keep_changes(delivery, results); });
@@ -260,6 +260,20 @@ inline nb::object Job::call_body(const Delivery& delivery, int kind) {
     nb::object value = checked(returned);
     if (context) session()->contexts().recycle(std::move(own_context));
     return value;
+}
+
+nb::object Job::call_with_retries(const Delivery& delivery, int kind) {
+    const nb::handle worker = delivery.worker();
+    const nb::object attempts =
+        hook("Attempts")(body->name, body->retries, nodes_of(delivery.description, &delivery),
+                         worker ? worker.attr("device") : nb::none());
+    for (;;) {
+        try {
+            return call_body(delivery, kind);
+        } catch (nb::python_error& error) {
+            if (!attempts.attr("start_again")(error.value()).is(Py_True)) throw;
+        }
+    }
 }
 
 void Job::keep_changes(const Delivery& delivery, Results& results) {

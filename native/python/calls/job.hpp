@@ -101,6 +101,7 @@ struct Job : Work {
     // Null for a native body.
     nb::handle function(const Delivery& delivery, int kind) const;
     nb::object call_body(const Delivery& delivery, int kind);
+    nb::object call_with_retries(const Delivery& delivery, int kind);
     void keep_changes(const Delivery& delivery, Results& results);
     nb::object keep_result(nb::handle value, const Delivery& delivery, Results& results);
 

@@ -109,7 +109,7 @@ inline void Session::choose_places(Job& job, const Call& call, const Claims& cla
     job.places = devices_.narrow(places, job.description, body.name);
     job.interpreted = !body.address || body.has_cpu_choice || job.description.binds_late ||
                       claims.has_resident || claims.reduces || claims.changes_holders ||
-                      job.on_result;
+                      job.on_result || body.retries;
     // The bits of a reduction must not depend on which cores happen to be idle.
     const int threads = call.callable.threads;
     if (!body.internal && (threads || !claims.reduces))
@@ -182,7 +182,7 @@ void Session::expose(Future& future) {
 
 void Session::submit_barrier(Future& future, bool for_writers) {
     Job::Owner job = Job::make();
-    job->counted = false;
+    job->counted = job->touches_data = false;
     job->places = devices_.everywhere();
     job->priority = std::numeric_limits<int64_t>::max();
     Parameter parameter;

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from starloom.api.options import AllOptions
+from starloom.data.budget import checked_folder
 from starloom.metering import detection
 from starloom.models import Store
 from starloom.runtime.extension import Extension, Resources
 from starloom.runtime.real_run import RealRun
+from starloom.runtime.spilling import Spilling
 from starloom.runtime.stalls import StallWatch
 
 
@@ -27,6 +29,8 @@ def extensions_for(
 
             yield (memory := DeviceMemory(options.devices, options.device_memory, store))
         yield RealRun(store)
+    folder = None if options.spill_dir is None else checked_folder("spill_dir", options.spill_dir)
+    yield Spilling(options.memory, folder, applies=is_real)
     if options.trace is not None:
         from starloom.tracing.recorder import TraceRecorder
 

@@ -20,6 +20,8 @@ _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 class AllOptions(Options):
     devices: Counts
     device_memory: int | None
+    memory: int | None
+    spill_dir: StrPath | None
     trace: StrPath | None
     counters: Iterable[str]
     comm: object
@@ -34,6 +36,9 @@ class AllOptions(Options):
         super().__post_init__()
         self.measures_energy = True  # if there are meters
         self.device_memory = _bytes("device_memory", self.device_memory)
+        self.memory = _bytes("memory", self.memory)
+        if not (self.spill_dir is None or isinstance(self.spill_dir, str | os.PathLike)):
+            raise TypeError(f"spill_dir must be a path, not {self.spill_dir!r}")
         self.comm_memory = _bytes("comm_memory", self.comm_memory)
         self.stall_s = None if self.stall_s is None else _seconds("stall_s", self.stall_s)
         self.check = _switch("check", self.check, "STARLOOM_CHECK")

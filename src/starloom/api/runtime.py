@@ -36,7 +36,9 @@ class Runtime:
     `cpus`, `cuda` and `opencl` are how many of each to use; by default, what this process may use.
     `devices` gives such numbers by kind, for any back end.
     `scheduler` is a name or a policy, and `objective` is "time", "energy" or "edp".
-    `device_memory` caps each accelerator, in bytes. `trace` is a folder to record the run in, and
+    `memory` is the budget for the data that the runtime owns, in bytes; the rest goes to a file in
+    `spill_dir`. `device_memory` caps each accelerator.
+    `trace` is a folder to record the run in, and
     `counters` names events to count for each task. `comm` is an MPI communicator. `simulate` is a
     machine to run on in virtual time. `calibrate` is "auto", "force" or "freeze", and `sample_log`
     a file for every measured duration. `window` is how many unfinished tasks the program may run
@@ -62,6 +64,8 @@ class Runtime:
         progress: bool = False,
         *,
         devices: Mapping[str, int | None] | None = None,
+        memory: int | None = None,
+        spill_dir: StrPath | None = None,
         calibrate: str | None = None,
         sample_log: StrPath | None = None,
         comm_memory: int | None = None,

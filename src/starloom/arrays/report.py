@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from starloom._core import arrays as native
+from starloom.data import budget
 from starloom.runtime.hooks import line_of
 from starloom.text import printable, table
 
@@ -41,6 +42,12 @@ def text() -> str:
     native.wait_for_started()
     lines = _lines()
     heading = f"The program ran for {time.perf_counter() - _started:.3f} s."
+    if (spill := budget.traffic()).written_bytes or spill.read_bytes:
+        heading += (
+            f" Its arrays did not fit the memory budget: {spill.written_bytes / 1e6:,.0f} MB went to"
+            f" the spill file and {spill.read_bytes / 1e6:,.0f} MB came back, which took the workers"
+            f" {spill.seconds:.3f} s."
+        )
     worst = sorted(lines, key=lambda place: -lines[place].total)[:_MOST_LINES]
     if not worst:
         return f"{heading} It had no operations on arrays large enough to time."

@@ -11,26 +11,24 @@ from starloom.checking.findings import Subject
 from starloom.data.arguments.arrays import BUFFER
 from starloom.data.arguments.kinds import Kind
 from starloom.data.arguments.nodes import Node
+from starloom.data.arguments.states import GivenArray, given_array
 from starloom.devices.base import Device
 
 # Other subclasses, such as masked arrays, have state besides their elements.
 PLAIN_ARRAYS = (np.ndarray, np.memmap, np.recarray, np.matrix)
 
 
-class BodyArray:
+class BodyArray(GivenArray):
     def __init__(self, origin: Node | Subject, array: Any, device: Device | None) -> None:
-        """`device` is None for the host."""
-        self.origin, self.array, self.device = origin, array, device
+        super().__init__(array, device)
+        self.origin = origin
         self.is_written = isinstance(origin, Node) and origin.is_written
         self._bytes: ByteSet | None = None
 
     @classmethod
     def of(cls, node: Node, device: Device | None) -> "BodyArray":
         """For an array or a resident, given to a body that runs on this device."""
-        if node.kind == Kind.RESIDENT and not node.is_direct:
-            return cls(node, node.object.array, node.object.home)
-        is_on_host = isinstance(node.given, np.ndarray) and not (device and node.is_argument)
-        return cls(node, node.given, None if is_on_host else device)
+        return cls(node, *given_array(node, device))
 
     @property
     def subject(self) -> Subject:
@@ -41,22 +39,6 @@ class BodyArray:
         if self._bytes is None:
             self._bytes = bytes_of(self.array)
         return self._bytes
-
-    def read(self) -> Array:
-        """A copy of its elements, on the host."""
-        if self.device is None:
-            return np.array(self.array)
-        if not self.array.size:
-            return np.empty(self.array.shape, self.array.dtype)
-        self.device.mark()  # starts any launches that are being held back
-        return self.device.read(self.array)
-
-    def write(self, values: Array) -> None:
-        if self.device is None:
-            np.asarray(self.array)[...] = values
-        elif values.size:
-            self.device.mark()
-            self.device.write(self.array, np.array(values, order="C", copy=None))
 
     def checksum(self) -> int:
         return zlib.crc32(self.read().tobytes())

@@ -13,6 +13,7 @@ from starloom.checking.stray_writes import Watch, call_with_guard_zones
 from starloom.data.arguments.kinds import Kind
 from starloom.data.arguments.nodes import Node
 from starloom.devices.base import Device
+from starloom.runtime.retries import Attempts
 from starloom.tasks.definition import Implementation
 
 
@@ -42,6 +43,18 @@ class Invocation:
         return f"{self.implementation.label} on {self.implementation.kind}"
 
     def run(self) -> object:
+        retries = self.call.task.definition.retries
+        if not retries.most or (self.number == 0 and self.implementation.native):  # see `_call`
+            return self._attempt()
+        attempts = Attempts(self.call.task.name, retries, self.nodes, self.device)
+        while True:
+            try:
+                return self._attempt()
+            except BaseException as error:
+                if not attempts.start_again(error):
+                    raise
+
+    def _attempt(self) -> object:
         if (native := self.implementation.native) is None:
             return self._call(self.values)
         arrays = list(self.arrays.values())

@@ -21,9 +21,10 @@ from starloom.checking.comparison import Tolerance, difference
 from starloom.checking.fills import Fill
 from starloom.checking.findings import RESULT, Subject
 from starloom.checking.invocation import Invocation
-from starloom.checking.side_effects import OutwardEffect, RandomState, random_states, suppressed
+from starloom.checking.side_effects import OutwardEffect, random_states, suppressed
 from starloom.checking.stray_writes import Watch
 from starloom.data.arguments.nodes import Node
+from starloom.data.arguments.states import RandomState
 from starloom.devices.registry import number_of
 from starloom.errors import CheckError
 

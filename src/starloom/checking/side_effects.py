@@ -20,6 +20,7 @@ from starloom.checking.arrays import PLAIN_ARRAYS
 from starloom.data.arguments.code import Use
 from starloom.data.arguments.generators import global_of, state_of
 from starloom.data.arguments.kinds import Kind
+from starloom.data.arguments.states import RandomState, random_source
 from starloom.data.arguments.nodes import Node
 from starloom.data.arguments.origins import is_own, package_of
 from starloom.tasks.native_body import NativeBody
@@ -46,41 +47,11 @@ _streams = threading.Lock()  # for sys.stdout and sys.stderr, which all runtimes
 os.register_at_fork(after_in_child=_streams._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class RandomState:
-    """Saves and restores a random generator, with the methods of a `_core.Holder`."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-
-    def read(self) -> tuple[Any, ...]:
-        source = self._source
-        is_bits = isinstance(source, np.random.BitGenerator)  # whose pickle has its seeds too
-        return (pickle.dumps(source.state if is_bits else source.__getstate__()),)
-
-    def holds(self, parts: tuple[Any, ...]) -> bool:
-        return self.read() == parts
-
-    def restore(self, parts: tuple[Any, ...]) -> None:
-        if isinstance(self._source, np.random.BitGenerator):
-            self._source.state = pickle.loads(parts[0])
-        else:
-            self._source.__setstate__(pickle.loads(parts[0]))
-
-
 def random_states(nodes: list[Node]) -> list[RandomState]:
     """Those that a call reaches, and the global ones, which a library may draw from unseen."""
     sources = [global_of("random"), global_of("numpy.random")]
-    sources += [source for node in nodes if (source := _random_source(node))]
+    sources += [source for node in nodes if (source := random_source(node))]
     return [RandomState(source) for source in {id(each): each for each in sources}.values()]
-
-
-def _random_source(node: Node) -> object:
-    if node.kind != Kind.GENERATOR:
-        return None
-    if isinstance(node.object, np.random.RandomState):  # it caches a normal deviate too
-        return node.object
-    state = node.detail
-    return state if isinstance(state, random.Random | np.random.BitGenerator) else None
 
 
 def can_be_repeated(task: Task[Any], nodes: list[Node]) -> bool:
@@ -101,7 +72,7 @@ def _can_be_undone(node: Node) -> bool:
         is_inert = kind is object or issubclass(kind, (*_HARMLESS, BaseException))
         return is_inert or package_of(kind.__module__) in _HARMLESS_PACKAGES
     if node.kind == Kind.GENERATOR:
-        return _random_source(node) is not None
+        return random_source(node) is not None
     if node.kind == Kind.FUNCTION:
         return _UNSEEN_EFFECTS.isdisjoint(_words_of(node)) and all(
             all(map(_can_be_undone, _core.describe_value(value, opens_data=False)))

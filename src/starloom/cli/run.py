@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from starloom.data import budget
 from starloom.launch.program import Program
 from starloom.launch.redirection import redirect_numpy
-from starloom.text import printable
+from starloom.text import parse_size, printable
 
 SUMMARY = "Run a Python program with its NumPy code in parallel."
 _USAGE = "Usage: starloom run [OPTIONS] (SCRIPT | -m MODULE | -c CODE) [ARGS]..."
@@ -23,6 +24,7 @@ _HELP = f"""{_USAGE}
 
 Options:
   --cpus N     The number of CPU workers.
+  --memory N   The budget for arrays, such as 8GB. The rest goes to disk.
   --trace DIR  Record the run in this folder.
   --explain    End with the lines that cost most, on standard error.
   -m MODULE    Run a module, as `python -m` does.
@@ -36,6 +38,8 @@ def run(arguments: Sequence[str]) -> None:
     options, program = _parse(list(arguments))
     if "--cpus" in options or "--trace" in options:
         _configure(options.get("--cpus"), options.get("--trace"))
+    if "--memory" in options:
+        _limit_memory(options["--memory"])
     if "--explain" in options:
         _explain_at_exit()
     redirect_numpy()
@@ -58,7 +62,7 @@ def _parse(words: list[str]) -> tuple[dict[str, str], Program]:
         if word in ("-h", "--help"):
             print(_HELP)
             sys.exit(0)
-        if word != "--explain" and name not in ("--cpus", "--trace"):
+        if word != "--explain" and name not in ("--cpus", "--memory", "--trace"):
             _fail(f"no such option: {word}")
         options[name] = value if has_value or word == "--explain" else value_of(name)
     if not words:
@@ -79,6 +83,13 @@ def _configure(cpus: str | None, trace: str | None) -> None:
     try:
         # The script may change the working folder.
         configure(int(cpus) if cpus else None, os.path.abspath(trace) if trace else None)
+    except (OSError, ValueError) as error:
+        _fail(str(error))
+
+
+def _limit_memory(size: str) -> None:
+    try:
+        budget.impose(budget.Budget(parse_size("--memory", size)))
     except (OSError, ValueError) as error:
         _fail(str(error))
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from starloom import _core, keep_alive
+from starloom.data import budget
 from starloom.signals import shielded_contextmanager
 
 T = TypeVar("T")
@@ -34,11 +35,11 @@ _RESERVING.run(_core.use_pool_for_numpy, True)
 
 def call(function: Callable[..., T], *args: object) -> T:
     """Call a function whose arrays should come from the pool. It sees no context variables."""
-    return _IMMEDIATE.copy().run(function, *args)
+    return _run(_IMMEDIATE, function, *args)
 
 
 def empty_like(array: NDArray[Any]) -> NDArray[Any]:
-    return _IMMEDIATE.copy().run(np.empty_like, array, subok=False)
+    return _run(_IMMEDIATE, np.empty_like, array, None, "K", False)
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -47,7 +48,16 @@ def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An array that a task will write, perhaps much later. A large one has no pages until then."""
-    return _RESERVING.copy().run(np.empty, shape, dtype)
+    return _run(_RESERVING, np.empty, shape, dtype)
+
+
+def _run(context: Context, function: Callable[..., T], *args: object) -> T:
+    budget.ensure_default()
+    try:
+        return context.copy().run(function, *args)
+    except MemoryError:
+        _core.raise_if_disk_failed()
+        raise
 
 
 def usage() -> Usage:

@@ -29,6 +29,12 @@ def memory_limit() -> int | None:
     return None if limit is None else int(limit)
 
 
+def usable_memory() -> int:
+    """The machine's bytes, or the limit if that is lower."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(memory, memory_limit() or memory)
+
+
 def _cpu_quota(folder: int) -> float:
     quota, period = _read("cpu.max", folder).split() or (
         _read("cpu.cfs_quota_us", folder),

@@ -78,8 +78,7 @@ def share_devices(claims: Sequence[Claim], me: int) -> tuple[list[int], int]:
 
 
 def default_copy_bytes(ranks_on_node: int) -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    memory = min(memory, cgroups.memory_limit() or memory)
+    memory = cgroups.usable_memory()
     return max(memory // ranks_on_node // _MEMORY_PER_COPY_BYTE, _LEAST_COPY_BYTES)
 
 

@@ -15,7 +15,8 @@ from starloom.runtime.policy import decider
 from starloom.runtime.records import Records
 from starloom.runtime.registry import open_runs
 from starloom.runtime.stats import Stats
-from starloom.signals import interruptible, shielded
+from starloom.signals import RLock, interruptible, shielded
+from starloom.termination import before_sigterm
 from starloom.threads import Periodic
 
 _RECORD_PERIOD_S = 0.1
@@ -44,6 +45,7 @@ def open_run(run: Run, shared: bool) -> None:
             undo.callback(run.session.close, cancel=True, at_exit=False)
             run.costs.cpus = run.cpus
             run.on_close.callback(run.costs.save)
+            run.on_close.callback(before_sigterm(run.costs.save))
             operations: Operations = LocalOperations(run)
             while unstarted:
                 extension = unstarted.pop(0)
@@ -78,11 +80,14 @@ def _pass_on_records(run: Run) -> None:
     from starloom.trace.recording import layout  # most runs record nothing
 
     def pass_on() -> None:
-        records = Records.take(run.session, layout.RECORDS["tasks"][1])
-        for extension in run.extensions:
-            extension.record(records)
+        with in_order:
+            records = Records.take(run.session, layout.RECORDS["tasks"][1])
+            for extension in run.extensions:
+                extension.record(records)
 
+    in_order = RLock()
     run.on_close.callback(pass_on)
+    run.on_close.callback(before_sigterm(pass_on))
     run.on_close.callback(Periodic("records", _RECORD_PERIOD_S, pass_on).stop)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypedDict, Unpack, overload
 
 from starloom.data.arguments.origins import note_program
-from starloom.tasks.definition import Amount
+from starloom.tasks.definition import Amount, Errors
 from starloom.tasks.task import Kinds, R, Task
 
 
@@ -18,6 +18,8 @@ class _Options(TypedDict, total=False):
     terms: Mapping[str, Callable[..., float]] | None
     cost: Amount | None
     threads: int | None
+    retries: int
+    retry_on: Errors
     tolerance: float | None
     repeatable: bool
 
@@ -47,6 +49,8 @@ def task(
     terms: Mapping[str, Callable[..., float]] | None = None,
     cost: Amount | None = None,
     threads: int | None = None,
+    retries: int = 0,
+    retry_on: Errors = Exception,
     tolerance: float | None = None,
     repeatable: bool = True,
 ) -> Any:
@@ -62,6 +66,8 @@ def task(
 
     `threads` reserves that many cores for the threads of its BLAS, OpenMP or Numba. By default
     those may use the cores that would otherwise idle.
+
+    A body that raises one of `retry_on` runs again, up to `retries` times, on its inputs as they were.
 
     The rest is for `Runtime(check=True)`. `tolerance` is how far implementations may differ, as a
     share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.
@@ -82,6 +88,8 @@ def task(
             terms,
             cost,
             threads=threads,
+            retries=retries,
+            retry_on=retry_on,
             tolerance=tolerance,
             repeatable=repeatable,
         )

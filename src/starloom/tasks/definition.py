@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from starloom.tasks.native_body import NativeBody
 from starloom.tasks.signature import Planner
 
 Amount = float | Callable[..., float]  # a number, or a function of the arguments
+Errors = type[BaseException] | tuple[type[BaseException], ...]
+
+
+class Retries(NamedTuple):
+    most: int
+    on: Errors
 
 
 @dataclass(eq=False, repr=False)
@@ -39,3 +46,4 @@ class Definition:
     terms: dict[str, Callable[..., float]]
     tolerance: float | None
     repeatable: bool
+    retries: Retries

@@ -20,7 +20,7 @@ from starloom.data.arguments.kinds import Kind, Rule
 from starloom.data.arguments.registry import register
 from starloom.data.modes import Mode
 from starloom.devices.registry import ALL_KINDS, kinds_in, mask_of, number_of
-from starloom.tasks.definition import Amount, Definition, Implementation
+from starloom.tasks.definition import Amount, Definition, Errors, Implementation, Retries
 from starloom.tasks.native_body import NativeBody, is_native, native
 from starloom.tasks.signature import Planner
 
@@ -51,6 +51,8 @@ class Task(_core.Callable, Generic[R]):
         cost: Amount | None = None,
         *,
         threads: int | None = None,
+        retries: int = 0,
+        retry_on: Errors = Exception,
         tolerance: float | None = None,
         repeatable: bool = True,
         label: str | None = None,
@@ -89,7 +91,9 @@ class Task(_core.Callable, Generic[R]):
             super().__init__(self.name, planner)
         _core.set_threads(self, _checked_threads(threads))
         self.flops = flops
-        self.definition = Definition(planner, [], terms, tolerance, bool(repeatable))
+        if (again := _checked_retries(retries, retry_on)).most:
+            _core.set_retries(self, again)
+        self.definition = Definition(planner, [], terms, tolerance, bool(repeatable), again)
         planner.name_scalars([footprint] if isinstance(footprint, str) else footprint)
         planner.passes_defaults = bool(terms) or callable(cost) or callable(flops)
         self._stores_models = stores_models
@@ -208,6 +212,8 @@ class Task(_core.Callable, Generic[R]):
             "terms": self.definition.terms,
             "cost": first.cost,
             "threads": _core.options_of(self)[3] or None,
+            "retries": self.definition.retries.most,
+            "retry_on": self.definition.retries.on,
             "tolerance": self.definition.tolerance,
             "repeatable": self.definition.repeatable,
         }
@@ -301,6 +307,17 @@ def _checked_threads(threads: int | None) -> int:
     if threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
     return min(operator.index(threads), _MOST_THREADS)
+
+
+def _checked_retries(most: int, on: Errors) -> Retries:
+    if isinstance(most, bool) or not hasattr(most, "__index__"):
+        raise TypeError(f"retries must be an integer, not {most!r}")
+    if most < 0:
+        raise ValueError(f"retries must be at least 0, not {most}")
+    kinds = tuple(on) if isinstance(on, tuple | list) else (on,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(f"retry_on takes a class of exception, or a tuple of them, not {on!r}")
+    return Retries(operator.index(most), kinds)
 
 
 def _checked_signature(name: str, function: Callable[..., Any]) -> inspect.Signature:

@@ -1,0 +1,24 @@
+// The executor's part in spilling: it tells the pool what each task will use, and when.
+#include "exec/executor.hpp"
+
+namespace starloom {
+
+void Executor::claim_pages(Work& work, std::span<const Access> accesses) {
+    std::vector<Spill::Range> ranges;
+    for (const auto& [layout, mode, reduction] : accesses) {
+        if (layout.kind == Layout::Kind::Identity || layout.empty()) continue;
+        ranges.push_back({reinterpret_cast<char*>(layout.start), size_t(layout.extent()),
+                          writes(mode), 2.0 * layout.run * layout.run_count() >= layout.extent()});
+    }
+    work.pages = spill_.claim(ranges);
+    if ((work.is_spilled = bool(work.pages))) work.caller_runs = CallerRuns::Never;
+}
+
+void Executor::bring_in_pages(Work& work, int worker, Host::Interpreter& interpreter) {
+    interpreter.set_locked(false);
+    const Clock::time_point start = Clock::now();
+    spill_.begin(*work.pages);
+    record_pause(worker, Recorder::Pause::Transfer, start, Clock::now());
+}
+
+}  // namespace starloom
