@@ -23,7 +23,7 @@ try:
 except ImportError:
     numexpr = None
 
-TINY = 100
+TINY = 1000
 SMALL = 10_000  # the target for small arrays holds up to here
 SMALL_TARGET = 0.7
 EXPRESSIONS = (
@@ -77,7 +77,7 @@ def loop(statement: str, names: Names) -> Loop:
     """Seconds for each of so many runs, with every result finished.
 
     A result that dies unread might never be computed, so ours waits for each, on the clock. Up to
-    `TINY` elements there is no arithmetic to save, and one wait ends the loop.
+    `TINY` elements each operation runs at once, and one wait ends the loop.
     """
     ours = names["np"] is snp
     if ours and names["n"] > TINY and statement not in NEED_NO_WAIT:

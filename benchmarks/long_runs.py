@@ -176,7 +176,9 @@ def main() -> None:
             os.environ["STEPS_BETWEEN_SAVES"] = str(int(50 * SAVE_EVERY_S / seconds("not saving")))
         taken = medians({w: partial(seconds, w) for w in ("not saving", "saving")}, chosen.rounds)
         cost = 100 * (taken["saving"] - taken["not saving"]) / SAVE_EVERY_S
-        print(f"\nOne save, n = {side}: {taken['saving']:.2f} s against {taken['not saving']:.2f} s")
+        print(
+            f"\nOne save, n = {side}: {taken['saving']:.2f} s against {taken['not saving']:.2f} s"
+        )
         targets.at_most("checkpoints: percent that a save in ten seconds costs", cost, 5)
     targets.report()
 

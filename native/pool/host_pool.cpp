@@ -23,7 +23,9 @@ namespace {
 constexpr size_t kSlackDivisor = 32;  // a block may be about 3% larger than the request
 
 // The part of a budget that is kept for the resident pages of spilled blocks.
-size_t least_window(size_t budget) { return std::min<size_t>(budget / 2, std::max<size_t>(budget / 16, 256 << 20)); }
+size_t least_window(size_t budget) {
+    return std::min<size_t>(budget / 2, std::max<size_t>(budget / 16, 256 << 20));
+}
 
 bool may_be_mapped(void* data) { return reinterpret_cast<uintptr_t>(data) % pages::kHugePage == 0; }
 
@@ -103,7 +105,8 @@ void* HostPool::allocate(size_t size, Request request) noexcept {
     return block.data;
 }
 
-// Unless it was spilled, the result is plain malloc memory, which can then grow without being copied.
+// Unless it was spilled, the result is plain malloc memory, which can then grow without being
+// copied.
 void* HostPool::resize(void* data, size_t size) noexcept {
     if (const size_t old_size = spill_.size_of(data)) {
         void* moved = allocate(size);

@@ -83,7 +83,8 @@ void Spill::for_each_chunk(char* data, size_t bytes, Visit&& visit) {
     if (!file || file->is_inherited()) return;
     for (size_t i = (data - file->base()) / kChunk; i < file->chunks.size(); ++i) {
         Chunk& chunk = file->chunks[i];
-        char *begin = std::max(data, chunk.data), *end = std::min(data + bytes, chunk.data + kChunk);
+        char *begin = std::max(data, chunk.data),
+             *end = std::min(data + bytes, chunk.data + kChunk);
         if (begin >= end) break;
         visit(ChunkRef(file, &chunk), begin, size_t(end - begin));
     }
@@ -104,11 +105,12 @@ bool Spill::release(void* block) noexcept {
     const size_t size = file->size_of(block);
     const bool was_last = file->used_bytes() == size;
     bool was_resident = false;
-    for_each_chunk(static_cast<char*>(block), size, [&](const ChunkRef& chunk, char*, size_t bytes) {
-        if (bytes < kChunk || chunk->pins) return;
-        was_resident |= chunk->is_resident.exchange(false);
-        chunk->has_data = chunk->is_changed = chunk->is_cached = false;
-    });
+    for_each_chunk(static_cast<char*>(block), size,
+                   [&](const ChunkRef& chunk, char*, size_t bytes) {
+                       if (bytes < kChunk || chunk->pins) return;
+                       was_resident |= chunk->is_resident.exchange(false);
+                       chunk->has_data = chunk->is_changed = chunk->is_cached = false;
+                   });
     auto is_gone = [&](const ChunkRef& chunk) { return was_last && &chunk->file == file.get(); };
     if (was_resident || was_last)
         std::erase_if(resident_, [&](auto& each) { return !each->is_resident || is_gone(each); });
@@ -226,7 +228,8 @@ void Spill::end(std::unique_ptr<Claim> claim) {
         chunk->has_data = true;
         chunk->is_changed |= range.writes;
         chunk->uses.erase(std::ranges::lower_bound(chunk->uses, claim->number_));
-        // With no task to come, the program may be the next to write it. So this is the last chance.
+        // With no task to come, the program may be the next to write it. So this is the last
+        // chance.
         if (chunk->is_dead() && std::ranges::all_of(chunk->uses, [](auto at) { return at % 2; })) {
             chunk->uses.clear();
             chunk->is_changed = false;
@@ -275,7 +278,8 @@ void Spill::make_room(Lock& lock, size_t window) {
     }
     for (; cached_.size() * kChunk > std::max(settings_.cache_bytes, kLeastCached);
          cached_.pop_front()) {
-        if (Chunk& chunk = *cached_.front(); !chunk.is_resident && std::exchange(chunk.is_cached, false))
+        if (Chunk& chunk = *cached_.front();
+            !chunk.is_resident && std::exchange(chunk.is_cached, false))
             stale.push_back(cached_.front());
     }
     clear(lock, dead);

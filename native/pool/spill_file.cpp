@@ -47,8 +47,8 @@ int open_nameless(const std::string& folder) {
 
 // Without this test, a request that is too large would fill the disk before it failed.
 void require_space(int file, size_t bytes) {
-    if (struct statvfs disk; !fstatvfs(file, &disk) && disk.f_blocks &&
-                             bytes > size_t(disk.f_bavail) * disk.f_frsize)
+    if (struct statvfs disk;
+        !fstatvfs(file, &disk) && disk.f_blocks && bytes > size_t(disk.f_bavail) * disk.f_frsize)
         fail(ENOSPC);
 }
 

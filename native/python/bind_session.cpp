@@ -93,7 +93,10 @@ void bind_waiting(nb::module_& module, SessionClass& session) {
     session
         .def("hold", hold, "data"_a.none(), "mode"_a, "label"_a, "checked"_a,
              "substitutes"_a = nb::none(), nb::rv_policy::take_ownership)
-        .def("is_unsettled", [](Session& self, nb::handle object) { return self.core().is_usable() && self.core().is_unsettled(object); })
+        .def("is_unsettled",
+             [](Session& self, nb::handle object) {
+                 return self.core().is_usable() && self.core().is_unsettled(object);
+             })
         .def("drain", &Session::drain)
         .def("hand_back", &Session::hand_back)
         .def("wait_for_callbacks", via(&Session::waiter, &Waiter::wait_for_callbacks))

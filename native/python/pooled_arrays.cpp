@@ -30,15 +30,12 @@ bool use_for_numpy(PyDataMem_Handler& allocator) {
 bool blame_disk() {
     const std::string failure = HostPool::shared().spill().failure();
     if (!failure.empty())
-        PyErr_SetObject(PyExc_MemoryError, checked(PyUnicode_DecodeFSDefault(failure.c_str())).ptr());
+        PyErr_SetObject(PyExc_MemoryError,
+                        checked(PyUnicode_DecodeFSDefault(failure.c_str())).ptr());
     return !failure.empty();
 }
 
 }  // namespace
-
-void set_out_of_memory(const char* text) {
-    if (!blame_disk()) text ? PyErr_SetString(PyExc_MemoryError, text) : void(PyErr_NoMemory());
-}
 
 PoolForNumpy::PoolForNumpy() : is_set_(use_for_numpy(numpy_allocator<HostPool::Request::Now>)) {}
 
@@ -75,6 +72,7 @@ void bind_pool(nb::module_& module) {
         return HostPool::shared().add_user(workers, any_size);
     });
     module.def("remove_pool_user", [](uint64_t user) { HostPool::shared().remove_user(user); });
+    blames_disk = blame_disk;
     nb::register_exception_translator([](const std::exception_ptr& error, void*) {
         try {
             std::rethrow_exception(error);
@@ -85,13 +83,16 @@ void bind_pool(nb::module_& module) {
     module.def("raise_if_disk_failed", [] {
         if (blame_disk()) throw nb::python_error();
     });
-    module.def("set_memory_budget", [](std::optional<size_t> bytes, bool is_strict, nb::list folders,
-                                       bool is_default_folder, size_t cache_bytes) {
-        Spill::Settings settings{{}, is_default_folder, cache_bytes};
-        for (nb::handle folder : folders) settings.folders.push_back(nb::bytes(folder).c_str());
-        HostPool::shared().spill().configure(std::move(settings));
-        HostPool::shared().set_budget(bytes, is_strict);
-    }, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+    module.def(
+        "set_memory_budget",
+        [](std::optional<size_t> bytes, bool is_strict, nb::list folders, bool is_default_folder,
+           size_t cache_bytes) {
+            Spill::Settings settings{{}, is_default_folder, cache_bytes};
+            for (nb::handle folder : folders) settings.folders.push_back(nb::bytes(folder).c_str());
+            HostPool::shared().spill().configure(std::move(settings));
+            HostPool::shared().set_budget(bytes, is_strict);
+        },
+        nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
     module.def("spill_totals", [] {
         const Spill::Totals totals = HostPool::shared().spill().totals();
         return nb::make_tuple(totals.written_bytes, totals.read_bytes, totals.nanoseconds * 1e-9,

@@ -61,7 +61,10 @@ class Name {
 };
 
 // Sets a MemoryError. If the disk is to blame, its text says so in place of this one.
-void set_out_of_memory(const char* text = nullptr);
+inline bool (*blames_disk)() = [] { return false; };
+inline void set_out_of_memory(const char* text = nullptr) {
+    if (!blames_disk()) text ? PyErr_SetString(PyExc_MemoryError, text) : void(PyErr_NoMemory());
+}
 
 template <class Body>
 PyObject* translate_errors(Body&& body) {

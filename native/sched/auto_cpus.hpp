@@ -19,7 +19,11 @@ constexpr double kTinyOnCpuS = 30e-6;
 class AutoOnCpus final : public Policy {
   public:
     AutoOnCpus(const Platform& platform, std::shared_ptr<RankSweep> ranks)
-        : platform_(platform), ranks_(std::move(ranks)), tiny_(platform), ranked_(platform), spilled_(platform) {}
+        : platform_(platform),
+          ranks_(std::move(ranks)),
+          tiny_(platform),
+          ranked_(platform),
+          spilled_(platform) {}
 
     void push(Task& task, int worker) override {
         if (task.is_spilled && !task.priority) return spilled_.push(task);
@@ -34,7 +38,9 @@ class AutoOnCpus final : public Policy {
     }
 
     Task* pop(int worker) override {
-        auto can_wait = [](StealingQueues& others) { return !others.size() || others.top_priority() < 0; };
+        auto can_wait = [](StealingQueues& others) {
+            return !others.size() || others.top_priority() < 0;
+        };
         if (spilled_.size() && can_wait(tiny_) && can_wait(ranked_)) return &spilled_.pop();
         if (!ranked_.size()) return tiny_.size() ? &tiny_.pop(worker) : nullptr;
         if (tiny_.size() && tiny_.top_priority() >= ranked_.top_priority()) {

@@ -22,6 +22,7 @@ from starloom.linalg import running
 @pytest.fixture(autouse=True)
 def _tiny_matrix_tiles(tiny, monkeypatch):
     monkeypatch.setattr(running, "forced_tile", 4)
+    monkeypatch.setattr("starloom.api.products.LEAST_WORK", 0)
 
 
 def plain(value):

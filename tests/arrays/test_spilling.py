@@ -156,9 +156,8 @@ def test_the_default_follows_the_cgroup_and_avoids_folders_in_memory(monkeypatch
 
 
 def test_a_simulation_spills_nothing(tmp_path):
-    machine = sl.Machine(cpus=1, costs={"fill": {"cpu": 1.0}})
-    with sl.Runtime(simulate=machine, memory=MIB, spill_dir=tmp_path):
-        fill(data := sl.empty(2**27), 1)
+    with sl.Runtime(simulate=sl.Machine(1), memory=MIB, spill_dir=tmp_path):
+        sl.task(print, modes={0: sl.Out}, cost=1.0)(data := sl.empty(2**27))
         assert not spill_files(tmp_path)
     del data
 

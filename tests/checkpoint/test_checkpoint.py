@@ -45,7 +45,13 @@ def plain_values():
     return {
         "numbers": [0, -1, 2**70, 0.1, -0.0, float("-inf"), 1 + 2j, True, None],
         ("text", 1): ["", "é\udc80\n", b"\0\xff", Path("a/b"), ["list", "same"]],
-        "scalars": (np.float32(0.1), np.int8(-3), np.bool_(True), np.str_(""), np.datetime64(1, "D")),
+        "scalars": (
+            np.float32(0.1),
+            np.int8(-3),
+            np.bool_(True),
+            np.str_(""),
+            np.datetime64(1, "D"),
+        ),
         "sets": [{1, "a"}, frozenset({(1, 2)}), OrderedDict(b=1, a=2)],
     }
 
@@ -296,8 +302,7 @@ def test_sigterm_keeps_the_save_in_progress_the_trace_and_the_models(checkpoint,
     done = subprocess.run(python_command(source), env=environment, timeout=60)
     assert done.returncode == -signal.SIGTERM
     assert checkpoint.load()[0] == 30
-    with pytest.warns(sl.trace.TraceWarning):
-        assert sl.trace.load(tmp_path / "trace").tasks.num_rows == 30
+    assert sl.trace.load(tmp_path / "trace").tasks.num_rows == 30
     assert sl.Runtime(1, 0, 0).predict(add, np.zeros(1000), 1)
 
 

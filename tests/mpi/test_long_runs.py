@@ -97,5 +97,6 @@ def test_a_task_is_retried_on_its_own_rank(comm):
         assert not failures
         assert rt.rank or (found == WHOLE + 1).all()
         failures += [OSError(word) for word in ("first", "second", "third")]
+        increase(tiled[0, 1], sl.opaque(fail))
         with pytest.raises(OSError, match=r"(?s)third.*first.*second"):
-            increase(tiled[0, 1], sl.opaque(fail)).result()
+            rt.wait()

@@ -1,7 +1,8 @@
 """`retries=`: the outcome is that of a body which had not failed."""
 
-import copy
 import itertools
+import operator
+import pickle
 import random
 import threading
 from dataclasses import dataclass, field
@@ -41,7 +42,7 @@ def make_state():
     return State(np.arange(12.0).reshape(3, 4)[:, ::-2]), np.full(4, 7.0), np.ones(3), generators
 
 
-def step(state: sl.InOut, out: sl.Out, total: sl.Reduce, generators, fail):
+def step(state: sl.InOut, out: sl.Out, total: sl.Reduce, generators, fail, kept):
     first, second, third = generators
     state.grid *= first.random() + second.standard_normal() + third.random()
     state.log.append(state.steps)
@@ -50,7 +51,7 @@ def step(state: sl.InOut, out: sl.Out, total: sl.Reduce, generators, fail):
     state.text += b"x" * 1000
     state.steps += 1
     total += 2
-    out[0 if fail.calls < fail.failures else 1] = 0
+    out[0 if fail.calls < fail.failures else slice(kept, None)] = 0
     fail()
     return first.random()
 
@@ -58,13 +59,13 @@ def step(state: sl.InOut, out: sl.Out, total: sl.Reduce, generators, fail):
 @pytest.mark.parametrize("how", ["inline", "runtime", "checked"])
 def test_a_half_written_state_is_put_back(how):
     expected, found, flaky = make_state(), make_state(), Flaky(3)
-    result = step(*expected, Flaky(0))
+    result = step(*expected, Flaky(0), kept := 0 if how == "checked" else 2)
     retried = sl.task(step, retries=3)
     if how == "inline":
-        future = retried(*found, sl.opaque(flaky))
+        future = retried(*found, sl.opaque(flaky), kept)
     else:
         with sl.Runtime(2, 0, 0, check=how == "checked"):
-            future = retried(*found, sl.opaque(flaky))
+            future = retried(*found, sl.opaque(flaky), kept)
     assert (future.result(), flaky.calls) == (result, 4)
     np.testing.assert_equal([vars(found[0]), *found[1:3]], [vars(expected[0]), *expected[1:3]])
     assert [each.random() for each in found[3]] == [each.random() for each in expected[3]]
@@ -160,16 +161,16 @@ def test_a_trace_shows_each_attempt(tmp_path):
     with sl.Runtime(1, 0, 0, trace=tmp_path):
         attempt(np.zeros(3), sl.opaque(Flaky(2)))
     trace = sl.trace.load(tmp_path)
-    (task,), failed = trace.tasks.to_pylist(), trace.regions.to_pylist()
+    (task,), failed = trace.tasks.to_pylist(), trace.marks.to_pylist()
     assert [each["name"] for each in failed] == [
         f"attempt: attempt {number} raised OSError" for number in (1, 2)
     ]
     assert failed[0]["end"] <= failed[1]["start"] < failed[1]["end"] <= task["start"]
 
 
-def test_a_copy_of_a_task_keeps_its_retries():
-    retried = sl.task(lambda fail: fail(), retries=1, retry_on=OSError)
-    copy.deepcopy(retried)(sl.opaque(Flaky(1))).result()
+def test_a_pickled_task_keeps_its_retries():
+    retried = sl.task(operator.call, retries=1, retry_on=OSError)
+    pickle.loads(pickle.dumps(retried))(sl.opaque(Flaky(1))).result()
 
 
 @pytest.mark.parametrize(

@@ -128,10 +128,12 @@ class Kinds {
         if (worth_sharing < 1) return 1;
         // While data is spilled, the budget must hold many tiles for each worker.
         HostPool& pool = HostPool::shared();
-        const int64_t most = pool.spill().is_in_use()
-                                 ? std::clamp<double>(8.0 * fusion.count / pool.budget() * kTilesInBudget,
-                                                      kMostTilesPerWorker, kMostSpilledTiles / cpus + kMostTilesPerWorker)
-                                 : kMostTilesPerWorker;
+        const int64_t most =
+            pool.spill().is_in_use()
+                ? std::clamp<double>(8.0 * fusion.count / pool.budget() * kTilesInBudget,
+                                     kMostTilesPerWorker,
+                                     kMostSpilledTiles / cpus + kMostTilesPerWorker)
+                : kMostTilesPerWorker;
         const int64_t rounds = std::clamp<int64_t>(fusion.count / limits.tile / cpus, 1, most);
         return std::min<double>(rounds * cpus, 2 * worth_sharing);
     }

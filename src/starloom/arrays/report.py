@@ -44,9 +44,9 @@ def text() -> str:
     heading = f"The program ran for {time.perf_counter() - _started:.3f} s."
     if (spill := budget.traffic()).written_bytes or spill.read_bytes:
         heading += (
-            f" Its arrays did not fit the memory budget: {spill.written_bytes / 1e6:,.0f} MB went to"
-            f" the spill file and {spill.read_bytes / 1e6:,.0f} MB came back, which took the workers"
-            f" {spill.seconds:.3f} s."
+            f" Its arrays did not fit the memory budget: {spill.written_bytes / 1e6:,.0f} MB went"
+            f" to the spill file and {spill.read_bytes / 1e6:,.0f} MB came back, which took the"
+            f" workers {spill.seconds:.3f} s."
         )
     worst = sorted(lines, key=lambda place: -lines[place].total)[:_MOST_LINES]
     if not worst:

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-import pickle
 import random
 import sys
 import threading
@@ -13,16 +12,14 @@ from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from starloom import _core
 from starloom.checking.arrays import PLAIN_ARRAYS
 from starloom.data.arguments.code import Use
 from starloom.data.arguments.generators import global_of, state_of
 from starloom.data.arguments.kinds import Kind
-from starloom.data.arguments.states import RandomState, random_source
 from starloom.data.arguments.nodes import Node
 from starloom.data.arguments.origins import is_own, package_of
+from starloom.data.arguments.states import RandomState, random_source
 from starloom.tasks.native_body import NativeBody
 from starloom.tasks.task import Task
 

@@ -41,7 +41,8 @@ class Save:
     def write_array(self, name: str, array: NDArray[Any]) -> int:
         """Returns the file's checksum."""
         with _durable(self.path_of(name)) as file:
-            np.lib.format.write_array(summed := _Summed(file), array, allow_pickle=False)
+            version = None if repr(array.dtype).isascii() else (3, 0)  # NumPy would warn
+            np.lib.format.write_array(summed := _Summed(file), array, version, allow_pickle=False)
         return summed.checksum
 
     def commit(self, rank: int, ranks: int, content: Manifest) -> None:
@@ -49,7 +50,8 @@ class Save:
         name = self.path / f"rank-{rank}-of-{ranks}.json"
         with _durable(draft := name.with_suffix(".draft")) as file:
             file.write(json.dumps(manifest).encode())
-        _sync(self.path), _sync(self.path.parent)
+        _sync(self.path)
+        _sync(self.path.parent)
         draft.rename(name)
         _sync(self.path)
 

@@ -37,7 +37,7 @@ def load(root: Path, default: object) -> Any:
         cluster.allgather if cluster else lambda value: {0: value}
     )
     if cluster:
-        cluster.return_inputs("Checkpoint.load()", str(root))  # now no rank is still saving
+        cluster.return_inputs("Checkpoint.load()", None)  # now no rank is still saving
     for number in from_all([save.number for save in saves_in(root) if save.manifest_paths()])[0]:
         save, manifests, problem = Save(root, number), [], ""
         try:

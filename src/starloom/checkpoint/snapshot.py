@@ -2,6 +2,7 @@
 
 import json
 import queue
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,11 +15,12 @@ from starloom import _core
 from starloom._core import arrays as native
 from starloom.checkpoint.values import Encoder, Tree
 from starloom.data import pool
-from starloom.data.arguments.wrappers import opaque
+from starloom.data.arguments.wrappers import Local, opaque
 from starloom.data.modes import MODES, In, Out
 from starloom.data.owned import Data, is_written
 from starloom.data.tiled import TiledArray
-from starloom.errors import CheckpointError
+from starloom.errors import AccessError, CheckpointError
+from starloom.mpi.errors import DivergenceError
 from starloom.mpi.scattering import active_cluster
 from starloom.runtime.local import LocalOperations
 from starloom.runtime.registry import active_run
@@ -38,11 +40,18 @@ class Snapshot:
         self.rank, self.ranks = (cluster.rank, cluster.size) if cluster else (0, 1)
         self._count = self._expected = 0
         self._copies: queue.SimpleQueue[tuple[str, str, list[Any]]] = queue.SimpleQueue()
-        self._on_every_rank: list[Any] | None = [] if cluster else None
+        self._checksum = 0  # of the data that all ranks have
         self.tree = Encoder(self._store, self._settle).encode(state)
         if cluster:
-            cluster.return_inputs("Checkpoint.save()", (json.dumps(self.tree), self._on_every_rank))
-        self._on_every_rank = None
+            cluster.return_inputs("Checkpoint.save()", None)
+            checksums = cluster.allgather(
+                zlib.crc32(json.dumps(self.tree).encode(), self._checksum)
+            )
+            if others := [rank for rank, each in checksums.items() if each != checksums[0]]:
+                raise DivergenceError(
+                    f"Checkpoint.save() got other plain values on rank {min(others)} than on rank 0."
+                    " Put what differs by rank in sl.empty data with an owner."
+                )
 
     def arrays(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """This rank's share, by name, as it becomes ready. Another thread may call it, once."""
@@ -78,26 +87,36 @@ class Snapshot:
             self._store_owned(name, value, where)
             return ["data", name, _describe(value), value.owner]
 
-        if kind is native.Array and self._on_every_rank is None:
+        if kind is native.Array and self.ranks == 1:
             copy = value.copy(order="K")  # recorded, so nothing waits here
         else:
             with self._held(np.asarray(value)) as current:
                 copy = pool.call(np.array, current)
-        if self._on_every_rank is not None:
-            self._on_every_rank.append(copy)
+        if self.ranks > 1:
+            self._checksum = zlib.crc32(copy.ravel("K").view(np.uint8), self._checksum)
         if int(name) % self.ranks == self.rank:
             self._expected += 1
             self._copies.put((name, where, [copy]))
         return ["array", name, "lazy" if kind is native.Array else kind.__name__]
 
     def _store_owned(self, name: str, data: Data, where: str) -> None:
-        if not is_written(data):
+        if not _has_values(data):
             return
         owner, copies = (data.owner or 0) % self.ranks, list[Any]()
-        copied = _copy(data, Data((), np.dtype(bool), owner), opaque(copies))
+        copied = _copy(data, Data((), np.dtype(bool), owner), Local(opaque(copies)))
         if owner == self.rank:
             self._expected += 1
             copied.add_done_callback(partial(_put, self._copies, (name, where, copies)))
+
+
+def _has_values(data: Data) -> bool:
+    if not (cluster := active_cluster()):
+        return is_written(data)
+    try:  # only the router knows what other ranks write
+        cluster.router.prepare_access("Checkpoint.save()", data, MODES["In"])
+    except AccessError:
+        return False
+    return data.owner is not None or is_written(data)
 
 
 def _put(into: "queue.SimpleQueue[Any]", item: object, _: _core.Future[None]) -> None:

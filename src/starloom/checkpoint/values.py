@@ -1,7 +1,7 @@
 """Turns a state into JSON and back. Reading it imports nothing, and runs none of its code.
 
-None, booleans, text and ordinary numbers stand for themselves. Any other value is a list that starts
-with the name of its kind.
+None, booleans, text and ordinary numbers stand for themselves. Any other value is a list that
+starts with the name of its kind.
 """
 
 import collections
@@ -63,7 +63,7 @@ class Encoder:
         def encoded(parts: Iterable[tuple[str, object]]) -> list[Tree]:
             return [self.encode(part, where + step, level) for step, part in parts]
 
-        kind = type(value)
+        kind: Any = type(value)
         is_random = kind in (np.random.Generator, np.random.RandomState, random.Random)
         self._settle(value, is_random or isinstance(value, np.random.BitGenerator))
         if kind in _COLLECTIONS.values():
@@ -72,9 +72,11 @@ class Encoder:
         if kind in _MAPPINGS.values():
             pairs = ((f"[{key!r}]", part) for key in value for part in (key, value[key]))
             return [kind.__name__, *encoded(pairs)]
-        if dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        if dataclasses.is_dataclass(kind) or (
+            isinstance(value, tuple) and hasattr(kind, "_fields")
+        ):
             names = getattr(kind, "_fields", None) or [f.name for f in dataclasses.fields(kind)]
-            names = [n for n in {**dict.fromkeys(names), **getattr(value, "__dict__", {})}]
+            names = [*names, *getattr(value, "__dict__", ())]
             fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
             parts = encoded((f".{name}", part) for name, part in fields.items())
             return ["object", _name_of(kind, where), [*fields], *parts]
@@ -90,7 +92,7 @@ class Encoder:
 def _constant(value: Any, where: str) -> Tree:
     kind = type(value)
     if isinstance(value, np.generic) and value.dtype.kind not in "OV":
-        return ["scalar", value.dtype.str, value.tobytes().hex()]
+        return ["scalar", (array := np.asarray(value)).dtype.str, array.tobytes().hex()]
     if isinstance(value, enum.Enum):
         return ["enum", _name_of(kind, where), value.name]
     if kind is complex:
@@ -151,8 +153,7 @@ class Decoder:
             case ["path", path]:
                 return Path(path)
             case ["scalar", dtype, digits]:
-                data = bytes.fromhex(digits)
-                return np.frombuffer(data, dtype)[0] if data else np.dtype(dtype).type()
+                return np.frombuffer(bytes.fromhex(digits), dtype)[0]
             case ["enum", name, member]:
                 return _require_class(name, lambda kind: issubclass(kind, enum.Enum))[member]
             case ["same", number]:

@@ -81,7 +81,11 @@ def _apply() -> None:
     folders = [folder] if folder else [os.path.abspath(each) for each in usual if each]
     cache_bytes = max(limit - chosen, 0) // 2
     _core.set_memory_budget(
-        chosen if applies else None, bool(size), [*map(os.fsencode, folders)], not folder, cache_bytes
+        chosen if applies else None,
+        bool(size),
+        [*map(os.fsencode, folders)],
+        not folder,
+        cache_bytes,
     )
 
 

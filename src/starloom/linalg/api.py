@@ -7,11 +7,11 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from starloom._core import Future, active_session
+from starloom._core import Future
+from starloom.api.products import is_for_library
 from starloom.data.owned import Data
 from starloom.data.tiled import TiledArray
 from starloom.linalg import calls, like_numpy, like_scipy
-from starloom.linalg.choice import LEAST_WORK
 
 Matrix = NDArray[Any]
 Operand = ArrayLike | Future[Any] | Data
@@ -25,14 +25,8 @@ def matmul(a: TiledArray, b: TiledArray, tile: None = None) -> TiledArray: ...
 def matmul(a: Operand, b: Operand, tile: int | None = None) -> Matrix: ...
 def matmul(a: Any, b: Any, tile: int | None = None) -> Any:
     """The product `a @ b`, as `numpy.matmul` gives it."""
-    # A small product takes less time than describing it would.
-    is_plain = type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2 and tile is None
-    if (
-        is_plain
-        and 2 * a.size * b.shape[1] < LEAST_WORK
-        and a.shape[1] == len(b)
-        and not active_session()
-    ):
+    is_plain = type(a) is type(b) is np.ndarray and tile is None
+    if is_plain and is_for_library(a, b) and a.shape[-1] == len(b):
         return a @ b
     return calls.solve(like_numpy.matmul, np.matmul, (a, b), tile)
 

@@ -12,9 +12,7 @@ from starloom.api.runtime import Runtime
 from starloom.devices.discovery import no_devices
 from starloom.linalg.problem import Problem
 
-# In flops. Below the first, starting the workers takes longer than the work does. Above the second
-# for each core, that no longer counts, and measuring would take long.
-LEAST_WORK = 3e7
+# In flops for each core. Above it, starting the workers no longer counts, and measuring takes long.
 _MOST_MEASURED = 1e9
 _ROUNDS = 3
 # The library's threads spin after a call, on the cores that the next array operations need.

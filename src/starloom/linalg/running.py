@@ -10,7 +10,7 @@ import numpy as np
 
 from starloom import _core
 from starloom._core import arrays as native
-from starloom.api import default_run
+from starloom.api import default_run, products
 from starloom.api.private_runs import cpu_run, routine
 from starloom.data.arguments.wrappers import opaque
 from starloom.data.modes import In
@@ -38,10 +38,10 @@ def uses_workers(problem: Problem, tile: int | None) -> bool:
             return not problem.batch and (
                 problem.name != "solve" or run.costs.can_run_on_cpu("getrf")
             )
-        return bool(tile or forced_tile or problem.work >= choice.LEAST_WORK)
+        return bool(tile or forced_tile or problem.work >= products.LEAST_WORK)
     if tile is not None or forced_tile:
         return True
-    if problem.work < choice.LEAST_WORK or _core.in_task():
+    if problem.work < products.LEAST_WORK or _core.in_task():
         return False
     cpus = default_run.cpus()
     if choice.is_large(problem, cpus) or problem.overwrites:
@@ -56,7 +56,11 @@ def uses_workers(problem: Problem, tile: int | None) -> bool:
         with np.errstate(all="ignore"):
             (problem.library or partial(run_inline, problem))(*map(np.asarray, problem.inputs))
 
-    return cpus > 1 and choice.tiles_are_faster(problem, cpus, is_lazy, by_tiles, by_library)
+    if cpus > 1 and choice.tiles_are_faster(problem, cpus, is_lazy, by_tiles, by_library):
+        return True
+    if problem.name == "matmul":
+        products.note_slower_on_tiles(*problem.inputs)
+    return False
 
 
 def run_tiles(problem: Problem, tile: int | None, waits: bool = False) -> Any:

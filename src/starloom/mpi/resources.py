@@ -1,7 +1,6 @@
 """Shares a node's cores, devices and memory among its ranks."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple

@@ -34,8 +34,8 @@ class Attempts:
         self._captured = next((n for n in nodes if n.is_written and not n.is_argument), None)
         self._count = 0
         self._earlier: list[str] = []
-        self._session, self._worker = _core.running_worker() or (None, None)
-        self._start = self._session.now_ns() if self._session else 0
+        self._place = _core.running_worker()
+        self._start = self._place[0].now_ns() if self._place else 0
 
     def start_again(self, error: BaseException) -> bool:
         """Put the inputs back if there is to be another attempt, or else add to the error."""
@@ -68,11 +68,10 @@ class Attempts:
             frames = traceback.extract_tb(error.__traceback__)
             where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
             self._earlier.append(f"Attempt {self._count} failed{where} with {what}")
-        run = open_runs.get(self._session) if self._session else None
-        if run and run.trace:
+        if self._place and (run := open_runs.get(self._place[0])) and run.trace:
             start, self._start = self._start, run.session.now_ns()
             name = f"{self._name}: attempt {self._count} raised {type(error).__name__}"
-            run.trace.region(name, start, self._start, self._worker)
+            run.trace.region(name, start, self._start, self._place[1])
 
 
 def _can_be_put_back(node: Node) -> bool:

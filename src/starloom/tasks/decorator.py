@@ -67,7 +67,8 @@ def task(
     `threads` reserves that many cores for the threads of its BLAS, OpenMP or Numba. By default
     those may use the cores that would otherwise idle.
 
-    A body that raises one of `retry_on` runs again, up to `retries` times, on its inputs as they were.
+    A body that raises one of `retry_on` runs again on its inputs as they were, up to `retries`
+    times.
 
     The rest is for `Runtime(check=True)`. `tolerance` is how far implementations may differ, as a
     share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.

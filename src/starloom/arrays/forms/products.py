@@ -5,17 +5,20 @@ from typing import Any
 import numpy as np
 
 from starloom._core import arrays as native
+from starloom.api.products import is_for_library
 from starloom.arrays.forms.basics import is_lazy
 from starloom.arrays.forms.linalg import by_tiles
 from starloom.arrays.forms.reductions import reduce
 
+_KINDS = (native.Array, np.ndarray)
+
 
 def tiled_product(a: Any, b: Any) -> Any:
     """As `a @ b`."""
-    if not (
-        all(is_lazy(each) or type(each) is np.ndarray for each in (a, b)) and a.ndim and b.ndim
-    ):
+    if not (type(a) in _KINDS and type(b) in _KINDS and a.ndim and b.ndim):
         return NotImplemented
+    if a.ndim == b.ndim == 2 and is_for_library(a, b):
+        return _leave_to_library()
     is_usual = is_lazy(a) and is_lazy(b) and a.dtype == b.dtype and a.dtype.char in "fdFD"
     if is_usual and b.ndim < 3 and a.shape[-1] == len(b):
         if a.ndim > 2 and a.flags.c_contiguous and a.size:  # one product, and not one for each
@@ -28,7 +31,12 @@ def tiled_product(a: Any, b: Any) -> Any:
         # A matrix that has not been computed need never be stored.
         if vector.ndim == 1 and is_large and not native.is_stored(matrix):
             return reduce(np.add, matrix * vector, 1)
-    return by_tiles("matmul", a, b)
+    return _leave_to_library() if is_for_library(a, b) else by_tiles("matmul", a, b)
+
+
+def _leave_to_library() -> Any:
+    native.wait_for_groups()  # BLAS has one thread while those run
+    return NotImplemented
 
 
 def dot(a: Any, b: Any, out: Any = None) -> Any:
