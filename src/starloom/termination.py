@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from starloom import _signals
+from starloom._signals import stop_watching_for_sigterm, watch_for_sigterm
 from starloom.signals import RLock, shielded
 
 Action = Callable[[], object]
@@ -19,7 +19,7 @@ def before_sigterm(action: Action, is_slow: bool = False) -> Callable[[], None]:
     """Another thread will call the action, while the program goes on. The result withdraws it."""
     with _lock:
         _actions[key := object()] = action, is_slow
-        _signals.watch_for_sigterm(_act)
+        watch_for_sigterm(_act)
     return partial(_withdraw, key)
 
 
@@ -27,7 +27,7 @@ def before_sigterm(action: Action, is_slow: bool = False) -> Callable[[], None]:
 def _withdraw(key: object) -> None:
     with _lock:
         if _actions.pop(key, None) and not _actions:
-            _signals.stop_watching_for_sigterm()
+            stop_watching_for_sigterm()
 
 
 def _act() -> None:

@@ -199,7 +199,7 @@ def test_a_simulation_sends_the_bytes_that_real_ranks_do(comm, tmp_path):
         return rt.stats()
 
     real, predicted = program(runtime(comm)), program(simulated(tmp_path, 4))
-    signals = 5  # between the checks of the pivots, which a simulation leaves out
+    signals = 6  # to check the pivots on every rank, which a simulation leaves out
     assert comm.allreduce(real.messages_sent) - signals == predicted.messages_sent
     assert comm.allreduce(real.bytes_moved) == pytest.approx(predicted.bytes_moved, rel=0.01)
 

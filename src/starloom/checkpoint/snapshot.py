@@ -17,7 +17,7 @@ from starloom.checkpoint.values import Encoder, Tree
 from starloom.data import pool
 from starloom.data.arguments.wrappers import Local, opaque
 from starloom.data.modes import MODES, In, Out
-from starloom.data.owned import Data, is_written
+from starloom.data.owned import Data
 from starloom.data.tiled import TiledArray
 from starloom.errors import AccessError, CheckpointError
 from starloom.mpi.errors import DivergenceError
@@ -49,8 +49,8 @@ class Snapshot:
             )
             if others := [rank for rank, each in checksums.items() if each != checksums[0]]:
                 raise DivergenceError(
-                    f"Checkpoint.save() got other plain values on rank {min(others)} than on rank 0."
-                    " Put what differs by rank in sl.empty data with an owner."
+                    f"Checkpoint.save() got other plain values on rank {min(others)} than on"
+                    " rank 0. Put what differs by rank in sl.empty data with an owner."
                 )
 
     def arrays(self) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -100,23 +100,14 @@ class Snapshot:
         return ["array", name, "lazy" if kind is native.Array else kind.__name__]
 
     def _store_owned(self, name: str, data: Data, where: str) -> None:
-        if not _has_values(data):
-            return
         owner, copies = (data.owner or 0) % self.ranks, list[Any]()
-        copied = _copy(data, Data((), np.dtype(bool), owner), Local(opaque(copies)))
+        try:
+            copied = _copy(data, Data((), np.dtype(bool), owner), Local(opaque(copies)))
+        except AccessError:  # nothing has written it
+            return
         if owner == self.rank:
             self._expected += 1
             copied.add_done_callback(partial(_put, self._copies, (name, where, copies)))
-
-
-def _has_values(data: Data) -> bool:
-    if not (cluster := active_cluster()):
-        return is_written(data)
-    try:  # only the router knows what other ranks write
-        cluster.router.prepare_access("Checkpoint.save()", data, MODES["In"])
-    except AccessError:
-        return False
-    return data.owner is not None or is_written(data)
 
 
 def _put(into: "queue.SimpleQueue[Any]", item: object, _: _core.Future[None]) -> None:

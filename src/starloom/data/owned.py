@@ -192,11 +192,6 @@ def empty(
     return data
 
 
-def is_written(data: Data) -> bool:
-    """Whether a task that writes some of the whole has been submitted."""
-    return (data._base or data)._written
-
-
 def array_of(data: Data) -> NDArray[Any]:
     """Its memory in this process. This does not wait, so tasks may still be writing it."""
     whole = data._base or data

@@ -165,6 +165,7 @@ def _with_small_kernel(problem: Problem) -> Problem:
     (x,), batch = problem.outputs, problem.batch
     if (
         0 < len(batch) <= 6
+        and not isinstance(problem.inputs[0], TiledArray)
         and 0 < min(x.matrix) <= max(x.matrix) <= _LARGEST_SMALL_SYSTEM
         and all(a.dtype == x.dtype and a.flags.aligned for a in problem.inputs)
     ):
