@@ -68,26 +68,11 @@ def cholesky_with_dask(np: Any, n: int, folder: str) -> Any:
     return stored
 
 
-def saving(np: Any, n: int, folder: str, saves: bool) -> Any:
-    """As many steps as take about `SAVE_EVERY_S`, with one save at their start."""
-    import starloom as sl
-
-    u = initial(np, n)
-    saved = sl.Checkpoint(folder).save({"u": u}) if saves else None
-    for _step in range(int(os.environ["STEPS_BETWEEN_SAVES"])):
-        relax(u)
-    if saved:
-        saved.result()
-    return u
-
-
 PROGRAMS: dict[str, Callable[[Any, int, str], Any]] = {
     "stencil": stencil,
     "stencil, dask": stencil_with_dask,
     "cholesky": cholesky,
     "cholesky, dask": cholesky_with_dask,
-    "saving": partial(saving, saves=True),
-    "not saving": partial(saving, saves=False),
 }
 
 
@@ -144,8 +129,34 @@ def compare(name: str, n: int, budget: int, rounds: int) -> dict[str, dict[str, 
     return figures
 
 
+def seconds_lost_to_a_save(n: int, rounds: int) -> float:
+    """The steps take longer than a save does, so they run beside all of it."""
+    from harness import medians, require, show
+
+    import starloom as sl
+    import starloom.numpy as np
+
+    def seconds(saves: bool) -> float:
+        start = time.perf_counter()
+        saving = checkpoint.save({"u": u}) if saves else None
+        for _ in range(50):
+            relax(u)
+        sl.wait()
+        if saving:
+            saving.result()
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        u, checkpoint = initial(np, n), sl.Checkpoint(folder)
+        taken = medians({"alone": partial(seconds, False), "saved": partial(seconds, True)}, rounds)
+        checkpoint.save({"u": u})
+        require((checkpoint.load()["u"] == u).all(), "the checkpoint")
+    show(f"Seconds for 50 steps of the stencil, n = {n}", taken)
+    return taken["saved"] - taken["alone"]
+
+
 def main() -> None:
-    from harness import Targets, medians, options
+    from harness import Targets, options
 
     chosen = options(__doc__, rounds=3, selects=True)
     targets = Targets(enforced=not chosen.smoke)
@@ -166,18 +177,10 @@ def main() -> None:
         share = found["in memory"]["seconds"] / found["spilled"]["seconds"]
         targets.at_least("cholesky: share of its rate in memory", share, 0.6)
     if wanted("checkpoints"):
-        side = 256 if chosen.smoke else 4096
-
-        def seconds(program: str) -> float:
-            return float(run(program, "in memory", side)["seconds"])
-
-        os.environ["STEPS_BETWEEN_SAVES"] = "50"
-        if not chosen.smoke:
-            os.environ["STEPS_BETWEEN_SAVES"] = str(int(50 * SAVE_EVERY_S / seconds("not saving")))
-        taken = medians({w: partial(seconds, w) for w in ("not saving", "saving")}, chosen.rounds)
-        cost = 100 * (taken["saving"] - taken["not saving"]) / SAVE_EVERY_S
-        print(
-            f"\nOne save, n = {side}: {taken['saving']:.2f} s against {taken['not saving']:.2f} s"
+        cost = (
+            100
+            * seconds_lost_to_a_save(256 if chosen.smoke else 4096, 3 * chosen.rounds)
+            / SAVE_EVERY_S
         )
         targets.at_most("checkpoints: percent that a save in ten seconds costs", cost, 5)
     targets.report()

@@ -92,8 +92,12 @@ STARLOOM_VECTORISED void binary(char** arguments, const intptr_t* count, const i
     T* out = reinterpret_cast<T*>(arguments[2]);
     const Operation operation;
     if (steps[2] == kStep && steps[0] == kStep && steps[1] == kStep) {
+        // A store that crosses cache lines costs double, and NumPy's arrays seldom start on one.
+        const intptr_t head = n < 1024 ? 0 : (-reinterpret_cast<uintptr_t>(out) % 64) / kStep;
+#pragma GCC unroll 1
+        for (intptr_t i = 0; i < head; ++i) out[i] = operation(a[i], b[i]);
 #pragma GCC ivdep
-        for (intptr_t i = 0; i < n; ++i) out[i] = operation(a[i], b[i]);
+        for (intptr_t i = head; i < n; ++i) out[i] = operation(a[i], b[i]);
     } else if (const T first = *a; steps[2] == kStep && !steps[0] && steps[1] == kStep) {
 #pragma GCC ivdep
         for (intptr_t i = 0; i < n; ++i) out[i] = operation(first, b[i]);

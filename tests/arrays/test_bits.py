@@ -153,3 +153,20 @@ def test_seeded_generators_give_numpys_numbers():
     for got, expected in zip(program(np), program(numpy), strict=True):
         assert type(got) is sl.Array
         assert bits(got) == bits(expected)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i4", "i8", "u2"])
+def test_negating_integers_with_long_strides(dtype):
+    """NumPy 2.4's own loop is wrong for some of these, so the oracle is a subtraction."""
+    for step in (2, 4, 8, 16, 32, 64):
+        plain = numpy.arange(step * 5000).astype(dtype)
+        found = np.zeros(10_000, dtype)
+        np.negative(np.array(plain)[::step], out=found[::2])
+        assert (found[::2] == 0 - plain[::step]).all()
+
+
+@pytest.mark.parametrize("name", ["fmax", "fmin"])
+def test_the_sign_of_a_zero_from_fmax_is_numpys(name):
+    zeros = numpy.random.default_rng(0).choice([0.0, -0.0], (2, 70, 67))
+    found = getattr(np, name)(*np.array(zeros)[:, :, 1:])
+    assert (np.signbit(found) == numpy.signbit(getattr(numpy, name)(*zeros[:, :, 1:]))).all()
