@@ -10,6 +10,12 @@ constexpr double kMostWork = 8e9;
 constexpr size_t kFewestInWindow = 32;
 constexpr size_t kMostSpareSearched = 64;
 
+bool reads_lost(const Operation& operation) {
+    return std::ranges::any_of(operation.inputs(), [](const Operand& input) {
+        return input.buffer && input.buffer->is_lost;
+    });
+}
+
 }  // namespace
 
 void Log::append(const Operation& operation) {
@@ -73,8 +79,11 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
     if (plan_.fusions().size() == 1 && plan_.fusions()[0].operations.size() == 1)
         plan_.fusions()[0].first->site->ran_alone = true;
 
-    bool has_memory = true;
+    bool is_complete = true;
     for (const Fusion& fusion : plan_.fusions()) {
+        bool has_memory = is_complete || std::ranges::none_of(fusion.operations, [&](uint32_t i) {
+                              return reads_lost(operations_[i]);
+                          });
         std::unique_ptr<Launch> launch;
         try {
             if (has_memory) {
@@ -86,6 +95,7 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
         } catch (const std::bad_alloc&) {
             has_memory = false;
         }
+        is_complete &= has_memory;
         if (has_memory) {
             number(*launch);
             start(std::move(launch), fusion);
@@ -97,7 +107,7 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
             if (!plan_.stays(index)) drop_uses(operations_[index]);
         }
     }
-    compact(has_memory);
+    compact(is_complete);
 }
 
 void Log::number(Launch& launch) {
@@ -198,10 +208,7 @@ void Log::compact(bool is_complete) {
         if (!plan_.stays(i)) continue;
         Operation& operation = operations_[i];
         // What needs a lost buffer is lost too.
-        if (!is_complete && std::ranges::any_of(operation.inputs(), [](const Operand& input) {
-                return input.buffer && input.buffer->is_lost;
-            }))
-            operation.out.buffer->is_lost = true;
+        if (!is_complete && reads_lost(operation)) operation.out.buffer->is_lost = true;
         if (operation.out.buffer->is_lost) {
             drop_uses(operation);
             continue;

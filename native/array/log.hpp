@@ -47,7 +47,7 @@ class Log {
 
     const Plan& plan(const Request& request) { return plan_.make(operations_, request), plan_; }
     // Carries out the latest plan. `start` takes over each launch, and retires it sooner or later.
-    // If memory runs out, the buffers that were not written are lost.
+    // If memory runs out, the results of that kernel are lost, and all that depends on them.
     void commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&)>& start);
     // Makes it the latest. From now until it is retired, it keeps the memory of its streams.
     void number(Launch& launch);

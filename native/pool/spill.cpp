@@ -90,6 +90,11 @@ void Spill::for_each_chunk(char* data, size_t bytes, Visit&& visit) {
     }
 }
 
+bool Spill::contains(const void* data) {
+    Lock lock(mutex_);
+    return bool(file_of(data));
+}
+
 size_t Spill::size_of(const void* block) {
     if (!is_in_use()) return 0;
     Lock lock(mutex_);

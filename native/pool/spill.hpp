@@ -52,6 +52,7 @@ class Spill {
 
     // Null if it fails, and then `failure` says why.
     void* allocate(size_t size, bool zeroed) noexcept;
+    bool contains(const void* data);
     // Zero for a block that is not spilled, which `release` leaves alone.
     size_t size_of(const void* block);
     bool release(void* block) noexcept;

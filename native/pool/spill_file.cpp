@@ -134,7 +134,8 @@ char* SpillFile::allocate(size_t size, bool zeroed) {
 void SpillFile::release(void* block) {
     size_t offset = offset_of(block), size = blocks_.extract(offset).mapped();
     used_bytes_ -= size;
-    if (is_inherited_) return pages::discard(base_ + offset, size);
+    unmap_pages(base_ + offset, size);  // a network library that has registered them sees this
+    if (is_inherited_) return;
     gaps_are_zero_ &= punch(file_, offset, size);
     if (const auto after = gaps_.extract(offset + size)) size += after.mapped();
     if (auto before = gaps_.lower_bound(offset); before != gaps_.begin()) {
@@ -218,6 +219,7 @@ void SpillFile::uncache(char* data, size_t bytes) const {
 }
 
 void SpillFile::clear(char* data, size_t bytes) const {
+    unmap_pages(data, bytes);
     fallocate(file_, FALLOC_FL_ZERO_RANGE | FALLOC_FL_KEEP_SIZE, offset_of(data), bytes);
 }
 

@@ -93,6 +93,9 @@ void bind_pool(nb::module_& module) {
             HostPool::shared().set_budget(bytes, is_strict);
         },
         nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+    module.def("is_spilled", [](uintptr_t address) {
+        return HostPool::shared().spill().contains(reinterpret_cast<void*>(address));
+    });
     module.def("spill_totals", [] {
         const Spill::Totals totals = HostPool::shared().spill().totals();
         return nb::make_tuple(totals.written_bytes, totals.read_bytes, totals.nanoseconds * 1e-9,

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import resource
 import stat
 import subprocess
@@ -19,6 +20,12 @@ from starloom.data import budget
 from starloom.devices import cgroups
 
 MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def _operations_do_not_wait_for_their_warnings():
+    with np.errstate(all="ignore"):
+        yield
 
 
 @pytest.fixture(params=["cached", "uncached"])
@@ -59,21 +66,45 @@ def test_a_stencil_keeps_numpys_bits_and_leaves_nothing(rt, tmp_path):
     assert eventually(lambda: not spill_files(tmp_path))
 
 
-def test_memory_that_is_used_again_loses_none_of_its_new_values(rt):
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in (1, 2))]
+)
+def test_random_programs_whose_arrays_die_while_work_is_pending(rt, seed):
     def program(np):
-        kept, x = [], np.arange(1_500_000.0)
-        for step in range(8):
-            dying = x[::-1] + step
-            x = dying[::-1] + np.roll(dying, 5)
-            del dying
-            partly = np.empty(x.size)
-            partly[:1000] = x[:1000]
-            if step % 3 == 0:
-                numpy.asarray(partly)[1000:] = step
-                kept.append(partly)
-        return [x, *kept]
+        rng, n = random.Random(seed), 1_100_000
+        names = [np.arange(float(n)) + at for at in range(3)]
+        for step in range(40):
+            a, b = rng.sample(names, 2)
+            at, cut, choice = rng.randrange(3), rng.randrange(1, n), rng.randrange(6)
+            if choice < 3:
+                names[at] = (np.roll(a, cut) + b[::-1]) * 0.5
+            elif choice == 3:
+                a[cut:] = a[:-cut] + 1
+            elif choice == 4:
+                names[at] = partly = np.empty(n)
+                partly[:cut] = a[:cut]
+                numpy.asarray(partly)[cut:] = step
+            else:
+                a[cut] = b[cut]
+            del a, b
+        return names
 
     assert all(map(numpy.array_equal, program(np), program(numpy)))
+
+
+def test_dead_data_is_not_written(rt):
+    def written(keeps):
+        x, kept = np.arange(3_000_000.0), []
+        sl.wait(x)
+        before = rt.stats().disk_bytes_written
+        for _ in range(6):
+            middle = x[::-1] + 1
+            x[:] = middle
+            kept += [middle] * keeps
+        sl.wait()
+        return rt.stats().disk_bytes_written - before
+
+    assert written(keeps=False) < written(keeps=True)
 
 
 def test_exposed_memory_stays_valid_while_other_data_moves(rt):
@@ -137,9 +168,14 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, make):
         try:
             with pytest.raises(MemoryError, match=f"{tmp_path}: File too large"):
                 make()
+            too_large = kept[:4096, None] + kept[:4096]
+            kept += 1
+            sl.wait()
+            with pytest.raises(MemoryError, match=str(tmp_path)):
+                (too_large + 1).sum()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
-        assert (kept + 1).sum() == (2 * MIB + 1) * MIB
+        assert kept.sum() == (2 * MIB + 1) * MIB
 
 
 def test_the_default_follows_the_cgroup_and_avoids_folders_in_memory(monkeypatch, tmp_path):

@@ -65,6 +65,7 @@ def arrays():
 def generators():
     made = [np.random.default_rng(1), np.random.RandomState(2), random.Random(3)]
     made += [np.random.Generator(kind(4)) for kind in (np.random.Philox, np.random.MT19937)]
+    made.append(snp.random.default_rng(5))
     made[0].spawn(2), made[1].standard_normal(), made[2].gauss(), made[3].integers(9, dtype="u4")
     return made
 
@@ -93,7 +94,7 @@ def assert_is_whole_state(state):
         assert type(ours) is np.ndarray
         np.testing.assert_array_equal(ours, theirs, strict=True)
     assert draws(sources) == draws(generators())
-    assert type(lazy) is sl.Array
+    assert type(lazy) is type(sources[-1].random(3)) is sl.Array
     assert (lazy == np.arange(5000.0) * 2).all()
     with sl.Runtime(1, 0, 0) as rt:
         assert rt.gather(tiled[2, 0]).tolist() == [[20, 20]]

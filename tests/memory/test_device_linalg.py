@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from device_tasks import runtime_with
 from numpy.linalg import LinAlgError
-from support import Gate, assert_close, positive_definite, random_array
+from support import assert_close, positive_definite, random_array
 
 import starloom as sl
-from starloom.linalg import kernels
+from starloom.linalg import kernels, tiling
 
 pytestmark = pytest.mark.parametrize("kind", ["opencl", "cuda"], indirect=True)
 
@@ -72,16 +72,24 @@ def test_what_has_no_device_kernel_sees_what_a_device_wrote(kind):
         assert_close(sl.linalg.matmul(1j * a, a, 16), 1j * a @ a)
 
 
+@pytest.fixture
+def _updates_on_device(kind, monkeypatch):
+    monkeypatch.setattr(tiling, "_EVERYWHERE", (kind,))
+
+
+@pytest.mark.usefixtures("_updates_on_device")
 def test_a_device_spreads_nan_and_infinity_as_numpy_does(kind):
     a, b = random_array(21, 19), random_array(19, 18)
     a[3, 18], a[20, 0], b[18, 5], b[7, 17] = np.inf, np.nan, 0, -np.inf
-    with runtime_with(kind), Gate(), np.errstate(invalid="ignore"):
+    with runtime_with(kind) as rt, np.errstate(invalid="ignore"):
         np.testing.assert_allclose(sl.linalg.matmul(a, b, 16), a @ b)
+    assert rt.stats().tasks_by_device[kind] == 8
 
 
+@pytest.mark.usefixtures("_updates_on_device")
 def test_an_input_changed_between_calls_is_seen(kind):
     a, b = random_array(40, 30), random_array(30, 20)
-    with runtime_with(kind), Gate():  # the only CPU worker is taken
+    with runtime_with(kind):
         for _ in range(2):
             assert_close(sl.linalg.matmul(a, b, 16), a @ b)
             a += 1

@@ -1,4 +1,4 @@
-"""Turns a state into JSON and back. Reading it imports nothing, and runs none of its code.
+"""Turns a state into JSON and back. Reading it runs no code that the file names.
 
 None, booleans, text and ordinary numbers stand for themselves. Any other value is a list that
 starts with the name of its kind.
@@ -11,6 +11,7 @@ import math
 import random
 import sys
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,16 @@ from starloom.errors import CheckpointError
 MOST_LEVELS = 100
 _COLLECTIONS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset)}
 _MAPPINGS: dict[str, Any] = {each.__name__: each for each in (dict, collections.OrderedDict)}
-_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_OF_NUMPY = (
+    "Generator",
+    "RandomState",
+    "SeedSequence",
+    "PCG64",
+    "PCG64DXSM",
+    "MT19937",
+    "Philox",
+    "SFC64",
+)
 
 Tree = Any
 
@@ -64,8 +74,7 @@ class Encoder:
             return [self.encode(part, where + step, level) for step, part in parts]
 
         kind: Any = type(value)
-        is_random = kind in (np.random.Generator, np.random.RandomState, random.Random)
-        self._settle(value, is_random or isinstance(value, np.random.BitGenerator))
+        self._settle(value, kind is random.Random or kind.__name__ in _OF_NUMPY)
         if kind in _COLLECTIONS.values():
             items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
             return [kind.__name__, *encoded((f"[{at}]", each) for at, each in enumerate(items))]
@@ -103,19 +112,21 @@ def _constant(value: Any, where: str) -> Tree:
 
 
 def _generator_parts(value: Any) -> tuple[Any, ...] | None:
-    kind = type(value)
+    """Its kind, and what makes it again. Those of `starloom.numpy` draw sl.Arrays."""
+    kind, name = type(value), type(value).__name__
     if kind is random.Random:
-        return "Random", value.getstate()
-    if kind is np.random.Generator:
-        return "Generator", value.bit_generator
-    if kind is np.random.RandomState:
-        return "RandomState", value._bit_generator, value.get_state(legacy=False)
-    if kind is np.random.SeedSequence:  # it says what `spawn` gives next
-        return "SeedSequence", value.state
-    if kind.__name__ in _BIT_GENERATORS and kind is getattr(np.random, kind.__name__):
-        seeds = value.seed_seq
-        return "BitGenerator", value.state, seeds if type(seeds) is np.random.SeedSequence else None
-    return None
+        return name, value.getstate()
+    if name not in _OF_NUMPY or kind != getattr(np.random, name):
+        return None
+    name = name if kind is getattr(np.random, name) else f"lazy {name}"
+    if isinstance(value, np.random.Generator):
+        return name, value.bit_generator
+    if isinstance(value, np.random.RandomState):
+        return name, value._bit_generator, value.get_state(legacy=False)
+    if isinstance(value, np.random.SeedSequence):  # it says what `spawn` gives next
+        return name, value.state
+    seeds = value.seed_seq
+    return name, seeds if isinstance(seeds, np.random.SeedSequence) else None, value.state
 
 
 def _name_of(kind: type, where: str) -> str:
@@ -207,18 +218,17 @@ def _object(name: str, fields: dict[str, Any]) -> Any:
     return made
 
 
-def _generator(kind: str, first: Any, second: Any = None) -> Any:
+def _generator(kind: str, first: Any, state: Any = None) -> Any:
     made: Any
     if kind == "Random":
         (made := random.Random()).setstate(first)
-    elif kind == "RandomState":
-        (made := np.random.RandomState(first)).set_state(second)
-    elif kind == "BitGenerator" and first["bit_generator"] in _BIT_GENERATORS:
-        (made := getattr(np.random, first["bit_generator"])(second)).state = first
-    elif kind == "SeedSequence":
-        made = np.random.SeedSequence(**first)
-    elif kind == "Generator":
-        made = np.random.Generator(first)
-    else:
+        return made
+    if (name := kind.removeprefix("lazy ")) not in _OF_NUMPY:
         raise CheckpointError(f"the checkpoint holds a value of the unknown kind {kind!r}")
+    make = getattr(np.random if name == kind else import_module("starloom.numpy").random, name)
+    made = make(**first) if name == "SeedSequence" else make(first)
+    if name == "RandomState":
+        made.set_state(state)
+    elif state:
+        made.state = state
     return made

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from starloom._core import is_spilled
 from starloom.data.host_view import HostView
 from starloom.devices.base import Device, Rows
 from starloom.memory.replicas import Memory, Replica
@@ -96,6 +97,7 @@ class Transfers:
             return rows
         # Pinning takes about as long as a copy, so it must be a fair part of the whole.
         worthwhile = owner.flags.owndata and _SMALLEST_PINNED < owner.nbytes <= 1024 * host.nbytes
+        worthwhile = worthwhile and not is_spilled(owner.ctypes.data)  # it could never leave
         if not (worthwhile and device.pin(owner.ctypes.data, owner.nbytes)):
             return None
         owner_id = id(owner)

@@ -44,8 +44,8 @@ def open_run(run: Run, shared: bool) -> None:
             run.costs.session = run.session = _make_session(run)
             undo.callback(run.session.close, cancel=True, at_exit=False)
             run.costs.cpus = run.cpus
-            run.on_close.callback(run.costs.save)
             run.on_close.callback(before_sigterm(run.costs.save))
+            run.on_close.callback(run.costs.save)
             operations: Operations = LocalOperations(run)
             while unstarted:
                 extension = unstarted.pop(0)
@@ -86,8 +86,8 @@ def _pass_on_records(run: Run) -> None:
                 extension.record(records)
 
     in_order = RLock()
-    run.on_close.callback(pass_on)
     run.on_close.callback(before_sigterm(pass_on))
+    run.on_close.callback(pass_on)
     run.on_close.callback(Periodic("records", _RECORD_PERIOD_S, pass_on).stop)
 
 
