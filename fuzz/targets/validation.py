@@ -41,6 +41,11 @@ actions:
   module: perf
   hot_calls: 3
 - {name: "power", module: iet, target_power: 50, matrix_size: 8, ops_type: dgemm, bw_workload: true}
+- {module: babel, array_size: 1000, test_type: 2, copy: true, data_init: zero_init, num_iter: 2}
+- {module: mem, mem_blocks: 1, exclude: 9 10, num_passes: 2, mapped_memory: true}
+- {module: pebb, block_size: 1024 4096, parallel: true, b2b_block_size: 512, link_type: 2}
+- {module: pbqt, peers: all, transfer_method: transferbench, transferbench_test: alltoall,
+   block_size: [64], a2a_local: 1, a2a_num_gpus: 2}
 """
 
 

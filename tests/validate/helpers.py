@@ -37,3 +37,13 @@ def report(*arguments, status=0):
 
 def results(*arguments, status=0):
     return [r for entry in report(*arguments, status=status)["actions"] for r in entry["results"]]
+
+
+def small(module, **keys):
+    """An action of babel, mem, pebb or pbqt. A key that is None is left out."""
+    usual = {
+        "babel": {"array_size": 40_000, "num_iter": 3},
+        "mem": {"mem_blocks": 1, "exclude": 9},
+    }.get(module, {"block_size": 100_000, "duration": 0, "hot_calls": 3})
+    merged = {"name": "a", "device": "all", "module": module, "wait": 0, **usual, **keys}
+    return {key: value for key, value in merged.items() if value is not None}

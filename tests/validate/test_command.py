@@ -165,7 +165,15 @@ def test_a_full_disk_does_not_cost_the_results(conf, devices, flag):
 
 def test_the_informational_flags():
     assert "Example: starloom validate" in validate("-h").stdout
-    assert report("--listTests")["modules"] == ["perf", "gst", "iet"]
+    assert report("--listTests")["modules"] == [
+        "perf",
+        "gst",
+        "iet",
+        "babel",
+        "mem",
+        "pebb",
+        "pbqt",
+    ]
     assert report("-g", "--device", "cpu")["devices"][0]["device"] == "cpu"
     assert re.fullmatch(r"\d[\w.]+\n", validate("--version").stdout)
 
@@ -180,7 +188,7 @@ def test_a_large_table_keeps_the_rows_that_need_attention(conf, devices, monkeyp
 
 def test_junit_has_a_case_for_each_device(conf, devices, tmp_path):
     devices(1.0, 0.1)
-    path = conf(action(target_stress=1), {"name": "b", "module": "mem"})
+    path = conf(action(target_stress=1), {"name": "b", "module": "gm"})
     validate(path, "--junit", tmp_path / "j.xml", status=1)
     root = ElementTree.parse(tmp_path / "j.xml").getroot()
     assert [root.get(key) for key in ("tests", "failures", "skipped")] == ["3", "1", "1"]
@@ -190,7 +198,7 @@ def test_junit_has_a_case_for_each_device(conf, devices, tmp_path):
 
 
 def test_junit_does_not_pass_a_run_of_skips(conf, tmp_path):
-    validate(conf({"module": "mem"}), "--junit", tmp_path / "j.xml", "--device", "cpu", status=1)
+    validate(conf({"module": "gm"}), "--junit", tmp_path / "j.xml", "--device", "cpu", status=1)
     assert ElementTree.parse(tmp_path / "j.xml").getroot().get("failures") == "1"
 
 
@@ -198,7 +206,7 @@ def test_a_name_stays_text_everywhere(conf, devices, tmp_path):
     devices(1.0)
     name = '[/bold] <a&"b> :smile: \x1b[2J\n[RESULT]'
     shown = r'[/bold] <a&"b> :smile: \x1b[2J\n[RESULT]'
-    path = conf(action(name=name, duration=20, **{"\x1bkey": 1}), {"module": "mem"})
+    path = conf(action(name=name, duration=20, **{"\x1bkey": 1}), {"module": "gm"})
     for flags in (["--dry-run"], ["--junit", tmp_path / "j.xml"]):
         output = validate(path, *flags).output
         assert shown in output

@@ -10,6 +10,7 @@ from outside import SHARED_DATA, shared_data
 from validate.helpers import action, report, validate
 
 from starloom.validate import config, memory
+from starloom.validate.plan import RVS_MODULES
 
 REAL_FILES = sorted(path.name for path in (SHARED_DATA / "rvs").glob("*.conf")) or ["absent"]
 SAMPLE = """\
@@ -40,7 +41,7 @@ def test_a_real_file_gives_its_expected_plan(name):
     for found, wanted in zip(actions, expected, strict=True):
         assert {key: found[key] for key in wanted} == wanted
         exotic = wanted.get("type", "").startswith(("fp4_", "fp6_"))
-        assert found["supported"] == (wanted["module"] in ("perf", "gst", "iet") and not exotic)
+        assert found["supported"] == (wanted["module"] in RVS_MODULES and not exotic)
         assert found["supported"] or found["reason"]
 
 

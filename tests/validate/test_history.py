@@ -127,9 +127,17 @@ def test_measured_links_complete_the_local_machine():
 
 def test_the_default_suite_is_planned_well_within_30_s_for_eight_gpus():
     plan = default_suite([Traits("cuda", 1, 80 << 30)] * 8 + [Traits("cpu", 128, 2**63)])
-    seconds = sum((a.duration_ms + a.ramp_ms) * (1 if a.parallel else 8) / 1000 for a in plan[:-3])
-    assert seconds + sum(a.duration_ms + a.ramp_ms for a in plan[-3:]) / 1000 < 18
-    assert {a.module for a in plan} == {"gst", "memory", "upload", "download"}
+
+    def turns(action):
+        if action.parallel or action.family == "cpu":
+            return 1
+        return min(8 * 7, action.traffic.full_turns) if action.module == "pbqt" else 8
+
+    assert sum((a.duration_ms + a.ramp_ms) * turns(a) / 1000 for a in plan) < 22
+    for family in ("cuda", "cpu"):
+        assert {"gst", "babel", "mem", "pebb", "pbqt"} <= {
+            a.module for a in plan if a.family == family
+        }
 
 
 def test_the_default_suite_leaves_out_the_types_that_a_device_lacks(devices):
@@ -143,9 +151,11 @@ def test_the_default_suite_leaves_out_the_types_that_a_device_lacks(devices):
 @pytest.mark.thorough
 def test_the_default_suite_runs_on_the_real_devices():
     require("opencl")
-    found = report("--device", "cpu,opencl", "--margin", 1)
+    found = report("--device", "cpu,opencl", "--margin", 1, "-t", 0.2)
     measured = {entry["name"]: entry["results"][0] for entry in found["actions"]}
     assert measured["cpu-fp64"]["gflops"] > 0
     assert measured["cpu-memory"]["gbytes_per_s"] > 0
     assert any(name.endswith("-upload") for name in measured)
+    for module in ("babel", "mem", "pebb", "pbqt"):
+        assert sum(name.endswith(f"-{module}") for name in measured) >= 2
     assert all(result["correct"] for result in measured.values())

@@ -172,7 +172,7 @@ def test_an_unrated_device_is_still_judged_on_its_answers(conf, devices):
 @pytest.mark.parametrize(
     ("skipped", "reason"),
     [
-        ({"name": "a", "module": "pebb"}, "module pebb"),
+        ({"name": "a", "module": "gpup"}, "module gpup"),
         (action(data_type="fp4_r"), "fp4_r is not supported"),
         (action(ops_type="hgemm"), "no float16"),
         (action(data_type="fp8_r", scale_a="block"), "block scaling"),
@@ -197,9 +197,9 @@ def test_skips_have_reasons_and_verify_nothing(conf, devices, monkeypatch, skipp
 
 def test_a_strict_dry_run_fails_on_what_it_would_skip(conf):
     validate(conf(action()), "--dry-run", "--strict")
-    path = conf(action(), {"name": "b", "module": "pebb"})
+    path = conf(action(), {"name": "b", "module": "gpup"})
     validate(path, "--dry-run")
-    assert "module pebb" in validate(path, "--dry-run", "--strict", status=1).stderr
+    assert "module gpup" in validate(path, "--dry-run", "--strict", status=1).stderr
 
 
 @pytest.mark.parametrize(

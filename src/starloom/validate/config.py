@@ -1,6 +1,7 @@
 """Turns an RVS configuration file into actions."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from starloom.validate import document
 from starloom.validate.document import Entries, place
 from starloom.validate.errors import BadInput
 from starloom.validate.gemm import Gemm
-from starloom.validate.keys import DEFAULTS, KEYS
-from starloom.validate.plan import RVS_MODULES, UNSUPPORTED_RVS_MODULES, Action
+from starloom.validate.keys import DEFAULTS, KEYS, LISTS
+from starloom.validate.plan import RVS_MODULES, TRAFFIC_MODULES, UNSUPPORTED_RVS_MODULES, Action
+from starloom.validate.traffic.config import is_all_to_all, traffic_of
 
 Values = dict[str, Any]
 
@@ -88,6 +90,9 @@ def _read_action(node: yaml.Node, position: int, warnings: list[str]) -> Action:
         hint = f"The nearest is {_nearest(key, keys)!r}"
         warnings.append(f"{at}: {module} has no key {key!r}, so it is ignored. {hint}")
     values = {key: _value(entries, key, keys[key]) for key in entries if key in keys}
+    action = _common(Action(name, module, where, None, unknown), DEFAULTS[module] | values)
+    if module in TRAFFIC_MODULES:
+        return _with_traffic(action, values)
     target = "target_power" if module == "iet" else "target_stress"
     if target not in values:
         alike = get_close_matches(target, unknown, n=1)
@@ -98,14 +103,14 @@ def _read_action(node: yaml.Node, position: int, warnings: list[str]) -> Action:
     types = {_NAMES[key].get(values[key]) for key in ("ops_type", "data_type") if key in values}
     if len(types) > 1:
         raise BadInput(f"{where}: `ops_type` and `data_type` name different types")
-    return _action(name, module, where, unknown, values[target], DEFAULTS[module] | values)
+    return _with_gemm(action, values[target], DEFAULTS[module] | values)
 
 
 def _value(entries: Entries, key: str, parse: Any) -> Any:
     values = []
     for name, node in entries[key]:
         where = place(name)
-        is_list = isinstance(node, yaml.SequenceNode) and key in ("device", "device_index")
+        is_list = isinstance(node, yaml.SequenceNode) and key in LISTS
         parts = node.value if is_list else [node]
         if not all(isinstance(part, yaml.ScalarNode) for part in parts):
             raise BadInput(f"{where}: `{key}` must be a single value")
@@ -120,31 +125,16 @@ def _value(entries: Entries, key: str, parse: Any) -> Any:
     return values[0]
 
 
-def _action(
-    name: str, module: str, where: str, unknown: tuple[str, ...], target: float, values: Values
-) -> Action:
+def _common(action: Action, values: Values) -> Action:
     get = values.get
-    gemm = _gemm(module, values) if get("cp_workload", True) else None
     injects = get("error_inject", False)
-    return Action(
-        name,
-        module,
-        where,
-        unsupported=_unsupported(gemm, values) if gemm else None,
-        unknown_keys=unknown,
-        type=get("ops_type", get("data_type", "sgemm")) if gemm else None,
-        gemm=gemm,
-        copy_bytes=_MEMORY_LOAD_BYTES if get("bw_workload") else 0,
-        target=target,
+    return replace(
+        action,
         tolerance=values["tolerance"],
-        max_violations=get("max_violations", 0),
         duration_ms=values["duration"],
-        ramp_ms=values["ramp_interval"],
-        interval_ms=get("sample_interval" if module == "iet" else "log_interval", 1000),
+        interval_ms=get("sample_interval" if action.module == "iet" else "log_interval", 1000),
         wait_ms=get("wait", 500),
-        hot_calls=values["hot_calls"],
         warm_calls=get("warm_calls", 1),
-        copy_matrix=get("copy_matrix", module != "iet"),
         count=get("count", 1),
         parallel=get("parallel", False),
         check_every_batch=get("self_check", False) or get("accuracy_check", False),
@@ -153,6 +143,30 @@ def _action(
         ids=get("device", ()),
         indexes=get("device_index", ()),
         pci_device=get("deviceid", 0),
+    )
+
+
+def _with_traffic(action: Action, values: Values) -> Action:
+    if is_all_to_all(values):  # all pairs at once, and one pass whatever the duration
+        action = replace(action, parallel=True, duration_ms=0)
+    traffic = traffic_of(action.module, values, action.where)
+    return replace(action, traffic=traffic, target=values.get("target_bandwidth", 0.0))
+
+
+def _with_gemm(action: Action, target: float, values: Values) -> Action:
+    get = values.get
+    gemm = _gemm(action.module, values) if get("cp_workload", True) else None
+    return replace(
+        action,
+        unsupported=_unsupported(gemm, values) if gemm else None,
+        type=get("ops_type", get("data_type", "sgemm")) if gemm else None,
+        gemm=gemm,
+        copy_bytes=_MEMORY_LOAD_BYTES if get("bw_workload") else 0,
+        target=target,
+        max_violations=get("max_violations", 0),
+        ramp_ms=values["ramp_interval"],
+        hot_calls=values["hot_calls"],
+        copy_matrix=get("copy_matrix", action.module != "iet"),
     )
 
 

@@ -9,7 +9,7 @@ from starloom.models import Link, Store, cpu_hardware
 from starloom.validate.engines.base import Engine
 from starloom.validate.plan import LINK_MODULES, Action
 from starloom.validate.results import Result
-from starloom.validate.verdict import Rules
+from starloom.validate.verdict import Rules, is_comparable
 
 _RECENT = 9
 _NEW_START = 0.0  # stored in place of a figure: what came before it no longer counts
@@ -22,9 +22,9 @@ class History:
         self._usual: dict[tuple[str, str], float | None] = {}
         self._good: list[tuple[Action, Engine, Result]] = []
 
-    def usual(self, action: Action, engine: Engine) -> float | None:
+    def usual(self, action: Action, engine: Engine, result: Result) -> float | None:
         """The median of the device's latest good figures for this very load, before this run."""
-        key = self._key(action, engine)
+        key = self._key(action, engine, result)
         if key not in self._usual:
             figures = [] if self._forget else self._store.rates(*key)[-_RECENT:]
             while _NEW_START in figures:
@@ -34,6 +34,8 @@ class History:
 
     def note(self, action: Action, engine: Engine, result: Result, rules: Rules) -> None:
         """A wrong or slow run is left out, so that a fault does not become the norm."""
+        if not (action.is_timed and is_comparable(action, result)):
+            return
         figure = result.figure(action) or 0
         is_slow = result.straggler or figure <= rules.of_history * (result.history or 0)
         if result.completed and result.correct and not (is_slow or result.speed == "missed"):
@@ -42,7 +44,7 @@ class History:
     def save(self) -> None:
         figures = defaultdict[tuple[str, str], list[float]](list)
         for action, engine, result in self._good:
-            figures[self._key(action, engine)].append(result.figure(action) or 0)
+            figures[self._key(action, engine, result)].append(result.figure(action) or 0)
         for key, values in figures.items():
             if self._forget:
                 self._store.add_rate(*key, _NEW_START)
@@ -68,12 +70,14 @@ class History:
             middle = sorted(measured, key=lambda link: link.bytes_per_s)[len(measured) // 2]
             self._store.set_link(*ends, middle)
 
-    def _key(self, action: Action, engine: Engine) -> tuple[str, str]:
+    def _key(self, action: Action, engine: Engine, result: Result) -> tuple[str, str]:
         """Only the same load under the same conditions is comparable."""
-        load = (
+        load: tuple[object, ...] = (
             action.gemm and astuple(action.gemm),
             (action.copy_bytes, action.hot_calls, action.copy_matrix, action.parallel),
             (engine.threads, self._ranks_on_host),
         )
+        if action.traffic:
+            load += (astuple(action.traffic), result.peer, result.company)
         what = f"{action.module}/{crc32(repr(load).encode()):08x}"
         return engine.hardware, f"validate/{self._host}/{engine.identity}/{what}"

@@ -6,6 +6,7 @@ verification and sensors fall between slices.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,13 +15,15 @@ from typing import Any
 from starloom.energy import Health, Sensors
 from starloom.validate.engines.base import Engine
 from starloom.validate.loads import SLICE_S, CopyLoad, GemmLoad, Load
+from starloom.validate.operands import Check
 from starloom.validate.plan import LINK_MODULES, Action
 from starloom.validate.results import Result
 
-_WARM_UP_S = 0.1
+WARM_UP_S = 0.1
 _OPEN_BURST_S = 1.0  # of a perf action with neither hot_calls nor a duration
-_VERIFY_SHARE = 0.025  # checks beyond the first and last stay within this share of the run
+VERIFY_SHARE = 0.025  # checks beyond the first and last stay within this share of the run
 _POWER_INTERVAL_S = 1.0  # NVML's reading is a mean over that long
+_MOST_MESSAGES = 100  # about wrong results, from one device
 
 
 @dataclass
@@ -30,20 +33,77 @@ class Stop:
     requested: bool = False
 
 
-class Measurement:
+@dataclass(frozen=True)
+class Company:
+    """Who else takes part."""
+
+    peer: Engine | None = None  # the other end of a copy
+    is_crowded: bool = False  # other loads run at the same time
+    sharers: int = 1  # the loads on all ranks that may draw on the host's memory at once
+
+
+class Measurement(ABC):
     """`notify` gets "ramp" and "ramped", "interval" with a figure, and "wrong" with a message."""
+
+    _start: float  # `set_up` gives these
+    _sensors: Sensors
 
     def __init__(
         self,
         action: Action,
         engine: Engine,
+        company: Company,
         result: Result,
         stop: Stop,
         notify: Callable[[str, Any], None],
     ) -> None:
-        self._action, self._engine, self._result = action, engine, result
+        self._action, self._engine, self._company, self._result = action, engine, company, result
         self._stop, self._notify, self._clock = stop, notify, engine.clock
         self._check_s = 0.0  # what the latest check cost
+
+    @abstractmethod
+    def set_up(self, owned: ExitStack) -> None:
+        """All that comes before loads in parallel start together."""
+
+    @abstractmethod
+    def run(self) -> None: ...
+
+    def _verify(self, make_check: Callable[[int], Check]) -> bool:
+        """`make_check` is told how many elements to spoil first. Returns whether all is right."""
+        action, result = self._action, self._result
+        start = self._clock()
+        injects = action.inject_every and (result.checks + 1) % action.inject_every == 0
+        check = make_check(action.inject_count if injects else 0)
+        result.max_error = max(result.max_error, check.error)
+        if check.wrong:
+            message = check.wrong + (" (error_inject is on)" if injects else "")
+            result.wrong, result.wrong_checks = result.wrong or message, result.wrong_checks + 1
+            if result.wrong_checks <= _MOST_MESSAGES:
+                self._notify("wrong", message)
+        result.checks += 1
+        self._check_s = self._clock() - start
+        result.verify_s += self._check_s
+        result.run_s = self._clock() - self._start
+        return not check.wrong
+
+    def _read_sensors(self) -> Health:
+        result, health = self._result, self._sensors.read()
+        result.health = _worst(result.health, health)
+        if health.watts is not None:
+            result.power.append(health.watts)
+        return health
+
+    def _end_interval(self, work: int, seconds: float) -> None:
+        result = self._result
+        result.intervals.append(work / max(seconds, 1e-9) / 1e9)
+        health = self._read_sensors()
+        figure = health.watts if self._action.module == "iet" else result.intervals[-1]
+        if figure is not None:
+            self._notify("interval", figure)
+
+
+class SteadyLoad(Measurement):
+    """Products or plain copies, one after another."""
 
     def set_up(self, owned: ExitStack) -> None:
         """Make the loads, and one untimed call of each, which pays for whatever is done once."""
@@ -61,14 +121,14 @@ class Measurement:
         for load in (self._main, *self._secondary):
             self._slice(load, 1)
         if action.gemm:
-            self._verify(self._main)
+            self._verify(self._main.check)
         self._sensors = Sensors(engine.device)
 
     def run(self) -> None:
         action = self._action
         ramp_s, self._duration_s, self._interval_s = _schedule(action)
         self._notify("ramp", None)
-        self._ramp(max(ramp_s, _WARM_UP_S))
+        self._ramp(max(ramp_s, WARM_UP_S))
         self._notify("ramped", None)
         self._sensors.read()  # starts the CPU's counters of power and throttling
         self._sustain()
@@ -76,7 +136,7 @@ class Measurement:
             return
         for load in self._secondary:
             self._slice(load, 1, fresh=True)
-            self._verify(load)
+            self._verify(load.check)
         if isinstance(self._main, CopyLoad) and action.module in LINK_MODULES:
             self._result.latency_s = self._main.latency_s()
         self._result.run_s = self._clock() - self._start
@@ -128,10 +188,11 @@ class Measurement:
             # A short tail is too noisy to judge alone. It still counts in the overall rate.
             tail = last and (not result.intervals or now - opened >= self._interval_s / 2)
             if tail or now - opened >= self._interval_s:
-                self._end_interval(result.calls - before[0], result.seconds - before[1])
+                work = (result.calls - before[0]) * result.work
+                self._end_interval(work, result.seconds - before[1])
                 opened, before = now, (result.calls, result.seconds)
             if checked:
-                self._verify(load)
+                self._verify(load.check)
             if last:
                 return
 
@@ -154,35 +215,9 @@ class Measurement:
         action, result = self._action, self._result
         if not action.gemm or action.module == "iet":  # the pause would lower the power
             return False
-        budget = _VERIFY_SHARE * (now - self._start)
+        budget = VERIFY_SHARE * (now - self._start)
         due = (result.checks + 1) * SLICE_S <= result.seconds
         return due and result.verify_s + 2 * self._check_s <= budget
-
-    def _verify(self, load: Load) -> None:
-        action, result = self._action, self._result
-        start = self._clock()
-        injects = action.inject_every and (result.checks + 1) % action.inject_every == 0
-        check = load.check(action.inject_count if injects else 0)
-        result.max_error = max(result.max_error, check.error)
-        if check.wrong:
-            message = check.wrong + (" (error_inject is on)" if injects else "")
-            result.wrong, result.wrong_checks = result.wrong or message, result.wrong_checks + 1
-            self._notify("wrong", message)
-        result.checks += 1
-        self._check_s = self._clock() - start
-        result.verify_s += self._check_s
-        result.run_s = self._clock() - self._start
-
-    def _end_interval(self, calls: int, seconds: float) -> None:
-        result = self._result
-        result.intervals.append(calls * result.work / max(seconds, 1e-9) / 1e9)
-        health = self._sensors.read()
-        result.health = _worst(result.health, health)
-        if health.watts is not None:
-            result.power.append(health.watts)
-        figure = health.watts if self._action.module == "iet" else result.intervals[-1]
-        if figure is not None:
-            self._notify("interval", figure)
 
 
 def _schedule(action: Action) -> tuple[float, float, float]:

@@ -1,17 +1,16 @@
 """What a run will do: its actions, and the command line's changes to them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from starloom.validate.errors import BadInput
 from starloom.validate.gemm import Gemm
+from starloom.validate.traffic.plans import Copies, Patterns, Traffic
 
-RVS_MODULES = ("perf", "gst", "iet")
-UNSUPPORTED_RVS_MODULES = (
-    *("babel", "edp", "gm", "gpup", "mem", "pbqt", "pebb"),
-    *("peqt", "pesm", "pulse", "rcqt", "smqt", "tst"),
-)
+TRAFFIC_MODULES = ("babel", "mem", "pebb", "pbqt")
+RVS_MODULES = ("perf", "gst", "iet", *TRAFFIC_MODULES)
+UNSUPPORTED_RVS_MODULES = ("edp", "gm", "gpup", "peqt", "pesm", "pulse", "rcqt", "smqt", "tst")
 LINK_MODULES = ("upload", "download")
 
 
@@ -26,8 +25,9 @@ class Action:
     type: str | None = None  # as the file spells it
     gemm: Gemm | None = None
     copy_bytes: int = 0  # the size of each copy in a bandwidth load
+    traffic: Traffic | None = None  # of one of TRAFFIC_MODULES
 
-    target: float = 0.0  # GFLOP/s, or watts for iet; 0 is none
+    target: float = 0.0  # in `unit`; 0 is none
     tolerance: float = 0.0
     max_violations: int = 0
 
@@ -56,6 +56,16 @@ class Action:
         return self.target if self.module == "perf" else self.target * (1 - self.tolerance)
 
     @property
+    def is_timed(self) -> bool:
+        """Whether it has a figure to judge, besides its answers."""
+        traffic = self.traffic
+        return traffic.timed if isinstance(traffic, Copies) else not isinstance(traffic, Patterns)
+
+    @property
+    def peer_ids(self) -> tuple[int, ...]:
+        return self.traffic.peer_ids if isinstance(self.traffic, Copies) else ()
+
+    @property
     def rate_unit(self) -> str:
         return "GFLOP/s" if self.gemm else "GB/s"
 
@@ -76,7 +86,9 @@ class Action:
                 "hot_calls": self.hot_calls,
                 "copy_matrix": self.copy_matrix,
             }
-        if gemm or self.copy_bytes:
+        if self.traffic:
+            facts |= asdict(self.traffic)
+        if gemm or self.copy_bytes or self.traffic:
             facts |= {
                 "duration_ms": round(self.duration_ms),
                 "count": self.count,
@@ -114,4 +126,6 @@ def override(
         action = replace(action, duration_ms=duration_ms, ramp_ms=ramp_ms, duration_is_limit=True)
     if parallel is not None:
         action = replace(action, parallel=parallel)
+    if any_device and isinstance(action.traffic, Copies):
+        action = replace(action, traffic=replace(action.traffic, peer_ids=()))
     return replace(action, ids=(), indexes=()) if any_device else action

@@ -4,12 +4,56 @@ import math
 import statistics
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from starloom.energy import Health
 from starloom.validate.plan import Action
 
 FORMAT_VERSION = 1
+
+
+@dataclass
+class Part:
+    """A kernel of babel, a block size of pebb or pbqt, or a test of mem. Rates are in GB/s."""
+
+    name: str
+    calls: int = 0  # for mem, rounds
+    moved: int = 0
+    seconds: float = 0.0
+    best: float | None = None
+    worst: float | None = None
+    wrong_checks: int = 0
+
+    @property
+    def rate(self) -> float | None:
+        return self.moved / self.seconds / 1e9 if self.moved and self.seconds > 0 else None
+
+    def add(self, calls: int, nbytes: int, seconds: float) -> None:
+        self.calls, self.moved = self.calls + calls, self.moved + calls * nbytes
+        self.seconds += seconds
+        rate = calls * nbytes / max(seconds, 1e-9) / 1e9
+        self.best, self.worst = max(rate, self.best or rate), min(rate, self.worst or rate)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "correct": not self.wrong_checks,
+            "gbytes_per_s": self.rate,
+            "best_gbytes_per_s": self.best,
+            "worst_gbytes_per_s": self.worst,
+            "calls": self.calls,
+            "seconds": self.seconds,
+        }
+
+
+class Peer(NamedTuple):
+    """The device at the other end of a copy."""
+
+    device: str
+    hardware: str
+    number: int  # its index
+    gpu_id: int
+    address: str | None
 
 
 @dataclass
@@ -25,6 +69,10 @@ class Result:
     host: str = ""
     rank: int | None = None  # None outside MPI
     repeat: int = 0
+    address: str | None = None  # on the PCI bus
+    company: int = 0  # other loads on this rank at the same time
+    peer: Peer | None = None
+    direct: bool | None = None  # whether copies to the peer go without a stop in host memory
 
     status: str = "running"  # until it is "passed", "failed", "skipped" or "interrupted"
     absent: bool = False  # the action names a device that is not there
@@ -35,6 +83,10 @@ class Result:
     calls: int = 0
     seconds: float = 0.0  # that those calls took
     work: int = 0  # of each call
+    moved: int = 0  # bytes, by calls that differ in their work
+    parts: list[Part] = field(default_factory=list)
+    typical: float | None = None  # the rate if each call had taken its part's median time
+    tested_bytes: int | None = None
     intervals: list[float] = field(default_factory=list)
     power: list[float] = field(default_factory=list)
     latency_s: float | None = None
@@ -57,7 +109,8 @@ class Result:
 
     @property
     def rate(self) -> float | None:
-        return self.calls * self.work / self.seconds / 1e9 if self.seconds > 0 else None
+        work = self.moved or self.calls * self.work
+        return work / self.seconds / 1e9 if self.seconds > 0 else None
 
     @property
     def watts(self) -> float | None:
@@ -69,7 +122,8 @@ class Result:
 
     @property
     def place(self) -> str:
-        return self.device if self.rank is None else f"{self.host} rank {self.rank} {self.device}"
+        ends = f"{self.device} to {self.peer.device}" if self.peer else self.device
+        return ends if self.rank is None else f"{self.host} rank {self.rank} {ends}"
 
     def figure(self, action: Action) -> float | None:
         """What is judged, over the whole run."""
@@ -95,6 +149,8 @@ class Result:
             "max_error": self.max_error if self.checks and math.isfinite(self.max_error) else None,
             "intervals": self.samples(action),
             "health": asdict(self.health),
+            "peer": self.peer and self.peer.device,
+            "parts": [part.as_dict() for part in self.parts],
             **{name: getattr(self, name) for name in _AS_THEY_ARE},
         }
 
@@ -103,6 +159,7 @@ _AS_THEY_ARE = (
     *("speed", "judged_by", "threshold", "violations", "siblings", "history", "straggler"),
     *("calls", "seconds", "latency_s", "checks", "wrong_checks", "run_s", "verify_s"),
     *("name", "index", "gpu_id", "threads", "host", "rank", "repeat"),
+    *("direct", "tested_bytes"),
 )
 
 
@@ -190,7 +247,10 @@ class Report:
         order = ("passed", "failed", "skipped", "interrupted", "not run")
         details = ", ".join(f"{counts[status]} {status}" for status in order if counts[status])
         results = [result for outcome in self.outcomes for result in outcome.deciding]
-        if unrated := sum(r.status == "passed" and r.speed == "unrated" for r in results):
+        timed = [
+            r for outcome in self.outcomes if outcome.action.is_timed for r in outcome.deciding
+        ]
+        if unrated := sum(r.status == "passed" and r.speed == "unrated" for r in timed):
             details += f"; speed is unrated for {unrated}"
         if wrong := sum(r.status == "passed" and r.correct is False for r in results):
             details += f"; {wrong} passed by RVS's rule with WRONG results"
@@ -214,6 +274,7 @@ class Report:
                 {
                     "action": action.name,
                     **{name: getattr(result, name) for name in ("host", "rank", "device")},
+                    "peer": result.peer and result.peer.device,
                     "of_siblings": result.of_siblings(action),
                 }
                 for action, result in self.stragglers

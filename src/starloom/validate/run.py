@@ -55,7 +55,8 @@ def prepare(choices: Choices, cluster: Cluster, stop: Stop) -> tuple[Session, Re
     changes = choices.duration_s, choices.parallel, bool(choices.devices)
     actions = [plan.override(action, *changes) for action in actions]
     history = History(cluster.host, own.ranks_on_host, choices.new_history)
-    session = Session(cluster, own, host_of(cluster, visible), history, choices.rules, stop)
+    host = host_of(cluster, visible)
+    session = Session(cluster, own, chosen, host, history, choices.rules, stop)
     outcomes = [Outcome(a, [], a.unsupported, choices.rules.rvs) for a in actions]
     if needs_devices and not choices.kinds:
         outcomes += _untested_gpus(visible, cluster)

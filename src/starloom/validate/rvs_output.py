@@ -10,6 +10,7 @@ from starloom.text import printable
 from starloom.validate.plan import Action
 from starloom.validate.results import Report, Result
 from starloom.validate.session import Listener
+from starloom.validate.traffic import rvs_forms
 
 RESULT, ERROR, INFO, DEBUG, TRACE = range(1, 6)
 DEFAULT_LEVEL = ERROR
@@ -20,7 +21,7 @@ _WORDS = {"passed": "PASS", "skipped": "SKIP"}  # anything else is FAIL
 
 def _has_verdict(action: Action, result: Result) -> bool:
     """A device that failed before any figure gets one, with 0, for scripts that look for FALSE."""
-    return result.status == "failed" or result.figure(action) is not None
+    return result.status in ("passed", "failed") or result.figure(action) is not None
 
 
 def _judged_figure(action: Action, result: Result, best: bool) -> float:
@@ -55,12 +56,14 @@ class Log(Listener):
         if kind == "wrong":
             self.line(RESULT, f"{prefix} accu-check error {value}")
         elif kind == "interval":
-            self.line(RESULT, f"{prefix} {_figure(action, value)}")
+            self.line(INFO if action.traffic else RESULT, f"{prefix} {_figure(action, value)}")
             self.line(TRACE, f"{prefix} {result.calls} calls so far in {result.seconds:.6f} s")
         elif action.module == "gst":
             self.line(RESULT, f"{prefix} {'Start' if kind == 'ramp' else 'End'} of GPU ramp up")
 
     def judged(self, action: Action, results: Sequence[Result]) -> None:
+        for line in rvs_forms.lines(action, results):
+            self.line(RESULT, line)
         for result in results:
             prefix = _prefix(action, result)
             rank = "" if result.rank is None else f" ({result.host} rank {result.rank})"
@@ -69,7 +72,7 @@ class Log(Listener):
                 self.line(INFO, f"{prefix} {result.checks} checks; {result.health}{rank}")
             for reason in result.reasons:
                 self.line(ERROR, f"{prefix} {result.status}: {reason}{rank}")
-            if result.status == "failed" and result.rate is None:
+            if result.status == "failed" and result.rate is None and not result.completed:
                 text = f"RVS-ERROR [{action.module.upper()}] [{action.name}] {result.reasons[0]}"
                 print(printable(text + rank), file=sys.stderr, flush=True)
 
@@ -80,7 +83,8 @@ class Log(Listener):
             return f"{figure} Target GFLOPS: {int(action.target)} met: {word}"
         if action.module == "perf":
             return f"{figure} Target stress : {action.target:f} met :{word}"
-        return f"pass: {word}" if action.module == "iet" else f"{figure} pass: {word}"
+        is_bare = action.module == "iet" or not action.is_timed
+        return f"pass: {word}" if is_bare else f"{figure} pass: {word}"
 
     def summary(self, report: Report) -> None:
         if self._level < RESULT:
@@ -100,7 +104,8 @@ class Log(Listener):
 def _prefix(action: Action, result: Result) -> str:
     if action.module == "perf":
         return f"[{action.name}] perf {result.gpu_id}"
-    return f"[{action.name}] [GPU:: {result.gpu_id:5}]"
+    peer = f" [GPU:: {result.peer.gpu_id:5}]" if result.peer else ""
+    return f"[{action.name}] [GPU:: {result.gpu_id:5}]{peer}"
 
 
 def _figure(action: Action, value: float) -> str:
@@ -119,7 +124,8 @@ def as_json(report: Report, best: bool) -> dict[str, Any]:
         for result in outcome.results:
             if _has_verdict(action, result):
                 record = _record(action, result, _judged_figure(action, result, best))
-                layout.setdefault(action.module, {}).setdefault(action.name, []).append(record)
+                records = layout.setdefault(action.module, {}).setdefault(action.name, [])
+                records += [record | own for own in rvs_forms.records(action, result)]
     return layout
 
 
@@ -129,11 +135,11 @@ def _record(action: Action, result: Result, figure: float) -> dict[str, str]:
     elif action.gemm:
         figures = {"target": str(int(action.target)), "gflops": str(int(figure))}
     else:
-        figures = {"gbps": f"{figure:f}"}
+        figures = {} if action.traffic else {"gbps": f"{figure:f}"}
     record = {
         "gpu_id": str(result.gpu_id),
         "gpu_index": str(result.index),
-        "dtype": action.type or "",
+        **({} if action.traffic else {"dtype": action.type or ""}),
         **figures,
         "pass": "true" if result.status == "passed" else "false",
     }

@@ -16,14 +16,25 @@ from starloom.validate.cluster import Cluster, Host, Share
 from starloom.validate.engines.base import Engine
 from starloom.validate.errors import BadInput, Unsupported
 from starloom.validate.history import History
-from starloom.validate.measure import Measurement, Stop
+from starloom.validate.measure import Company, Measurement, SteadyLoad, Stop
 from starloom.validate.plan import Action
-from starloom.validate.results import Outcome, Report, Result
+from starloom.validate.results import Outcome, Peer, Report, Result
+from starloom.validate.traffic.links import HostLink, PeerLink
+from starloom.validate.traffic.memory_tests import MemoryTests
+from starloom.validate.traffic.plans import Copies
+from starloom.validate.traffic.stream import StreamSweep
+from starloom.validate.trials import Trial, trials_of, turns_of, why_skipped
 from starloom.validate.verdict import Rules, judge
 
 _NO_MATCH = "no device matches its device, device_index and deviceid"
 _POLL_S = 0.05
 _GRACE_S = 0.3  # for a slice to end after Ctrl-C
+_MEASUREMENTS: dict[str, type[Measurement]] = {
+    "babel": StreamSweep,
+    "mem": MemoryTests,
+    "pebb": HostLink,
+    "pbqt": PeerLink,
+}
 
 
 class Listener:
@@ -38,8 +49,17 @@ class Listener:
 
 class Session:
     def __init__(
-        self, cluster: Cluster, share: Share, host: Host, history: History, rules: Rules, stop: Stop
+        self,
+        cluster: Cluster,
+        share: Share,
+        devices: Sequence[Engine],
+        host: Host,
+        history: History,
+        rules: Rules,
+        stop: Stop,
     ) -> None:
+        """`devices` are all that this rank sees. Those outside its share may still be peers."""
+        self._devices = devices
         self._cluster, self._share, self._host = cluster, share, host
         self._history, self._rules, self._stop = history, rules, stop
         rank = cluster.rank if cluster.size > 1 else None
@@ -53,35 +73,30 @@ class Session:
         """Whether a device is still inside a call that Ctrl-C did not wait for."""
         return any(thread.is_alive() for thread in self._threads)
 
-    def _engines(self, action: Action) -> list[Engine]:
-        """This rank's devices that the action selects."""
-        return [
-            engine
-            for engine in self._share.engines
-            if action.family in (None, engine.family)
-            and engine.gpu_id in (action.ids or [engine.gpu_id])
-            and engine.index in (action.indexes or [engine.index])
-            and action.pci_device in (0, engine.pci_device)
-        ]
+    def _trials(self, action: Action) -> list[Trial]:
+        return trials_of(action, self._share.engines, self._devices)
 
     def check_memory(self, action: Action) -> None:
         if action.unsupported:
             return
-        if short := memory.shortage(action, self._engines(action), self._share.ranks_on_host):
-            raise BadInput(f"{action.where}: the action {action.name!r} needs {short}")
+        trials = [trial for trial in self._trials(action) if not why_skipped(action, trial)]
+        on_accelerators, on_the_cpu = turns_of(action, trials)
+        for turn in on_accelerators + on_the_cpu:
+            if short := memory.shortage(action, turn, self._share.ranks_on_host):
+                raise BadInput(f"{action.where}: the action {action.name!r} needs {short}")
 
     def require_devices(self, action: Action) -> None:
         """Fails a dry run that names an absent device. A real run reports it as a failed result."""
         if action.unsupported:
             return
-        matches = self._cluster.exchange(bool(self._engines(action)))
+        matches = self._cluster.exchange(bool(self._trials(action)))
         reasons = [result.reasons[0] for result in self._absent(action, 0)]
         if reasons or not any(matches):
             raise BadInput(f"{action.where}: {'; '.join(reasons) or _NO_MATCH}")
 
     def why_skipped_here(self, action: Action) -> str | None:
-        """Why none of this rank's devices has the action's type."""
-        reasons = [self._why_skipped(action, e, power=False) for e in self._engines(action)]
+        """Why none of this rank's devices can run the action."""
+        reasons = [why_skipped(action, trial) for trial in self._trials(action)]
         return reasons[0] if reasons and all(reasons) else None
 
     def run(self, report: Report, times: int, listeners: Sequence[Listener]) -> None:
@@ -114,29 +129,33 @@ class Session:
         return True
 
     def _repetition(self, action: Action, repeat: int) -> tuple[list[Result], bool]:
-        mine = [(engine, self._new_result(engine, repeat)) for engine in self._engines(action)]
-        for engine, result in mine:
-            result.history = self._history.usual(action, engine)
-            if why := self._why_skipped(action, engine, power=True):
+        mine = {trial: self._new_result(trial, repeat) for trial in self._trials(action)}
+        for trial, result in mine.items():
+            if why := why_skipped(action, trial) or _why_no_power(action, trial.engine):
                 result.status, result.reasons = "skipped", [why]
-        ready = [(engine, result) for engine, result in mine if result.status == "running"]
+        ready = {trial: result for trial, result in mine.items() if result.status == "running"}
+        on_accelerators, on_the_cpu = turns_of(action, list(ready))
+        for turn in on_accelerators + on_the_cpu:
+            for trial in turn:
+                ready[trial].company = len(turn) - 1
+        for trial, result in mine.items():
+            result.history = self._history.usual(action, trial.engine, result)
         if ready and self._has_run:
             self._pause(action.wait_ms / 1000)
         self._has_run |= bool(ready)
         for listener in self._listeners:
-            listener.started(action, [result for _, result in ready])
+            listener.started(action, list(ready.values()))
 
-        # The CPU goes alone: its load would starve the threads that feed the accelerators.
-        others = [pair for pair in ready if pair[0].kind != "cpu"]
-        for group in [others] if action.parallel else [[pair] for pair in others]:
-            self._run_together(action, group)
-        for turn in range(self._share.cpu_turns):
+        each = _for_one_turn(action, len(on_accelerators + on_the_cpu))
+        for turn in on_accelerators:
+            self._run_together(each, {trial: ready[trial] for trial in turn})
+        for number in range(self._share.cpu_turns):
             if any(self._cluster.exchange(self._stop.requested)):
                 self._stop.requested = True
-            if turn == self._share.cpu_turn:
-                self._run_together(action, [pair for pair in ready if pair[0].kind == "cpu"])
+            for turn in on_the_cpu if number == self._share.cpu_turn else []:
+                self._run_together(each, {trial: ready[trial] for trial in turn})
 
-        own = [_snapshot(result) for _, result in mine]
+        own = [_snapshot(result) for result in mine.values()]
         own += self._absent(action, repeat)
         gathered = self._cluster.exchange((own, self._stop.requested))
         results = [result for part, _ in gathered for result in part]
@@ -148,13 +167,13 @@ class Session:
             listener.judged(action, results)
         return results, any(stopped for _, stopped in gathered)
 
-    def _run_together(self, action: Action, group: Sequence[tuple[Engine, Result]]) -> None:
+    def _run_together(self, action: Action, group: dict[Trial, Result]) -> None:
         if not group or self._stop.requested:
             return
         start = threading.Barrier(len(group))
         self._threads = [
             threading.Thread(target=self._measure, args=(action, *pair, start), daemon=True)
-            for pair in group
+            for pair in group.items()
         ]
         for thread in self._threads:
             thread.start()
@@ -166,10 +185,12 @@ class Session:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _measure(
-        self, action: Action, engine: Engine, result: Result, start: threading.Barrier
+        self, action: Action, trial: Trial, result: Result, start: threading.Barrier
     ) -> None:
         notify = partial(self._notify, action, result)
-        measurement = Measurement(action, engine, result, self._stop, notify)
+        company = Company(trial.peer, start.parties > 1, start.parties * self._share.ranks_on_host)
+        kind = _MEASUREMENTS.get(action.module, SteadyLoad)
+        measurement = kind(action, trial.engine, company, result, self._stop, notify)
         stage = "set-up"
         try:
             with ExitStack() as owned:
@@ -190,23 +211,12 @@ class Session:
         for listener in self._listeners:
             listener.event(action, result, kind, value)
 
-    def _why_skipped(self, action: Action, engine: Engine, power: bool) -> str | None:
-        try:
-            if action.gemm:
-                engine.adapt(action.gemm)
-        except Unsupported as why:
-            return str(why)
-        except Exception:  # set-up meets it again, and fails with it
-            return None
-        if power and action.module == "iet" and not (found := meters_of(engine.device)).meters:
-            return f"no power meter ({found.missing[0]})" if found.missing else "no power meter"
-        return None
-
     def _absent(self, action: Action, repeat: int) -> list[Result]:
         """Devices that the action names and the host lacks, such as a GPU that left the bus."""
         if not self._share.first_on_host:
             return []
-        named = [("id", id) for id in action.ids if id not in self._host.ids]
+        ids = dict.fromkeys(action.ids + action.peer_ids)
+        named = [("id", id) for id in ids if id not in self._host.ids]
         named += [("index", index) for index in action.indexes if index >= self._host.devices]
         return [
             self._absent_result(f"{what} {number}", f"no device has the {what} {number}", repeat)
@@ -216,14 +226,33 @@ class Session:
     def _absent_result(self, device: str, why: str, repeat: int) -> Result:
         return self._result(device, repeat=repeat, status="failed", absent=True, reasons=[why])
 
-    def _new_result(self, engine: Engine, repeat: int) -> Result:
+    def _new_result(self, trial: Trial, repeat: int) -> Result:
+        engine, peer = trial
         facts = (engine.name, engine.hardware, engine.threads, engine.index, engine.gpu_id)
-        return self._result(engine.label, *facts, repeat=repeat)
+        other = None
+        if peer:
+            other = Peer(peer.label, peer.hardware, peer.index, peer.gpu_id, peer.pci_address)
+        return self._result(
+            engine.label, *facts, repeat=repeat, address=engine.pci_address, peer=other
+        )
 
     def _pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0 and not self._stop.requested:
             time.sleep(min(left, _POLL_S))
+
+
+def _why_no_power(action: Action, engine: Engine) -> str | None:
+    if action.module != "iet" or (found := meters_of(engine.device)).meters:
+        return None
+    return f"no power meter ({found.missing[0]})" if found.missing else "no power meter"
+
+
+def _for_one_turn(action: Action, turns: int) -> Action:
+    """Links that take turns share the action's duration."""
+    if isinstance(action.traffic, Copies) and turns > action.traffic.full_turns:
+        return replace(action, duration_ms=action.duration_ms * action.traffic.full_turns / turns)
+    return action
 
 
 def _snapshot(result: Result) -> Result:

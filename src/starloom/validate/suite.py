@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from starloom.validate.engines.base import Engine
 from starloom.validate.gemm import Gemm
 from starloom.validate.plan import LINK_MODULES, Action
+from starloom.validate.traffic.plans import BIT_FADE, MEMORY_TESTS, Copies, Patterns, Stream
 
 _MIB = 1 << 20
+_IN_TURN = (*LINK_MODULES, "pebb", "pbqt")
+_FULL_TURNS = 16  # however many links there are, each action takes no longer than these
 _TYPES = {  # input, output and compute
     "fp64": ("float64", "float64", "float64"),
     "fp32": ("float32", "float32", "float32"),
@@ -51,10 +55,10 @@ def _suite(family: str, devices: list[Traits]) -> Iterator[Action]:
             module,
             duration_ms=duration_ms,
             interval_ms=math.inf,  # shorter ones would judge noise
-            ramp_ms=duration_ms / 4,
+            ramp_ms=0 if "traffic" in load else duration_ms / 4,
             # In parallel, many devices take no longer than one. But links share switches, and
             # devices that are the CPU share its cores.
-            parallel=module not in LINK_MODULES and not family.endswith("cpu"),
+            parallel=module not in _IN_TURN and not family.endswith("cpu"),
             family=family,
             **load,
         )
@@ -73,3 +77,13 @@ def _suite(family: str, devices: list[Traits]) -> Iterator[Action]:
     if family != "cpu":
         for way in LINK_MODULES:
             yield action(way, way, 100, copy_bytes=min(64 * _MIB, copy_bytes))
+
+    array_bytes = copy_bytes // 2  # there are three
+    yield action("babel", "babel", 600, traffic=Stream(array_bytes // 4, "float32"))
+    tests = tuple(test for test in range(len(MEMORY_TESTS)) if test != BIT_FADE)
+    patterns = Patterns(max(min(array_bytes // _MIB, 256), 1), tests, 2, stress_passes=100)
+    yield action("mem", "mem", 500, traffic=patterns)
+    sizes = (min(64 * _MIB, copy_bytes),)
+    links = Copies(sizes, back=True, back_to_back=True, full_turns=_FULL_TURNS)
+    yield action("pebb", "pebb", 100, traffic=links)
+    yield action("pbqt", "pbqt", 100, traffic=replace(links, back=False, to_itself="if alone"))

@@ -58,8 +58,9 @@ def _result_row(action: Action, result: Result) -> Row:
     watts = result.watts if action.module != "iet" else None
     cells = {
         "Action": action.name + repeat,
-        "Device": result.place,
-        "Measured": figure and f"{amount(figure)} {action.unit}",
+        "Device": result.place + " (through the host)" * (result.direct is False),
+        "Measured": (figure and f"{amount(figure)} {action.unit}")
+        or (result.tested_bytes and f"{result.tested_bytes / 2**20:.0f} MiB"),
         "Needs": result.threshold and f"{amount(result.threshold)} ({result.judged_by})",
         "Speed": result.status in ("passed", "failed") and figure and result.speed,
         "°C": health.temperature_c and f"{health.temperature_c:.0f}",
@@ -69,10 +70,26 @@ def _result_row(action: Action, result: Result) -> Row:
     }
     row: Row = {name: _text(str(cell)) for name, cell in cells.items() if cell}
     if result.correct is not None:
-        row["Answers"] = _text("right") if result.correct else _text("WRONG", _STYLES["failed"])
+        row["Answers"] = _answers(result.correct)
     if result.status == "running":
         return row | {"Verdict": ProgressBar(1, result.progress, width=10)}
     return row | {"Verdict": _text(result.status, _STYLES[result.status])}
+
+
+def _with_parts(action: Action, result: Result) -> list[Row]:
+    """Under a result come babel's kernels, and the sizes or tests that went wrong."""
+    rows = [_result_row(action, result)]
+    for part in result.parts if len(result.parts) > 1 else ():
+        if part.wrong_checks or (action.module == "babel" and not action.family):
+            rows.append({"Action": _text(f"  {part.name}")})
+            if part.rate:
+                rows[-1]["Measured"] = _text(f"{amount(part.rate)} {action.unit}")
+            rows[-1]["Answers"] = _answers(not part.wrong_checks)
+    return rows
+
+
+def _answers(correct: bool) -> Text:
+    return _text("right") if correct else _text("WRONG", _STYLES["failed"])
 
 
 def _result_rows(outcome: Outcome) -> list[Row]:
@@ -80,12 +97,14 @@ def _result_rows(outcome: Outcome) -> list[Row]:
     action, results = outcome.action, outcome.results
     fine = [r for r in results if r.status == "passed" and not r.reasons and not r.straggler]
     if len(fine) <= _MAX_PASSED_ROWS:
-        return [_result_row(action, result) for result in results]
+        return [row for result in results for row in _with_parts(action, result)]
     figures = [result.figure(action) or 0 for result in fine]
     together: Row = {
         "Action": _text(action.name),
         "Device": _text(f"{len(fine)} results"),
-        "Measured": _text(f"{amount(min(figures))} to {amount(max(figures))} {action.unit}"),
+        "Measured": _text(
+            f"{amount(min(figures))} to {amount(max(figures))} {action.unit}" * action.is_timed
+        ),
         "Answers": _text("right"),
         "Verdict": _text("passed", _STYLES["passed"]),
     }

@@ -4,17 +4,22 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from starloom.devices.base import Buffer, Device, Event, Rows
 from starloom.models import device_hardware
+from starloom.validate.engines.device_kernels import DeviceKernels
+from starloom.validate.engines.kernels import Kernels
+from starloom.validate.engines.kernels import Launch as Launch
 from starloom.validate.gemm import Gemm
 
 Memory = NDArray[np.uint8]
-Launch = Callable[[], object]
+Wait = Callable[[], object]  # returns when what was started has ended
 
 _DEVICE_MASKS = (
     "CUDA_VISIBLE_DEVICES",
@@ -25,7 +30,10 @@ _DEVICE_MASKS = (
 
 
 class Engine(ABC):
-    """One thread uses it at a time, inside `in_use`. Only `upload` and `download` block."""
+    """A thread uses it inside `in_use`. Only `upload` and `download` block.
+
+    Several threads may use an accelerator's `kernels` and `fetcher` at once, each with its own.
+    """
 
     kind: str
     label: str  # such as "cuda:1"
@@ -39,6 +47,8 @@ class Engine(ABC):
     index: int = 0  # among the devices under test
     gpu_id: int = 0  # what RVS calls it
     pci_device: int | None = None
+    pci_address: str | None = None
+    link_type: int | None = None  # of its link to the host, as RVS numbers them
 
     @property
     def family(self) -> str:
@@ -52,6 +62,9 @@ class Engine(ABC):
     @abstractmethod
     def adapt(self, gemm: Gemm) -> Gemm:
         """The product in this device's own types. Raises Unsupported."""
+
+    def require_dtype(self, dtype: str) -> None:  # noqa: B027
+        """Raises Unsupported if its kernels can't compute in this type."""
 
     def free_bytes(self) -> int | None:
         """None if it has no memory of its own."""
@@ -70,6 +83,10 @@ class Engine(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
 
+    def allocate_mapped(self, nbytes: int) -> Buffer:
+        """Host memory that the device's kernels use in place."""
+        return self.allocate(nbytes)
+
     def buffer_for(self, memory: Memory) -> Buffer:
         """A buffer to copy this memory to and from. The CPU uses the memory itself."""
         return self.allocate(memory.nbytes)
@@ -82,6 +99,32 @@ class Engine(ABC):
 
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...
+
+    def start_upload(self, buffer: Buffer, memory: Memory) -> Wait:
+        self.upload(buffer, memory)
+        return self.finish
+
+    def start_download(self, buffer: Buffer, memory: Memory) -> Wait:
+        self.download(buffer, memory)
+        return self.finish
+
+    def reaches(self, other: "Engine") -> bool:
+        """Whether `fetcher` works, with no stop in host memory."""
+        return other is self
+
+    def fetcher(
+        self, target: Buffer, other: "Engine", source: Buffer, nbytes: int
+    ) -> Callable[[], Wait]:
+        """A function that starts one copy from the other device's buffer."""
+
+        def start() -> Wait:
+            self.copy(target, source, nbytes)
+            return self.finish
+
+        return start
+
+    @abstractmethod
+    def kernels(self) -> AbstractContextManager[Kernels]: ...
 
     @abstractmethod
     def multipliers(
@@ -125,10 +168,39 @@ class Accelerator(Engine):
         return self.device.allocate(nbytes)
 
     def upload(self, buffer: Buffer, memory: Memory) -> None:
-        self.device.wait(self.device.upload(buffer, _whole(memory), ()))
+        self.start_upload(buffer, memory)()
 
     def download(self, buffer: Buffer, memory: Memory) -> None:
-        self.device.wait(self.device.download(buffer, _whole(memory), ()))
+        self.start_download(buffer, memory)()
+
+    def start_upload(self, buffer: Buffer, memory: Memory) -> Wait:
+        return partial(self.device.wait, self.device.upload(buffer, _whole(memory), ()))
+
+    def start_download(self, buffer: Buffer, memory: Memory) -> Wait:
+        return partial(self.device.wait, self.device.download(buffer, _whole(memory), ()))
+
+    def reaches(self, other: Engine) -> bool:
+        if other is self or other.device is None:
+            return other is self
+        for device in (self.device, other.device):
+            device.open()
+        return self.device.reaches(other.device)
+
+    def fetcher(
+        self, target: Buffer, other: Engine, source: Buffer, nbytes: int
+    ) -> Callable[[], Wait]:
+        assert other.device is not None
+        copy = partial(self.device.copy_from, target, other.device, source, nbytes, ())
+        return lambda: partial(self.device.wait, copy())
+
+    def kernels(self) -> AbstractContextManager[Kernels]:
+        return nullcontext(DeviceKernels(self))
+
+    @abstractmethod
+    def launcher(
+        self, source: str, name: str, groups: tuple[int, int], lanes: int, arguments: Sequence[Any]
+    ) -> Launch:
+        """A function that starts a kernel of this source, with buffers and NumPy scalars."""
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
         self._last_copy = self.device.copy_from(target, self.device, source, nbytes, ())

@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,8 @@ from starloom.devices import cpu
 from starloom.models import cpu_hardware
 from starloom.tasks.native_body import capsule_address
 from starloom.validate.engines.base import Engine, Launch, Memory
+from starloom.validate.engines.host_kernels import host_kernels
+from starloom.validate.engines.kernels import Kernels
 from starloom.validate.errors import Unsupported
 from starloom.validate.gemm import Gemm
 
@@ -68,6 +70,9 @@ class CpuEngine(Engine):
         else:
             parts = (np.array_split(memory, count) for memory in (target, source))
             list(self._copiers.map(np.copyto, *parts))
+
+    def kernels(self) -> AbstractContextManager[Kernels]:
+        return host_kernels(self.threads or 1)
 
     @contextmanager
     def multipliers(

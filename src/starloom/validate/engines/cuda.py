@@ -1,9 +1,10 @@
 """Products on CUDA and ROCm: float32 and float64 through CuPy's BLAS, the rest through BLASLt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import cupy
 import numpy as np
@@ -12,7 +13,7 @@ from cupy.cuda import runtime
 from starloom.devices.base import Buffer
 from starloom.devices.cuda import CudaDevice
 from starloom.validate.engines import blaslt
-from starloom.validate.engines.base import Accelerator, Launch
+from starloom.validate.engines.base import Accelerator, Engine, Launch, Wait
 from starloom.validate.errors import Unsupported
 from starloom.validate.gemm import Gemm, dtype_of
 
@@ -33,6 +34,7 @@ class CudaEngine(Accelerator):
 
     def __init__(self, device: CudaDevice, ordinal: int) -> None:
         super().__init__(device, ordinal)
+        self._ordinal = ordinal
         self._properties = runtime.getDeviceProperties(ordinal)
         self._vendor = blaslt.AMD if runtime.is_hip else blaslt.NVIDIA
 
@@ -66,6 +68,39 @@ class CudaEngine(Accelerator):
     def _finish_computing(self) -> None:
         self.device.stream.synchronize()  # our events sleep, and waking up would be timed too
 
+    def allocate_mapped(self, nbytes: int) -> Buffer:
+        """With unified addressing, a kernel reaches pinned memory by the host's own address."""
+        memory = self.host_memory(nbytes)
+        mapped = cupy.cuda.UnownedMemory(memory.ctypes.data, nbytes, memory, self._ordinal)
+        return cupy.cuda.MemoryPointer(mapped, 0)
+
+    def fetcher(
+        self, target: Buffer, other: Engine, source: Buffer, nbytes: int
+    ) -> Callable[[], Wait]:
+        """On a stream of its own, so that copies from several peers arrive at the same time."""
+        with cupy.cuda.Device(self._ordinal):
+            stream = cupy.cuda.Stream(non_blocking=True)
+
+        def start() -> Wait:
+            with cupy.cuda.Device(self._ordinal):
+                ends = target.ptr, self._ordinal, source.ptr, source.device_id
+                runtime.memcpyPeerAsync(*ends, nbytes, stream.ptr)
+            return stream.synchronize  # type: ignore[no-any-return]
+
+        return start
+
+    def launcher(
+        self, source: str, name: str, groups: tuple[int, int], lanes: int, arguments: Sequence[Any]
+    ) -> Launch:
+        kernel = _kernel(source, name, self._ordinal)
+        values = tuple(x if isinstance(x, np.generic) else np.uint64(x.ptr) for x in arguments)
+
+        def launch() -> None:
+            with cupy.cuda.Device(self._ordinal):
+                kernel(groups, (lanes,), values, stream=self.device.stream)
+
+        return launch
+
     def extra_bytes(self, gemm: Gemm) -> int:
         unread = blaslt.unread_c(self._vendor, gemm)
         return self._vendor.workspace_bytes + (unread.nbytes if unread else 0)
@@ -81,6 +116,17 @@ class CudaEngine(Accelerator):
         with blaslt.Matmul(self._vendor, gemm, self.allocate) as matmul:
             stream = self.device.stream.ptr
             yield [matmul.launcher(a.ptr, b.ptr, c.ptr, stream) for a, b in factors]
+
+
+@cache
+def _module(source: str, ordinal: int) -> Any:
+    return cupy.RawModule(code=source)
+
+
+@cache
+def _kernel(source: str, name: str, ordinal: int) -> Any:
+    with cupy.cuda.Device(ordinal):
+        return _module(source, ordinal).get_function(name)
 
 
 def _plain(gemm: Gemm, scalars: int, *addresses: int) -> Launch:

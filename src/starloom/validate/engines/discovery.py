@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 from starloom.devices import discovery
 from starloom.devices.base import Device, Unavailable
@@ -13,6 +14,7 @@ from starloom.validate.engines.cpu import CpuEngine
 from starloom.validate.errors import BadInput
 
 _CLASSES = {"cuda": "CudaEngine", "opencl": "OpenCLEngine"}
+_LINK_TYPES = {"2": 2, "11": 4}  # PCIe and xGMI, as AMD's driver and as RVS number them
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
 
 
@@ -54,14 +56,28 @@ def _engine(device: Device) -> Engine:
 
 
 def _read_ids(engine: Engine, address: str, earlier: Sequence[Engine]) -> None:
+    engine.pci_address = address
     with suppress(OSError, ValueError):
         engine.pci_device = int(read_text(sysfs() / "bus/pci/devices" / address / "device"), 16)
     taken = {other.gpu_id for other in earlier}
     for node in sorted(sysfs().glob("class/kfd/kfd/topology/nodes/*")):  # AMD's driver
         with suppress(OSError, ValueError, KeyError):
-            facts = dict(line.split() for line in read_text(node / "properties").splitlines())
+            facts = _properties(node)
             domain, location = int(facts.get("domain", 0)), int(facts["location_id"])
             found = f"{domain:04x}:{location >> 8:02x}:{location >> 3 & 31:02x}.{location & 7}"
             if found == address and (gpu_id := read_number(node / "gpu_id")) not in {0, *taken}:
-                engine.gpu_id = gpu_id
+                engine.gpu_id, engine.link_type = gpu_id, _link_to_host(node)
                 return
+
+
+def _link_to_host(node: Path) -> int | None:
+    for link in sorted(node.glob("io_links/*")):
+        with suppress(OSError, ValueError, KeyError):
+            facts = _properties(link)
+            if not read_number(node.parent / facts["node_to"] / "gpu_id"):
+                return _LINK_TYPES.get(facts["type"])
+    return None
+
+
+def _properties(folder: Path) -> dict[str, str]:
+    return dict(line.split() for line in read_text(folder / "properties").splitlines())

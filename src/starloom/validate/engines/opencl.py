@@ -51,6 +51,24 @@ class OpenCLEngine(Accelerator):
             raise Unsupported(f"the device has no {gemm.types} (it lacks {needed})")
         return gemm
 
+    def require_dtype(self, dtype: str) -> None:
+        if dtype == "float64" and "cl_khr_fp64" not in self.extensions():
+            raise Unsupported("the device has no float64 (it lacks cl_khr_fp64)")
+
+    def allocate_mapped(self, nbytes: int) -> Buffer:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        return cl.Buffer(self.device.queue.context, flags, nbytes)
+
+    def launcher(
+        self, source: str, name: str, groups: tuple[int, int], lanes: int, arguments: Sequence[Any]
+    ) -> Launch:
+        queue = self.device.queue
+        kernel = cl.Kernel(_built(queue.context, queue.device, source), name)
+        items = groups[0] * lanes, groups[1]
+        for position, argument in enumerate(arguments):
+            kernel.set_arg(position, argument)
+        return partial(cl.enqueue_nd_range_kernel, queue, kernel, items, (lanes, 1))
+
     @contextmanager
     def multipliers(
         self, gemm: Gemm, factors: Sequence[tuple[Buffer, Buffer]], c: Buffer
@@ -70,6 +88,11 @@ class OpenCLEngine(Accelerator):
                 kernel.set_arg(position, argument)
             launches.append(partial(cl.enqueue_nd_range_kernel, queue, kernel, items, group))
         yield launches
+
+
+@cache
+def _built(context: Any, device: Any, source: str) -> Any:
+    return cl.Program(context, source).build(["-w"], [device])
 
 
 @cache

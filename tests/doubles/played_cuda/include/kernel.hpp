@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stddef.h>
 
+#include <cupy/atomics.cuh>
 #include <initializer_list>
 #include <utility>
 

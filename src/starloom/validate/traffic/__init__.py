@@ -1,0 +1,1 @@
+"""RVS's modules for memory and links: babel, mem, pebb and pbqt."""
