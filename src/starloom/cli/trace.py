@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import starloom as sl
+from starloom.cli import compare
 from starloom.cli.output import (
     NOTHING_FOUND,
     JsonOption,
@@ -27,7 +28,7 @@ _SHOWN = 20
 _NAME_WIDTH = 60
 
 app = typer.Typer(
-    help="Summarise and convert traces. Starloom's, StarPU's FxT, Paje and PyTorch's are read.",
+    help="Summarise, compare and convert traces: Starloom's, StarPU's FxT, Paje and PyTorch's.",
     epilog=_SUMMARY_EXAMPLE,
 )
 Paths = Annotated[
@@ -102,6 +103,9 @@ def convert(
     else:
         for file in files:
             typer.echo(f"Wrote {printable(file)}", err=not Path(file).is_file())  # it may be a pipe
+
+
+app.command(epilog=compare.EXAMPLE)(compare.compare)
 
 
 def _print_messages(messages: dict[str, Any]) -> None:
