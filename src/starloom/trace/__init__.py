@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "analysis.findings": ["Finding"],
+    "comparison.comparing": ["Comparison", "compare"],
+    "comparison.figures": ["Change"],
     "errors": ["TraceError", "TraceWarning"],
     "explanation": ["Explanation", "explain"],
     "graph": ["task_graph"],
@@ -22,6 +24,9 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from starloom.trace.analysis.findings import Finding as Finding
+    from starloom.trace.comparison.comparing import Comparison as Comparison
+    from starloom.trace.comparison.comparing import compare as compare
+    from starloom.trace.comparison.figures import Change as Change
     from starloom.trace.errors import TraceError as TraceError
     from starloom.trace.errors import TraceWarning as TraceWarning
     from starloom.trace.explanation import Explanation as Explanation
