@@ -15,4 +15,4 @@ def check(case: Case) -> bool:
     path, choice = case.write("input", encode(case.data)), zlib.crc32(case.data)
     scheduler = (None, *SCHEDULERS)[choice % (len(SCHEDULERS) + 1)]
     trace = case.folder / "replay" if case.one_in(8, "trace") else None
-    return attempt(simulate, path, scheduler=scheduler, trace=trace, as_json=choice >> 8 & 1)
+    return attempt(simulate, [path], scheduler=scheduler, trace=trace, as_json=choice >> 8 & 1)

@@ -13,6 +13,14 @@ from starloom.simulation import Machine
 from starloom.simulation.costs import KnownCall, way_on
 
 
+def footprint_of(way: dict[str, Any]) -> Footprint:
+    return Footprint(
+        tuple((tuple(shape), dtype) for shape, dtype in way["arrays"]),
+        tuple(map(tuple, way["scalars"])),
+        tuple(map(tuple, way["terms"])),
+    )
+
+
 class ReplayCosts:
     """The machine's costs come first, and the trace's fill the gaps."""
 
@@ -52,11 +60,7 @@ class ReplayCosts:
 
     def _call(self, sample: dict[str, Any]) -> KnownCall:
         name, recorded = sample["name"], self._profiles[sample["profile"]]
-        footprint = Footprint(
-            tuple((tuple(shape), dtype) for shape, dtype in sample["arrays"]),
-            tuple(map(tuple, sample["scalars"])),
-            tuple(map(tuple, sample["terms"])),
-        )
+        footprint = footprint_of(sample)
         ways: list[Way] = []
         lacking = []
         for place in range(0 if self._machine.cpus else 1, len(self._kinds)):

@@ -1,6 +1,5 @@
 """The run that a trace holds: its tasks, its settings and its machine."""
 
-import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,36 +8,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.devices.discovery import Counts
 from starloom.models import Link
 from starloom.replay.consistency import require_consistent
 from starloom.replay.gil import serial_tasks
-from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES
+from starloom.replay.graph.links import USUAL_LINK
+from starloom.runtime.options import DEFAULT_WINDOW
 from starloom.simulation import Machine, MachineDevice
 from starloom.trace.errors import TraceError
-from starloom.trace.loading import load
 from starloom.trace.recording import layout
 from starloom.trace.recording.container import Recording, latest_run, read_file
 from starloom.trace.recording.fields import Malformed
 from starloom.trace.source import Source
 
-_USUAL_LINK = Link(10e-6, 8e9)  # what the policies assume of a link that was never measured
+
+def one_rank(path: Path) -> tuple[Recording, list[str]] | None:
+    """The file and its notes, if this is Starloom's trace of a run on one rank and one node."""
+    files, note = latest_run(sorted(path.iterdir())) if path.is_dir() else ([path], None)
+    ours = [f for f in files if f.is_file() and Source(f).head.startswith(layout.MAGIC)]
+    if not ours:
+        return None
+    file = read_file(ours[0])
+    if file.header["ranks"] > 1 or file.metadata.get("nodes") not in (None, 1):
+        return None
+    if len(ours) > 1:
+        raise TraceError(f"The folder {path} holds several traces. Name one of its files.")
+    return file, [note.message] if note else []
 
 
 class RecordedRun:
     """`tasks` are the records of all that completed, in order of submission."""
 
-    def __init__(self, path: Path) -> None:
-        self.notes: list[str] = []
-        self.file = file = self._open(path)
+    def __init__(self, path: Path, file: Recording, notes: list[str]) -> None:
+        self.file, self.notes = file, notes
         require_consistent(file)
         facts = {key: value for key, value in file.metadata.items() if value is not None}
-        if (count := max(file.header["ranks"], facts.get("nodes", 1))) > 1:
-            raise TraceError(
-                f"{path} is a run on {count} ranks or nodes, and only a run on one can be "
-                "replayed. Run the program itself with sl.Runtime(simulate=machine), on a machine "
-                "with several nodes."
-            )
         self.notes += [file.note.message] if file.note else []
         self.simulated = bool(facts.get("simulated"))
         self.scheduler = str(facts.get("scheduler", "auto"))
@@ -62,33 +65,6 @@ class RecordedRun:
         # The number that the trace's ways know each place by.
         numbers = facts.get("hardware") or range(len(self.machine.devices) + 1)
         self.hardware = {self.machine.place_name(at): int(n) for at, n in enumerate(numbers)}
-
-    def machine_with(self, cpus: int | None, counts: Counts) -> Machine:
-        """A further device is like the last of its kind, and has no direct links."""
-        devices = list(self.machine.devices)
-        for kind, wanted in counts.items():
-            alike = [device for device in devices if device.kind == kind]
-            if wanted and not alike:
-                raise ValueError(
-                    f"the recorded run had no {kind} device. Describe one in a --machine file."
-                )
-            for number in range(len(alike), min(wanted, MAX_DEVICES)):
-                devices.append(dataclasses.replace(alike[-1], name=f"{kind}{number}"))
-        return self.machine.replace(devices=devices).using(cpus, counts, None)
-
-    def _open(self, path: Path) -> Recording:
-        files, note = latest_run(sorted(path.iterdir())) if path.is_dir() else ([path], None)
-        ours = [f for f in files if f.is_file() and Source(f).head.startswith(layout.MAGIC)]
-        if not ours:
-            raise TraceError(
-                f"{path} is a {load(path).metadata.format} trace, which does not say enough about "
-                "the program. Only a trace from sl.Runtime(trace=...) can be replayed."
-            )
-        self.notes += [note.message] if note else []
-        recording = read_file(ours[0])
-        if len(ours) > 1 and recording.header["ranks"] == 1:
-            raise TraceError(f"The folder {path} holds several traces. Name one of its files.")
-        return recording
 
     def _machine(self) -> Machine:
         facts, memories = self.file.metadata, self.file.declared("memory")
@@ -118,7 +94,7 @@ class RecordedRun:
 
     def _link(self, stated: Any, source: int, target: int) -> Link:
         """Real copies meet page faults and contention, so their own speed comes first."""
-        link = _USUAL_LINK if stated is None else Link(*stated)
+        link = USUAL_LINK if stated is None else Link(*stated)
         copies = self.file.records("transfers")
         copies = copies[(copies["source"] == source) & (copies["target"] == target)]
         seconds, moved = int((copies["end"] - copies["start"]).sum()) / 1e9, copies["bytes"].sum()
