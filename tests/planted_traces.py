@@ -4,6 +4,7 @@
 runtime would. Times are in milliseconds.
 """
 
+import json
 from unittest.mock import patch
 
 import numpy as np
@@ -117,3 +118,58 @@ def many_tasks(folder, count, workers=8):
         chains = records("accesses", len(ids), task_and_mode=ids << 3 | 2, value=tasks["worker"])
         writer.write_records("accesses", chains)
     return writer.path
+
+
+class Profile:
+    """What PyTorch's profiler would write for one process. Times are in milliseconds."""
+
+    def __init__(self, origin=0.0, pid=50, api="cuda"):
+        self.events, self.origin, self.pid, self.api = [], 1.7e12 + origin, pid, api
+
+    def host(self, name, start, takes, category="user_annotation", thread=0, **args):
+        self._span(category, name, start, takes, self.pid, self.pid + thread, args)
+
+    def kernel(self, name, start, takes, launched=None, stream=7, device=0, thread=0, **args):
+        """It is launched just in time, unless `launched` says when."""
+        category = "gpu_memcpy" if name.startswith("Memcpy") else "kernel"
+        args |= {"correlation": len(self.events), "device": device, "stream": stream}
+        launched = start - 0.004 if launched is None else launched
+        call = self.api + ("LaunchKernel" if category == "kernel" else "MemcpyAsync")
+        self.host(call, launched, 0.002, "cuda_runtime", thread, correlation=len(self.events))
+        self._span(category, name, start, takes, device, stream, args)
+
+    def _span(self, category, name, start, takes, pid, tid, args):
+        times = {"ts": round(self.origin * 1000) + round(start * 1000), "dur": round(takes * 1000)}
+        event = {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": tid}
+        self.events.append(event | times | {"args": args})
+
+    def save(self, path, rank=None, ranks=None):
+        job = {} if rank is None else {"distributedInfo": {"rank": rank, "world_size": ranks}}
+        path.write_text(json.dumps({**job, "traceEvents": self.events}))
+        return path
+
+
+def mpi_paje(path, states, messages=()):
+    """`states` has each rank's (name, start, end), and a message is (from, to, sent, received)."""
+    kinds = {
+        "DefineContainerType": "Alias Type Name",
+        "DefineStateType": "Alias Type Name",
+        "CreateContainer": "Time Alias Type Container Name",
+        "PushState": "Time Type Container Value",
+        "PopState": "Time Type Container",
+        "StartLink": "Time Type Container Value StartContainer Key",
+        "EndLink": "Time Type Container Value EndContainer Key",
+    }
+    lines = []
+    for number, (kind, fields) in enumerate(kinds.items()):
+        rows = (f"% {field} string" for field in fields.split())
+        lines += [f"%EventDef Paje{kind} {number}", *rows, "%EndEventDef"]
+    lines += ["0 P 0 MPI", "1 S P MPI_STATE"]
+    for rank, calls in reversed(list(enumerate(states))):
+        lines.append(f"2 0 r{rank} P 0 rank-{rank}")
+        for name, start, end in calls:
+            lines += [f"3 {start} S r{rank} {name}", f"4 {end} S r{rank}"]
+    for key, (sender, receiver, sent, received) in enumerate(messages):
+        lines += [f"5 {sent} L 0 8 r{sender} {key}", f"6 {received} L 0 8 r{receiver} {key}"]
+    path.write_text("\n".join(lines) + "\n")
+    return path

@@ -108,6 +108,30 @@ def lanes(start: Array, end: Array) -> Array:
     return assigned
 
 
+def ranges(first: Array, last: Array) -> tuple[Ints, Ints]:
+    """Every number from each `first` up to its `last`, after the position of its range."""
+    counts = np.maximum(last - first, 0)
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) + (first - np.cumsum(counts) + counts)[which]
+
+
+def union(start: Array, end: Array) -> tuple[Ints, Ints]:
+    """The same time, as intervals that are in order, apart and not empty."""
+    real = end > start
+    # A union does not depend on which end belongs to which start.
+    start, end = np.sort(start[real], kind="stable"), np.sort(end[real], kind="stable")
+    opens, closes = np.ones((2, len(start)), bool)
+    opens[1:] = closes[:-1] = start[1:] > end[:-1]
+    return start[opens], end[closes]
+
+
+def outermost(start: Array, end: Array) -> Ints:
+    """The positions of the intervals that lie in no other, in order. Of equal ones, the first."""
+    order = np.lexsort((-end, start))
+    reached = np.maximum.accumulate(end[order])
+    return order[np.diff(reached, prepend=reached[:1] - 1) > 0]
+
+
 def load_curve(start: Array, end: Array, weight: Array) -> tuple[Array, Array]:
     """The summed weight of the intervals that are open, at each time that it may change."""
     times, at = np.unique(np.concatenate([start, end]), return_inverse=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from starloom.trace.analysis.breakdown import PARTS
+from starloom.trace.analysis.causes import KINDS, PARTS, largest_first
 from starloom.trace.analysis.caveats import caveats
 from starloom.trace.analysis.findings import Finding, diagnose
 from starloom.trace.analysis.measurements import Analysis
@@ -18,7 +18,7 @@ from starloom.trace.loading import load
 from starloom.trace.model import Trace
 from starloom.trace.report.figures import Figures
 from starloom.trace.report.terminal import as_text
-from starloom.trace.text import figure, ns_text
+from starloom.trace.text import figure, ns_text, short
 from starloom.trace.traffic import communication_matrix
 
 
@@ -44,7 +44,7 @@ class Explanation(Figures):
         Path(path).write_text(self.html(), encoding="utf-8")
 
     def __repr__(self) -> str:
-        return as_text(self)
+        return as_text(self, self._analysis.breakdown.part_names)
 
     def _repr_html_(self) -> str:
         """The frame keeps the page's styles and scripts out of the notebook."""
@@ -71,6 +71,7 @@ def explain(*source: Trace | str | os.PathLike[str]) -> Explanation:
         work_bound_s=analysis.work_bound / 1e9,
         lower_bound_s=analysis.lower_bound / 1e9,
         worker_time_s={part: float(analysis.parts[part].sum()) / 1e9 for part in PARTS},
+        causes=analysis.breakdown.listed(),
         findings=findings,
         notes=list(caveats(analysis)),
         critical_path=_path_summary(analysis),
@@ -104,24 +105,35 @@ def _path_summary(analysis: Analysis) -> dict[str, Any] | None:
     }
 
 
+def _largest_loss(analysis: Analysis) -> str:
+    if not analysis.run.profiled:
+        largest = max((part for part in PARTS if part != "computing"), key=analysis.cost)
+        return f"of about {ns_text(analysis.cost(largest))}: {PARTS[largest]}"
+    cause, time = largest_first(analysis.breakdown.idle)[0]
+    where = f", in {short(cause.name)}" if cause.name else ""
+    return f"of about {ns_text(time / len(analysis.run.workers))}: {KINDS[cause.kind][1]}{where}"
+
+
 def _verdict(analysis: Analysis, findings: list[Finding]) -> str:
     makespan = analysis.run.makespan
+    unknown = analysis.cost("unexplained")
+    doubt = f"The cause of {ns_text(unknown)} of {ns_text(makespan)} is unknown."
     if findings:
         first = findings[0]
         if first.cost_s * 1e9 < 0.02 * makespan:
             return f"{first.title}, though that cost little of this run's {ns_text(makespan)}."
-        return (
+        verdict = (
             f"{first.title}. That cost about {ns_text(first.cost_s * 1e9)} of {ns_text(makespan)}."
         )
-    if analysis.parts["unexplained"].mean() > 0.15 * makespan:
-        return "This trace holds too little to say why workers were idle."
-    excess = makespan / analysis.lower_bound - 1 if analysis.lower_bound else 0
-    if excess > 0.25:
-        largest = max((part for part in PARTS if part != "computing"), key=analysis.cost)
         return (
-            f"No single cause stands out. The run took {figure(1 + excess)} times its lower bound. "
-            f"Its largest loss, of about {ns_text(analysis.cost(largest))}: {PARTS[largest]}."
+            f"{doubt} Of the known causes: {verdict}" if unknown > first.cost_s * 1e9 else verdict
         )
+    if unknown > 0.15 * makespan:
+        return f"This trace holds too little to say why workers were idle. {doubt}"
+    excess = makespan / analysis.lower_bound - 1 if analysis.lower_bound else 0
+    if excess > 0.25 or (analysis.run.profiled and not analysis.lower_bound and makespan):
+        ratio = f" The run took {figure(1 + excess)} times its lower bound." if excess else ""
+        return f"No single cause stands out.{ratio} Its largest loss, {_largest_loss(analysis)}."
     return (
         f"Nothing stands out. The run is within {max(excess, 0.01):.0%} of its lower bound, "
         "so only faster tasks or more workers would shorten it much."

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from starloom.trace.arrays import NOWHERE, Array, find_rows, label, null_if_negative
+from starloom.trace.arrays import NOWHERE, Array, find_rows, label, null_if_negative, ranges
 from starloom.trace.model import Trace, numbers
 
 _GROWTH = 8
@@ -55,10 +55,10 @@ def _contract(graph: Array, tasks: int) -> Array:
         counts = np.searchsorted(into_hidden[1], hidden, side="right") - first
         if (budget := budget - counts.sum() - _EDGES_PER_STEP) < 0:
             return graph
-        rows = np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-        message = np.repeat(message, counts)
+        which, rows = ranges(first, first + counts)
+        message = message[which]
         message = np.where(message == NOWHERE, into_hidden[2, rows], message)
-        frontier = _distinct(np.stack([into_hidden[0, rows], np.repeat(after, counts), message]))
+        frontier = _distinct(np.stack([into_hidden[0, rows], after[which], message]))
     return np.concatenate([frontier, *done], axis=1)
 
 

@@ -10,17 +10,19 @@ from pathlib import Path
 import pyarrow as pa
 
 from starloom.trace.clocks import HOUR_NS
+from starloom.trace.cycles import join_cycles
 from starloom.trace.errors import TraceError
 from starloom.trace.merging import merge
 from starloom.trace.model import Note, Trace, numbers
 from starloom.trace.plausibility import check_metadata, checked_table
-from starloom.trace.readers import fxt, kineto, paje
+from starloom.trace.readers import chrome, fxt, paje
 from starloom.trace.recording import reader as recording
 from starloom.trace.recording.container import latest_run
 from starloom.trace.schemas import SCHEMAS
 from starloom.trace.source import Reader, Source
+from starloom.trace.text import natural_order
 
-_FORMATS = "Starloom reads its own traces, StarPU's FxT files, Paje and PyTorch's Kineto JSON."
+_FORMATS = "Starloom reads its own traces, StarPU's FxT files, Paje and Chrome's trace JSON."
 _OTHER_KINDS = {
     rb"PAR1": "a Parquet file",
     rb"PK\x03\x04|.{257}ustar": "an archive; unpack it",
@@ -33,7 +35,7 @@ _OTHER_KINDS = {
 }
 
 
-_readers: list[Reader] = [recording, fxt, kineto, paje]  # in order of preference
+_readers: list[Reader] = [recording, fxt, chrome, paje]  # in order of preference
 
 
 def register_reader(reader: Reader) -> None:
@@ -59,6 +61,7 @@ def load(*paths: str | os.PathLike[str], repair: bool = True) -> Trace:
             traces[path] = _read(path, reader)
     except OSError as error:
         raise TraceError(f"Can't read {error.filename}: {error.strerror}.") from None
+    traces = join_cycles(traces)
     if len(traces) > 1:
         _require_same_times(traces, notes)
         if not any(trace.metadata.names_rank for trace in traces.values()):
@@ -108,12 +111,19 @@ def _reader_for(path: Path) -> Reader:
 def _in_folder(folder: Path, notes: list[Note]) -> list[tuple[Path, Reader]]:
     """The traces in a folder. Of several formats, the one nearest to the recording wins."""
     found = []
-    paths, note = latest_run(sorted(folder.iterdir(), key=_natural_order))
+    paths, note = latest_run(sorted(folder.iterdir(), key=lambda path: natural_order(path.name)))
     notes += [note] if note else []
+    if any(path.name.endswith(".trace.json.gz") for path in paths):  # JAX writes each trace twice
+        paths = [path for path in paths if path.name != "perfetto_trace.json.gz"]
     for path in paths:
         hidden = path.name.startswith(".")
         if path.is_file() and not hidden and (reader := _recognise(Source(path))):
             found.append((path, reader))
+    if not found and (runs := sorted(folder.glob("plugins/profile/*/"))):  # as JAX lays them out
+        if len(runs) > 1:
+            message = f"{folder} holds {len(runs)} runs. This is the latest, {runs[-1].name}."
+            notes.append(Note("skipped", message))
+        return _in_folder(runs[-1], notes)
     if not found:
         raise TraceError(f"The folder {folder} holds no trace. {_FORMATS}")
     best = next(reader for reader in _readers if any(reader is other for _, other in found))
@@ -123,10 +133,6 @@ def _in_folder(folder: Path, notes: list[Note]) -> list[tuple[Path, Reader]]:
         )
         notes.append(Note("skipped", message))
     return [(path, reader) for path, reader in found if reader is best]
-
-
-def _natural_order(path: Path) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
 def _different_runs(one: Path, other: Path, why: str) -> TraceError:

@@ -60,6 +60,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         cores=_WHOLE,  # that it reserved, or was lent and used
         serial=_FLAG,  # it ran with no other such task beside it, so as not to fight for the GIL
         arrays=TEXT,  # the footprint in words, such as "float64[32,32], n=3"
+        collective=TEXT,  # what a kernel does among which ranks, such as "allreduce [0, 1]"
     ),
     # An end that has no row in `tasks` is bookkeeping that takes no time, such as a receive.
     # kind: data, after, message, undeclared (a random generator, or a variable that a body changes
@@ -120,4 +121,6 @@ SCHEMAS: dict[str, pa.Schema] = {
     # Step functions: a value holds until the next row of its (rank, name).
     "tracks": _schema(rank=_SMALL, name=TEXT, unit=TEXT, time=_TIME, value=_REAL),
     "metrics": _schema(rank=_SMALL, task=_WHOLE, name=TEXT, unit=TEXT, value=_REAL),
+    # When recording was on, if it was ever paused. The time between windows counts for nothing.
+    "windows": _schema(rank=_SMALL, start=_TIME, end=_TIME),
 }

@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
+from starloom.trace.arrays import Array
 from starloom.trace.merging import non_causal
 from starloom.trace.model import Trace, known, matched, numbers, texts
 from starloom.trace.traffic import communication_matrix
+from starloom.trace.windows import active_stretches
 
 MAX_LISTED = 1000
 
@@ -17,11 +20,17 @@ def makespan_ns(trace: Trace) -> int:
     tasks = known(trace.tasks.select(["start", "end"]), "start", "end")
     if not len(tasks):
         return 0
-    first = pc.min(tasks["start"]).as_py()
-    if trace.metadata.format == "starloom":
-        submitted = pc.min(trace.tasks["submitted"]).as_py()
-        first = first if submitted is None else min(first, submitted)
-    return int(pc.max(tasks["end"]).as_py() - first)
+    starts, ends = active_stretches(trace, *task_times(trace, tasks))
+    return int((ends - starts).sum())
+
+
+def task_times(trace: Trace, tasks: pa.Table) -> tuple[Array, Array]:
+    """The starts and ends of tasks that ran. In our traces, the first submission counts too."""
+    starts, ends = numbers(tasks["start"]), numbers(tasks["end"])
+    is_ours = trace.metadata.format == "starloom"
+    if is_ours and (first := pc.min(trace.tasks["submitted"]).as_py()) is not None:
+        return np.r_[first, starts], np.r_[first, ends]
+    return starts, ends
 
 
 def summary(trace: Trace) -> dict[str, Any]:

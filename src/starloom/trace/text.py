@@ -34,6 +34,11 @@ def short(name: str, longest: int = 60) -> str:
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 
+def natural_order(text: str) -> str:
+    """A key by which 9 comes before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
+
+
 def duration(ns: float) -> str:
     """With three decimals, for columns of times."""
     for unit, size in (("s", 1e9), ("ms", 1e6), ("µs", 1e3)):

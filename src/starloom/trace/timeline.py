@@ -44,11 +44,11 @@ def task_counts(trace: Trace) -> Iterator[Track]:
             yield Track(who, name, "tasks", *load_curve(*spans, np.ones(len(rows), np.int64)))
 
 
-def series(tracks: pa.Table, origin: int = 0) -> Iterator[Track]:
-    """The finite values of each track, at times that count from `origin`."""
+def series(tracks: pa.Table) -> Iterator[Track]:
+    """The finite values of each track."""
     tracks = tracks.filter(pc.and_(tracks["time"].is_valid(), pc.is_finite(tracks["value"])))
     (name, names), (unit, units) = texts(tracks, "name", "unnamed"), texts(tracks, "unit")
-    times, values = numbers(tracks["time"]) - origin, numbers(tracks["value"])
+    times, values = numbers(tracks["time"]), numbers(tracks["value"])
     for (rank, which, measure), rows in groups(numbers(tracks["rank"]), name, unit):
         rows = rows[np.argsort(times[rows], kind="stable")]
         yield Track(rank, names[which], units[measure], times[rows], values[rows])

@@ -16,6 +16,9 @@ def diagnosed(folder, *kinds):
     total = result.makespan_s * len(result.workers)
     assert sum(result.worker_time_s.values()) == pytest.approx(total)
     assert result.worker_time_s["unexplained"] < 0.001 * total
+    for part, spent in result.worker_time_s.items():
+        causes = sum(row["time_s"] for row in result.causes if row["part"] == part)
+        assert causes == pytest.approx(0 if part == "computing" else spent, abs=1e-8)
     assert result.lower_bound_s <= result.makespan_s
     json.dumps(result.to_dict(), allow_nan=False)
     for finding in result.findings:
@@ -149,6 +152,7 @@ def test_a_slow_submitter_and_the_region_it_was_in(tmp_path, chained):
     result = diagnosed(tmp_path, "slow_submitter")
     assert result.findings[0].facts["region"] == "load"
     assert result.findings[0].facts["interval_s"] == pytest.approx(0.01, rel=0.01)
+    assert (result.causes[0]["cause"], result.causes[0]["name"]) == ("host", "load")
     assert share(result, "submitter") == (0.9 if chained else 0.94)
 
 
@@ -181,6 +185,15 @@ def test_streaming_through_a_device_is_bound_by_transfers_and_is_not_thrash(tmp_
     assert result.worker_time_s["transfers"] == pytest.approx(0.16)
     assert result.findings[0].cost_s == pytest.approx(0.16, rel=0.01)
     assert "250.0 kB/s" in result.findings[0].evidence
+
+
+def test_copies_after_the_last_task_count_but_not_the_time_before_them(tmp_path):
+    with Plan(tmp_path, ["cpu", "cuda"]) as plan:
+        plan.task("kernel", 10, worker=1)
+        plan.writer.transfer(1, 0, 1000, ns(5000), ns(5080), None)
+    result = diagnosed(tmp_path, "transfer_bound")
+    assert (result.makespan_s, result.findings[0].cost_s) == pytest.approx((0.09, 0.08), rel=0.01)
+    assert result.causes[0]["name"] == "cuda1 to host"
 
 
 def test_eviction_thrash(tmp_path):
@@ -252,6 +265,9 @@ def test_the_critical_path_crosses_ranks(tmp_path, latency, kinds):
     assert result.critical_path_s == pytest.approx(0.05)
     assert result.critical_path == {"tasks": 10, "ranks": [0, 1], "rank_crossings": 9}
     assert result.worker_time_s["transfers"] == pytest.approx(9 * latency / 1000, rel=0.01)
+    late = {row["late_rank"]: row["time_s"] for row in result.causes if row["cause"] == "late_rank"}
+    waited = (result.worker_time_s["dependencies"] / 2, result.worker_time_s["dependencies"] / 2)
+    assert (late[0], late[1]) == pytest.approx(waited, rel=0.2)
     assert result.messages == [
         {"from_rank": 0, "to_rank": 1, "count": 5, "bytes": 40000},
         {"from_rank": 1, "to_rank": 0, "count": 5, "bytes": 40000},

@@ -158,7 +158,8 @@ def test_other_tools_traces(sample, kind):
     result, summary = sl.trace.explain(trace), sl.trace.summary(trace)
     assert next((finding.kind for finding in result.findings), None) == kind
     assert 0 < result.critical_path_s <= result.lower_bound_s <= result.makespan_s
-    assert result.makespan_s == summary["makespan_s"]
+    assert result.makespan_s >= summary["makespan_s"]
+    assert len(trace.transfers) or result.makespan_s == summary["makespan_s"]
     assert sum(row["total_s"] for row in result.tasks) == pytest.approx(
         sum(row["total_s"] for row in summary["tasks"].values())
     )

@@ -279,3 +279,14 @@ def test_a_file_that_changes_after_loading_is_not_mixed_in(load, tmp_path):
     (tmp_path / "prof_file_me_0").write_bytes(fxt_file(THREE_TASKS[:6]))
     with pytest.raises(sl.trace.TraceError, match="changed after it was loaded"):
         trace.table("states")
+
+
+def test_a_pause_in_profiling_does_not_count(tmp_path):
+    pause = [
+        fxt_event(2600, 0x513C, "stop_profiling"),
+        fxt_event(90_000, 0x513C, "start_profiling"),
+    ]
+    tasks = fxt_task(1, "a", 2000, 2500), fxt_task(2, "b", 91_000, 91_300)
+    (tmp_path / "f").write_bytes(fxt_file([*fxt_opening(), *tasks[0], *pause, *tasks[1]]))
+    trace = sl.trace.load(tmp_path / "f")
+    assert (sl.trace.explain(trace).makespan_s, trace.notes) == (800e-9, ())

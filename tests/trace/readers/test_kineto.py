@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 from outside import shared_data
@@ -127,8 +128,8 @@ def test_counters_are_tracks(path):
     assert rows(trace.tracks, "name", "time", "value") == [("sm active", 2000, 0.5)]
 
 
-def test_a_trace_of_the_cpu_alone_says_so(path):
-    trace = sl.trace.load(kineto_file(path, [{**kernel(), "cat": "cpu_op"}]))
+def test_a_trace_with_no_span_says_so(path):
+    trace = sl.trace.load(kineto_file(path, [{"ph": "i", "name": "tick", "ts": 5}]))
     assert (len(trace.tasks), len(trace.marks), kinds(trace)) == (0, 1, ["no_tasks"])
 
 
@@ -161,15 +162,26 @@ def test_a_file_saved_on_windows(path, encoding):
     assert (trace.tasks["name"].to_pylist(), trace.notes) == (["é"], ())
 
 
+def in_pieces(text, size):
+    pieces = (text[at : at + size] for at in range(0, len(text), size))
+    stream = json_stream.JsonStream(pieces, re.compile(r',\s*(?=\{"ph")'), re.compile("$"))
+    assert stream.next_is("{")
+    return {k: list(v) if k == "traceEvents" else v for k, v in stream.members("traceEvents")}
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_damage_is_skipped_whatever_the_size_of_pieces(size):
+    good = json.dumps(kernel())
+    found = in_pieces(f'{{"traceEvents": [{good}, {{"a": @}},\n{good}, [@]], "z": 1}}', size)
+    damage = [json_stream.Damaged(1, '{"a": @},\n'), json_stream.Damaged(2, "[@]")]
+    assert found == {"traceEvents": [kernel(), damage[0], kernel(), damage[1]], "z": 1}
+
+
 @pytest.mark.parametrize("size", [1, 2, 7, 64])
 def test_the_size_of_pieces_changes_nothing(size):
     whole = {"a": [1, 'x\\"é😀', True, None], "traceEvents": [kernel(), {}, 12345], "z": BASE}
     text = json.dumps(whole, indent=2).replace(":", " :")
-    stream = json_stream.JsonStream(text[at : at + size] for at in range(0, len(text), size))
-    keys = stream.keys()
-    assert {
-        k: list(stream.items()) if k == "traceEvents" else stream.value() for k in keys
-    } == whole
+    assert in_pieces(text, size) == whole
 
 
 def test_a_truncated_file_gives_what_it_holds(path):
@@ -199,14 +211,14 @@ def test_damage_is_reported_with_its_line(path, damage):
     good = json.dumps(kernel())
     path.write_text(f'{{"traceEvents": [\n{good},\n{damage},\n{good}]}}')
     trace = sl.trace.load(path)
-    assert len(trace.tasks) == 1
+    assert len(trace.tasks) == 2
     assert "not valid JSON at line 3" in trace.notes[0].message
 
 
 def test_a_value_has_a_size_limit(path, monkeypatch):
     monkeypatch.setattr(json_stream, "MAX_VALUE_CHARACTERS", 1000)
-    trace = sl.trace.load(kineto_file(path, [kernel(), kernel("x" * (3 << 20))]))
-    assert "has a value of over" in trace.notes[0].message
+    trace = sl.trace.load(kineto_file(path, [kernel(), kernel("x" * (3 << 20)), kernel()]))
+    assert (len(trace.tasks), kinds(trace)) == (2, ["malformed"])
 
 
 def test_files_that_name_no_rank_are_numbered_in_order(tmp_path):
@@ -235,6 +247,4 @@ def test_a_wrong_guess_at_where_events_end_changes_nothing(monkeypatch, run):
     monkeypatch.setattr(json_stream, "_RUN", run)
     events = [{"a": 1}, {"name": "}, {"}, {"b": 2}, {"args": [{"c": 3}, {"d": 4}]}] * 9
     whole = {"traceEvents": events, "after": events}
-    text = json.dumps(whole)
-    stream = json_stream.JsonStream(text[at : at + 500] for at in range(0, len(text), 500))
-    assert {key: list(stream.items()) for key in stream.keys()} == whole  # noqa: SIM118
+    assert in_pieces(json.dumps(whole), 500) == whole

@@ -159,3 +159,50 @@ def test_a_file_cut_inside_a_task_does_not_invent_its_end(load, tmp_path, ours):
     text = file.read_text()
     trace = load(text[: text.index("\n", text.rindex("\n20\t") + 1) + 1])
     assert (len(trace.tasks), kinds(trace)) == (29, ["truncated"])
+
+
+def switched(*lines):
+    """A whole trace of StarPU's with these lines in place of its own after the containers."""
+    header = "".join(
+        f"%EventDef Paje{kind} {number}\n"
+        + "".join(f"% {f} string\n" for f in fields)
+        + "%EndEventDef\n"
+        for number, (kind, *fields) in enumerate(
+            [
+                ("DefineStateType", "Alias", "Name"),
+                ("DefineEntityValue", "Type", "Name"),
+                ("CreateContainer", "Time", "Name", "Type", "Container"),
+                ("SetState", "Time", "Container", "Type", "Value"),
+                ("NewEvent", "Time", "Container", "Type", "Value"),
+            ]
+        )
+    )
+    made = [
+        '0 WS "Worker State"',
+        "1 WS Idle",
+        "2 0 p Program 0",
+        "2 0 t Thread p",
+        "2 0 CPU0 Worker t",
+    ]
+    events = [
+        f"4 {time} p prog_event {name}_profiling"
+        if name in ("start", "stop")
+        else f"3 {time} CPU0 WS {name}"
+        for time, name in map(str.split, lines)
+    ]
+    return header + "\n".join([*made, *events])
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_a_trace_that_was_stopped_on_purpose_is_whole(load, ending):
+    lines = ["1 start", "2 solve", "7 Idle", "8 stop"]
+    trace = load(switched(*lines) + ending)
+    assert (rows(trace.tasks, "start", "end"), kinds(trace)) == ([(2e6, 7e6)], [])
+    assert kinds(load(switched(*lines, "9 start", "10 solve") + ending)) == ["truncated"]
+
+
+def test_a_pause_in_profiling_is_not_idle_time_and_no_task_lasts_through_it(load):
+    trace = load(switched("2 solve", "7 stop", "900 start", "901 solve", "904 Idle", "905 stop"))
+    result = sl.trace.explain(trace)
+    assert result.makespan_s == result.tasks[0]["total_s"] == pytest.approx(0.008)
+    assert sl.trace.summary(trace)["makespan_s"] == 0.008

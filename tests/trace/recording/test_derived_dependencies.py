@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from starloom.trace.recording import _native
+from starloom.trace.recording import crowds
 from starloom.trace.recording.layout import COMMUTE, IN, INOUT, OUT, REDUCE
 
 
@@ -14,7 +14,7 @@ def derive(program, overlaps=()):
     rows = [(task, *access) for task, accesses in enumerate(program, 1) for access in accesses]
     tasks, regions, modes = np.array(rows).T
     first, second = np.array(overlaps, np.uint32).reshape(-1, 2).T.copy()
-    earlier, later = _native.derive(
+    earlier, later = crowds.derive_edges(
         tasks.copy(),
         regions.astype(np.uint32),
         modes.astype(np.uint8),
@@ -50,9 +50,10 @@ def by_the_rule(program, overlaps):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_programs_are_ordered_exactly_as_the_rule_says(seed):
+def test_random_programs_are_ordered_exactly_as_the_rule_says(seed, monkeypatch):
+    monkeypatch.setattr(crowds, "CROWD", (16, 0, 1, 0)[seed % 4])
     rng = random.Random(seed)
-    overlaps = {pair for pair in itertools.combinations(range(5), 2) if rng.random() < 0.25}
+    overlaps = {pair for pair in itertools.combinations(range(5), 2) if rng.random() < 0.35}
     program = []
     while len(program) < 90:
         accesses = [
@@ -73,3 +74,13 @@ def test_one_call_may_name_a_region_twice():
 def test_large_groups_cost_edges_in_proportion_to_their_tasks():
     program = [[(0, mode)] for mode in (IN, COMMUTE, REDUCE, IN) for _ in range(2000)]
     assert len(derive(program)) == 6 * 2000
+
+
+@pytest.mark.parametrize("modes", [(INOUT, IN), (IN, INOUT), (COMMUTE, COMMUTE)])
+@pytest.mark.parametrize("wholes", [1, 40])
+def test_many_that_read_what_many_wrote_cost_edges_in_proportion(modes, wholes):
+    overlaps = list(itertools.product(range(500), range(500, 500 + wholes)))
+    program = [[each] for k in range(500) for each in ((k, modes[0]), (500 + k % wholes, modes[1]))]
+    edges = derive(program, overlaps)
+    assert len(edges) < 3 * len(program)
+    assert ancestors(edges, 1000)[-1] == set(range(1, 1000))

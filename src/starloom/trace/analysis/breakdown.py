@@ -1,4 +1,4 @@
-"""Splits each worker's time into parts that add up to the makespan.
+"""Splits the time of a task runtime's workers into parts that add up to the makespan.
 
 A worker's own records explain some of its time: its tasks, its waits, and the time between a task
 being ready for it and starting. For the rest it was free. Free workers are then matched, instant
@@ -7,55 +7,31 @@ by instant, with the tasks that might have kept them busy, and take the reason w
 
 import numpy as np
 
+from starloom.trace.analysis.causes import PARTS, Cause, WorkerTime
 from starloom.trace.analysis.gil import has_several_cpus, serial_flags
 from starloom.trace.analysis.order import Order
 from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import NEVER, Rate, Spans, count_open
+from starloom.trace.analysis.task_causes import TaskCauses
 from starloom.trace.arrays import Ints, find_rows, rows_by_group
 from starloom.trace.model import known, numbers
 from starloom.trace.recording import reader
 from starloom.trace.schemas import HOST, SUBMITTER
 
-PARTS = {
-    "computing": "computing",
-    "dependencies": "waiting for dependencies",
-    "transfers": "waiting for transfers",
-    "submitter": "waiting for the submitter",
-    "gil": "waiting for the GIL",
-    "overhead": "runtime overhead",
-    "placement": "ready tasks were for others",
-    "unexplained": "unexplained",
-}
-# Shares of a part, which choose between findings.
-DETAILS = {
-    "held_back": "submitter",
-    "program_waits": "submitter",
-    "serial": "dependencies",  # while some task was computing
-    "messages": "transfers",
-    "gil_of_program": "gil",
-}
-# The parts that can stall the whole run. "<part> alone" is the share in which nothing computed.
-STALLING_PARTS = ("transfers", "submitter", "overhead")
-
 _FETCHING = rf"{reader.TRANSFER_WAIT}|fetching ?input|allocating.*|reclaiming|writing ?back.*"
 _OVERHEAD = r"scheduling|overhead|callback|pushing ?output|progressing"
 
 
-class Breakdown:
-    """`parts` has each worker's nanoseconds by part or detail, and `waits_for_gil` is by rank.
-
-    `runnable` is when each task had all that it needed from other tasks and from the submitter.
-    """
-
+class Breakdown(WorkerTime):
     def __init__(self, run: Run, order: Order | None, gil_inside: Ints) -> None:
-        self.run, self.order, self.gil_inside = run, order, gil_inside
-        self.whole = Spans.of([0], [run.makespan])
+        self.order, self.gil_inside = order, gil_inside
         self.knows_readiness = order is not None or run.has("ready")
         runnable = np.maximum(run.submitted, run.times(run.tasks, "ready"))
         runnable = np.maximum(runnable, order.arrived) if order else runnable
-        self.runnable = np.minimum(runnable, run.start) if self.knows_readiness else run.start
-        names = (*PARTS, *DETAILS, *(f"{part} alone" for part in STALLING_PARTS))
-        self.parts = {name: np.zeros(len(run.workers)) for name in names}
+        super().__init__(
+            run, np.minimum(runnable, run.start) if self.knows_readiness else run.start
+        )
+        self.causes = TaskCauses(self)
         self.waits_for_gil = dict.fromkeys(run.ranks, NEVER)
         self.gil, self.fetching = run.in_state(reader.GIL_WAIT), run.in_state(_FETCHING)
         self.internal = run.in_state(reader.BOOKKEEPING if self.knows_readiness else _OVERHEAD)
@@ -63,7 +39,7 @@ class Breakdown:
         extra = np.nan_to_num(run.reals("cores") - 1)
         self.extra_cores = np.clip(extra, 0, len(run.workers)).astype(np.int64)
         self.copies = self._copies_by_worker()
-        self.anyone_computing = run.occupied(~run.collective)
+        self.anyone_computing = Spans.of(run.start, run.end)
         self.computing = self.anyone_computing.indicator()
         for rank, workers in run.workers_of_rank().items():
             rows = run.rows_of(workers)
@@ -80,19 +56,27 @@ class Breakdown:
                     self.parts[name][workers] += [rate.across(spans) for spans in free]
         explained = sum(self.parts[name] for name in PARTS)
         self.parts["unexplained"] = np.maximum(run.makespan - explained, 0).round()
+        self.causes.finish()
 
-    def _copies_by_worker(self) -> list[Spans]:
-        """When data was moving to the worker's memory, or from it to make room."""
+    def _copies_by_worker(self) -> list[Ints]:
+        """The starts, ends and labels of copies to the worker's memory, or from it to make room."""
         run = self.run
         copies = known(run.trace.transfers, "start", "end")
         memories = sorted({(worker.rank, worker.memory) for worker in run.workers})
-        ranks, starts, ends = numbers(copies["rank"]), *run.spans(copies)
-        moving = dict.fromkeys(memories, NEVER)
-        for side in ("to_memory", "from_memory"):
-            found = find_rows(tuple(np.array(memories).T), (ranks, numbers(copies[side], -1)))
+        ranks, source, target = (
+            numbers(copies[c], -1) for c in ("rank", "from_memory", "to_memory")
+        )
+
+        def route(rank: int, *ends: int) -> Cause:
+            return Cause("copy", " to ".join(run.memory_name(rank, memory) for memory in ends))
+
+        columns = np.stack([*run.spans(copies), self.labels.each(route, ranks, source, target)])
+        moving = dict.fromkeys(memories, columns[:, :0])
+        for side in (target, source):
+            found = find_rows(tuple(np.array(memories).T), (ranks, side))
             for memory, rows in zip(memories, rows_by_group(found, len(memories)), strict=True):
-                if side == "to_memory" or memory[1] != HOST:
-                    moving[memory] |= Spans.of(starts[rows], ends[rows])
+                if side is target or memory[1] != HOST:
+                    moving[memory] = np.hstack([moving[memory], columns[:, rows]])
         return [moving[worker.rank, worker.memory] for worker in run.workers]
 
     def _attribute(self, index: int, bodies: Spans, wide: Spans) -> tuple[Spans, Spans]:
@@ -101,17 +85,17 @@ class Breakdown:
         During `wide`, a task had several cores, so others may have had to wait for them.
         """
         run, worker, rows = self.run, self.run.workers[index], self.run.rows_of_worker[index]
-        busy = run.occupied(rows[~run.collective[rows]])
+        busy = run.occupied(rows)
         due = Spans.of(self.runnable[rows], run.start[rows])
         rest = self.whole - busy
         gil = rest & (self.gil.of(worker) | (self.queued if worker.kind == "cpu" else NEVER))
         rest -= gil
-        # A stream does nothing else during a copy. Other workers wait only if a task is due.
-        copies = self.copies[index] if run.streams else self.copies[index] & due
-        collectives = run.occupied(rows[run.collective[rows]])
+        # A worker waits for a copy only if a task is due, or if the copy is all that is left to do.
+        copies = Spans.of(*self.copies[index][:2]) & (due | run.outside)
         # A device may take a task early, and then its wait is for the producer at first.
         fetching = self.fetching.of(worker) & due if self.order else self.fetching.of(worker)
-        transfers = rest & (fetching | copies | collectives)
+        transfers = rest & (fetching | copies)
+        self.causes.copying(transfers, *self.copies[index])
         rest -= transfers
         overhead = rest & ((due - wide) | self.internal.of(worker))
         inside = min(int(self.gil_inside[rows].sum()), busy.total)
@@ -162,7 +146,7 @@ class Breakdown:
         messages = np.minimum(count["in transit"], left)
         left = left - messages
         drained = count["pending"] == 0
-        if order and not run.streams:  # the next task may be waiting for another rank anyway
+        if order:  # the next task may be waiting for another rank anyway
             drained &= count["unsubmitted"] > 0
         submitter = np.where(drained & (now < submitted.max(initial=0)), left, 0)
         submitter = np.maximum(submitter, np.minimum(count["unsubmitted"], left))
@@ -180,6 +164,13 @@ class Breakdown:
             "dependencies": left,
             "serial": left * count["computing"],
         }
+        counts = {
+            "program_works": submitter - workers["held_back"] - workers["program_waits"],
+            "messages": messages,
+            "dependencies": left,
+        }
+        rates = {name: Rate(edges, n) for name, n in counts.items() if n.any()}
+        self.causes.free(rank, run.occupied(rows), rates)
         free_now = np.maximum(count["free"], 1)
         return {name: Rate(edges, n / free_now) for name, n in workers.items() if n.any()}
 

@@ -19,11 +19,15 @@ def caveats(analysis: Analysis) -> Iterator[str]:
         yield analysis.why_no_order
     if run.streams:
         yield (
-            "This trace shows GPU kernels, and each GPU counts as one worker. It holds no order "
-            "between streams, so the critical path follows one stream and may be too short."
+            "Each device counts as one worker. The trace holds no order between streams, so the "
+            "critical path follows one stream and may be too short."
         )
-    if not (analysis.order or run.has("ready")):
-        yield "The trace does not say when tasks became ready, so idle time is unexplained."
+    elif run.tool == "mpi":
+        yield "The time between a rank's MPI calls counts as computing."
+    elif run.profiled:
+        yield "Each process counts as one worker, which computes while any of its threads does."
+    elif not (analysis.order or run.has("ready")):
+        yield "The trace does not say when tasks became ready, so why workers idled is unknown."
     elif not run.has("submitted"):
         yield "The trace holds no submission times, so a slow submitter can't be seen."
 

@@ -4,10 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from starloom.trace.analysis.breakdown import DETAILS, STALLING_PARTS, Breakdown
+from starloom.trace.analysis.breakdown import Breakdown
+from starloom.trace.analysis.causes import DETAILS, STALLING_PARTS, WorkerTime
 from starloom.trace.analysis.gil import gil_inside_bodies
 from starloom.trace.analysis.nodes import nodes_as_ranks
 from starloom.trace.analysis.order import Order, find_order
+from starloom.trace.analysis.profiled import ProfiledTime
 from starloom.trace.analysis.run import Run
 from starloom.trace.arrays import Ints, Reals
 from starloom.trace.model import Trace
@@ -19,16 +21,17 @@ class Analysis:
     def __init__(self, trace: Trace) -> None:
         self.run = run = Run(nodes_as_ranks(trace))
         self.gil_inside = gil_inside_bodies(run)
-        self.work = run.duration - self.gil_inside
+        profiled = ProfiledTime(run) if run.profiled else None
+        self.work: Ints = profiled.work if profiled else run.duration - self.gil_inside
         order = find_order(run, self.work)
         self.order = order if isinstance(order, Order) else None
         self.why_no_order = order if isinstance(order, str) else None
-        self.breakdown = Breakdown(run, self.order, self.gil_inside)
+        self.breakdown: WorkerTime = profiled or Breakdown(run, self.order, self.gil_inside)
         self.parts = self.breakdown.parts
         self.work_bound = min(self._weighted("computing"), float(run.makespan))
         self.path: Ints = self.order.path if self.order else np.zeros(0, np.int64)
         # Estimated times on a device may overlap, and then count once.
-        chain = run.occupied(self.path).total - int(self.gil_inside[self.path].sum())
+        chain = run.occupied(self.path).total - int((run.duration - self.work)[self.path].sum())
         self.critical_path = max(chain, 0) if self.order else None
         self.lower_bound = max(self.work_bound, self.critical_path or int(self.work.max()))
 
@@ -62,7 +65,7 @@ class Analysis:
         """Each worker's share of the machine's power: an idle GPU costs more than an idle core."""
         run, kinds = self.run, len(self.run.kinds)
         members = np.bincount(run.kind_of_worker)
-        if kinds == 1:
+        if kinds == 1 or run.profiled:
             return np.full(len(run.workers), 1 / len(run.workers))
         counts, means = self.jobs_by_kind
         engaged = self.parts["computing"] + self.parts["transfers"] + self.parts["gil"]

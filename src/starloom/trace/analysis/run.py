@@ -1,20 +1,33 @@
 """A trace in the shape that the analyses share: the tasks that ran, as NumPy arrays."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from starloom.trace.analysis.spans import NEVER, Spans
-from starloom.trace.arrays import Flags, Ints, Reals, find_rows, groups, number_keys, rows_by_group
+from starloom.trace.arrays import (
+    Flags,
+    Ints,
+    Reals,
+    find,
+    find_rows,
+    groups,
+    number_keys,
+    rows_by_group,
+)
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Trace, known, matching, names_by, numbers, texts
 from starloom.trace.schemas import HOST
-from starloom.trace.summarising import makespan_ns
+from starloom.trace.span_names import MPI, PYTHON, is_collective_kernel
+from starloom.trace.summarising import task_times
+from starloom.trace.windows import active_stretches, elapsed
+
+_CHROME = ("kineto", "chrome")
 
 
 @dataclass(frozen=True)
@@ -23,11 +36,17 @@ class Worker:
     name: str  # with its rank, if there are several
     kind: str
     memory: int
-    lanes: list[tuple[int, str]]  # numbers and names in the trace; a GPU's streams are one
+    lanes: list[
+        tuple[int, str]
+    ]  # numbers and names in the trace; a GPU's streams, or a process's threads
 
 
 class Run:
-    """Arrays have a row for each task that ran. Times count from the makespan's start."""
+    """Arrays have a row for each task that ran. Times count from the makespan's start.
+
+    `profiled` means that no task runtime made the trace. Its workers are then devices, which
+    `streams` says, or processes.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -35,24 +54,71 @@ class Run:
         if not len(tasks):
             causes = "".join(f" {note.message}" for note in trace.notes)
             raise TraceError(f"The trace holds no task that ran, so nothing to explain.{causes}")
-        self.origin: int = pc.max(tasks["end"]).as_py() - makespan_ns(trace)
+        facts = trace.metadata
+        self.is_native = facts.format == "starloom"
+        self.profiled = facts.format in _CHROME or facts.extra.get("from_starpu") is False
+        self._counted, self.outside = self._counted_time()
         self.start = self.times(tasks, "start")
         self.end = np.maximum(self.times(tasks, "end"), self.start)
         self.duration = self.end - self.start
-        self.makespan = int(self.end.max())
+        self.makespan = int((self._counted.ends - self._counted.starts).sum())
         self.submitted = np.minimum(self.times(tasks, "submitted"), self.start)
         self.rank, self.id = numbers(tasks["rank"]), numbers(tasks["id"])
         self.name, self.names = texts(tasks, "name", "(unnamed)")
-        self.is_native = trace.metadata.format == "starloom"  # so remedies may name our options
-        self.streams = trace.metadata.format == "kineto"
         self.memory_names = names_by(trace.memories, "memory")
         self.workers = self._find_workers()
+        on_cpu = [worker.kind in ("cpu", "unknown") for worker in self.workers]
+        self.in_process: Flags = np.array(on_cpu) & self.profiled
+        self.streams = self.profiled and not self.in_process.all()
         self.ranks = sorted({worker.rank for worker in self.workers})
         self.worker = self._worker_of_tasks()
         self.rows_of_worker = rows_by_group(self.worker, len(self.workers))
 
     def __len__(self) -> int:
         return len(self.start)
+
+    def _counted_time(self) -> tuple[Spans, Spans]:
+        """The makespan on the trace's clock, and on the run's what it has beyond the tasks."""
+        trace = self.trace
+        starts, ends = task_times(trace, self.tasks)
+        ends = np.maximum(starts, ends)
+        of_tasks = Spans(*active_stretches(trace, starts, ends))
+        more = [known(trace.transfers, "start", "end")]
+        if self.profiled:
+            on_cpus = trace.workers.filter(matching(trace.workers, "kind", "cpu"))
+            marks = known(trace.marks, "start", "end", "worker") if len(on_cpus) else None
+            if marks is not None:
+                is_call = (numbers(marks["worker"]) >= 0) & ~matching(marks, "category", PYTHON)
+                more.append(marks.filter(is_call))
+        begins, stops = (
+            np.concatenate([numbers(t[end]) for t in more]) for end in ("start", "end")
+        )
+        if self.profiled:
+            counted = Spans(*active_stretches(trace, np.r_[starts, begins], np.r_[ends, stops]))
+        else:  # a runtime may bring data home long after its last task, and is not idle meanwhile
+            counted = of_tasks | Spans.of(begins, stops)
+        beyond = counted - of_tasks
+        times = (elapsed(counted.starts, counted.ends, t) for t in (beyond.starts, beyond.ends))
+        return counted, Spans.of(*times)
+
+    def clock(self, times: NDArray[Any]) -> Ints:
+        """Times of the trace as times of the run, which leave out pauses in recording."""
+        return elapsed(self._counted.starts, self._counted.ends, times)
+
+    @cached_property
+    def tool(self) -> str | None:
+        """What made the trace, so that remedies can use its words."""
+        facts = self.trace.metadata
+        if self.is_native or facts.format == "fxt":
+            return "starloom" if self.is_native else "starpu"
+        if self.profiled and facts.format == "paje":
+            names = (*self.names, *texts(self.trace.marks, "name")[1])
+            return "mpi" if any(re.fullmatch(MPI, name) for name in names) else None
+        return facts.extra.get("tool")
+
+    def first_worker(self, ranks: NDArray[Any]) -> Ints:
+        """The position of each rank's first worker, or -1."""
+        return find(np.array([worker.rank for worker in self.workers]), ranks)
 
     def has(self, column: str) -> bool:
         return bool(self.tasks[column].null_count < len(self))
@@ -65,7 +131,7 @@ class Run:
 
     def times(self, table: pa.Table, column: str) -> Ints:
         """A column of any table on the run's clock, with 0 for what is unknown."""
-        return np.asarray(numbers(table[column], self.origin) - self.origin)
+        return self.clock(numbers(table[column], int(self._counted.starts[0])))
 
     def spans(self, table: pa.Table) -> tuple[Ints, Ints]:
         return self.times(table, "start"), self.times(table, "end")
@@ -132,10 +198,12 @@ class Run:
 
     @cached_property
     def collective(self) -> Flags:
-        """Kernels that only move data between GPUs."""
+        """Kernels that only communicate with other devices."""
         if not self.streams:
             return np.zeros(len(self), bool)
-        return matching(self.tasks, "name", r"(?s)(void )?[nr]ccl.*")
+        by_name = np.array(list(map(is_collective_kernel, self.names)), bool)[self.name]
+        is_marked = numbers(self.tasks["collective"].is_valid())
+        return np.asarray((by_name | is_marked) & ~self.in_process[self.worker])
 
     @cached_property
     def sources(self) -> tuple[NDArray[np.int32], list[str]]:
@@ -146,13 +214,14 @@ class Run:
         for row in self.tasks.group_by(["rank", "worker"]).aggregate([]).to_pylist():
             rows.setdefault((row["rank"], row["worker"]), row)
         several = len({rank for rank, _ in rows}) > 1
+        by_memory = self.trace.metadata.format in _CHROME
         workers: dict[tuple[int, int], Worker] = {}
         for (rank, number), row in sorted(rows.items()):
             lane, memory = row.get("name") or f"worker {number}", row.get("memory") or 0
-            name = self.memory_names.get((rank, memory), "GPU") if self.streams else lane
+            name = self.memory_names.get((rank, memory), "GPU") if by_memory else lane
             name = f"rank {rank} {name}" if several else name
             new = Worker(rank, name, row.get("kind") or "unknown", memory, lanes=[])
-            unit = rank, memory if self.streams else number
+            unit = rank, memory if by_memory else number
             workers.setdefault(unit, new).lanes.append((number, lane))
         return list(workers.values())
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from starloom.trace.arrays import Flags, Ints, Reals, load_curve
+from starloom.trace.arrays import Flags, Ints, Reals, load_curve, union
 
 _FOREVER = np.array([2**62])
 
@@ -21,13 +21,7 @@ class Spans:
     @classmethod
     def of(cls, starts: Any, ends: Any) -> Self:
         """The union of any intervals."""
-        starts, ends = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
-        real = ends > starts
-        # A union does not depend on which end belongs to which start.
-        starts, ends = np.sort(starts[real], kind="stable"), np.sort(ends[real], kind="stable")
-        opens, closes = np.ones((2, len(starts)), bool)
-        opens[1:] = closes[:-1] = starts[1:] > ends[:-1]
-        return cls(starts[opens], ends[closes])
+        return cls(*union(np.asarray(starts, np.int64), np.asarray(ends, np.int64)))
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -51,6 +45,10 @@ class Spans:
     @property
     def total(self) -> int:
         return int((self.ends - self.starts).sum())
+
+    def longer_than(self, length: int) -> "Spans":
+        long = self.ends - self.starts > length
+        return Spans(self.starts[long], self.ends[long])
 
     def holds(self, times: Ints) -> Flags:
         return count_open(self.starts, self.ends, times) > 0
@@ -83,7 +81,7 @@ class Rate:
         self._sums = np.r_[0.0, np.cumsum(values * np.diff(edges))]
 
     @classmethod
-    def summing(cls, starts: Ints, ends: Ints, heights: Reals) -> Self:
+    def summing(cls, starts: Ints, ends: Ints, heights: Reals | Ints) -> Self:
         """The sum of boxes."""
         edges, sums = load_curve(starts, ends, heights)
         return cls(edges, np.maximum(sums[:-1], 0))

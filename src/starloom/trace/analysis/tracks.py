@@ -10,7 +10,8 @@ from starloom.trace.timeline import Track, series
 
 
 def read_tracks(run: Run, table: pa.Table) -> list[Track]:
-    return sorted(series(table, run.origin), key=lambda track: (track.name, track.rank))
+    tracks = (track._replace(times=run.clock(track.times)) for track in series(table))
+    return sorted(tracks, key=lambda track: (track.name, track.rank))
 
 
 def rate_of(track: Track, run: Run) -> Rate:

@@ -36,6 +36,7 @@ from starloom.trace.readers.fxt_events import (
 )
 from starloom.trace.schemas import HOST, MAX_RANKS
 from starloom.trace.source import Source
+from starloom.trace.windows import between_pauses
 
 _LAST_PARAMETER = 255  # no event has it, so it reads as absent
 _KIND_NAMES = {"opencl": "OpenCL"}
@@ -80,7 +81,13 @@ def read(source: Source) -> Trace:
         max_drift=None,  # so that times equal those of StarPU's own tools
         extra={"layout": layout.name, "events": scan.filter.events},
     )
-    tasks = _tasks(events, scan.texts(), source, notes)
+    texts, said = scan.texts(), events[codes.EVENT]
+    switches = zip(said["time"].tolist(), said["name"].tolist(), strict=True)
+    last = int(events[codes.TASK_END]["time"].max(initial=metadata.start_ns))
+    windows = between_pauses(
+        ((t, texts[at]) for t, at in switches if at >= 0), metadata.start_ns, last
+    )
+    tasks = _tasks(events, texts, source, notes)
     nodes = np.union1d(events[codes.MEMORY]["node"], workers["memory"])
     return Trace(
         metadata,
@@ -88,6 +95,7 @@ def read(source: Source) -> Trace:
         workers=_workers(workers, layout),
         memories={"memory": nodes, "name": [f"MEMNODE{node}" for node in nodes]},
         tasks=tasks,
+        windows=windows,
         sends=_ends_of_messages(sends),
         receives=_ends_of_messages(receives),
         clock_syncs={
@@ -121,6 +129,7 @@ def _wanted(layout: codes.Layout) -> Wanted:
         codes.TASK_END: {"time": TIME, "job": 0, "bytes": 1, "footprint": 2, "worker": 3},
         codes.TASK_DETAILS: {"kflop": 3, "job": 6},
         codes.TASK_LINE: {"job": 0, "line": 1, "file": text_at(2)},
+        codes.EVENT: {"time": TIME, "name": text_at(0)},
         codes.MPI_START: {"rank": 0, "size": 1},
         codes.BARRIER: {"time": TIME, "count": COUNT, "rank": 0, "size": 1, "key": 2, "local": 3},
         codes.SEND: {"time": TIME, **send},

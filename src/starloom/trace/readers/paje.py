@@ -1,19 +1,22 @@
 """Paje files. StarPU's containers and states have their own meaning, and others a general one."""
 
 import re
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from starloom.trace.arrays import NOWHERE
+from starloom.trace.arrays import NOWHERE, null_if_negative
 from starloom.trace.model import Metadata, Note, Trace
-from starloom.trace.paje_names import COPY_LINKS, SIMULATED, WORKER_STATES, state_name
+from starloom.trace.paje_names import COPY_LINKS, SIGNATURE, SIMULATED, WORKER_STATES, state_name
 from starloom.trace.readers.building import Numbering, Rows
 from starloom.trace.readers.paje_entities import Container, Entities, Link, State
 from starloom.trace.schemas import COMMUNICATOR, HOST, SUBMITTER
 from starloom.trace.source import Source
+from starloom.trace.windows import STOP, between_pauses
 
 _RANK = re.compile(r"(\d{1,7})_")
+_NAMED_RANK = re.compile(r"(?i)(?:mpi[-_ ]?)?rank[-_ ]?(\d{1,7})")
 _MEMORY = re.compile(r"MEM[A-Z]{1,20}(\d{1,9})$")
 _UNIT = re.compile(r"(.*) \(([^()]*)\)", re.DOTALL)
 _THREADS = {"User Thread State": SUBMITTER, "Communication Thread State": COMMUNICATOR}
@@ -36,7 +39,15 @@ def read(source: Source) -> Trace:
         ranks=tuple(sorted(tables.ranks)) or (0,),
         start_ns=entities.first,
         simulated=SIMULATED in source.head_text,
-        extra={"event_definitions": entities.definitions, "entities": dict(+tables.counts)},
+        extra={
+            "event_definitions": entities.definitions,
+            "entities": dict(+tables.counts),
+            "from_starpu": entities.from_starpu,
+            # What Starloom wrote in StarPU's words may be from any tool.
+            "tool": "starpu"
+            if entities.from_starpu and SIGNATURE not in source.head_text
+            else None,
+        },
     )
     return Trace(metadata, notes, **tables.finish())
 
@@ -64,7 +75,7 @@ class _Tables:
         self._state_names, self._texts = Numbering[str](), Numbering[str]()
         self._rows: dict[str, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
         self._states = Rows("rank", "worker", "state", "start", "end")
-        self._marks = Rows("rank", "name", "start", "end", "thread", "category")
+        self._marks = Rows("rank", "name", "start", "end", "thread", "category", "worker")
         self._workers: dict[Container, int] = {}
         self._memories: dict[Container, int] = {}
         self._lowest_rank: int | None = None
@@ -77,6 +88,9 @@ class _Tables:
             self._add_starpu_containers()
         else:
             self._add_any_containers()
+        self._stops: dict[int, list[int]] = {}
+        if entities.from_starpu:
+            self._add_windows()
         for container, kind in entities.states:
             add = self._state_handler(container, kind)
             for state in entities.replay_states(container, kind):
@@ -95,6 +109,7 @@ class _Tables:
         states, marks = self._states.columns(), self._marks.columns()
         states["state"] = self._state_names.column(states["state"])
         marks |= {name: self._texts.column(marks[name]) for name in ("name", "thread", "category")}
+        marks["worker"] = null_if_negative(marks["worker"])
         return {**self._rows, "states": states, "marks": marks}
 
     def _add(self, table: str, **row: Any) -> None:
@@ -108,7 +123,7 @@ class _Tables:
             if self._lowest_rank is None or rank < self._lowest_rank:
                 self._lowest_rank = rank
         else:
-            rank = self._numbers.get(container, 0)
+            rank = self._numbers.get(container, min(self.ranks, default=0))
         self.ranks.add(rank)
         return rank
 
@@ -140,24 +155,37 @@ class _Tables:
                 kind = re.sub(r"[\d_].*", "", name).lower()
                 self._add("workers", rank=rank, worker=worker, name=name, kind=kind, memory=memory)
 
+    def _add_windows(self) -> None:
+        entities, of_rank = self._entities, defaultdict[int, list[tuple[int, str]]](list)
+        for (container, _), events in entities.events.items():
+            of_rank[self._rank(container)] += [(e.start, self._names[e.value]) for e in events]
+        for rank, named in of_rank.items():
+            self._stops[rank] = sorted(time for time, name in named if name == STOP)
+            windows = between_pauses(named, entities.first, entities.last)
+            for start, end in zip(windows["start"], windows["end"], strict=True):
+                self._add("windows", rank=rank, start=start, end=end)
+
     def _add_any_containers(self) -> None:
-        """Each container with states or links is a rank with one worker."""
+        """Each container with states or links is a rank with one worker, and may say which."""
         active = {container for container, _ in self._entities.states}
         ends = (end for link in self._entities.links for end in (link.start, link.end))
         active.update(end[1] for end in ends if end)
-        for container in self._entities.containers:
-            if container in active:
-                self._numbers[container] = len(self._numbers)
-                self._workers[container] = 0
-                self._add("workers", rank=self._rank(container), worker=0, name=container.name)
+        ranks = [container for container in self._entities.containers if container in active]
+        said = [int(found[1]) for each in ranks if (found := _NAMED_RANK.fullmatch(each.name))]
+        numbers = said if len(set(said)) == len(ranks) else range(len(ranks))
+        for number, container in zip(numbers, ranks, strict=True):
+            self._numbers[container], self._workers[container] = number, 0
+            self._add("workers", rank=self._rank(container), worker=0, name=container.name)
 
     def _state_handler(self, container: Container, kind: str) -> Callable[[State], None]:
         rank, worker = self._rank(container), self._workers.get(container)
         type_name = self._entities.type_names.get(kind, kind)
 
         def general(state: State) -> None:
-            if state.depth or worker is None or self._entities.from_starpu:
+            if worker is None or self._entities.from_starpu:
                 self._add_mark(container, kind, state)
+            elif state.depth:
+                self._add_mark(container, kind, state, worker)
             else:
                 self._add_task(rank, worker, state)
 
@@ -189,6 +217,9 @@ class _Tables:
         if number is None or (rank, number) in self._ids:
             number = -2 - len(self._ids) if self._entities.from_starpu else len(self._ids)
         self._ids.add((rank, number))
+        # Nothing is recorded after a stop, so a task that was running then seems to last on.
+        stops = self._stops.get(rank, [])
+        at = bisect_right(stops, state.start)
         self._add(
             "tasks",
             rank=rank,
@@ -196,14 +227,16 @@ class _Tables:
             name=self._names[state.value],
             worker=worker,
             start=state.start,
-            end=state.end,
+            end=min([state.end, *stops[at : at + 1]]),
             bytes=_whole(size),
             footprint=abs(_whole(footprint, 16) or 0) or None,
             priority=_whole(priority),
             flops=_real(gflop) * 1e9 or None,
         )
 
-    def _add_mark(self, container: Container, kind: str, state: State) -> None:
+    def _add_mark(
+        self, container: Container, kind: str, state: State, worker: int = NOWHERE
+    ) -> None:
         texts = self._texts
         self._marks.add(
             self._rank(container),
@@ -212,6 +245,7 @@ class _Tables:
             state.end,
             texts[self._own_name(container)],
             texts[self._entities.type_names.get(kind, kind)],
+            worker,
         )
 
     def _add_link(self, link: Link) -> None:

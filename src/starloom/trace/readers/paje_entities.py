@@ -16,6 +16,7 @@ from starloom.trace.errors import TraceError
 from starloom.trace.paje_names import SIGNATURE, unescaped
 from starloom.trace.readers.building import Numbering, Rows, scaled
 from starloom.trace.source import Source
+from starloom.trace.windows import START, STOP
 
 MAX_LINE_CHARACTERS = 1 << 24
 
@@ -143,9 +144,10 @@ class Entities:
         self._half_links: dict[tuple[str, str, str], Link] = {}
 
         lines = Lines(source)
-        ends_mid_line = False
+        ends_mid_line = ends_with_stop = False
         for kind, fields in lines:
             ends_mid_line = lines.last and kind != "DestroyContainer"
+            ends_with_stop = fields.get("Value") == STOP
             try:
                 self._apply(kind, fields)
             except KeyError as error:
@@ -156,7 +158,22 @@ class Entities:
         # The format has no end mark. But StarPU destroys its threads, and Starloom its root.
         destroyed = "MPI Program" if self._escaped else "Thread"
         left = any(each.type == destroyed and each.end is None for each in self.containers)
-        self.truncated = lines.truncated or (self.from_starpu and (left or ends_mid_line))
+        # A program that stops profiling and exits leaves its threads as they were.
+        stopped = self._last_switches() == {STOP}
+        cut = (left and not stopped) or (ends_mid_line and not (stopped and ends_with_stop))
+        self.truncated = lines.truncated or (self.from_starpu and cut)
+
+    def _last_switches(self) -> set[str]:
+        names = self.value_names()
+        return {
+            max(switches)[1]
+            for events in self.events.values()
+            if (
+                switches := [
+                    (e.start, names[e.value]) for e in events if names[e.value] in (START, STOP)
+                ]
+            )
+        }
 
     def text(self, written: str) -> str:
         return unescaped(written) if self._escaped else written

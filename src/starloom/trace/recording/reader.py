@@ -13,8 +13,9 @@ from starloom.text import encodable
 from starloom.trace.arrays import find, find_rows
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Metadata, Note, Trace, text_column
-from starloom.trace.recording import _native, layout
+from starloom.trace.recording import layout
 from starloom.trace.recording.container import Recording
+from starloom.trace.recording.crowds import derive_edges
 from starloom.trace.schemas import SUBMITTER
 from starloom.trace.source import Source
 
@@ -193,10 +194,10 @@ def _dependencies(file: Recording) -> Columns:
     last_id = max(int(ids.max(initial=0)) for ids in (task, file.records("tasks")["id"], *named))
     if last_id >> 61:  # joins take the ids that follow
         raise TraceError(f"{file.path} is damaged: a task has the id {last_id}.")
-    first, second = (np.ascontiguousarray(overlaps[end]) for end in ("first", "second"))
+    first, second = overlaps["first"], overlaps["second"]
 
     def derive(rows: NDArray[np.bool_], last: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        return _native.derive(task[rows], value[rows], mode[rows], first, second, last + 1)
+        return derive_edges(task[rows], value[rows], mode[rows], first, second, last + 1)
 
     # Undeclared writes get edges of their own, so that the graph can be studied without them.
     marks = file.records("undeclared")

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from starloom.trace.analysis.causes import KINDS
 from starloom.trace.analysis.findings import Finding
 from starloom.trace.text import counted, figure, seconds, short
+
+_CAUSE_ROWS = 8
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -15,6 +18,7 @@ class Figures:
     work_bound_s: float
     lower_bound_s: float
     worker_time_s: dict[str, float]  # by part; it adds up to the makespan times the workers
+    causes: list[dict[str, Any]]  # of all that time but computing, the largest first
     findings: list[Finding]  # the costliest first
     notes: list[str]
     critical_path: dict[str, Any] | None
@@ -52,6 +56,29 @@ def headline_figures(result: Figures) -> list[tuple[str, str, str]]:
             remark += f", {figure(result.gflop_per_joule)} GFLOP/J"
         rows.append(("Energy", f"{figure(result.joules)} J", remark))
     return rows
+
+
+def cause_rows(result: Figures) -> list[tuple[str, str, str, str]]:
+    """The larger causes, in words, with their evidence, time and share of all workers' time.
+
+    There are none if they would only repeat the parts.
+    """
+    total = sum(result.worker_time_s.values()) or 1
+    shown = [row for row in result.causes[:_CAUSE_ROWS] if row["time_s"] >= 0.005 * total]
+    if all(row["name"] is None and row["late_rank"] is None for row in shown):
+        return []
+    rows = [
+        (
+            KINDS[row["cause"]][1] if late is None else f"waiting for rank {late}",
+            short(row["name"] or "", 44),
+            row["time_s"],
+        )
+        for row in shown
+        for late in [row["late_rank"]]
+    ]
+    if rest := result.causes[len(shown) :]:
+        rows.append((f"{len(rest)} more", "", sum(row["time_s"] for row in rest)))
+    return [(cause, name, seconds(time), f"{time / total:.1%}") for cause, name, time in rows]
 
 
 def task_columns(result: Figures) -> dict[str, list[tuple[float | None, str]]]:

@@ -11,10 +11,10 @@ from markupsafe import Markup
 
 from starloom.text import printable
 from starloom.trace import text
-from starloom.trace.analysis.breakdown import PARTS
+from starloom.trace.analysis.causes import PARTS
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.report import curves
-from starloom.trace.report.figures import Figures, headline_figures, task_columns
+from starloom.trace.report.figures import Figures, cause_rows, headline_figures, task_columns
 from starloom.trace.report.lanes import Lanes, pack
 
 _SCRIPTS = ("common.js", "bars.js", "gantt.js", "charts.js", "main.js")
@@ -35,7 +35,8 @@ def render(result: Figures, analysis: Analysis) -> str:
         result=result,
         subject=_subject(analysis),
         figures=headline_figures(result),
-        parts=PARTS,
+        parts=analysis.breakdown.part_names,
+        causes=cause_rows(result),
         bars=_time_bars(result),
         columns=task_columns(result),
         tasks=result.tasks[:_MOST_TASK_ROWS],

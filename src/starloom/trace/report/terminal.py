@@ -4,8 +4,8 @@ import textwrap
 from typing import Any
 
 from starloom.text import printable, table
-from starloom.trace.analysis.breakdown import PARTS
-from starloom.trace.report.figures import Figures, headline_figures, task_columns
+from starloom.trace.analysis.causes import PARTS
+from starloom.trace.report.figures import Figures, cause_rows, headline_figures, task_columns
 from starloom.trace.text import counted, seconds, short, size
 
 _WIDTH = 100
@@ -13,16 +13,18 @@ _BAR = 30
 _TASK_ROWS = 10
 
 
-def as_text(result: Figures) -> str:
+def as_text(result: Figures, parts: dict[str, str] = PARTS) -> str:
     lines = [*_wrapped(result.verdict), ""]
     lines += [f"{a:<15}{b:>9}   {c}".rstrip() for a, b, c in headline_figures(result)]
     lines += ["", "Worker time"]
     total = sum(result.worker_time_s.values()) or 1
-    for part, label in PARTS.items():
+    for part, label in parts.items():
         spent = result.worker_time_s[part]
         if spent or part != "placement":
             bar = "#" * round(_BAR * spent / total)
             lines.append(f"  {label:<28}{seconds(spent):>9}{spent / total:>8.1%}  {bar}".rstrip())
+    if causes := cause_rows(result):
+        lines += ["", "Causes of idle time", *(f"  {row}" for row in table(causes, right=(2, 3)))]
     lines += ["", "Findings" if result.findings else "No findings."]
     for number, finding in enumerate(result.findings, 1):
         lines += _wrapped(f"{finding.title} (about {seconds(finding.cost_s)})", f"  {number}. ")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from starloom.trace.analysis.findings.base import NOTABLE, Finding
+from starloom.trace.analysis.findings.remedies import remedy
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import Spans
@@ -23,7 +24,6 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
         f"Workers waited {ns_text(waited)} for data, and computed for "
         f"{ns_text(analysis.parts['computing'].sum())}."
     )
-    collectives = run.occupied(run.collective).total
     copies = known(run.trace.transfers, "start", "end")
     copying = Spans.of(*run.spans(copies)).total
     moved = int(numbers(copies["bytes"]).sum())
@@ -37,16 +37,9 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
             f" {counted(len(messages), 'message')} carried {size(moved)}, and took "
             f"{ns_text(delay)} each at the median."
         )
-        remedy = (
+        advice = (
             "Choose owners so that tasks find their inputs on their own rank, such as a 2-D "
             "block-cyclic layout, and use larger tiles, which need fewer bytes per operation."
-        )
-    elif collectives > copying:
-        title += " between GPUs"
-        evidence += f" Collective kernels ran for {ns_text(collectives)}, waits for peers included."
-        remedy = (
-            "Overlap the collectives with computing, accumulate gradients over more steps, "
-            "or send them in a narrower type. Look for a slow peer too."
         )
     else:
         if copying:
@@ -54,14 +47,9 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
                 f" {counted(len(copies), 'transfer')} moved {size(moved)} in {ns_text(copying)}, "
                 f"at {size(moved / copying * 1e9)}/s."
             )
-        remedy = "Keep data on the device for several tasks in a row, or do more work per byte."
-        if run.is_native:
-            remedy += (
-                " Declare sl.Out for what is only written, avoid wait() between tasks, and run "
-                'light tasks where their data is, with on="cpu".'
-            )
+        advice = remedy(run, "copy")
     facts = {"waited_s": waited / 1e9, "bytes": moved}
-    return Finding("transfer_bound", title, evidence, remedy, cost / 1e9, facts)
+    return Finding("transfer_bound", title, evidence, advice, cost / 1e9, facts)
 
 
 def eviction_thrash(analysis: Analysis) -> Finding | None:
@@ -92,7 +80,7 @@ def eviction_thrash(analysis: Analysis) -> Finding | None:
             continue
         name, capacity = run.memory_name(rank, memory), capacities.get((rank, memory))
         name = short(name) + (f" on rank {rank}" if len(run.ranks) > 1 else "")
-        more = "Raise Runtime(device_memory=)" if run.is_native else "Allow more device memory"
+        more = remedy(run, "device_memory")
         found.append(
             Finding(
                 "eviction_thrash",

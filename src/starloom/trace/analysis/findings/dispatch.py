@@ -41,7 +41,7 @@ def _handling_ns(analysis: Analysis) -> Reals:
 def small_tasks(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     limit = np.maximum(SMALL_NS, 3 * _handling_ns(analysis)).astype(np.int64)[run.worker]
-    small = (run.duration < limit) & ~run.collective
+    small = run.duration < limit
     count = int(small.sum())
     if count < MANY_TASKS:
         return None
@@ -62,12 +62,6 @@ def small_tasks(analysis: Analysis, explained: float) -> Finding | None:
     if cost < (0.5 if only_these and not explained else 2) * NOTABLE * run.makespan:
         return None
     names, phrase = heaviest_names(run, small, np.ones(count))
-    remedy = (
-        "Fuse small kernels, use larger batches, or launch them together in a CUDA graph."
-        if run.streams
-        else "Give each task more work, with larger tiles or a loop inside the body. "
-        "Aim for a millisecond or more."
-    )
     return Finding(
         "small_tasks",
         "Tasks are too small",
@@ -75,7 +69,8 @@ def small_tasks(analysis: Analysis, explained: float) -> Finding | None:
         f"{ns_text(median)}: mostly {phrase}. Together they are only "
         f"{ns_text(analysis.work[small].sum())} of work, so most of their time goes to "
         "submitting and starting them.",
-        remedy,
+        "Give each task more work, with larger tiles or a loop inside the body. "
+        "Aim for a millisecond or more.",
         cost / 1e9,
         {"tasks": names, "count": count, "median_s": median / 1e9},
     )
@@ -211,11 +206,6 @@ def _slow_submitter(analysis: Analysis, cost: float) -> Finding:
     if analysis.cost("gil_of_program") >= 0.05 * run.makespan:
         evidence += " The program also held the GIL while tasks waited to start."
     remedy = "Move the work between the calls into tasks, or do it before the first call."
-    if run.streams:
-        remedy = (
-            "The host is the bottleneck. Load data in the background, avoid synchronising calls "
-            "such as .item(), and launch fewer, larger kernels or a CUDA graph."
-        )
     facts = {"tasks": names, "interval_s": interval / 1e9, "region": region}
     return Finding(
         "slow_submitter", "The submitter is too slow", evidence, remedy, cost / 1e9, facts
@@ -251,11 +241,6 @@ def overhead(analysis: Analysis, explained: float) -> Finding | None:
         + ("The first use of a device also compiles its kernels. " if run.is_native else "")
         + "Larger tasks make the delay matter less."
     )
-    if run.streams:
-        remedy = (
-            "The trace does not say what the launched kernels waited for. Look for slow launch "
-            "calls, as at first use, for events and allocations, or another process on the GPU."
-        )
     return Finding(
         "overhead",
         "Ready tasks were slow to start",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
+from starloom.trace.analysis.findings.remedies import remedy
 from starloom.trace.analysis.gil import switch_interval
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.arrays import Ints, number_keys, quantiles
@@ -26,7 +27,7 @@ class _Straggler:
 def _slowest(analysis: Analysis, unit: Ints, eligible: Ints) -> _Straggler | None:
     """The worker or rank that lost most time by running the same tasks more slowly than others."""
     run, units = analysis.run, int(unit.max()) + 1
-    rows = eligible[(analysis.work[eligible] > 0) & ~run.collective[eligible]]
+    rows = eligible[analysis.work[eligible] > 0]
     if units < 2 or not len(rows):
         return None
     variant, unit, work = run.variant[rows], unit[rows], analysis.work[rows]
@@ -49,6 +50,12 @@ def _slowest(analysis: Analysis, unit: Ints, eligible: Ints) -> _Straggler | Non
         if len(peers) >= _ENOUGH_TASKS and lower[suspect] > 1.1 * np.quantile(peers, 0.8):
             return _Straggler(int(suspect), float(middle[suspect]), rows[mine], excess[suspect])
     return None
+
+
+def slowdown_of(analysis: Analysis, worker: int) -> float | None:
+    """How many times as long this worker took for the same tasks, if it stands out."""
+    slow = _slowest(analysis, analysis.run.worker, np.arange(len(analysis.run)))
+    return slow.slowdown if slow and slow.unit == worker else None
 
 
 def _comparison(analysis: Analysis, slow: _Straggler, peers: str) -> str:
@@ -91,7 +98,7 @@ def straggling_rank(analysis: Analysis) -> Finding | None:
         f"Its workers computed for {ns_text(load[worst])} each, and the average is "
         f"{ns_text(level)}. It ran {int((unit == worst).sum()):,} of "
         f"{counted(len(run), 'task')}.",
-        "Spread the data more evenly over the ranks, such as block-cyclically.",
+        remedy(run, "uneven_ranks"),
         (load[worst] - level) / 1e9,
         {"rank": rank, "load": load[worst] / level},
     )
@@ -176,11 +183,7 @@ def wrong_model(analysis: Analysis) -> Finding | None:
     name, kind = run.names[run.name[example]], run.kinds[run.kind[example]]
     expected, measured = np.median(predicted[worst]) / 1e9, np.median(most[worst]) / 1e9
     others = len(np.unique(variant[wrong])) - 1
-    again = (
-        "If the code or the machine changed, run `starloom models reset` for it."
-        if run.is_native
-        else "Calibrate the model again."
-    )
+    again = remedy(run, "calibrate")
     return Finding(
         "wrong_model",
         f"The model of {short(name)} is wrong",

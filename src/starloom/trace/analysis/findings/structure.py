@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from starloom.trace.analysis.findings import remedies
 from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.order import find_order
@@ -22,7 +23,7 @@ _OPAQUE = (
 def serial(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
     cost = analysis.cost("serial") - explained
-    if run.streams or len(run.workers) < 2:
+    if len(run.workers) < 2:
         return None
     updates = _longest_commuting(analysis)
     if analysis.work[updates].sum() > analysis.lower_bound + NOTABLE * run.makespan:
@@ -78,7 +79,7 @@ def _commuting(analysis: Analysis, rows: Ints) -> Finding:
         "Commuting updates form a serial chain",
         f"{counted(len(rows), 'task')} take turns to update the same data, for "
         f"{ns_text(total)} in all: mostly {phrase}.",
-        "Make the update a reduction (sl.Reduce), or give each task its own part of the data.",
+        remedies.remedy(analysis.run, "commuting"),
         (total - analysis.lower_bound) / 1e9,
         {"tasks": names, "length": len(rows)},
     )
@@ -92,7 +93,7 @@ def idle_workers(analysis: Analysis, explained: float) -> Finding | None:
         return None
     idle = analysis.parts["placement"]
     worst = int(idle.argmax())
-    choice = 'Runtime(scheduler="ws")' if run.is_native else "a work-stealing scheduler"
+    choice = remedies.remedy(run, "stealing")
     return Finding(
         "idle_workers",
         "Workers stood idle while tasks were ready",
