@@ -163,7 +163,7 @@ def _finish(job: Job, rank: _Rank) -> None:
         rank.operator("add_", job.call, 3 * job.tiny + 20 if job.fused else 3)
     rank.span("user_annotation", "Optimizer.step#Adam.step", start)
     if job.synchronises:
-        start = rank.host
+        start, rank.host = rank.host, rank.host + 3
         rank.drain("StreamSynchronize")
         rank.span("cpu_op", "aten::item", start)
     if job.frees:

@@ -18,6 +18,7 @@ import numpy as np
 import starloom as sl
 
 Expected = dict[str, Any]
+_GLOO_STEP_S = 0.08
 
 
 @sl.task
@@ -31,13 +32,27 @@ def nap_by_thread(seconds: float, slowdown: float, first: dict[str, int]) -> Non
     time.sleep(seconds * (slowdown if first.setdefault("thread", me) == me else 1))
 
 
+@sl.task
+def spin(seconds: float) -> None:
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        for _ in range(2000):
+            pass
+
+
+@sl.task
+def empty(times: int) -> None:
+    for _ in range(times):
+        pass
+
+
 def _difference(program: Callable[[bool, Path | None], float], folder: Path) -> float:
     sound = program(False, None)
     return program(True, folder) - sound
 
 
 def starloom(fault: str | None, rng: random.Random, folder: Path) -> Expected:
-    workers = rng.choice([2, 3, 4])
+    workers = rng.choice([4, 5] if fault == "window" else [2, 3, 4])
     count, takes = workers * rng.randint(6, 10), rng.uniform(0.006, 0.012)
     pause, slowdown = takes * rng.uniform(1.5, 4), rng.uniform(3, 5)
     if fault == "straggling_worker":
@@ -54,10 +69,15 @@ def starloom(fault: str | None, rng: random.Random, folder: Path) -> Expected:
                         time.sleep(pause)
                 if fault == "straggling_worker":
                     nap_by_thread(takes, slowdown if this else 1, first)
-                    continue
-                future = nap(takes, shared if this == "serial_chain" else None)
-                if this == "early_wait":
-                    future.result()
+                elif fault == "small_tasks":
+                    for _ in range(1000 if this else 1):
+                        empty(1 if this else 1000)
+                elif this == "gil":
+                    spin(takes)
+                elif this == "early_wait":
+                    nap(takes).result()
+                else:
+                    nap(takes, shared if this == "serial_chain" else None)
         return float(runtime.stats().makespan_s)
 
     says = "read input" if fault == "slow_submitter" else ""
@@ -171,11 +191,12 @@ def pytorch(fault: str | None, rng: random.Random, folder: Path) -> Expected:
     me = dist.get_rank() if dist.is_initialized() else None
     steps, batch, width = rng.randint(5, 8), rng.choice([256, 384]), rng.choice([512, 640])
     delay, culprit = rng.uniform(0.015, 0.05), rng.randrange(2)
+    delay += _GLOO_STEP_S / 3 * (me is not None)
     cycles = me is None and rng.random() < 0.3
     layers = [layer for _ in range(3) for layer in (torch.nn.Linear(width, width), torch.nn.GELU())]
     model = torch.nn.Sequential(*layers)
     optimiser = torch.optim.SGD(model.parameters(), 0.001)
-    gradients = torch.ones(rng.randint(8, 16) << 20 if fault == "network" else 64)
+    gradients = torch.ones(rng.randint(16, 28) << 20 if fault == "network" else 64)
     inputs, spent = torch.ones(batch, width), [0.0]
 
     @contextmanager
@@ -194,16 +215,23 @@ def pytorch(fault: str | None, rng: random.Random, folder: Path) -> Expected:
                     time.sleep(delay)
             return inputs
 
+    def multiply_until(end: float) -> None:
+        while time.perf_counter() < end:
+            inputs @ layers[0].weight.detach()
+
     def train(rows: Any) -> None:
+        began = time.perf_counter()
         if fault == "slow_submitter":
             with torch.profiler.record_function("tokenize"), stopwatch():
-                sum(k * k for k in range(int(delay * 1.5e7)))
+                for k in range(int(delay * 2e7)):  # no calls, which with_stack would record
+                    _ = k * k
         optimiser.zero_grad()
         model(rows).square().mean().backward()
+        if me is not None:  # by the clock, so that other programs on the machine make no rank late
+            multiply_until(began + _GLOO_STEP_S)
         if fault == "late_rank" and me == culprit:
             with stopwatch():
-                for _ in range(int(delay * 300)):
-                    rows @ layers[0].weight.detach()
+                multiply_until(time.perf_counter() + delay)
         if fault == "network":
             dist.barrier()
             with stopwatch():
@@ -213,7 +241,7 @@ def pytorch(fault: str | None, rng: random.Random, folder: Path) -> Expected:
         optimiser.step()
 
     train(inputs)
-    spent[0] = 0
+    spent[0] = 0.0
     options = {
         "with_stack": rng.random() < 0.3,
         "on_trace_ready": torch.profiler.tensorboard_trace_handler(str(folder), f"rank{me or 0}"),

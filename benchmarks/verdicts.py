@@ -28,7 +28,16 @@ SOURCES: dict[str, tuple[Any, bool, tuple[str | None, ...], int]] = {
     "starloom": (
         programs.starloom,
         False,
-        ("serial_chain", "slow_submitter", "early_wait", "window", "straggling_worker", *_HEALTHY),
+        (
+            "serial_chain",
+            "slow_submitter",
+            "early_wait",
+            "window",
+            "straggling_worker",
+            "gil",
+            "small_tasks",
+            *_HEALTHY,
+        ),
         4,
     ),
     "starloom-mpi": (
@@ -117,6 +126,7 @@ def main() -> None:
                 cases = record(source, chosen.share, chosen.smoke, folder)
             for case in cases:
                 judge(case, tallies.setdefault(source, Counter()))
+    print(f"Load average: {os.getloadavg()[0]:.1f}. Other programs can make a healthy rank late.")
     tallies["all"] = total = sum(tallies.values(), Counter[str]())
     columns = {
         "planted": "planted",

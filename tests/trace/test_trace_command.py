@@ -57,7 +57,7 @@ def test_names_cannot_act_on_the_terminal(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("to", "count"), [("perfetto", 1), ("paje", 5), ("parquet", 18), ("dot", 1)]
+    ("to", "count"), [("perfetto", 1), ("paje", 5), ("parquet", 19), ("dot", 1)]
 )
 def test_convert_names_what_it_wrote(file, tmp_path, to, count):
     result = starloom(

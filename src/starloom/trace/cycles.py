@@ -104,7 +104,9 @@ class _Cycles:
                 columns["id"] = numbers(table["id"]) + first_id
             if "worker" in columns:
                 own = [self._workers[each]["worker"] for each in cycle.workers["name"].to_pylist()]
-                worker = pick(np.array(own, np.int32), numbers(table["worker"], SUBMITTER), SUBMITTER)
+                worker = pick(
+                    np.array(own, np.int32), numbers(table["worker"], SUBMITTER), SUBMITTER
+                )
                 columns["worker"] = pa.array(worker, mask=numbers(table["worker"].is_null()))
             parts.append(conform(name, columns))
         return pa.concat_tables(parts).unify_dictionaries()

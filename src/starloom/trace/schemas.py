@@ -121,6 +121,6 @@ SCHEMAS: dict[str, pa.Schema] = {
     # Step functions: a value holds until the next row of its (rank, name).
     "tracks": _schema(rank=_SMALL, name=TEXT, unit=TEXT, time=_TIME, value=_REAL),
     "metrics": _schema(rank=_SMALL, task=_WHOLE, name=TEXT, unit=TEXT, value=_REAL),
-    # When recording was on, if it was ever paused. The time between windows counts for nothing.
+    # When recording was on, where the trace says so. The time between windows counts for nothing.
     "windows": _schema(rank=_SMALL, start=_TIME, end=_TIME),
 }

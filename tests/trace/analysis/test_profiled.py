@@ -53,6 +53,7 @@ def steps_with(pause, **options):
         ("torch/utils/data/dataloader.py(701): __next__", "python_function", "data_loader"),
         ("cudaMalloc", "cuda_runtime", "allocation"),
         ("backend_compile (dynamo_timed)", "user_annotation", "compilation"),
+        ("cudaStreamCreate", "cuda_runtime", "slow_driver"),
         ("save_checkpoint", "user_annotation", "io"),
         ("Python GC", "python_function", "garbage_collection"),
         ("<built-in function sleep>", "python_function", "sleep"),
@@ -220,6 +221,16 @@ def test_ranks_meet_only_in_their_own_group_and_may_miss_steps(tmp_path):
     result = sl.trace.explain(tmp_path)
     assert [row["late_rank"] for row in result.causes if row["cause"] == "late_rank"] == [1]
     assert ms(result, "late_rank") == 9 * 20
+
+
+def test_a_rank_whose_profiler_starts_late_is_no_straggler(tmp_path):
+    for rank, start in enumerate([0, 50]):
+        profile = Profile()
+        profile.host("PyTorch Profiler (0)", start, 100 - start, "Trace")
+        profile.kernel(NCCL, start + 0.01, 51 - start)
+        profile.kernel("gemm", 51.01, 48)
+        profile.save(tmp_path / f"{rank}.json", rank, 2)
+    assert ms(diagnosed(tmp_path), "late_rank", late_rank=1) == 50
 
 
 def test_ranks_that_take_turns_to_be_late(tmp_path):

@@ -24,7 +24,9 @@ def explained(tmp_path):
             program(rt)
         result = sl.trace.explain(tmp_path)
         total = result.makespan_s * len(result.workers)
-        assert result.makespan_s == pytest.approx(rt.stats().makespan_s, rel=0.05, abs=0.005)
+        of_tasks = sl.trace.summary(sl.trace.load(tmp_path))["makespan_s"]
+        assert of_tasks == pytest.approx(rt.stats().makespan_s, rel=0.05, abs=0.005)
+        assert result.makespan_s >= of_tasks if opencl else result.makespan_s == of_tasks
         assert sum(result.worker_time_s.values()) == pytest.approx(total)
         assert result.worker_time_s["unexplained"] < 0.05 * total
         return result

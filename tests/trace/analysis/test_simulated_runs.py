@@ -41,12 +41,12 @@ def use(x: sl.In, y: sl.Out):
     pass
 
 
-def simulated(folder, machine, program):
+def simulated(folder, machine, program, brought_home_s=0):
     (folder / "machine.toml").write_text(f"version = 1\n{machine}")
     with sl.Runtime(simulate=sl.Machine.load(folder / "machine.toml"), trace=folder) as rt:
         program(rt)
     result = sl.trace.explain(folder)
-    assert result.makespan_s == pytest.approx(rt.stats().makespan_s)
+    assert result.makespan_s == pytest.approx(rt.stats().makespan_s + brought_home_s)
     assert result.worker_time_s["unexplained"] == result.worker_time_s["overhead"] == 0
     assert "simulated" in result.notes[0]
     return result, [finding.kind for finding in result.findings]
@@ -65,7 +65,7 @@ def test_sweeps_over_tiles_on_a_gpu(tmp_path, tiles, sweeps, kinds):
                 kernel(tile)
             rt.drain()
 
-    result, found = simulated(tmp_path, GPU, program)
+    result, found = simulated(tmp_path, GPU, program, min(tiles, 8) * 0.001)
     assert found == kinds, result
     assert result.work_bound_s == pytest.approx(tiles * sweeps * 5e-4)
     assert "cuda0 memory" in result.html()

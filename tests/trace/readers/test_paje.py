@@ -179,7 +179,6 @@ def switched(*lines):
     )
     made = [
         '0 WS "Worker State"',
-        "1 WS Idle",
         "2 0 p Program 0",
         "2 0 t Thread p",
         "2 0 CPU0 Worker t",

@@ -44,6 +44,7 @@ KINDS = {
     "data_loader": ("submitter", "loading data"),
     "synchronisation": ("submitter", "the program waited for results"),
     "allocation": ("submitter", "allocating memory"),
+    "driver": ("submitter", "slow calls to the driver"),
     "compilation": ("submitter", "compiling"),
     "io": ("submitter", "reading or writing files"),
     "garbage_collection": ("submitter", "collecting garbage"),

@@ -15,6 +15,7 @@ from starloom.trace.span_names import LAUNCHES, OPERATORS, activity
 LONG_NS = 1_000_000  # a pause on the host that is more than the usual cost of a call
 _WORTH_NAMING_NS = LONG_NS // 4
 _STEP = r"ProfilerStep.*"  # it wraps everything, and so explains nothing
+_DRIVER = r"(cuda|cu|hip|ze|ur)[A-Z]"
 _BACK_END = r"(gloo|mpi|ucc|[nrx]?ccl):\w+.*"
 
 
@@ -76,6 +77,7 @@ class HostSpans:
 
         def cause(name: int, region: int) -> Cause:
             where = "" if region in (-1, name) else f" in {self.names[region]}"
-            return Cause("host", self.names[name] + where)
+            kind = "driver" if re.match(_DRIVER, self.names[name]) else "host"
+            return Cause(kind, self.names[name] + where)
 
         return calls.labelled(self._labels.each(cause, calls.labels, around))

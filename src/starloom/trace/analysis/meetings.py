@@ -14,6 +14,7 @@ from starloom.trace.model import known, numbers
 from starloom.trace.span_names import is_point_to_point, is_rooted
 
 _SLACK_NS = 50_000
+_USUAL_SKEW_NS = 10_000_000
 _MOSTLY = 0.8
 
 
@@ -61,21 +62,30 @@ class Meetings:
 
     def _match(self, rows: Ints, in_step: bool) -> Ints:
         """A number for each call, which its partners share."""
-        worker, end = self._calls.worker[rows], self._calls.end[rows]
-        counts = np.unique(worker, return_counts=True)[1]
-        in_step = in_step and counts.min() == counts.max()
-        name = self._calls.names[self._calls.what[rows[0]]]
-        if not (in_step and self._run.tool == "mpi" and is_rooted(name)):
-            by_time = self._ending_together(rows)
-            if not in_step or (np.bincount(by_time)[by_time] > 1).mean() >= _MOSTLY:
-                sizes = np.bincount(by_time)
-                # Groups of one size are subgroups. Of many sizes, they are one with ragged ends.
-                if not in_step or (sizes[by_time] == np.median(sizes[by_time])).mean() >= _MOSTLY:
-                    return by_time
-        # Every rank makes the same calls in the same order, whatever its clock says.
+        calls = self._calls
+        counts = np.unique(calls.worker[rows], return_counts=True)[1]
+        if not (in_step and counts.min() == counts.max()):
+            return self._ending_together(rows)
+        # Ranks make the same calls in the same order, whatever their clocks say.
+        by_worker = np.lexsort((calls.end[rows], calls.worker[rows])).reshape(len(counts), -1)
         in_order = np.empty(len(rows), np.int64)
-        in_order[np.lexsort((end, worker))] = np.arange(len(rows)) % counts[0]
-        return in_order
+        in_order[by_worker] = np.arange(counts[0])
+        name = calls.names[calls.what[rows[0]]]
+        if is_rooted(name) if self._one_clock else self._in_lock_step(rows[by_worker]):
+            return in_order
+        # But they may be in subgroups, or their profiles may begin at different calls.
+        by_time = self._ending_together(rows)
+        sizes = np.bincount(by_time)[by_time]
+        is_regular = ((sizes == np.median(sizes)) & (sizes > 1)).mean() >= _MOSTLY
+        return by_time if is_regular else in_order
+
+    def _in_lock_step(self, rows: Ints) -> bool:
+        """Whether the calls in each column end together, but for an offset in each row's clock."""
+        start, end = self._calls.start[rows], self._calls.end[rows]
+        offsets = end - end[0]
+        skew = np.median(offsets, axis=1, keepdims=True)
+        agree = np.abs(offsets - skew) <= (end - start).min(axis=0) + _SLACK_NS
+        return bool(np.abs(skew).max() <= _USUAL_SKEW_NS and agree.mean() >= _MOSTLY)
 
     def _ending_together(self, rows: Ints) -> Ints:
         """Partners overlap, and their ends differ by no more than the data takes to move."""

@@ -66,7 +66,7 @@ class Stretches:
         begins = np.maximum(self.starts[rows], starts[which])
         return Stretches(begins, np.minimum(self.ends[rows], ends[which]), self.labels[rows]), which
 
-    def where(self, chosen: Flags) -> "Stretches":
+    def where(self, chosen: Flags | Ints) -> "Stretches":
         return Stretches(self.starts[chosen], self.ends[chosen], self.labels[chosen])
 
     def labelled(self, labels: Ints) -> "Stretches":

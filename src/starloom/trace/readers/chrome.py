@@ -70,6 +70,7 @@ def read(source: Source) -> Trace:
         dependencies=lambda: stream_order(workers) if file.streams else {},
         marks=file.marks,
         tracks=file.tracks,
+        windows=file.windows,
     )
 
 
@@ -276,6 +277,11 @@ class _File:
             "time": samples["time"][order],
             "value": np.array(self.events.values)[order],
         }
+
+    def windows(self) -> dict[str, Any]:
+        if not (self.extent and (self.role == Role.PROFILE).any()):
+            return {}
+        return {"start": self.extent[:1], "end": self.extent[1:]}
 
     @cached_property
     def extent(self) -> tuple[int, int] | None:

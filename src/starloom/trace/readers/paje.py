@@ -197,9 +197,10 @@ class _Tables:
                 self._states.add(rank, who, self._state_names[name], state.start, state.end)
 
         def of_worker(state: State) -> None:
+            is_defined = self._keys[state.value] in self._entities.defined_values
             if state.task != NOWHERE:
                 self._add_task(rank, worker or 0, state)
-            elif self._keys[state.value] in self._entities.defined_values:
+            elif is_defined or self._names[state.value] in WORKER_STATES.values():
                 of_thread(state)
             elif state.end > state.start:  # a task of a build that records no details
                 self._add_task(rank, worker or 0, state)

@@ -8,7 +8,9 @@ import numpy as np
 from starloom.trace.analysis.causes import Cause, largest_first
 from starloom.trace.analysis.profiled import ProfiledTime
 from starloom.trace.analysis.spans import Rate, Spans
+from starloom.trace.analysis.stretches import Stretches
 from starloom.trace.arrays import NOWHERE, Ints, groups, pick
+from starloom.trace.model import known, numbers
 
 _LONGEST_CHAIN = 16  # of ranks that each wait for the next
 _COMMUNICATING = ("network", "communication", "late_rank")
@@ -32,6 +34,7 @@ class Lateness:
         ]
         self._late_of = np.array([NOWHERE if c.late is None else c.late for c in labels.causes])
         waits = [each.where(self._late_of[each.labels] >= 0) for each in self._timelines]
+        waits = [self._while_recorded(time, each) for each in waits]
         waiter = np.repeat(np.arange(len(waits)), list(map(len, waits)))
         starts, ends, late = np.hstack([[w.starts, w.ends, self._late_of[w.labels]] for w in waits])
         self.anyone_waiting = Spans.of(starts, ends).total
@@ -39,6 +42,18 @@ class Lateness:
         for (who,), rows in groups(late):
             peer = int(np.bincount(waiter[rows], ends[rows] - starts[rows]).argmax())
             self._apportion(who, peer, np.hstack(blocking[who]))
+
+    def _while_recorded(self, time: ProfiledTime, waits: Stretches) -> Stretches:
+        """Ranks wait for one whose profiler is slow to start, which is no fault of the program."""
+        run, parts = time.run, []
+        windows = known(run.trace.windows, "start", "end")
+        ranks, (starts, ends) = numbers(windows["rank"]), run.spans(windows)
+        for (late,), rows in groups(self._late_of[waits.labels]):
+            part, skew = waits.where(rows), time.evidence.meetings.skew[late]
+            if (own := ranks == run.workers[late].rank).any():
+                part &= Spans.of(starts[own] - skew, ends[own] - skew)
+            parts.append(part)
+        return Stretches.joined(parts)
 
     def _follow(self, pending: Ints) -> dict[int, list[Ints]]:
         """From starts, ends, late workers and counts of waiters, to those at the chains' heads."""

@@ -25,6 +25,7 @@ _PLAIN = {
     "data_loader": ("data_loader", "The data loader is too slow"),
     "synchronisation": ("early_wait", "The host waits for the device before it goes on"),
     "allocation": ("allocation", "Allocating memory stalls the run"),
+    "driver": ("slow_driver", "Calls to the device's driver are slow"),
     "compilation": ("compilation", "Compiling stalls the run"),
     "io": ("io", "Reading and writing files stalls the run"),
     "garbage_collection": ("garbage_collection", "Garbage collection stalls the run"),
@@ -41,12 +42,14 @@ class ProfiledFindings:
         self._analysis, self._run, self._time = analysis, analysis.run, time
         self._workers = len(self._run.workers)
         self._least = NOTABLE * self._run.makespan * self._workers
+        self._behind = 0.0
         self._lost = defaultdict[Cause, float](float)
         self._lost.update({c: lost for c, lost in time.idle.items() if c.late is None})
 
     def __iter__(self) -> Iterator[Finding | None]:
         yield self._late_rank()
-        if not self._time.evidence.meetings.split.any():
+        # An unknown tool's "ranks" may be any containers, which need not share work.
+        if self._run.tool and not self._time.evidence.meetings.split.any():
             yield speed.straggling_rank(self._analysis)
         yield self._moving()
         yield from map(self._plain, _PLAIN)
@@ -76,6 +79,7 @@ class ProfiledFindings:
         run, lateness = self._run, Lateness(self._time)
         for cause, lost in lateness.behind.items():
             self._lost[cause._replace(late=None)] += lost
+        self._behind = sum(lateness.behind.values())
         culprits = lateness.culprits()
         take_turns = len(culprits) > self._workers / 2
         mine = {
@@ -164,8 +168,10 @@ class ProfiledFindings:
                 f" For {ns_text(unsplit)} of that, it is unknown whether data moved or another "
                 "rank came late, since the trace lacks the partners' calls."
             )
-        else:
+        elif self._behind <= 0.1 * moving * self._workers:
             evidence += " No rank was late for that time: it went to moving data."
+        else:
+            evidence += " That time went to moving data, or to waiting for ranks that were."
         if unsplit > moving:
             advice = (
                 f"{remedy(run, 'communication')} If none is late: {advice[0].lower()}{advice[1:]}"

@@ -28,9 +28,13 @@ _REMEDIES: dict[str, dict[str | None, str]] = {
     },
     "allocation": {
         "pytorch": "Don't call empty_cache() in the loop, and keep shapes alike from step to step, "
-        "so that the allocator can reuse its blocks. If these are the first steps, profile later "
-        "ones.",
+        "so that the allocator can reuse its blocks. If these are the first steps, in which "
+        "libraries also start up, profile later ones.",
         None: "Allocate buffers once and reuse them.",
+    },
+    "driver": {
+        None: "The first use of a kernel or a library loads it, so run a few steps before "
+        "profiling. If later steps are as slow, look for another process on the device.",
     },
     "compilation": {
         "pytorch": "If these are the first steps, profile later ones. Otherwise run with "
