@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -100,7 +101,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             for count in counts:
                 (folder := Path(scratch, str(count))).mkdir()
-                write(folder, count)
+                with ProcessPoolExecutor(1) as other:  # a child would inherit our peak of memory
+                    other.submit(write, folder, count).result()
                 contenders[f"{count:,} tasks, s"] = explainer(folder, count, peaks)
             seconds = medians(contenders, chosen.rounds)
         show(name, seconds | {f"{count:,} tasks, MB": peak / 1e6 for count, peak in peaks.items()})

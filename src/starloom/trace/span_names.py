@@ -5,11 +5,16 @@ import re
 OPERATORS = ("cpu_op", "Operator", "xla_op")  # the categories of a framework's own computing
 PYTHON = "python_function"
 LAUNCHES = r"\w+_(runtime|driver)|Runtime"  # the categories of calls to a device
-MPI = r"P?MPI_\w+|action_(?!compute|sleep)\w+"  # the latter in SimGrid's replays
+FILLS = "(gpu_)?memset"
 
 _COLLECTIVES = (
     r"all[-_ ]?(reduce|gather)|reduce[-_ ]?scatter|all[-_ ]?(to|2)[-_ ]?all|collective[-_]permute"
     r"|send[-_]?recv"
+)
+# Fortran's tracers write lower case, and SimGrid's replays `action_`. So may any program, though.
+MPI = (
+    r"(?-i:P?MPI_[A-Z]\w*)(\(.*\))?|(p?mpi|action)_"
+    rf"({_COLLECTIVES}|i?[bs]?send|i?recv|wait(all|any)?|barrier|bcast|reduce|gather|scatter)v?_?"
 )
 _COLLECTIVE_KERNEL = re.compile(
     rf"(?i:(?<![a-z])({_COLLECTIVES}|([nrh]|ms|one|x)ccl|(nv|roc)_?shmem|deep_ep::))"
@@ -24,8 +29,8 @@ _ACTIVITIES = {
         r"|(load|get|next|fetch|read)[-_ ]?(next[-_ ])?(data|batch))\W*"
     ),
     "communication": (
-        rf"(?!P?MPI_File)({MPI})|(gloo|mpi|ucc|ccl|oneccl\w*)::?\w+.*"
-        r"|(mpi4py\.MPI\.)?((Intra|Inter|Cart)?comm\.\w+|Request\.wait\w*)"
+        rf"(?!P?MPI_File)({MPI})$|(gloo|mpi|ucc|ccl):\w+.*|oneccl_bindings\w*::.*"
+        r"|(mpi4py\.MPI\.)?((Intra|Inter|Cart)?comm\.\w+|Request\.wait\w*)$"
         rf"|(({_COLLECTIVES})v?(-start|-done)?(\.\d+)?|barrier|bcast|send|recv|receive)$"
     ),
     "synchronisation": (
@@ -93,6 +98,11 @@ def is_rooted(name: str) -> bool:
     return bool(
         re.search(r"(?i)b(road)?cast|scan|(?<!all)(?<!all[-_])(reduce|gather)|scatter", name)
     )
+
+
+def is_exchange(name: str) -> bool:
+    """Whether all sides make this same call, unlike a send and its receive."""
+    return bool(re.search(r"(?i)send_?recv", name))
 
 
 def is_point_to_point(name: str) -> bool:

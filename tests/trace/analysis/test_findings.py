@@ -193,7 +193,8 @@ def test_copies_after_the_last_task_count_but_not_the_time_before_them(tmp_path)
         plan.writer.transfer(1, 0, 1000, ns(5000), ns(5080), None)
     result = diagnosed(tmp_path, "transfer_bound")
     assert (result.makespan_s, result.findings[0].cost_s) == pytest.approx((0.09, 0.08), rel=0.01)
-    assert result.causes[0]["name"] == "cuda1 to host"
+    copying = {"cause": "copy", "name": "cuda1 to host", "time_s": pytest.approx(0.08)}
+    assert copying | {"part": "transfers", "late_rank": None} in result.causes
 
 
 def test_eviction_thrash(tmp_path):

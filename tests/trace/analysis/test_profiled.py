@@ -179,7 +179,12 @@ def ranks_of(folder, arrivals, moving, name=NCCL, skew=0, world=None, loads=Fals
 @pytest.mark.parametrize("skew", [0, 0.3, -4])
 @pytest.mark.parametrize(
     ("name", "args"),
-    [(NCCL, {}), ("void rocshmem_alltoall_kernel<8>()", {}), ("k", {"Collective name": "gather"})],
+    [
+        (NCCL, {}),
+        ("ncclKernel_SendRecv", {}),
+        ("void rocshmem_alltoall_kernel<8>()", {}),
+        ("k", {"Collective name": "gather"}),
+    ],
 )
 def test_waiting_for_a_rank_is_told_from_moving_data(tmp_path, name, args, skew):
     args = {key: f"all{value}" for key, value in args.items()}
@@ -342,6 +347,9 @@ def test_names_stay_text_in_the_table_of_causes(tmp_path):
         "str.join",
         "nccl:all_reduce",
         "aten::select",
+        "action_selection",
+        "mpi_main (/home/me/a.py:1)",
+        "mpi::solver::run",
     ],
 )
 def test_names_that_only_sound_like_a_cause(name):

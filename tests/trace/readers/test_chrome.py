@@ -203,6 +203,11 @@ def test_an_impossible_time_does_not_decide_the_makespan(load, stray, profile):
     assert sl.trace.explain(trace).makespan_s == 940e-6
 
 
+def test_many_kernels_whose_start_was_never_filled_in(load):
+    later = [{**event, "ts": event["ts"] + 10**10} for event in KERNELS]
+    assert spans(load([*later, *[kernel("stray", 0, 40)] * 9]).tasks) == TASKS
+
+
 def test_a_long_call_or_kernel_is_no_stray(load):
     assert load([*KERNELS, kernel("long", 10**9 + 1000, 30 * 10**6)]).notes == ()
     quick = [call("quick", 5 + at, 1) for at in range(99)]

@@ -90,8 +90,9 @@ class Breakdown(WorkerTime):
         rest = self.whole - busy
         gil = rest & (self.gil.of(worker) | (self.queued if worker.kind == "cpu" else NEVER))
         rest -= gil
-        # A worker waits for a copy only if a task is due, or if the copy is all that is left to do.
-        copies = Spans.of(*self.copies[index][:2]) & (due | run.outside)
+        # A worker waits for a copy only if a task is due, or if that is all its device has to do.
+        beside_devices = worker.memory == HOST and len(run.kinds) > 1
+        copies = Spans.of(*self.copies[index][:2]) & (due if beside_devices else due | run.outside)
         # A device may take a task early, and then its wait is for the producer at first.
         fetching = self.fetching.of(worker) & due if self.order else self.fetching.of(worker)
         transfers = rest & (fetching | copies)

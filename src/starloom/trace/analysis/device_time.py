@@ -112,7 +112,7 @@ class Devices:
         start = np.r_[start, run.makespan]
         # Before its first event, a rank may not have been recording yet.
         recording = max(int(host.start[self._host_rows].min(initial=start[0])), 0)
-        computed = pick(busy.ends, busy.starts.searchsorted(start) - 1, 0)
+        computed = pick(busy.ends, np.asarray(busy.starts.searchsorted(start) - 1), 0)
         since = np.maximum(computed, np.r_[recording, start[:-1]])
         prompt = np.r_[(start - until)[:-1] <= 2 * _LATENCY_NS, False]
         thread = np.r_[pick(host.thread, call), NOWHERE]

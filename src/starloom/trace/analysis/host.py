@@ -10,7 +10,7 @@ from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.stretches import Stretches
 from starloom.trace.arrays import Flags, Ints, number_keys, pick
 from starloom.trace.model import known, matching, numbers, texts
-from starloom.trace.span_names import LAUNCHES, OPERATORS, activity
+from starloom.trace.span_names import FILLS, LAUNCHES, OPERATORS, activity
 
 LONG_NS = 1_000_000  # a pause on the host that is more than the usual cost of a call
 _WORTH_NAMING_NS = LONG_NS // 4
@@ -40,7 +40,7 @@ class HostSpans:
         self.thread = number_keys(self.rank, self.lane, np.where(self.lane < 0, titles, 0))
         self.is_operator = matching(spans, "category", "|".join(OPERATORS))
         self.is_launch = matching(spans, "category", LAUNCHES)
-        self.is_memset = matching(spans, "category", "(gpu_)?memset")
+        self.is_memset = matching(spans, "category", FILLS)
         self._is_step = matching(spans, "name", _STEP)
         self._is_region = matching(spans, "category", "user_annotation") & ~self._is_step
         kinds = list(map(activity, self.names))

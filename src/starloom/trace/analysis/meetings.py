@@ -11,7 +11,7 @@ import numpy as np
 from starloom.trace.analysis.run import Run
 from starloom.trace.arrays import NOWHERE, Flags, Ints, groups, pick, quantiles
 from starloom.trace.model import known, numbers
-from starloom.trace.span_names import is_point_to_point, is_rooted
+from starloom.trace.span_names import is_exchange, is_point_to_point, is_rooted
 
 _SLACK_NS = 50_000
 _USUAL_SKEW_NS = 10_000_000
@@ -54,8 +54,9 @@ class Meetings:
             times = run.times(messages, "sent"), run.times(messages, "received")
             self._by_messages(np.flatnonzero(paired), sender, receiver, *times)
         count = 0
-        for (what,), rows in groups(np.where(paired, NOWHERE, calls.what)):
-            if what != NOWHERE or not len(messages):
+        unlike = paired & ~np.array(list(map(is_exchange, calls.names)), bool)[calls.what]
+        for (what,), rows in groups(np.where(unlike, NOWHERE, calls.what)):
+            if not (len(messages) and paired[rows[0]]):
                 meeting[rows] = count + self._match(rows, in_step=what != NOWHERE)
                 count = int(meeting[rows].max()) + 1
         self._by_meetings(meeting, paired)

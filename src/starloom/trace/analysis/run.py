@@ -23,7 +23,7 @@ from starloom.trace.arrays import (
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Trace, known, matching, names_by, numbers, texts
 from starloom.trace.schemas import HOST
-from starloom.trace.span_names import MPI, PYTHON, is_collective_kernel
+from starloom.trace.span_names import FILLS, MPI, PYTHON, is_collective_kernel
 from starloom.trace.summarising import task_times
 from starloom.trace.windows import active_stretches, elapsed
 
@@ -85,11 +85,12 @@ class Run:
         of_tasks = Spans(*active_stretches(trace, starts, ends))
         more = [known(trace.transfers, "start", "end")]
         if self.profiled:
-            on_cpus = trace.workers.filter(matching(trace.workers, "kind", "cpu"))
-            marks = known(trace.marks, "start", "end", "worker") if len(on_cpus) else None
-            if marks is not None:
-                is_call = (numbers(marks["worker"]) >= 0) & ~matching(marks, "category", PYTHON)
-                more.append(marks.filter(is_call))
+            marks = known(trace.marks, "start", "end", "worker")
+            if matching(trace.workers, "kind", "cpu|").all():
+                counts = ~matching(marks, "category", PYTHON)  # the profiler's own are among those
+            else:
+                counts = matching(marks, "category", FILLS)
+            more.append(marks.filter(counts & (numbers(marks["worker"]) >= 0)))
         begins, stops = (
             np.concatenate([numbers(t[end]) for t in more]) for end in ("start", "end")
         )
@@ -113,7 +114,7 @@ class Run:
             return "starloom" if self.is_native else "starpu"
         if self.profiled and facts.format == "paje":
             names = (*self.names, *texts(self.trace.marks, "name")[1])
-            return "mpi" if any(re.fullmatch(MPI, name) for name in names) else None
+            return "mpi" if any(re.fullmatch(MPI, name, re.I) for name in names) else None
         return facts.extra.get("tool")
 
     def first_worker(self, ranks: NDArray[Any]) -> Ints:

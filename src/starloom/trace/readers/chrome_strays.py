@@ -8,11 +8,24 @@ import numpy as np
 from starloom.trace.arrays import Array, Flags, Ints, union
 
 _SECOND, _MINUTE, _HOUR = 10**9, 60 * 10**9, 3600 * 10**9
+_YEAR = 365 * 24 * _HOUR
 _FAR = 1000  # times the length of the rest of the trace
 
 
 def strays(start: Ints, end: Ints, stream: Array, profile: tuple[int, int] | None) -> Flags:
     """`stream` is -1 on the host. `profile` is when the profiler says that it ran."""
+    if not len(start):
+        return np.zeros(0, bool)
+    middle = int(np.partition(start, len(start) // 2)[len(start) // 2])
+    found = (np.abs(start - middle) > _YEAR) | (end - start > _YEAR)
+    found |= (start == 0) & (middle > _HOUR)
+    if not found.any():
+        return _outliers(start, end, stream, profile)
+    found[~found] = _outliers(start[~found], end[~found], stream[~found], profile)
+    return np.asarray(found)
+
+
+def _outliers(start: Ints, end: Ints, stream: Array, profile: tuple[int, int] | None) -> Flags:
     count = len(start)
     if count < 3:
         return np.zeros(count, bool)
@@ -34,8 +47,9 @@ def strays(start: Ints, end: Ints, stream: Array, profile: tuple[int, int] | Non
         slack = min(2 * (profile[1] - profile[0]) + _SECOND, 2**62)
         return np.asarray(found | (start < profile[0] - slack) | (end > profile[1] + slack))
     # One call on the host may well take minutes, and then it vouches for what lies beyond it.
-    doubtful = (stream >= 0) | ((start == 0) & (first > _HOUR))
-    found |= end - start > np.maximum(np.where(doubtful, _MINUTE, _HOUR), min(_FAR * length, 2**62))
+    found |= end - start > np.maximum(
+        np.where(stream >= 0, _MINUTE, _HOUR), min(_FAR * length, 2**62)
+    )
     begins, ends = union(start[~found], end[~found] + _MINUTE)
     if (bulk := (begins <= last) & (ends >= first)).any():
         first, last = int(begins[bulk][0]), int(ends[bulk][-1]) - _MINUTE

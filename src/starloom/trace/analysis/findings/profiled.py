@@ -117,6 +117,8 @@ class ProfiledFindings:
             "doing": kind,
             "names": [name for name, _ in _heaviest(spans) if name],
         }
+        if kind == "host" and not facts["names"]:
+            kind = "unknown"
         if kind == "unknown":
             evidence += f"The cause of {share} of its delay is unknown."
         else:
