@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from in_process import invoke
 from outside import shared_data
-from planted_traces import Plan
+from planted_traces import Plan, Profile, mpi_paje
 from simulated_toys import UNIT, datum, machine, simulate, step
 from trace_samples import AWKWARD_NAMES
 
@@ -25,6 +25,7 @@ def trace_of(tasks, workers=1, format="starloom", **tables):
         columns[key] = [task[4].get(key) for task in tasks]
     ranks = sorted(set(columns.get("rank", [0])))
     crew = {"rank": np.repeat(ranks, workers), "worker": [*range(workers)] * len(ranks)}
+    crew["kind"] = ["cuda" if format == "kineto" else "cpu"] * len(crew["rank"])
     return Trace(Metadata(format, ranks=tuple(ranks)), tasks=columns, workers=crew, **tables)
 
 
@@ -238,6 +239,48 @@ def test_waiting_inside_a_collective_is_not_moving_data(changes, cause, name):
     assert result.causes_s[cause] == pytest.approx(result.change_s)
     if name:
         assert "Most of the difference is on rank 1" in result.changes[0].evidence
+
+
+def profile(path, loading=1, upload=1, origin=0):
+    made = Profile(origin)
+    made.kernel("Memcpy HtoD (Pageable -> Device)", 0, upload, bytes=8)
+    for number in range(20):
+        start = upload + number * (loading + 10)
+        made.host("train_step", start, loading + 10)
+        made.host("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", start, loading)
+        made.kernel("gemm", start + loading, 10)
+    path.parent.mkdir(exist_ok=True)
+    return made.save(path, 0, 1)
+
+
+def test_a_profile_names_what_the_host_did_and_counts_its_first_copy(tmp_path):
+    usual = profile(tmp_path / "a.json")
+    result = compared(usual, profile(tmp_path / "b.json", loading=5))
+    assert_first(result, "waiting", "program")
+    assert "inside enumerate(DataLoader)" in result.changes[0].evidence
+    assert_first(compared(usual, profile(tmp_path / "c.json", upload=90)), "transfers", None)
+
+
+def test_the_time_between_a_profilers_cycles_does_not_count(tmp_path):
+    for name, pause in (("a", 1000), ("b", 9000)):
+        for cycle in range(2):
+            profile(tmp_path / name / f"{cycle}.json", origin=cycle * pause)
+    result = compared(tmp_path / "a", tmp_path / "b")
+    assert (result.change_s, result.changes) == (0, [])
+
+
+def test_time_inside_mpi_is_not_a_slower_task(tmp_path):
+    def run(name, slow=1, network=0.5):
+        ranks, length = [[], []], slow + network
+        for lap in range(20):
+            for calls, takes in zip(ranks, (1, slow), strict=True):
+                start = lap * length
+                calls += [("solve", start, start + takes)]
+                calls += [("MPI_Allreduce", start + takes, start + length)]
+        return mpi_paje(tmp_path / name, ranks)
+
+    assert_first(compared(run("a"), run("b", slow=2)), "slower_tasks", "solve", within=1e-6)
+    assert_first(compared(run("a"), run("c", network=2)), "transfers", None, within=1e-6)
 
 
 @pytest.mark.parametrize(

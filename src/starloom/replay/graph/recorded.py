@@ -13,6 +13,8 @@ from starloom.trace.arrays import NOWHERE, Array, Ints, Reals, find_rows, pick, 
 from starloom.trace.errors import TraceError
 from starloom.trace.graph import task_graph
 from starloom.trace.model import Trace, known, numbers, texts
+from starloom.trace.summarising import task_times
+from starloom.trace.windows import active_stretches, elapsed
 
 _KINDS = {"cpu": "cpu", "cuda": "cuda", "hip": "cuda", "opencl": "opencl"}  # of StarPU's workers
 
@@ -37,9 +39,7 @@ class GraphRun:
         self.ran = self.padded(np.logical_and.reduce(valid))
 
         ran = known(tasks, "start", "end", "worker")
-        self._origin = int(numbers(ran["start"]).min())
-        if self.is_ours:
-            self._origin = int(numbers(tasks["submitted"], self._origin).min())
+        self._counted = active_stretches(trace, *task_times(trace, ran))
         self.start = self.padded(self.times(tasks, "start")) * self.ran
         self.end = np.maximum(self.start, self.padded(self.times(tasks, "end")) * self.ran)
         self.submitted = self.padded(self.times(tasks, "submitted"))
@@ -61,7 +61,7 @@ class GraphRun:
 
     def _require_tasks(self, name: str) -> None:
         facts = self.trace.metadata
-        if facts.format == "kineto" or not (
+        if facts.format in ("kineto", "chrome") or not (
             facts.format in ("starloom", "fxt") or len(self.trace.dependencies)
         ):
             raise TraceError(
@@ -79,8 +79,9 @@ class GraphRun:
         return np.concatenate([values, np.zeros(self.size - len(values), values.dtype)])
 
     def times(self, table: pa.Table, column: str) -> Reals:
-        """What is unknown, or earlier, is at the start."""
-        return np.asarray((numbers(table[column], self._origin) - self._origin).clip(0) / 1e9)
+        """What is unknown, or earlier, is at the start. Pauses in the recording do not count."""
+        times = numbers(table[column], int(self._counted[0][0]))
+        return np.asarray(elapsed(*self._counted, times).clip(0) / 1e9)
 
     def node_of_rank(self, ranks: Array) -> Ints:
         known_ranks = np.array(self.trace.metadata.ranks)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from starloom.trace.errors import TraceError
 from starloom.trace.recording import layout
+from starloom.trace.text import natural_order
 
 
 def last_runs(folder: Path, count: int) -> list[list[Path]]:
@@ -17,7 +18,7 @@ def last_runs(folder: Path, count: int) -> list[list[Path]]:
     for path in paths:
         if found := re.match(layout.FILE_NAME, path.name):
             ours.setdefault((int(found["number"]), found["token"]), []).append(path)
-    paths.sort(key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+    paths.sort(key=lambda path: natural_order(path.name))
     runs = [ours[key] for key in sorted(ours)] or [[path] for path in paths]
     if len(runs) < count:
         raise TraceError(f"The folder {folder} holds {len(runs)} run(s), and not {count}.")

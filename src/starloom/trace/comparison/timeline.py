@@ -6,10 +6,12 @@ import pyarrow as pa
 from starloom.trace.arrays import Array, Flags, Ints, Reals, groups
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Trace, known, matched, matching, numbers, texts
-from starloom.trace.summarising import makespan_ns
+from starloom.trace.span_names import activity, is_collective_kernel
+from starloom.trace.summarising import task_times
+from starloom.trace.windows import active_stretches, elapsed
 
 BLOCKS = 16  # a run is cut into these, to see how much it scatters
-_COLLECTIVE = r"(?s)(void )?[nr]ccl.*"
+_WAITS = ("blocked", "sleep", "synchronisation", "data_loader")
 
 
 class Timeline:
@@ -21,14 +23,24 @@ class Timeline:
     def __init__(self, trace: Trace, label: str) -> None:
         self.trace = trace
         ran = known(trace.tasks, "start", "end", "worker").sort_by("end")
-        is_collective = matching(ran, "name", _COLLECTIVE)
-        self.tasks = tasks = ran.filter(~is_collective)
+        is_collective, waits = _roles(trace, ran)
+        self.tasks = tasks = ran.filter(~(is_collective | waits))
+        self._calls = ran.filter(is_collective | waits)
         if not len(tasks):
             causes = "".join(f" {note.message}" for note in trace.notes)
-            raise TraceError(f"Run {label} holds no task that ran, so nothing to compare.{causes}")
+            raise TraceError(
+                f"Run {label} holds no task that computed, so nothing to compare.{causes}"
+            )
         collectives, copies = ran.filter(is_collective), known(trace.transfers, "start", "end")
         messages = matched(trace.messages)
-        self._find_window(ran, copies)
+        starts, ends = task_times(trace, ran)
+        if _is_profiled(trace):  # a runtime may bring data home long after its makespan
+            starts, ends = (
+                np.r_[starts, numbers(copies["start"])],
+                np.r_[ends, numbers(copies["end"])],
+            )
+        self._counted = active_stretches(trace, starts, np.maximum(starts, ends))
+        self.makespan = int((self._counted[1] - self._counted[0]).sum()) / 1e9
 
         self.start, self.end = self._spans(tasks)
         self.rank = numbers(tasks["rank"])
@@ -70,19 +82,10 @@ class Timeline:
         # Two runs of one program are at about the same point of it at each of these.
         self._cuts = np.r_[0, self.end[np.arange(1, BLOCKS) * len(tasks) // BLOCKS], self.makespan]
 
-    def _find_window(self, ran: pa.Table, copies: pa.Table) -> None:
-        """A profiler's trace begins and ends with copies, where a runtime's has its makespan."""
-        last = int(numbers(ran["end"]).max())
-        first = last - makespan_ns(self.trace)
-        if len(copies) and self.trace.metadata.format == "kineto":
-            first = min(first, int(numbers(copies["start"]).min()))
-            last = max(last, int(numbers(copies["end"]).max()))
-        self._first, self.makespan = first, (last - first) / 1e9
-
     def _times(self, table: pa.Table, column: str) -> Reals:
-        """What is unknown is at the start."""
-        times: Reals = (numbers(table[column], self._first) - self._first) / 1e9
-        return times.clip(0, self.makespan)
+        """What is unknown is at the start, and pauses in the recording do not count."""
+        times = numbers(table[column], int(self._counted[0][0]))
+        return np.asarray(elapsed(*self._counted, times) / 1e9).clip(0, self.makespan)
 
     def _spans(self, table: pa.Table) -> tuple[Reals, Reals]:
         start = self._times(table, "start")
@@ -129,6 +132,18 @@ class Timeline:
     def block_lengths(self) -> Reals:
         return np.asarray(np.diff(self._cuts))
 
+    def spans_during(self, flags: Flags) -> dict[str, tuple[float, float]]:
+        """For each name of a mark or a waiting call: its seconds in these steps, and in all."""
+        found = {}
+        for table in (known(self.trace.marks, "start", "end"), self._calls):
+            (codes, names), (start, end) = texts(table, "name"), self._spans(table)
+            inside, whole = (
+                np.bincount(codes, seconds, len(names)).tolist()
+                for seconds in (self.integral(flags, start, end), end - start)
+            )
+            found |= {n: (inside[at], whole[at]) for at, n in enumerate(names) if whole[at]}
+        return found
+
     def kinds(self, rows: Ints) -> list[str]:
         """The kinds of worker that ran these tasks, the busiest first."""
         table = self.trace.workers.to_pylist()
@@ -138,6 +153,25 @@ class Timeline:
             kind = kind_of.get(key) or "unknown"  # type: ignore[arg-type]
             counts[kind] = counts.get(kind, 0) + len(own)
         return sorted(counts, key=lambda kind: -counts[kind])
+
+
+def _is_profiled(trace: Trace) -> bool:
+    """No task runtime made it, so some of its tasks may be calls that only wait."""
+    facts = trace.metadata
+    return facts.format in ("kineto", "chrome") or facts.extra.get("from_starpu") is False
+
+
+def _roles(trace: Trace, ran: pa.Table) -> tuple[Flags, Flags]:
+    """Which tasks communicate, and which wait."""
+    if not _is_profiled(trace):
+        return np.zeros(len(ran), bool), np.zeros(len(ran), bool)
+    codes, names = texts(ran, "name")
+    if not matching(trace.workers, "kind", "cpu|unknown|").all():
+        named = np.array(list(map(is_collective_kernel, names)), bool)[codes]
+        return named | numbers(ran["collective"].is_valid()), np.zeros(len(ran), bool)
+    doing = ["blocked" if "barrier" in name.lower() else activity(name) for name in names]
+    communicates = np.array([each == "communication" for each in doing], bool)[codes]
+    return communicates, np.array([each in _WAITS for each in doing], bool)[codes]
 
 
 def _total_bytes(*tables: pa.Table) -> int | None:

@@ -17,6 +17,7 @@ from starloom.trace.comparison.effects import (
 )
 from starloom.trace.comparison.timeline import Timeline
 from starloom.trace.model import matching, texts
+from starloom.trace.span_names import activity
 from starloom.trace.text import counted, figure, seconds, short, size
 
 _MOSTLY = 0.75
@@ -115,11 +116,26 @@ def _of_waiting(kind: str, a: Timeline, b: Timeline) -> str:
         workers = f", and the workers {_from_to(a.workers, b.workers)}" * (a.workers != b.workers)
         return f"While any task ran, their mean number went {_from_to(*means)}{workers}."
     times = _from_to(*(_total(run, run.idle[kind]) for run in (a, b)))
+    what = "submitted tasks did not run, and no data moved,"
     if kind == PROGRAM:
-        return f"The time in which every task had ended and no other was submitted went {times}."
-    if not (a.knows_submissions and b.knows_submissions):
-        return f"The time in which no task ran and no data moved went {times}."
-    return f"The time in which submitted tasks did not run, and no data moved, went {times}."
+        what = "every task had ended and no other was submitted"
+    elif not (a.knows_submissions and b.knows_submissions):
+        what = "no task ran and no data moved"
+    return f"The time in which {what} went {times}.{_span_to_blame(kind, a, b)}"
+
+
+def _span_to_blame(kind: str, a: Timeline, b: Timeline) -> str:
+    """Of the spans that hold most of the difference, the shortest, since the others wrap it."""
+    before, after = (run.spans_during(run.idle[kind]) for run in (a, b))
+    change = float((b.by_block(b.idle[kind]) - a.by_block(a.idle[kind])).sum())
+    lengths = {}
+    for name in before | after:
+        (inside_a, whole_a), (inside_b, whole_b) = (x.get(name, (0, 0)) for x in (before, after))
+        if change and (inside_b - inside_a) / change > _MOSTLY:
+            lengths[name] = activity(name) is None, whole_a + whole_b
+    if not lengths:
+        return ""
+    return f" Most of the difference is inside {short(min(lengths, key=lengths.__getitem__))}."
 
 
 def notes(pair: Pair) -> Iterator[str]:
