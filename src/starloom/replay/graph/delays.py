@@ -19,7 +19,7 @@ def _messages(run: GraphRun, nbytes: Ints) -> tuple[Ints, Ints, Reals]:
     return edges, message, leaves
 
 
-def recorded_network(run: GraphRun) -> Link | None:
+def recorded_network(run: GraphRun, level: float) -> Link | None:
     """A message's time counts from when the one before it had left both interfaces."""
     if run.trace.metadata.simulated and run.is_ours:  # its messages are copies between hosts
         copies = known(run.trace.transfers, "start", "end", "bytes")
@@ -40,7 +40,7 @@ def recorded_network(run: GraphRun) -> Link | None:
         source, target = ends[0][at], ends[1][at]
         seconds[at] = received[at] - max(leaves[at], sending[source], receiving[target])
         sending[source] = receiving[target] = received[at]
-    return fitted(run.message_bytes[edges], seconds)
+    return fitted(run.message_bytes[edges], seconds, level)
 
 
 def own_delays(run: GraphRun, nbytes: Ints, as_recorded: bool) -> Reals:

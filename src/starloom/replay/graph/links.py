@@ -10,16 +10,16 @@ USUAL_LINK = Link(10e-6, 8e9)  # what the policies assume of a link that was nev
 _SMALL_BYTES = 16 << 10  # the time of such a message is nearly all latency
 
 
-def fitted(nbytes: Array, seconds: Reals) -> Link:
-    """The link of the median copy, so that the few which were held up do not slow them all."""
+def fitted(nbytes: Array, seconds: Reals, level: float = 0.5) -> Link:
+    """The link of the copy at this quantile. A mean would follow the few that were held up."""
     nbytes, seconds = nbytes[seconds > 0], seconds[seconds > 0]
     small = nbytes <= _SMALL_BYTES
     if small.all():
-        latency_s = float(np.median(seconds)) if len(seconds) else USUAL_LINK.latency_s
+        latency_s = float(np.quantile(seconds, level)) if len(seconds) else USUAL_LINK.latency_s
         return Link(latency_s, USUAL_LINK.bytes_per_s)
-    latency_s = float(np.median(seconds[small])) if small.any() else USUAL_LINK.latency_s
-    latency_s = min(latency_s, float(np.median(seconds[~small])) / 2)
-    each_s = np.median((seconds[~small] - latency_s) / nbytes[~small])
+    latency_s = float(np.quantile(seconds[small], level)) if small.any() else USUAL_LINK.latency_s
+    latency_s = min(latency_s, float(np.quantile(seconds[~small], level)) / 2)
+    each_s = np.quantile((seconds[~small] - latency_s) / nbytes[~small], level)
     return Link(latency_s, float(np.clip(1 / max(each_s, 1e-18), 1, None)))
 
 

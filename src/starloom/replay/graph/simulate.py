@@ -30,6 +30,8 @@ from starloom.trace.model import Trace, numbers
 from starloom.trace.text import seconds, size
 
 RECORDED_ORDER = "recorded order"
+# Messages that keep their own lateness are measured against the quickest tenth.
+_UNHINDERED = 0.1
 _NOTABLE_SHARE = 0.1  # of the time in tasks
 
 
@@ -40,27 +42,33 @@ def replay_graph(trace: Trace, name: str, wanted: WhatIf) -> Replay:
             "says which data stays on a device."
         )
     run = GraphRun(trace, name)
-    measured = recorded_network(run)
+    is_dealt = (wanted.nodes or (wanted.machine or run.machine).nodes) != run.nodes
+    changes = wanted.machine, wanted.latency_s, wanted.bytes_per_s
+    has_own_messages = not is_dealt and all(change is None for change in changes)
+    measured = recorded_network(run, _UNHINDERED if has_own_messages else 0.5)
     run.machine = run.machine.replace(network=measured or USUAL_LINK)
     target = _machine(run, wanted)
     flows = Flows(run)
-    is_dealt = target.nodes != run.nodes
     needs_sizes = is_dealt or target.devices or run.machine.devices or trace.metadata.simulated
     nbytes = flows.nbytes if needs_sizes else run.message_bytes
 
     delays = np.zeros(run.size)  # a described machine has its own overhead
     if wanted.machine is None:
-        delays = own_delays(run, nbytes, not is_dealt and target.network == run.machine.network)
+        delays = own_delays(run, nbytes, has_own_messages)
     own_seconds = run.end - run.start + delays
-    # StarPU's trace does not name its scheduler, but shows what that chose.
-    follows_trace = wanted.scheduler is None and not run.is_ours
-    priorities = run.padded(numbers(trace.tasks["priority"]))
+
+    # The trace shows what the scheduler chose for these workers. StarPU's does not name it.
+    has_own_workers = not (is_dealt or wanted.machine or wanted.cpus is not None or wanted.devices)
+    follows_trace = wanted.scheduler is None and (has_own_workers or not run.is_ours)
     if follows_trace:
+        scheduler, notes = "auto", list[str]()
+        label = run.scheduler if run.is_ours else RECORDED_ORDER
         priorities = -run.start.argsort(kind="stable").argsort()
-    has_own_workers = not (is_dealt or wanted.machine or wanted.cpus or wanted.devices)
+    else:
+        scheduler, notes = scheduler_for(wanted, run.scheduler)
+        label, priorities = scheduler, run.padded(numbers(trace.tasks["priority"]))
     confined = run.ran & run.is_scarce[run.worker] & has_own_workers
     program = GraphProgram(run, nbytes, own_seconds, priorities, confined)
-    scheduler, notes = scheduler_for(wanted, run.scheduler if run.is_ours else "auto")
     costs = GraphCosts(run, own_seconds, target, pinned=follows_trace and has_own_workers)
 
     def play(node: Ints, records: bool) -> Stats:
@@ -88,7 +96,7 @@ def replay_graph(trace: Trace, name: str, wanted: WhatIf) -> Replay:
     return Replay(
         Recorded(run.makespan_s, run.scheduler, run.machine),
         target,
-        RECORDED_ORDER if follows_trace else scheduler,
+        label,
         tried[best],
         [*(note.message for note in trace.notes), *notes],
     )
