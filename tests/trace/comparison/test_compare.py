@@ -146,6 +146,15 @@ def test_a_slowdown_of_half_the_run_is_not_taken_for_scatter():
     assert_first(compared(chain(*[5] * 96), chain(*[5] * 48, *[7] * 48)), "slower_tasks", "step")
 
 
+def test_cores_that_others_took_are_noise_and_a_sleep_is_not():
+    usual = chain(*[10] * 40, cpu_s=0.01, sleeps=0)
+    crowded = compared(usual, chain(*[13] * 40, cpu_s=0.0099, sleeps=0), threshold=0.1)
+    assert (crowded.outcome, crowded.passed, crowded.changes) == ("same", True, [])
+    assert "In run B, tasks were kept off their cores for 24%" in crowded.notes[0]
+    for facts in ({"cpu_s": 0.01, "sleeps": 1}, {"cpu_s": 0.013, "sleeps": 0}):
+        assert_first(compared(usual, chain(*[13] * 40, **facts)), "slower_tasks", "step")
+
+
 def test_more_of_a_large_size_is_not_a_slower_task():
     def mix(large):
         sizes = [1] * (60 - large) + [9] * large

@@ -87,7 +87,8 @@ def compare(
 
     # Noise in the rest of a run does not hide a change that is clear in one part of it.
     explained_s = sum(change.change_s for change in changes) * np.sign(total.seconds)
-    is_real = total.is_real or min(explained_s, abs(total.seconds)) > noise.DRIFT * makespan_s
+    drift_s = max(pair.drift for pair in pairs) * makespan_s
+    is_real = total.is_real or min(explained_s, abs(total.seconds)) > drift_s
     outcome = "same" if not is_real else "slower" if total.seconds > 0 else "faster"
     share = total.seconds / makespan_s if makespan_s else 0.0
     passed = None if threshold is None else not (outcome == "slower" and share > threshold + 1e-9)
@@ -99,7 +100,7 @@ def compare(
         outcome=outcome,
         change_s=total.seconds,
         change=share,
-        noise_s=total.noise_s if total.is_real == is_real else noise.DRIFT * makespan_s,
+        noise_s=total.noise_s if total.is_real == is_real else drift_s,
         threshold=threshold,
         passed=passed,
         causes_s={cause: round(causes_s[cause], 9) + 0.0 for cause in CAUSES},
@@ -194,7 +195,10 @@ def _curve(run: Timeline) -> list[tuple[float, int]]:
 def _verdict(result: Comparison) -> str:
     times = f"{seconds(result.b['makespan_s'])} against {seconds(result.a['makespan_s'])}"
     if result.outcome == "same":
-        words = f"B takes the same time as A, within noise of {seconds(result.noise_s)}: {times}."
+        words = (
+            f"B can't be told from A: {times}, or {result.change:+.1%}, is within the noise of "
+            f"{seconds(result.noise_s)}."
+        )
     else:
         words = f"B is {result.outcome} than A: {times}, or {result.change:+.1%}."
         causes = [c for c in result.changes if c.change_s * result.change_s > 0]

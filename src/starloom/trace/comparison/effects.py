@@ -47,6 +47,8 @@ class Pair:
         self.runs = a, b
         self.matching = Matching(a, b)
         self._is_exact = a.trace.metadata.simulated and b.trace.metadata.simulated
+        # With another number of workers, a run may have taken the cores from itself.
+        self.drift = noise.drift(a.stolen, b.stolen) if a.workers == b.workers else noise.DRIFT
         self.total = self._of_blocks(b.block_lengths - a.block_lengths)
         self.effects: dict[Key, Effect] = {}
         self._add_tasks()
@@ -59,7 +61,9 @@ class Pair:
         self.effects[WAITING, PARALLELISM] = Effect(left, left, a.makespan, self.total.noise_s)
 
     def _noise(self, differences: Reals, tasks: int, size_s: float) -> float:
-        return 0.0 if self._is_exact else noise.within_a_pair(differences, tasks, size_s)
+        return (
+            0.0 if self._is_exact else noise.within_a_pair(differences, tasks, size_s, self.drift)
+        )
 
     def _of_blocks(self, differences: Reals) -> Effect:
         seconds, size_s = float(differences.sum()), self.runs[0].makespan

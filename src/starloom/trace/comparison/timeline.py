@@ -1,5 +1,7 @@
 """One run, as step functions over one grid of times: what was going on at each instant."""
 
+from functools import cached_property
+
 import numpy as np
 import pyarrow as pa
 
@@ -11,6 +13,7 @@ from starloom.trace.summarising import task_times
 from starloom.trace.windows import active_stretches, elapsed
 
 BLOCKS = 16  # a run is cut into these, to see how much it scatters
+_TELLING_SHARE = 0.1  # of the time in tasks
 _WAITS = ("blocked", "sleep", "synchronisation", "data_loader")
 
 
@@ -131,6 +134,16 @@ class Timeline:
     @property
     def block_lengths(self) -> Reals:
         return np.asarray(np.diff(self._cuts))
+
+    @cached_property
+    def stolen(self) -> float:
+        """The share of their time that tasks which never slept were kept off their cores."""
+        tasks, lengths = self.tasks, self.end - self.start
+        cpu_s = numbers(tasks["cpu_s"], np.nan)
+        rows = (numbers(tasks["sleeps"], -1) == 0) & np.isfinite(cpu_s)
+        if lengths[rows].sum() <= _TELLING_SHARE * lengths.sum():
+            return 0.0
+        return float((lengths - cpu_s)[rows].clip(0).sum() / lengths[rows].sum())
 
     def spans_during(self, flags: Flags) -> dict[str, tuple[float, float]]:
         """For each name of a mark or a waiting call: its seconds in these steps, and in all."""

@@ -15,6 +15,7 @@ from starloom.trace.comparison.effects import (
     Key,
     Pair,
 )
+from starloom.trace.comparison.noise import DRIFT
 from starloom.trace.comparison.timeline import Timeline
 from starloom.trace.model import matching, texts
 from starloom.trace.span_names import activity
@@ -148,6 +149,11 @@ def notes(pair: Pair) -> Iterator[str]:
     if not any(all(map(len, name.rows)) for name in pair.matching.names.values()):
         yield "The runs have no name of a task in common. Are they of the same program?"
     for label, run in zip("AB", pair.runs, strict=True):
+        if run.stolen > DRIFT:
+            yield (
+                f"In run {label}, tasks were kept off their cores for {run.stolen:.0%} of their "
+                "time, by other processes or by too many workers. That hides smaller changes."
+            )
         tasks = run.trace.tasks
         if unfinished := int(matching(tasks, "outcome", "failed|skipped|cancelled").sum()):
             yield f"Run {label} has {counted(unfinished, 'task')} that failed or never ran."
