@@ -55,7 +55,8 @@ def _tasks(trace: Trace) -> dict[str, dict[str, Any]]:
     codes, names = texts(tasks, "name", "(unnamed)")
     counts, totals = np.zeros((2, len(names)), np.int64)
     np.add.at(counts, codes, 1)
-    np.add.at(totals, codes, numbers(tasks["end"]) - numbers(tasks["start"]))
+    np.add.at(totals, codes, numbers(tasks["end"]))  # it may wrap round, and then wraps back
+    np.subtract.at(totals, codes, numbers(tasks["start"]))
     return {
         names[at]: {"count": int(counts[at]), "total_s": float(totals[at]) / 1e9}
         for at in np.argsort(-totals, kind="stable")

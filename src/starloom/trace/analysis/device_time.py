@@ -10,7 +10,6 @@ from starloom.trace.analysis.host import LONG_NS
 from starloom.trace.analysis.spans import Spans
 from starloom.trace.analysis.stretches import Stretches
 from starloom.trace.arrays import NOWHERE, Flags, Ints, find, groups, pick
-from starloom.trace.model import numbers
 from starloom.trace.schemas import SUBMITTER
 
 _LATENCY_NS = 50_000  # the most that a launched kernel needs to start on a free device
@@ -103,8 +102,8 @@ class Devices:
 
     def _gaps(self, rows: Ints, busy: Spans) -> _Gaps:
         run, host = self._evidence.run, self._evidence.host
-        start, submitted = run.start[rows], run.times(run.tasks, "submitted")[rows]
-        is_known = numbers(run.tasks["submitted"].is_valid())[rows]
+        start, submitted = run.start[rows], run.submitted[rows]
+        is_known = run.submission_is_known[rows]
         launches = self._host_rows[host.is_launch[self._host_rows]]
         call = np.where(is_known, pick(launches, find(host.start[launches], submitted)), NOWHERE)
         launched = np.minimum(np.maximum(pick(host.end, call, 0), submitted), start)

@@ -19,8 +19,7 @@ class ProfiledTime(WorkerTime):
     """`timelines` has each worker's whole makespan, labelled. `work` is each task's computing."""
 
     def __init__(self, run: Run) -> None:
-        is_known = np.asarray(run.tasks["submitted"].is_valid())
-        super().__init__(run, np.where(is_known, run.submitted, run.start))
+        super().__init__(run, np.where(run.submission_is_known, run.submitted, run.start))
         self.part_names = _part_names(run)
         self.evidence = Evidence(run, self.labels)
         self.work = np.where(run.collective, 0, run.duration)
@@ -46,20 +45,23 @@ class ProfiledTime(WorkerTime):
         main, everything = activities[0], np.concatenate(threads)
         life = Spans.of(np.sort(host.start[everything])[:1], np.sort(host.end[everything])[-1:])
         ledger.claim(evidence.only(main, "data_loader"))
-        before = ledger.free
+        before, working = ledger.free, []
         for rows, doing in zip(threads, activities, strict=True):
             rows = rows[host.is_operator[rows]] if self._has_operators else rows
             # A tracer of MPI records only the calls, so the program computes between them.
-            working = life if run.tool == "mpi" else Spans.of(host.start[rows], host.end[rows])
-            ledger.claim_as("computing", working - doing.spans)
+            spans = life if run.tool == "mpi" else Spans.of(host.start[rows], host.end[rows])
+            working.append(Stretches.of(spans - doing.spans, self.labels.one("computing")))
+        ledger.claim(Stretches.joined(working))
         tasks = run.rows_of_worker[index]
         self.work[tasks] = (before - ledger.free).within(run.start[tasks], run.end[tasks]).round()
 
         calls = evidence.calls_of_worker[index]
         ledger.claim(evidence.communicating(calls, evidence.calls.start[calls]))
         ledger.claim(Stretches.outermost(*evidence.copies(index)))
-        for doing in activities:  # what a thread does says more than that another waits for it
-            ledger.claim(evidence.only(doing, *OWN_WORK, "allocation"))
+        # What a thread does says more than that another waits for it.
+        ledger.claim(
+            Stretches.joined(evidence.only(a, *OWN_WORK, "allocation") for a in activities)
+        )
         ledger.claim(evidence.only(main, "synchronisation", "copy", "sleep"))
         if self._has_operators:
             long = ledger.free.longer_than(LONG_NS)

@@ -172,6 +172,10 @@ class Run:
         return SpansByThread((key, Spans.of(starts[rows], ends[rows])) for key, rows in threads)
 
     @cached_property
+    def submission_is_known(self) -> Flags:
+        return numbers(self.tasks["submitted"].is_valid())
+
+    @cached_property
     def kinds(self) -> list[str]:
         return list(dict.fromkeys(worker.kind for worker in self.workers))
 

@@ -20,7 +20,6 @@ from starloom.trace.arrays import (
     find,
     groups,
     null_if_negative,
-    pick,
     pick_or_null,
 )
 from starloom.trace.errors import TraceError
@@ -58,10 +57,10 @@ def read(source: Source) -> Trace:
     if "traceEvents" not in events.header and not (events.truncated or source.cut_short):
         raise TraceError(f"{source.path} is not a trace: it is JSON without `traceEvents`.")
     file = _File(events)
-    tasks = file.tasks()
+    metadata, tasks = _metadata(source, file), file.tasks()
     workers = tasks["worker"]
     return Trace(
-        _metadata(source, file),
+        metadata,
         _notes(source, file, len(workers)),
         workers=file.workers(),
         memories=file.memories,
@@ -89,7 +88,8 @@ class _File:
         self.events, self.labels = events, events.labels
         self.tool = tool_of(events)
         self.meanings = meanings(events, self.tool)
-        self.start, self.end, self.label, self.correlation = events.spans.columns().values()
+        start, self.length, self.label, correlation = events.spans.columns().values()
+        self.start: Ints = start.astype(np.int64, copy=False)
         self.role = self._of_spans([meaning.role for meaning in self.meanings], np.int8)
         self.strays = self._leave_out_strays()
         kernels = (self.meanings[label] for label in self._labels_with(Role.KERNEL))
@@ -98,7 +98,7 @@ class _File:
             key=lambda stream: (stream[0], natural_order(stream[1])),
         )
         if not (self.streams or (self.role == Role.HOST).any()):
-            self.role[(self.role == Role.ASIDE) & (self.end > self.start)] = Role.HOST
+            self.role[(self.role == Role.ASIDE) & (self.length > 0)] = Role.HOST
         self.threads = [] if self.streams else self._host_threads()
         places: dict[Any, int] = {at: n for n, at in enumerate(self.streams or self.threads)}
         self.worker_of_label = np.array(
@@ -108,6 +108,10 @@ class _File:
             ],
             np.int32,
         )
+        self._submitted = self._launches(correlation) if self.streams else None
+
+    def _end(self, rows: Ints | slice = slice(None)) -> Ints:
+        return np.asarray(self.start[rows] + self.length[rows])
 
     def _of_spans(self, by_label: list[Any], kind: type = bool) -> Array:
         return np.asarray(np.array(by_label, kind)[self.label])
@@ -128,10 +132,10 @@ class _File:
             what = f"{short(self.labels[label].name, 40)} (no such device)"
             self.events.malformed.add(what, int((self.label == label).sum()))
         own = np.flatnonzero(self.role == Role.PROFILE)
-        profile = (int(self.start[own].min()), int(self.end[own].max())) if len(own) else None
+        profile = (int(self.start[own].min()), int(self._end(own).max())) if len(own) else None
         streams = Numbering[Any]()
         stream = [streams[m.stream] if m.role <= Role.COPY else NOWHERE for m in self.meanings]
-        found = strays(self.start, self.end, self._of_spans(stream, np.int32), profile)
+        found = strays(self.start, self._end(), self._of_spans(stream, np.int32), profile)
         rows = np.flatnonzero(found & (self.role != Role.MALFORMED))
         self.role[rows] = Role.MALFORMED
         return rows
@@ -148,7 +152,6 @@ class _File:
 
         return sorted(threads, key=order)
 
-    @cached_property
     def _task_rows(self) -> Ints:
         if self.streams:
             rows = np.flatnonzero(self.role == Role.KERNEL)
@@ -163,30 +166,32 @@ class _File:
             for _, some in groups(self.worker_of_label[self.label[rows]]):
                 mine = rows[some]
                 flags = operator[mine] if has_operators else None
-                chosen.append(mine[outermost_calls(self.start[mine], self.end[mine], flags)])
+                chosen.append(mine[outermost_calls(self.start[mine], self._end(mine), flags)])
             rows = np.concatenate(chosen)
         return rows[np.argsort(self.start[rows], kind="stable")]
 
     def tasks(self) -> dict[str, Any]:
-        rows = self._task_rows
+        rows = self._task_rows()
         tasks = {
             "id": np.arange(len(rows)),
             "name": self._text(rows, [label.name for label in self.labels]),
             "worker": self.worker_of_label[self.label[rows]],
             "start": self.start[rows],
-            "end": self.end[rows],
+            "end": self._end(rows),
         }
         if not self.streams:
             return tasks | {"implementation": self._categories(rows)}
-        launches = [bool(re.fullmatch(LAUNCHES, m.category)) for m in self.meanings]
-        calls = np.flatnonzero(
-            self._of_spans(launches) & (self.correlation != NOWHERE) & (self.role == Role.HOST)
-        )
-        launch = pick(calls, find(self.correlation[calls], self.correlation[rows]))
-        tasks["submitted"] = pa.array(self.start[launch], mask=launch == NOWHERE)
+        tasks["submitted"] = self._submitted
         if any(collectives := list(map(_collective, self.labels))):
             tasks["collective"] = self._text(rows, collectives)
         return tasks
+
+    def _launches(self, correlation: Array) -> pa.Array:
+        """When each kernel was launched."""
+        launches = [bool(re.fullmatch(LAUNCHES, m.category)) for m in self.meanings]
+        calls = self._of_spans(launches) & (correlation != NOWHERE) & (self.role == Role.HOST)
+        launch = find(correlation[calls], correlation[self._task_rows()])
+        return pick_or_null(self.start[calls], launch)
 
     def _categories(self, rows: Ints) -> pa.Array:
         return self._text(rows, [meaning.category or None for meaning in self.meanings])
@@ -241,7 +246,7 @@ class _File:
         kinds = [f"{each.name} {each.details.get('direction', '')}" for each in self.labels]
         return {
             "start": self.start[rows],
-            "end": self.end[rows],
+            "end": self._end(rows),
             "from_memory": null_if_negative(source),
             "to_memory": null_if_negative(target),
             "bytes": pick_or_null(sizes["bytes"], find(sizes["span"], rows)),
@@ -250,7 +255,7 @@ class _File:
 
     def marks(self) -> dict[str, Any]:
         chosen = np.isin(self.role, (Role.BESIDE_KERNELS, Role.HOST, Role.ASIDE))
-        chosen[self._task_rows] = False
+        chosen[self._task_rows()] = False
         rows = np.flatnonzero(chosen)
         role, worker = self.role[rows], self.worker_of_label[self.label[rows]]
         is_known = (role == Role.HOST) | ((role == Role.BESIDE_KERNELS) & (worker != NOWHERE))
@@ -260,7 +265,7 @@ class _File:
         ]
         return {
             "start": self.start[rows],
-            "end": self.end[rows],
+            "end": self._end(rows),
             "name": self._text(rows, [label.name for label in self.labels]),
             "category": self._categories(rows),
             "thread": self._text(rows, threads),
@@ -289,7 +294,7 @@ class _File:
         if not kept.any():
             return None
         first = self.start.min(where=kept, initial=2**63 - 1)
-        return int(first), int(self.end.max(where=kept, initial=first))
+        return int(first), int(self._end().max(where=kept, initial=first))
 
     def spans_by_category(self) -> dict[str, int]:
         counts = Counter[str]()

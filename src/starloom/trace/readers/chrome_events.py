@@ -1,4 +1,4 @@
-"""One pass over a file in Chrome's trace event format, which keeps each span in 32 bytes."""
+"""One pass over a file in Chrome's trace event format, which keeps a few numbers for each span."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from starloom.trace.arrays import NOWHERE, groups
-from starloom.trace.readers.building import Numbering, Rows, scaled
+from starloom.trace.readers.building import NarrowRows, Numbering, Rows, scaled
 from starloom.trace.readers.json_stream import Damaged, JsonStream, TruncatedError
 from starloom.trace.source import Source
 from starloom.trace.text import short
@@ -67,7 +67,7 @@ class Omissions:
 class Events:
     def __init__(self, source: Source) -> None:
         self.header: dict[str, Any] = {}
-        self.spans = Rows("start", "end", "label", "correlation")
+        self.spans = NarrowRows("start", "length", "label", "correlation")
         self.sizes = Rows("span", "bytes")
         self.samples = Rows("time", "name")
         self.values: list[float] = []
@@ -187,7 +187,7 @@ class Events:
         return label, correlation, NOWHERE if size is None else size
 
     def _add_span(self, start: int, end: int, label: int, correlation: int, size: int) -> None:
-        self.spans.add(start, end, label, correlation)
+        self.spans.add(start, end - start, label, correlation)
         if size != NOWHERE:
             self.sizes.add(self._count, size)
         self._count += 1

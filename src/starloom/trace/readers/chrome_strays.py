@@ -17,7 +17,7 @@ def strays(start: Ints, end: Ints, stream: Array, profile: tuple[int, int] | Non
     if not len(start):
         return np.zeros(0, bool)
     middle = int(np.partition(start, len(start) // 2)[len(start) // 2])
-    found = (np.abs(start - middle) > _YEAR) | (end - start > _YEAR)
+    found = (start < middle - _YEAR) | (end > middle + _YEAR)
     found |= (start == 0) & (middle > _HOUR)
     if not found.any():
         return _outliers(start, end, stream, profile)

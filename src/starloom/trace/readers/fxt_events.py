@@ -1,6 +1,5 @@
 """The FxT container: blocks, and in one of them a stream of events."""
 
-import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
@@ -10,6 +9,7 @@ import numpy as np
 from starloom.trace.arrays import Array
 from starloom.trace.errors import TraceError
 from starloom.trace.readers._fxt import EventFilter, Field
+from starloom.trace.readers.building import NarrowColumn
 from starloom.trace.source import Source
 
 # A number stands for the parameter at that position. An event too short to have it gives -1.
@@ -24,7 +24,6 @@ _BLOCK = struct.Struct("<QQ")  # size, type
 _MACHINE_FACTS = 1  # also holds the process list, which is private, and is skipped unread
 _EVENTS = 0x201
 _BATCH_BYTES = 1 << 23
-_MAPPED = 1 << 18
 
 
 def text_at(position: int) -> tuple[Field, int]:
@@ -75,7 +74,9 @@ class Scan:
         yield self._take()
 
     def columns(self) -> dict[int, Columns]:
-        kept = {code: {name: _Column() for name in picks} for code, picks in self._wanted.items()}
+        kept = {
+            code: {name: NarrowColumn() for name in picks} for code, picks in self._wanted.items()
+        }
         for batch in self.batches():
             for code, columns in batch.items():
                 for name, values in columns.items():
@@ -127,29 +128,3 @@ class Scan:
     def _skip(self, count: int) -> None:
         for _ in self._next(count):
             pass
-
-
-class _Column:
-    """Grows in the smallest signed type that will do, which halves a large file's memory."""
-
-    def __init__(self) -> None:
-        self._store: Array = np.zeros(0, np.int8)
-        self._length = 0
-
-    def extend(self, values: Array) -> None:
-        largest = max(int(values.max(initial=0)), -1 - int(values.min(initial=0)))
-        kind = np.promote_types(np.min_scalar_type(-1 - largest), self._store.dtype)
-        length = self._length + len(values)
-        if length > len(self._store) or kind != self._store.dtype:
-            # Unlike the heap, a mapping returns to the system as soon as it is dropped.
-            size = 2 * length * kind.itemsize
-            space = mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > _MAPPED else bytearray(size)
-            store = np.frombuffer(space, kind)
-            store[: self._length] = self.values()
-            self._store = store
-        self._store[self._length : length] = values
-        self._length = length
-
-    def values(self, wide: bool = False) -> Array:
-        values = self._store[: self._length]
-        return values.astype(np.int64, copy=False) if wide else values
