@@ -232,7 +232,7 @@ def plant(fault: str | None, seed: str, folder: Path) -> dict[str, Any]:
         "copies": {"kind": "transfer_bound", "says": "Memcpy HtoD"},
         "network": {"kind": "transfer_bound", "says": "moving data"},
         "slow_rank": {"kind": "straggling_rank", "says": "computing"},
-        "rank_with_slow_loader": {"kind": "straggling_rank", "says": "DataLoader"},
+        "rank_with_slow_loader": {"kind": "straggling_rank", "says": "loading data"},
         "slow_submitter": {"kind": "slow_submitter", "says": "tokenize"},
         "early_wait": {"kind": "early_wait", "says": "aten::item"},
     }.get(fault or "", {"kind": fault})

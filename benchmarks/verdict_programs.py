@@ -259,7 +259,11 @@ def pytorch(fault: str | None, rng: random.Random, folder: Path) -> Expected:
     expected = {
         "slow_submitter": {"kind": "slow_submitter", "says": "tokenize"},
         "late_rank": {"kind": "straggling_rank", "rank": culprit, "says": "computing"},
-        "rank_with_slow_loader": {"kind": "straggling_rank", "rank": culprit, "says": "DataLoader"},
+        "rank_with_slow_loader": {
+            "kind": "straggling_rank",
+            "rank": culprit,
+            "says": "loading data",
+        },
         "network": {"kind": "transfer_bound", "says": "moving data"},
     }.get(fault or "", {"kind": fault})
     return {**expected, "cost_s": spent[0]}
