@@ -265,6 +265,7 @@ class Compiler {
         const Operand* in = each.in;
         if (each.kind == Kind::Roll) {
             const int stream = add_stream(in[0], Reach::Rolled, each.shifts);
+            kernel_.streams[stream].gaps = each.gaps;
             return write(add_output(emit(Code::Roll, {}, stream), in[0].size));
         }
         int values[kMostInputs];

@@ -192,8 +192,9 @@ class Interpreter {
         char* source = stream.data;
         for (int d = 0; d < ndim_; ++d) {
             from[d] = start_[d] - stream.extra[d];
-            if (from[d] < 0) from[d] += kernel_.shape[d];
-            before_wrap[d] = std::min(extents_[d], kernel_.shape[d] - from[d]);
+            const int64_t period = kernel_.shape[d] + stream.gaps[d];
+            if (from[d] < 0) from[d] += period;
+            before_wrap[d] = std::min(extents_[d], period - from[d]);
             wraps |= unsigned(before_wrap[d] < extents_[d]) << d;
             source += from[d] * stream.strides[d];
         }
@@ -288,6 +289,6 @@ class Interpreter {
 
 }  // namespace
 
-void Kernel::run(Tile tile) const { Interpreter(*this).run(tile); }
+void Kernel::run(Tile tile) const { message ? message() : Interpreter(*this).run(tile); }
 
 }  // namespace starloom::array

@@ -5,6 +5,7 @@
 // straight in an array's memory, or a constant.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -30,6 +31,7 @@ struct Stream {
     bool shares_written_memory = false;  // with another stream, and one of the two writes
     Extents strides;
     Extents extra{};
+    Extents gaps{};  // of a roll: it wraps round at the kernel's shape plus these
     const int64_t* offsets = nullptr;
     int64_t step = -1;  // within a block it has this one stride, which is zero or `size`
 };
@@ -110,6 +112,9 @@ struct Kernel {
     int registers = 0;
     int64_t register_bytes = 0;
     bool times_lines = false;
+    // If set, it is a message to or from another rank: one tile, which calls this.
+    std::function<void()> message;
+    int priority = 0;
     // By instruction, the floating-point exceptions that it has raised.
     std::unique_ptr<std::atomic<int>[]> raised;
 

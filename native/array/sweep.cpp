@@ -84,7 +84,8 @@ class Sweep {
         char* address = stream.data;
         for (int d = 0; d < block_.ndim; ++d) {
             const int64_t index = block_.start[d] + at[d] - stream.extra[d];
-            address += (index < 0 ? index + kernel_.shape[d] : index) * stream.strides[d];
+            address +=
+                (index < 0 ? index + kernel_.shape[d] + stream.gaps[d] : index) * stream.strides[d];
         }
         return address;
     }

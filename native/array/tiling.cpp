@@ -69,15 +69,17 @@ void Kernel::find_touches(Tile tile, std::vector<Touch>& touches) const {
             keeps_gaps ? exact : range_of(reinterpret_cast<char*>(exact.start), exact.extent()));
     };
 
-    const int64_t length = shape[cut_axis];
     for (const Stream& stream : streams) {
         if (stream.reach == Reach::Pointwise) {
             add_box(stream, shape, tile.begin, tile.end);
         } else if (stream.reach == Reach::Rolled) {
+            Extents periods = shape;
+            for (int d = 0; d < ndim; ++d) periods[d] += stream.gaps[d];
+            const int64_t length = periods[cut_axis];
             const int64_t begin = (tile.begin - stream.extra[cut_axis] + length) % length;
             const int64_t end = begin + tile.end - tile.begin;
-            add_box(stream, shape, begin, std::min(end, length));
-            if (end > length) add_box(stream, shape, 0, end - length);
+            add_box(stream, periods, begin, std::min(end, length));
+            if (end > length) add_box(stream, periods, 0, end - length);
         } else if (stream.reach == Reach::Segments) {
             auto segments_in = [&](int64_t elements, int d) {
                 return divide_up(elements, std::max<int64_t>(stream.extra[d], 1));

@@ -175,6 +175,7 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, const array:
         Job::Owner job = Job::make();
         job->native = std::make_unique<TileTask>(launch, tile, *job);
         job->is_cancellable = false;
+        job->priority = launch.kernel.priority;
         job->profile = known.profile;
         job->counted = known.profile;
         job->site_number = known.site;
