@@ -18,6 +18,7 @@ from starloom.runtime.lifecycle import close_run
 @dataclass
 class _Default:
     cpus: int | None = None
+    share: int | None = None  # of the node's cores, while arrays are split among ranks
     trace: str | None = None
     run: Run | None = None
     may_open: bool = True  # a forked child is one of many, and at exit no thread can start
@@ -31,10 +32,14 @@ def configure(cpus: int | None, trace: str | None) -> None:
     _default.cpus, _default.trace = cpus, trace
 
 
+def share_node(cores: int) -> None:
+    _default.share = cores
+
+
 def cpus() -> int:
     if not _default.may_open:
         return 1
-    return _default.cpus or _usable_among(len(affinity() or ()))
+    return _default.cpus or _default.share or _usable_among(len(affinity() or ()))
 
 
 @cache
@@ -46,11 +51,12 @@ def _usable_among(_allowed: int) -> int:
 def default_session() -> _core.Session | None:
     """None if the calling thread should do the work itself."""
     is_traced = _default.trace or os.environ.get("STARLOOM_TRACE")
-    if not _default.may_open or (cpus() == 1 and not is_traced):
+    # Even one worker goes on with the interior while a halo is on its way.
+    if not _default.may_open or (cpus() == 1 and not (is_traced or _default.share)):
         return None
     with _opening:
         if _default.run is None or _default.run.session.closed:
-            _default.run = background_run(_default.cpus, _default.trace)
+            _default.run = background_run(_default.cpus or _default.share, _default.trace)
         return _default.run.session
 
 

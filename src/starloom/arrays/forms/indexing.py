@@ -145,7 +145,8 @@ def set_tiled(array: Any, key: Any, value: Any) -> Any:
     if not is_usable or (slices := selection.slices()) is None:
         return NotImplemented
     if not is_number:
-        value = broadcast(converted(value) if native.is_shared(value) else value, shape)
+        copies = native.splits_here() or native.is_shared(value)  # ranks must choose alike
+        value = broadcast(converted(value) if copies else value, shape)
     for at, each in enumerate(slices):
         each[...] = value if is_number else value[(slice(None),) * axis + (at,)]
     return None

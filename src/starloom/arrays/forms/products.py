@@ -17,6 +17,11 @@ def tiled_product(a: Any, b: Any) -> Any:
     """As `a @ b`."""
     if not (type(a) in _KINDS and type(b) in _KINDS and a.ndim and b.ndim):
         return NotImplemented
+    if native.splits_here():
+        from starloom.arrays.ranks.algebra import product
+
+        if (result := product(a, b)) is not NotImplemented:
+            return result
     if a.ndim == b.ndim == 2 and is_for_library(a, b):
         return _leave_to_library()
     is_usual = is_lazy(a) and is_lazy(b) and a.dtype == b.dtype and a.dtype.char in "fdFD"

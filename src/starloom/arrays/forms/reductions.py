@@ -11,6 +11,7 @@ from starloom.arrays.forms.basics import is_axis, is_lazy
 
 _REORDERABLE = {np.add, np.multiply, np.minimum, np.maximum, np.logical_and, np.logical_or}
 _AXES = {int, np.intp, type(None)}
+_MOST_FINISHED = 1 << 14
 
 _finish = native.make_function(
     lambda partial, ufunc: ufunc.reduce(partial, None, partial.dtype),
@@ -48,6 +49,12 @@ def reduce(
 
     result = native.reduce_segments(steps.first, array, steps.mask, steps.identity)
     if result is not NotImplemented and len(steps.axes) == array.ndim and not keepdims:
+        while result.size >= _MOST_FINISHED:  # every rank gets those that are left
+            if (
+                fewer := native.reduce_segments(ufunc, result, steps.mask, steps.identity)
+            ) is NotImplemented:
+                break
+            result = fewer
         return _finish(result, ufunc)
     while result is not NotImplemented and result.size > steps.kept:
         result = native.reduce_segments(ufunc, result, steps.mask, steps.identity)
