@@ -43,7 +43,7 @@ target_link_libraries(engine PUBLIC Threads::Threads)
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB array_sources CONFIGURE_DEPENDS native/array/*.cpp)
+  file(GLOB array_sources CONFIGURE_DEPENDS native/array/*.cpp native/split/*.cpp)
   add_library(array STATIC ${array_sources})
   compile_as_one(array)
   # NumPy's bits allow no fused multiply-add, and a square root need not set errno.

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "array/sparse_memory.hpp"
 #include "pool/host_pool.hpp"
 
 namespace starloom::array {
@@ -27,7 +28,8 @@ char* aligned(char* data, size_t alignment) {
 
 }  // namespace
 
-Memory* Memory::allocate(size_t bytes, bool zeroed) {
+Memory* Memory::allocate(size_t bytes, bool zeroed, Part part) {
+    if (part.period) return sparse::allocate(bytes, part, zeroed);
     if (bytes < HostPool::kSmallest) {  // one call serves both this and the elements
         const size_t alignment = bytes < kSmallestAligned ? alignof(std::max_align_t) : kCacheLine;
         const size_t size = sizeof(Memory) + alignment + bytes;
@@ -65,6 +67,7 @@ void* Memory::destroy() {
     void* const kept_by = owner;
     if (pooled) HostPool::shared().release(pooled, recurs ? bytes + kStagger + kCacheLine : 0);
     if (pooled && !recurs) given_back[given_back_count++ % std::size(given_back)] = bytes;
+    if (mapping) sparse::release(*this);
     std::free(this);
     return kept_by;
 }

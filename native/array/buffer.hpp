@@ -5,6 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
+namespace starloom::split {
+struct Record;
+}
+
 namespace starloom::array {
 
 // A place in the user's program.
@@ -16,6 +20,14 @@ struct Site {
     std::atomic<int64_t> busy_ns{0};  // workers add to it, while lines are being timed
 };
 
+// The bytes of a split buffer that this rank owns: a range in each period. With no period, all.
+struct Part {
+    int64_t begin = 0, end = 0, period = 0;
+
+    size_t of(size_t bytes) const { return period ? bytes / period * (end - begin) : bytes; }
+    bool operator==(const Part&) const = default;
+};
+
 // One allocation. It outlives its buffer while kernels use it, and may then serve another one: the
 // engine orders those kernels by its bytes.
 struct Memory {
@@ -23,6 +35,8 @@ struct Memory {
     size_t bytes;
     void* owner = nullptr;  // if set, something of the driver's that has the allocation
     char* pooled = nullptr;
+    void* mapping = nullptr;  // if it is sparse
+    Part part{};
     bool has_buffer = true;
     bool recurs = false;    // so the pool should keep it
     uint32_t launches = 0;  // that have not been retired
@@ -34,7 +48,7 @@ struct Memory {
     bool is_being_used() const { return launches && used_in > finished_through; }
 
     // Both throw std::bad_alloc.
-    static Memory* allocate(size_t bytes, bool zeroed = false);
+    static Memory* allocate(size_t bytes, bool zeroed = false, Part part = {});
     static Memory* adopt(char* data, size_t bytes, void* owner);
     // Nothing will read what the launches so far leave in it.
     void expire() const;
@@ -54,6 +68,8 @@ struct Buffer {
     bool is_lost = false;  // there was no memory to compute it
     Account account = Account::None;
     Site* stored_unread_at = nullptr;
+    split::Record* split = nullptr;  // the driver's; null if this process has all of it
+    Part part{};
 
     // Scratch space of the planner and the compiler.
     uint64_t planned_in = 0, compiled_in = 0;

@@ -40,8 +40,9 @@ void Log::update_account(Buffer& buffer) {
                         : !buffer.handles && buffer.memory ? Account::Held
                                                            : Account::None;
     const Account before = std::exchange(buffer.account, now);
-    owed_bytes_ += ((now == Account::Owed) - (before == Account::Owed)) * buffer.bytes;
-    held_bytes_ += ((now == Account::Held) - (before == Account::Held)) * buffer.bytes;
+    const size_t bytes = buffer.part.of(buffer.bytes);
+    owed_bytes_ += ((now == Account::Owed) - (before == Account::Owed)) * bytes;
+    held_bytes_ += ((now == Account::Held) - (before == Account::Held)) * bytes;
 }
 
 void Log::release(Buffer& buffer) {
@@ -53,7 +54,7 @@ void Log::release(Buffer& buffer) {
     memory->has_buffer = false;
     memory->expire();
     spare_.push_back(memory);
-    spare_bytes_ += memory->bytes;
+    spare_bytes_ += memory->part.of(memory->bytes);
 }
 
 void Log::free_memory(Memory& memory) {
@@ -90,9 +91,11 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
                 provide_memory(fusion);
                 launch = std::make_unique<Launch>();
                 launch->kernel.times_lines = times_lines;
-                compile(launch->kernel, fusion, operations_, plan_);
+                fusion.first->is_message() ? messenger->prepare(launch->kernel, *fusion.first)
+                                           : compile(launch->kernel, fusion, operations_, plan_);
             }
         } catch (const std::bad_alloc&) {
+            if (messenger) messenger->on_no_memory();
             has_memory = false;
         }
         is_complete &= has_memory;
@@ -153,7 +156,7 @@ void Log::provide_memory(const Fusion& fusion) {
             if (plan_.is_stored_for_program(result)) result.stored_unread_at = operation.site;
             const auto giver = std::ranges::find_if(inputs, [&](const Input& input) {
                 return input.last_use <= index && input.buffer->bytes == result.bytes &&
-                       operation.is_pointwise(operation.out) &&
+                       input.buffer->part == result.part && operation.is_pointwise(operation.out) &&
                        input.view->is_same_view(operation.out);
             });
             if (giver != inputs.end()) {
@@ -174,15 +177,15 @@ void Log::provide_memory(Buffer& buffer) {
     if (buffer.memory || plan_.is_unstored(buffer)) return;
     const auto oldest = spare_.rbegin() + std::min(spare_.size(), kMostSpareSearched);
     const auto spare = std::find_if(spare_.rbegin(), oldest, [&](const Memory* memory) {
-        return !memory->owner && memory->bytes >= buffer.bytes &&
+        return !memory->owner && memory->part == buffer.part && memory->bytes >= buffer.bytes &&
                memory->bytes - buffer.bytes <= buffer.bytes / 16;
     });
     if (spare == oldest) {
-        buffer.memory = Memory::allocate(buffer.bytes);
+        buffer.memory = Memory::allocate(buffer.bytes, false, buffer.part);
     } else {
         buffer.memory = *spare;
         buffer.memory->has_buffer = true;
-        spare_bytes_ -= buffer.memory->bytes;
+        spare_bytes_ -= buffer.part.of(buffer.memory->bytes);
         spare_.erase(spare.base() - 1);
     }
     update_account(buffer);
@@ -234,7 +237,7 @@ void Log::retire(std::unique_ptr<Launch> launch) {
         Memory& memory = *stream.memory;
         if (--memory.launches || memory.has_buffer) continue;
         spare_.erase(std::ranges::find(spare_, &memory));
-        spare_bytes_ -= memory.bytes;
+        spare_bytes_ -= memory.part.of(memory.bytes);
         free_memory(memory);
     }
 }

@@ -23,6 +23,17 @@ struct Warning {
     bool operator==(const Warning&) const = default;
 };
 
+// What the log needs of the driver while arrays are split among ranks.
+class Messenger {
+  public:
+    virtual void prepare(Kernel& kernel, const Operation& message) = 0;
+    // The other ranks could not go on without the results that would be lost.
+    [[noreturn]] virtual void on_no_memory() = 0;
+
+  protected:
+    ~Messenger() = default;
+};
+
 class Log {
   public:
     void append(const Operation& operation);
@@ -59,6 +70,7 @@ class Log {
     std::vector<void*> unused_owners;
     std::vector<Warning> warnings;
     bool times_lines = false;
+    Messenger* messenger = nullptr;
 
   private:
     static constexpr size_t kSpareBytes = 48 << 20;

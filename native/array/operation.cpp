@@ -9,10 +9,29 @@ constexpr int64_t kShortestSegment = 32;  // so that the partial results are few
 }  // namespace
 
 Layout Operation::layout_of(const Operand& operand) const {
-    if (!is_pointwise(operand) && kind != Kind::Roll)
-        return Layout::of({nullptr, int64_t(operand.buffer->bytes), 0, nullptr, nullptr});
-    return Layout::of({reinterpret_cast<void*>(operand.offset), operand.size, ndim, shape.data(),
+    const bool is_view = is_pointwise(operand) || kind == Kind::Roll ||
+                         (is_message() && (&operand == &out) == (kind == Kind::Receive));
+    if (!is_view) return Layout::of({nullptr, int64_t(operand.buffer->bytes), 0, nullptr, nullptr});
+    Extents extents = shape;
+    for (int d = 0; kind == Kind::Roll && &operand == in && d < ndim; ++d) extents[d] += gaps[d];
+    return Layout::of({reinterpret_cast<void*>(operand.offset), operand.size, ndim, extents.data(),
                        operand.strides.data()});
+}
+
+bool Operation::skips(const Operand& operand, const Layout& other) const {
+    for (int d = 0; kind == Kind::Roll && &operand == in && d < ndim; ++d) {
+        if (!gaps[d]) continue;
+        auto meets = [&](int64_t first, int64_t count) {
+            Extents extents = shape;
+            extents[d] = count;
+            const int64_t offset = operand.offset + first * operand.strides[d];
+            return overlap(other, Layout::of({reinterpret_cast<void*>(offset), operand.size, ndim,
+                                              extents.data(), operand.strides.data()}));
+        };
+        const int64_t unwrapped = shape[d] - shifts[d];
+        return !meets(0, unwrapped) && !meets(unwrapped + gaps[d], shifts[d]);
+    }
+    return false;
 }
 
 Extents block_for(const Extents& shape, int ndim, int64_t most) {

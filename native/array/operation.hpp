@@ -46,6 +46,8 @@ struct Operation {
         Take,      // at the indices in the first input, from the `length` elements of the second
         Compress,  // the first input where the second is true; the third has each block's offset
         Expand,    // the reverse: the first input is the mask. Elsewhere the result is arbitrary.
+        Send,      // the first input to another rank; the output only orders it
+        Receive,
     };
 
     Kind kind;
@@ -57,11 +59,18 @@ struct Operation {
     const Loop* loop;
     Site* site;
     Extents shape;  // zero beyond its axes
-    Extents block;  // for the kinds that depend on it
+    union {
+        Extents block;  // for the kinds that depend on it
+        Extents gaps;   // a roll of one rank's slab wraps round over so many indices of the others
+    };
     union {
         Extents shifts;
         Extents segments;  // zero for an axis that is kept
         int64_t length;
+        struct {
+            int peer;
+            uint64_t exchange;
+        } message;
     };
     Operand out;
     Operand in[kMostInputs];
@@ -73,17 +82,21 @@ struct Operation {
         for (int d = 0; d < ndim; ++d) total *= shape[d];
         return total;
     }
+    bool is_message() const { return kind >= Kind::Send; }
     bool fixes_blocks() const {
         return kind == Kind::Reduce || kind == Kind::Compress || kind == Kind::Expand;
     }
     // Whether the work at each position touches that position of the operand, and no other.
     bool is_pointwise(const Operand& operand) const {
+        if (is_message()) return false;
         if (&operand == &out) return kind != Kind::Reduce && kind != Kind::Compress;
         if (kind == Kind::Compress) return &operand != in + 2;
         return kind == Kind::Take || kind == Kind::Expand ? &operand == in : kind != Kind::Roll;
     }
     // Its addresses count from the start of the buffer.
     Layout layout_of(const Operand& operand) const;
+    // For an operand whose layout overlaps the other: whether that is only within a roll's gap.
+    bool skips(const Operand& operand, const Layout& other) const;
 };
 
 // A box of about `most` elements that is contiguous in C order.

@@ -11,6 +11,7 @@ using Kind = Operation::Kind;
 
 // An operation passes only so many kernels, since its inputs must stay in memory until it runs.
 constexpr int kMostPassed = 32;
+constexpr int kMostMessagesPassed = 256;
 constexpr int kMostLargePassed = 3;
 constexpr size_t kMostOperations = 1024;
 constexpr int kMostViews = 2048;
@@ -20,7 +21,7 @@ constexpr double kNanosecondsPerByte = 0.03;
 
 bool can_join(const Fusion& fusion, const Operation& operation) {
     if (fusion.first->shape != operation.shape || fusion.operations.size() >= kMostOperations ||
-        fusion.views >= kMostViews)
+        fusion.views >= kMostViews || fusion.first->is_message())
         return false;
     const Operation* other = fusion.fixes_blocks;
     return !other || !operation.fixes_blocks() ||
@@ -47,6 +48,7 @@ void Plan::make(std::span<const Operation> log, const Request& request) {
     uses_.clear();
     layouts_.clear();
     fusions_.clear();
+    messages_ = 0;
 
     for (const Demand& demand : request.demands) {
         Notes& notes = notes_of(*demand.buffer);
@@ -56,7 +58,7 @@ void Plan::make(std::span<const Operation> log, const Request& request) {
     uint32_t effects = 0;
     for (size_t i = 0; i < log.size(); ++i) {
         fates_[i].effects_before = effects;
-        effects += !log[i].defines;
+        effects += !log[i].defines && !log[i].is_message();
         if (log[i].defines) notes_of(*log[i].out.buffer).definition = i;
     }
     for (size_t i = log.size(); i-- > 0;) decide(i, request);
@@ -73,7 +75,7 @@ void Plan::decide(int index, const Request& request) {
     Fate& fate = fates_[index];
     Notes& result = notes_of(*operation.out.buffer);
     const bool is_named = operation.out.buffer->handles || result.is_demanded;
-    const bool is_wanted = is_named || result.is_read_later;
+    const bool is_wanted = is_named || result.is_read_later || operation.is_message();
     if (!is_wanted && !result.is_read_now) return;
 
     const bool may_stay = index + request.look_ahead >= log_.size() || can_stay(operation, request);
@@ -139,8 +141,9 @@ int Plan::bound_for(const Operation& operation, int bound) {
                 operand.is_same_view(*theirs) && operation.shape == other->shape) {
                 bound = fusion;
             } else if ((writes && operation.defines) ||
-                       overlap(own ? *own : own.emplace(operation.layout_of(operand)),
-                               layout_of(use))) {
+                       (overlap(own ? *own : own.emplace(operation.layout_of(operand)),
+                                layout_of(use)) &&
+                        !operation.skips(operand, layout_of(use)))) {
                 bound = fusion + 1;
             }
         }
@@ -174,7 +177,12 @@ int Plan::bound_for_expression(int index, int bound) {
 int Plan::place(int index) {
     const Operation& operation = log_[index];
     const int size = fusions_.size();
-    int bound = bound_for(operation, std::max(size - kMostPassed, 0));
+    if (operation.is_message()) {  // both of its ends must keep their order
+        fusions_.push_back({.operations = {uint32_t(index)}, .first = &operation, .count = 0});
+        return ++messages_, size;
+    }
+    const int most_passed = kMostPassed + std::min(messages_, kMostMessagesPassed);
+    int bound = bound_for(operation, std::max(size - most_passed, 0));
     if (operation.defines && !fates_[index].is_looked_at)
         bound = bound_for_expression(index, bound);
 
@@ -182,7 +190,7 @@ int Plan::place(int index) {
     int chosen = size;
     for (int at = size - 1, passed = 0; at >= bound && passed <= kMostLargePassed; --at) {
         if (can_join(fusions_[at], operation)) chosen = at;
-        passed += fusions_[at].count >= count / 2;
+        passed += fusions_[at].count >= count / 2 && !fusions_[at].first->is_message();
     }
     if (chosen == size) fusions_.push_back({.operations = {}, .first = &operation, .count = count});
     Fusion& fusion = fusions_[chosen];

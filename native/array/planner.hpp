@@ -83,6 +83,7 @@ class Plan {
 
     std::span<const Operation> log_;
     uint64_t number_ = 0;
+    int messages_ = 0;  // among the fusions
     std::vector<Fate> fates_;
     std::vector<Notes> notes_;
     std::vector<Use> uses_;

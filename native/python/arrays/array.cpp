@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "pool/host_pool.hpp"
+#include "python/arrays/ranks/job.hpp"
 
 namespace starloom::arrays {
 namespace {
@@ -28,7 +29,9 @@ Storage* make_storage(size_t bytes) {
 void dealloc_storage(PyObject* self) {
     {
         Locked lock;
-        log.release(reinterpret_cast<Storage*>(self)->buffer);
+        Storage& storage = *reinterpret_cast<Storage*>(self);
+        log.release(storage.buffer);
+        if (storage.buffer.split) ranks::job->unsplit(storage);
         PyObject_Free(self);
         if (!log.unused_owners.empty()) release_unused();
     }
@@ -128,10 +131,11 @@ int type_number(nb::handle dtype_like, int otherwise) {
 nb::object make_array(int type, int ndim, const intptr_t* shape, const int* order) {
     intptr_t strides[NPY_MAXDIMS];
     int64_t bytes = PyDataType_ELSIZE(dtypes[type]);
+    const int64_t most = has_joined_ranks ? machine_bytes * ranks::job->ranks : machine_bytes;
     for (int i = ndim; i-- > 0;) {
         const int d = order ? order[i] : i;
         strides[d] = bytes;
-        if (__builtin_mul_overflow(bytes, shape[d], &bytes) || bytes > machine_bytes) return {};
+        if (__builtin_mul_overflow(bytes, shape[d], &bytes) || bytes > most) return {};
     }
     const nb::object storage = nb::steal(make_storage(bytes)->object());
     nb::object array = make_on(*reinterpret_cast<Storage*>(storage.ptr()), type);
@@ -141,7 +145,7 @@ nb::object make_array(int type, int ndim, const intptr_t* shape, const int* orde
 
 void allocate(Array& array, bool zeroed) {
     array::Buffer& buffer = array.storage->buffer;
-    buffer.memory = array::Memory::allocate(buffer.bytes, zeroed);
+    buffer.memory = array::Memory::allocate(buffer.bytes, zeroed, buffer.part);
 }
 
 nb::object make_view(Array& of, int ndim, const intptr_t* shape, const intptr_t* strides,
@@ -152,6 +156,13 @@ nb::object make_view(Array& of, int ndim, const intptr_t* shape, const intptr_t*
     view.offset = offset;
     view.is_writeable = of.is_writeable;
     view.set_dimensions(ndim, shape, strides);
+    return object;
+}
+
+nb::object bytes_of(Storage& storage) {
+    const intptr_t length = storage.buffer.bytes, stride = 1;
+    nb::object object = make_on(storage, NPY_UINT8);
+    lazy(object).set_dimensions(1, &length, &stride);
     return object;
 }
 

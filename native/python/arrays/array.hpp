@@ -26,6 +26,9 @@ inline array::Log& log = *new array::Log;
 // While it is set, no value may reach the program before `check_task_groups` has passed.
 inline bool has_unchecked_results = false;
 
+// Set once this process is one of the MPI ranks that large arrays are split among.
+inline bool has_joined_ranks = false;
+
 // It is the base of each plain array that shows its memory, so its references count those. All its
 // sl.Arrays and operations together hold one more.
 struct Storage {
@@ -49,7 +52,7 @@ struct Storage {
     }
     // Whether its memory can be used at once.
     bool is_ready(bool for_writing) const {
-        return !lent_to && !buffer.is_lost && !has_unchecked_results &&
+        return !lent_to && !buffer.is_lost && !has_unchecked_results && !buffer.split &&
                !(for_writing ? buffer.is_in_use() : buffer.is_unwritten());
     }
 
@@ -110,6 +113,8 @@ nb::object make_array(int type, int ndim, const intptr_t* shape, const int* orde
 void allocate(Array& array, bool zeroed = false);
 nb::object make_view(Array& of, int ndim, const intptr_t* shape, const intptr_t* strides,
                      int64_t offset);
+// All its bytes, as a vector.
+nb::object bytes_of(Storage& storage);
 // Makes `array` the same view as `other`.
 void rebind(Array& array, Array& other);
 

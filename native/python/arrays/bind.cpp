@@ -10,6 +10,8 @@
 #include "python/arrays/function.hpp"
 #include "python/arrays/indexing.hpp"
 #include "python/arrays/operators.hpp"
+#include "python/arrays/ranks/bind.hpp"
+#include "python/arrays/ranks/job.hpp"
 #include "python/arrays/reductions.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
@@ -176,13 +178,17 @@ void bind_state(nb::module_& module) {
                               old.makes_code, old.shared_ns);
     });
     def("tile_size", [] { return array::limits.tile; });
-    def("settle", [](nb::handle array) { settle(require(array), false, "sl.wait"); });
+    def("settle", [](nb::handle array) {
+        settle_here(require(array), false, "sl.wait");
+        lazy(array).storage->buffer.note_read();
+    });
     def("settle_everything", settle_everything);
     def("wait_for_started", [] { wait_through(log.last_launch()), report_warnings(); });
-    def("is_pending",
-        [](nb::handle array) { return require(array).storage->buffer.is_unwritten(); });
-    def("is_stored",
-        [](nb::handle array) { return require(array).storage->buffer.memory != nullptr; });
+    def("is_pending", [](nb::handle array) { return ranks::counts_as_pending(require(array)); });
+    def("is_stored", [](nb::handle array) {
+        return ranks::splits_here() ? !ranks::is_split(require(array))
+                                    : require(array).storage->buffer.memory != nullptr;
+    });
     def("is_shared", [](nb::handle array) {
         Storage& storage = *require(array).storage;
         return storage.buffer.handles > 1 || storage.is_exposed();
@@ -279,6 +285,7 @@ void bind(nb::module_& core) {
     bind_state(module);
     bind_operations(module);
     bind_task_groups(module);
+    ranks::bind(module);
 }
 
 }  // namespace starloom::arrays

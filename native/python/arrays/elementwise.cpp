@@ -183,7 +183,7 @@ nb::object roll(Array& array, std::span<const int64_t> shifts) {
     Operation operation;
     if (!frame.begin(operation, Operation::Kind::Roll)) return {};
     operation.defines = true;
-    operation.shifts = {};
+    operation.shifts = operation.gaps = {};
     frame.for_each_axis([&](int d, int axis) {
         operation.shifts[axis] = (shifts[d] % frame.shape[d] + frame.shape[d]) % frame.shape[d];
     });

@@ -4,6 +4,7 @@
 #include "exec/work.hpp"
 #include "pool/host_pool.hpp"
 #include "python/arrays/callers.hpp"
+#include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/workers.hpp"
@@ -54,6 +55,7 @@ class Fallback {
     Fallback(const Fallback&) = delete;
     ~Fallback() {
         drop_views();
+        close_gathered(true);
         for (const Given& given : given_) Py_DECREF(given.array->object());
     }
 
@@ -72,12 +74,11 @@ class Fallback {
         make_room_for_allocation();
         nb::object result = is_large_ ? run_large(callee) : run(callee);
         if (result && !is_scalar(result)) {
-            stays_plain_ = manner_.gives_plain || is_inside_task() ||
-                           (manner_.overrides && (overrides_running || is_called_by_library()));
+            stays_plain_ = expects_plain(manner_);
             result = wrap(result, 0);
         }
         drop_views();
-        if (result) return protect_exposed(), result;
+        if (result) return close_gathered(false), protect_exposed(), result;
         nb::python_error error;
         protect_exposed();
         throw error;
@@ -87,14 +88,17 @@ class Fallback {
     struct Given {
         Array* array;
         PyObject* view;  // `plain_` keeps it alive
+        bool is_gathered, is_written;
     };
 
     // Null if nothing in it needs converting.
     nb::object convert(PyObject* object, bool only_reads, int depth) {
         if (Array* array = as_lazy(object)) {
-            settle(*array, !only_reads, name_);
+            const bool is_gathered =
+                ranks::is_split(*array) && ranks::open_view(*array, !only_reads, name_);
+            if (!is_gathered) settle(*array, !only_reads, name_);
             nb::object view = plain_view(*array);
-            given_.push_back({array, view.ptr()});
+            given_.push_back({array, view.ptr(), is_gathered, !only_reads});
             Py_INCREF(object);
             is_large_ |= array->count * array->item_size >= int64_t(HostPool::kSmallest);
             return view;
@@ -167,7 +171,8 @@ class Fallback {
             });
         nb::object adopted = was_given || stays_plain_ ? nb::object() : adopt(as_array(result));
         if (!adopted) return nb::borrow(result);
-        for (const auto& [array, view] : given_) {
+        for (const Given& given : given_) {
+            Array* array = given.array;
             if (array->storage != lazy(adopted).storage) continue;
             lazy(adopted).base = Py_NewRef(array->base ? array->base : array->object());
             break;
@@ -178,6 +183,13 @@ class Fallback {
     void drop_views() {
         for (PyObject* value : plain_) Py_DECREF(value);
         plain_.clear();
+    }
+
+    void close_gathered(bool has_failed) {
+        for (Given& given : given_) {
+            if (std::exchange(given.is_gathered, false))
+                ranks::close_view(*given.array, given.is_written, name_, has_failed);
+        }
     }
 
     // A view that outlives the call can be written, so what was waiting to read must do so now.
@@ -205,8 +217,8 @@ struct Survey {
     void look_at(PyObject* object, int depth) {
         static Name array_method("__array__");
         if (const Array* array = as_lazy(object)) {
-            const array::Buffer& buffer = array->storage->buffer;
-            is_worthwhile |= array->ndim && (array->count >= smallest || buffer.is_unwritten());
+            is_worthwhile |=
+                array->ndim && (array->count >= smallest || ranks::counts_as_pending(*array));
         } else if (is_list(object) && depth < 2) {
             for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(object); ++i)
                 look_at(PySequence_Fast_GET_ITEM(object, i), depth + 1);
@@ -219,6 +231,11 @@ struct Survey {
 };
 
 }  // namespace
+
+bool expects_plain(const Manner& manner) {
+    return manner.gives_plain || is_inside_task() ||
+           (manner.overrides && (overrides_running || is_called_by_library()));
+}
 
 nb::object call_numpy(PyObject* function, Arguments arguments, Manner manner, const char* name) {
     return Fallback(arguments, manner, name).call(function);

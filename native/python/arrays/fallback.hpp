@@ -31,6 +31,9 @@ struct Manner {
     bool is_dispatched = false;  // NumPy has found an sl.Array among the arguments
 };
 
+// Whether the caller expects plain arrays from such a function. It may run Python.
+bool expects_plain(const Manner& manner);
+
 // Waits for the arrays, gives `function` plain views, and makes sl.Arrays of its results.
 // `name` is for reports.
 nb::object call_numpy(PyObject* function, Arguments arguments, Manner manner, const char* name);

@@ -4,6 +4,8 @@
 #include <structmember.h>
 
 #include "python/arrays/callers.hpp"
+#include "python/arrays/ranks/job.hpp"
+#include "python/arrays/sites.hpp"
 
 namespace starloom::arrays {
 namespace {
@@ -15,7 +17,8 @@ struct Function {
     PyObject* attributes;
     PyObject* original;
     PyObject* name;
-    PyObject* tiled;  // may be null, like the shortcut
+    PyObject* tiled;     // may be null, like the shortcut
+    PyObject* on_ranks;  // likewise; it comes first while arrays are split
     Shortcut shortcut;
     int64_t smallest;
     Manner manner;
@@ -26,6 +29,12 @@ PyTypeObject *function_type = nullptr, *method_type = nullptr;
 Function& as_function(PyObject* object) { return *reinterpret_cast<Function*>(object); }
 
 nb::object call(const Function& function, Arguments arguments, bool is_dispatched) {
+    if (function.on_ranks && ranks::splits_here() && !expects_plain(function.manner)) {
+        const OnBehalfOfCaller caller;
+        nb::object result = checked(PyObject_Vectorcall(function.on_ranks, arguments.values,
+                                                        arguments.count, arguments.keywords));
+        if (!result.is(Py_NotImplemented)) return result;
+    }
     if (function.shortcut) {
         if (nb::object result = function.shortcut(function.original, arguments)) return result;
     }
@@ -52,7 +61,8 @@ PyObject* bind_to(PyObject* self, PyObject* instance, PyObject*) {
 void dealloc(PyObject* self) {
     const Function& function = as_function(self);
     PyTypeObject* type = Py_TYPE(self);
-    for (PyObject* field : {function.attributes, function.original, function.name, function.tiled})
+    for (PyObject* field :
+         {function.attributes, function.original, function.name, function.tiled, function.on_ranks})
         Py_XDECREF(field);
     PyObject_Free(self);
     Py_DECREF(type);
@@ -87,7 +97,7 @@ nb::object make_function(nb::object original, nb::str name, bool is_method,
     Function* function = PyObject_New(Function, is_method ? method_type : function_type);
     if (!function) throw nb::python_error();
     function->vectorcall = vectorcall;
-    function->attributes = nullptr;
+    function->attributes = function->on_ranks = nullptr;
     function->original = original.release().ptr();
     function->name = name.release().ptr();
     function->tiled = tiled.is_none() ? nullptr : tiled.release().ptr();
@@ -115,6 +125,15 @@ void bind_functions(nb::module_& module) {
                "shortcut"_a = "", "tiled"_a = nb::none(), "smallest"_a = 0, "only_reads"_a = 0,
                "opens_lists"_a = true, "adopts"_a = false, "overrides"_a = false,
                "gives_plain"_a = false, locked);
+    module.def(
+        "set_form_on_ranks",
+        [](nb::handle function, nb::object form) {
+            if (!Py_IS_TYPE(function.ptr(), function_type) &&
+                !Py_IS_TYPE(function.ptr(), method_type))
+                throw nb::type_error("expected one of starloom.numpy's functions");
+            Py_XSETREF(as_function(function.ptr()).on_ranks, form.release().ptr());
+        },
+        locked);
 }
 
 }  // namespace starloom::arrays

@@ -5,6 +5,7 @@
 #include "array/items.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/fallback.hpp"
+#include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/recording.hpp"
 #include "python/arrays/reductions.hpp"
 #include "python/arrays/settle.hpp"
@@ -88,7 +89,7 @@ nb::object find_view(Array& array, std::span<PyObject* const> parts) {
 
 bool is_worthwhile(const Array& array) {
     return array.count >= limits.tile / 2 ||
-           (array.count >= limits.smallest_recorded && array.storage->buffer.is_unwritten());
+           (array.count >= limits.smallest_recorded && ranks::counts_as_pending(array));
 }
 
 bool read_mask(Argument& mask, const Array& array, PyObject* key) {
@@ -144,6 +145,9 @@ bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
 }
 
 inline nb::object get_element(Array& array, int64_t offset) {
+    if (ranks::is_split(array)) [[unlikely]] {
+        if (nb::object scalar = ranks::read_element(array, offset)) return scalar;
+    }
     settle(array, false, "reading one element");
     char* element = array.storage->buffer.memory->data + offset;
     if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));
@@ -210,6 +214,12 @@ void set_item(Array& array, PyObject* key, PyObject* value) {
     } else if (!is_element || is_scalar(value)) {
         const nb::object view = find_view(array, parts);
         if (view && assign(lazy(view), value)) return;
+        if (view && !is_element && ranks::is_split(array)) {  // so that only the view is gathered
+            PyObject* values[] = {view.ptr(), Py_Ellipsis, value};
+            call_numpy(cached_hook(plain, "setitem"), {values, 3}, {.only_reads = 0b110},
+                       "assignment");
+            return;
+        }
         if (Argument mask;
             !view && read_mask(mask, array, key) && write_masked(array, *mask.array, value))
             return;

@@ -4,6 +4,7 @@
 
 #include "array/exceptions.hpp"
 #include "array/items.hpp"
+#include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/task_group.hpp"
@@ -107,12 +108,6 @@ bool run_now(Operation& operation) {
     return true;
 }
 
-bool may_warn(const Operation& operation) {
-    auto warns = [](const array::Loop* loop) { return loop && loop->may_warn; };
-    return warns(operation.loop) || warns(operation.out.cast) ||
-           std::ranges::any_of(operation.inputs(), warns, &Operand::cast);
-}
-
 // Points the operand at a private copy of the bytes that the array spans. Null if they are many.
 nb::object take_snapshot(Operand& operand, Array& array) {
     const Layout layout = array.layout();
@@ -149,10 +144,21 @@ bool record(Operation& operation, std::span<Array* const> arrays) {
     if (is_inside_task()) return false;
     Line& line = current_line();
     if (is_better_now(operation, arrays, line)) return run_unrecorded(operation, arrays);
-    const Timing timing = may_warn(operation) ? line.timing : Timing::Later;
-    if (timing == Timing::InNumPy) return false;
-    operation.site = &line;
+    if (line.timing == Timing::InNumPy && may_warn(operation)) return false;
+    return append(operation, arrays, line, {}), true;
+}
 
+}  // namespace
+
+bool may_warn(const Operation& operation) {
+    auto warns = [](const array::Loop* loop) { return loop && loop->may_warn; };
+    return warns(operation.loop) || warns(operation.out.cast) ||
+           std::ranges::any_of(operation.inputs(), warns, &Operand::cast);
+}
+
+void append(Operation& operation, std::span<Array* const> arrays, Line& line,
+            std::span<const Operation> following) {
+    operation.site = &line;
     nb::object snapshots[array::kMostInputs];
     SmallVector<array::Demand, 4> demands;
     const bool is_out_exposed = arrays[0]->storage->is_exposed();
@@ -164,18 +170,16 @@ bool record(Operation& operation, std::span<Array* const> arrays) {
         if (!snapshots[i - 1]) demands.push_back({operand.buffer, true});
     }
     const bool awaits_inputs = !demands.empty();
-    if (is_out_exposed || timing == Timing::AtItsLine)
+    if (is_out_exposed || (line.timing == Timing::AtItsLine && may_warn(operation)))
         demands.push_back({operation.out.buffer, is_out_exposed});
     log.append(operation);
-    if (demands.empty()) return make_room(), true;
+    for (const Operation& other : following) log.append(other);
+    if (demands.empty()) return make_room();
     settle_without_fail({demands.begin(), demands.size()},
                         is_out_exposed || awaits_inputs
                             ? "a plain NumPy array shares its memory"
                             : "the warning filters ask for its warnings at once");
-    return true;
 }
-
-}  // namespace
 
 bool Argument::read(PyObject* object) {
     if ((array = as_lazy(object))) return type = array->type, true;
@@ -284,6 +288,9 @@ bool perform(Operation& operation, std::span<Array* const> arrays) {
     operation.input_count = arrays.size() - 1;
     const bool is_small = operation.count() < limits.smallest_recorded;
     if (has_unchecked_results && arrays[0]->storage->is_exposed()) check_task_groups();
+    if (has_joined_ranks) {
+        if (const std::optional<bool> is_done = ranks::perform(operation, arrays)) return *is_done;
+    }
     bool is_ready = true;
     for (size_t i = operation.defines; i < arrays.size(); ++i) {
         Array* array = arrays[i];

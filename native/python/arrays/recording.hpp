@@ -5,6 +5,8 @@
 
 namespace starloom::arrays {
 
+struct Line;
+
 // One operand as the program gave it.
 struct Argument {
     Array* array = nullptr;
@@ -52,5 +54,9 @@ bool set_constant(array::Operand& operand, PyObject* scalar, int type);
 // `arrays` are its output and then its inputs, with null for a constant. False if it has done
 // nothing, and NumPy's own code must.
 bool perform(array::Operation& operation, std::span<Array* const> arrays);
+// Its last step: puts the operation in the log, with others behind it, and waits if it must.
+void append(array::Operation& operation, std::span<Array* const> arrays, Line& line,
+            std::span<const array::Operation> following);
+bool may_warn(const array::Operation& operation);
 
 }  // namespace starloom::arrays

@@ -1,6 +1,7 @@
 #include "python/arrays/reductions.hpp"
 
 #include "python/arrays/elementwise.hpp"
+#include "python/arrays/ranks/job.hpp"
 #include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
 
@@ -62,6 +63,7 @@ nb::object count_in_blocks(Argument& mask) {
 // Where each block's chosen elements start among all of them, and then their total. The program
 // needs that for the result's shape, so it waits.
 nb::object find_offsets(Argument& mask) {
+    if (ranks::splits_here() || ranks::is_split(*mask.array)) return {};
     const nb::object counts = count_in_blocks(mask);
     if (!counts) return {};
     const intptr_t blocks = lazy(counts).count, length = blocks + 1;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "exec/work.hpp"
+#include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/task_group.hpp"
 #include "python/arrays/workers.hpp"
@@ -59,6 +60,11 @@ void end_loan(Storage& storage) {
 }  // namespace
 
 void settle_now(Array& array, bool for_writing, const char* cause) {
+    if (ranks::is_split(array)) ranks::make_whole(array, cause);
+    settle_here(array, for_writing, cause);
+}
+
+void settle_here(Array& array, bool for_writing, const char* cause) {
     array::Buffer& buffer = array.storage->buffer;
     reclaim(array);
     const Demand demand{&buffer, for_writing};
@@ -68,7 +74,7 @@ void settle_now(Array& array, bool for_writing, const char* cause) {
         report_warnings();
         require_kept(buffer);
         if (!buffer.memory && !is_recorded(demand)) {
-            if (buffer.uses) return settle_now(array, true, cause);
+            if (buffer.uses) return settle_here(array, true, cause);
             allocate(array);
         }
     } while (for_writing ? buffer.is_in_use() : buffer.is_unwritten());

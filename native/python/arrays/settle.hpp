@@ -7,6 +7,8 @@ namespace starloom::arrays {
 
 // `cause` says in a report why the program had to wait.
 void settle_now(Array& array, bool for_writing, const char* cause);
+// Of an array that is split among ranks, only what this rank has.
+void settle_here(Array& array, bool for_writing, const char* cause);
 inline void settle(Array& array, bool for_writing, const char* cause) {
     if (!array.storage->is_ready(for_writing)) settle_now(array, for_writing, cause);
     array.storage->buffer.note_read();

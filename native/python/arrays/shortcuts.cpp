@@ -3,6 +3,7 @@
 #include <map>
 
 #include "python/arrays/elementwise.hpp"
+#include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/workers.hpp"
@@ -75,7 +76,10 @@ nb::object fill(nb::object made, Contents contents) {
     if (!made || is_inside_task()) return {};
     Array& array = lazy(made);
     const bool is_small = array.count < limits.smallest_recorded;
-    if (contents == Contents::Arbitrary) {
+    if (has_joined_ranks && contents != Contents::Ones && ranks::splits_here()) {
+        // Ranks compare the arrays that they all have, so those can't be arbitrary.
+        if (!ranks::split_new(array, contents == Contents::Zeros)) allocate(array, true);
+    } else if (contents == Contents::Arbitrary) {
         if (is_small) allocate(array);
     } else if (contents == Contents::Zeros &&
                (is_small || array.storage->buffer.bytes > kLargestFilledZeros)) {
@@ -189,7 +193,7 @@ nb::object concatenate(PyObject*, Arguments arguments) {
         shape[0] += part->shape[0];
     }
     nb::object result = make_array(first->type, first->ndim, shape);
-    if (!result) return {};
+    if (!result || (lazy(result).count >= limits.tile && ranks::splits_here())) return {};
     allocate(lazy(result));
     char* to = lazy(result).data();
     for (PyObject* each : parts) {
@@ -299,8 +303,8 @@ nb::object small_product(PyObject* left, PyObject* right, const char* name) {
                     : copy;
     }
     auto suits = [](const Array* array) {
-        return array && (array->ndim == 1 || array->ndim == 2) && array->count &&
-               array->strides()[0] > 0 && array->strides()[array->ndim - 1] > 0;
+        return array && !ranks::is_split(*array) && (array->ndim == 1 || array->ndim == 2) &&
+               array->count && array->strides()[0] > 0 && array->strides()[array->ndim - 1] > 0;
     };
     if (!suits(a) || !suits(b) || a->type != b->type || a->shape[a->ndim - 1] != b->shape[0])
         return {};

@@ -145,8 +145,8 @@ void bind_sites(nb::module_& module) {
             for (Line* line : all) {
                 nb::list delays;
                 for (const auto& [cause, delay] : std::map(line->delays))
-                    delays.append(
-                        nb::make_tuple(cause.c_str(), delay.count, delay.wait_ns, delay.numpy_ns));
+                    delays.append(nb::make_tuple(cause.c_str(), delay.count, delay.wait_ns,
+                                                 delay.numpy_ns, delay.gathered_bytes));
                 if (line->code)
                     rows.append(nb::make_tuple(line->code, line->instruction, line->busy_ns.load(),
                                                delays));

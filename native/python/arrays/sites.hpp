@@ -14,7 +14,7 @@ enum class Timing { Later, AtItsLine, InNumPy };
 // The GIL guards it. It is never freed.
 struct Line : array::Site {
     struct Delay {
-        int64_t count = 0, wait_ns = 0, numpy_ns = 0;
+        int64_t count = 0, wait_ns = 0, numpy_ns = 0, gathered_bytes = 0;
     };
 
     nb::object code;  // null if it is unknown

@@ -52,7 +52,8 @@ class TaskGroup {
         array::Buffer& buffer = array.storage->buffer;
         const array::Demand demand{&buffer, writes};
         while (writes ? buffer.uses : buffer.writes) flush({{&demand, 1}});
-        if (!buffer.memory || buffer.is_lost) settle_now(array, writes, "a task takes it");
+        if (!buffer.memory || buffer.is_lost || buffer.split)
+            settle_now(array, writes, "a task takes it");
         buffer.note_read();
         taken_.push_back({make_view(array, 0, nullptr, nullptr, 0), writes});
         return plain_view_at(array, array.data());

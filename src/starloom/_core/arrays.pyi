@@ -114,5 +114,47 @@ def is_private(array: object) -> bool:
     """Whether it is an sl.Array that neither tasks nor other code can reach."""
 
 def time_lines(wanted: bool) -> None: ...
-def line_times() -> list[tuple[CodeType, int, int, list[tuple[str, int, int, int]]]]:
-    """Code, instruction and nanoseconds; for each delay its cause, count, wait and NumPy's time."""
+def line_times() -> list[tuple[CodeType, int, int, list[tuple[str, int, int, int, int]]]]:
+    """Code, instruction and nanoseconds; for each delay its cause, count, wait, NumPy's time and
+    the bytes gathered from other ranks."""
+
+def join_ranks(
+    mpi: dict[str, int], room: int, describe: Callable[[CodeType | None, int], str]
+) -> None:
+    """From now on this thread's large arrays are split. `mpi` has MPI's addresses and handles,
+    and `room` is the most bytes to gather."""
+
+def leave_ranks() -> None:
+    """Collective, and straight after `meet`."""
+
+def splits_here() -> bool:
+    """Whether this thread's new arrays may be split."""
+
+def is_split(array: object) -> bool: ...
+def smallest_split() -> int: ...
+def split_empty(shape: Sequence[int], dtype: object, is_by_rows: bool) -> Any:
+    """None if it would not be split. With `is_by_rows` any size is, along the outermost axis."""
+
+def own_part(array: Any, writes: bool) -> tuple[Any, int, int, int] | None:
+    """A plain view, the axis that is split, and the range of it that this rank owns.
+
+    Use only that range, and only until the array is next used. None unless the array is split, in
+    C's order and all of its buffer.
+    """
+
+def make_all_whole(cause: str, must: bool) -> None:
+    """Gathers every split array. Unless it must, it leaves those that there is no room for."""
+
+def compare_later(data: bytes) -> None: ...
+def meet(place: str, vote: int) -> int | None:
+    """Waits for all ranks, and gives the largest vote. None if they differ and nothing has been
+    split; if something has, that ends the job."""
+
+def report_failure(text: str) -> None:
+    """Rank 0 shows the first, and aborts the job unless all ranks soon end."""
+
+def traffic() -> tuple[int, int]:
+    """The messages that this rank has sent, and their bytes. Gathering is not counted."""
+
+def set_form_on_ranks(function: object, form: Callable[..., object]) -> None:
+    """It is tried first wherever arrays may be split."""

@@ -64,11 +64,14 @@ class Indexed:
     """For `mgrid`, `r_` and the like."""
 
     def __init__(self, real: Any) -> None:
-        self._real, self._get = real, wrap(real.__getitem__, only_reads=1)
+        self._real, self.get = real, wrap(real.__getitem__, only_reads=1)
         self.__doc__ = real.__doc__
 
     def __getitem__(self, key: object) -> Any:
-        return self._get(key)
+        return self.get(key)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_real"), name)
+
+
+indexed = cache(Indexed)

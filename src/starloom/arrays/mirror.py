@@ -19,7 +19,7 @@ _SPECIAL = {
     "numpy.ndarray": lambda _: classes.ndarray,
     "numpy.flatiter": lambda _: Flat,
     "numpy.nditer": function_for,  # it writes only to plain arrays
-    **dict.fromkeys(["numpy.mgrid", "numpy.ogrid", "numpy.r_", "numpy.c_"], classes.Indexed),
+    **dict.fromkeys(["numpy.mgrid", "numpy.ogrid", "numpy.r_", "numpy.c_"], classes.indexed),
     **{f"numpy.random.{name}": classes.generator_class for name in _GENERATORS.split()},
     "numpy.random.default_rng": lambda _: classes.default_rng,
 }

@@ -14,6 +14,7 @@ from starloom.text import printable, table
 _MOST_LINES = 12
 _LEAST_SHARE = 0.02  # of a line's own time, for a reason to be given
 _WIDEST_SOURCE = 60
+_LEAST_GATHERED = 1 << 20  # bytes
 
 _started = 0.0
 
@@ -26,6 +27,7 @@ class _Line:
     in_numpy: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     waited: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     waits: Counter[str] = field(default_factory=Counter)
+    gathered_bytes: Counter[str] = field(default_factory=Counter)
 
     @property
     def total(self) -> float:
@@ -62,6 +64,14 @@ def text() -> str:
         rows.append((name, fused, in_numpy, waiting, source))
         reasons += [printable(f"{name} {reason}") for reason in _reasons(line)]
     heading += " These lines cost most, in milliseconds. Fused time is summed over the workers."
+    reasons += [
+        printable(
+            f"{os.path.basename(file)}:{number} gathered {size / 1e6:,.1f} MB on every rank: {cause}."
+        )
+        for (file, number), line in sorted(lines.items())
+        for cause, size in line.gathered_bytes.items()
+        if size >= _LEAST_GATHERED
+    ]
     return "\n".join([heading, "", *table(rows, right=(1, 2, 3)), "", *reasons])
 
 
@@ -70,11 +80,12 @@ def _lines() -> dict[tuple[str, int], _Line]:
     for code, instruction, busy_ns, delays in native.line_times():
         line = lines[code.co_filename, line_of(code, instruction)]
         line.busy += busy_ns / 1e9
-        for cause, count, wait_ns, numpy_ns in delays:
+        for cause, count, wait_ns, numpy_ns, gathered in delays:
+            line.gathered_bytes[cause] += gathered
             line.waits[cause] += count
             line.waited[cause] += wait_ns / 1e9
             line.in_numpy[cause] += numpy_ns / 1e9
-    return {place: line for place, line in lines.items() if line.total}
+    return {place: line for place, line in lines.items() if line.total or +line.gathered_bytes}
 
 
 def _reasons(line: _Line) -> list[str]:

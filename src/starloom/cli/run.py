@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from starloom import _core
 from starloom.data import budget
 from starloom.launch.program import Program
 from starloom.launch.redirection import redirect_numpy
+from starloom.runtime.launcher import may_split_arrays
 from starloom.text import parse_size, printable
 
 SUMMARY = "Run a Python program with its NumPy code in parallel."
@@ -36,14 +38,29 @@ Options:
 
 def run(arguments: Sequence[str]) -> None:
     options, program = _parse(list(arguments))
-    if "--cpus" in options or "--trace" in options:
-        _configure(options.get("--cpus"), options.get("--trace"))
     if "--memory" in options:
         _limit_memory(options["--memory"])
-    if "--explain" in options:
+    is_echo = may_split_arrays() and _join_ranks(program)
+    if "--cpus" in options or "--trace" in options:
+        _configure(options.get("--cpus"), options.get("--trace"))
+    if "--explain" in options and not is_echo:
         _explain_at_exit()
     redirect_numpy()
-    program.run()
+    try:
+        program.run()
+    except SystemExit as ending:
+        if isinstance(ending.code, str) and is_echo and _core.arrays.splits_here():
+            ending.code = 1
+        raise
+
+
+def _join_ranks(program: Program) -> bool:
+    """Whether rank 0 speaks for this process."""
+    from starloom.arrays.ranks.job import job
+    from starloom.arrays.ranks.joining import join
+
+    join(program.preview(), mutes_others=True)
+    return job.rank > 0
 
 
 def _parse(words: list[str]) -> tuple[dict[str, str], Program]:

@@ -70,7 +70,11 @@ def _from_environment() -> Budget:
     )
 
 
-def _apply() -> None:
+def limit_bytes() -> int:
+    return _apply()
+
+
+def _apply() -> int:
     size, folder, sharers, applies = _from_environment()
     for each in _imposed.copy().values():
         size, folder = each.bytes or size, each.folder or folder
@@ -87,6 +91,7 @@ def _apply() -> None:
         not folder,
         cache_bytes,
     )
+    return chosen
 
 
 os.register_at_fork(before=_core.copy_spilled_for_child)

@@ -10,12 +10,13 @@ import pkgutil
 import runpy
 import sys
 import textwrap
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
 from importlib.util import MAGIC_NUMBER
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 
 # The interpreter itself calls this for `-m`, folders and zip files.
 _run_module_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
@@ -35,16 +36,17 @@ class Program:
             self._names["__annotations__"] = {}
         self._start: Callable[[], object]
         self._folder = ""
+        self._source: str | bytes = ""
         self._needs_folder = False
         if option == "-m":
             self._folder = os.getcwd()
             self._start = partial(_run_module_as_main, target)
         elif option == "-c":
             code = textwrap.dedent(target) if sys.version_info >= (3, 14) else target
-            self._start = partial(self._execute, code + "\n", "<string>")
+            self._use_source(code + "\n", "<string>")
         elif target == "-":
             self._names.update(__file__="<stdin>", __cached__=None)
-            self._start = partial(self._execute, sys.stdin.buffer.read(), "<stdin>")
+            self._use_source(sys.stdin.buffer.read(), "<stdin>")
         else:
             self._open(target)
 
@@ -64,7 +66,16 @@ class Program:
             self._start = lambda: exec(loader.get_code("__main__") or "", self._names)
         else:
             self._names["__loader__"] = SourceFileLoader("__main__", path)
-            self._start = partial(self._execute, content, path)
+            self._use_source(content, path)
+
+    def _use_source(self, source: str | bytes, name: str) -> None:
+        self._source, self._start = source, partial(self._execute, source, name)
+
+    def preview(self) -> CodeType | None:
+        """The code of a script or a string, to look at. Running it reports what is wrong."""
+        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return compile(self._source, "", "exec", dont_inherit=True)
+        return None
 
     def _execute(self, source: str | bytes, name: str) -> None:
         exec(compile(source, name, "exec", dont_inherit=True), self._names)

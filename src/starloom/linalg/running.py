@@ -46,6 +46,8 @@ def uses_workers(problem: Problem, tile: int | None) -> bool:
     cpus = default_run.cpus()
     if choice.is_large(problem, cpus) or problem.overwrites:
         return True
+    if native.splits_here():  # ranks must round alike, whatever each has measured
+        return False
     is_lazy = any(map(_is_lazy, problem.inputs))
 
     def by_tiles() -> None:

@@ -9,9 +9,7 @@ import stat
 import sys
 from typing import Any
 
-_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-# A rank finds the others through one of these.
-_CONTACTS = ("PMI_FD", "PMI_PORT", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "PMI_CONTROL_PORT")
+from starloom.runtime.launcher import CONTACTS, SIZES
 
 
 def load_mpi() -> Any:
@@ -31,10 +29,10 @@ def world() -> Any:
 
     A process that shows no sign of a launcher does not load MPI.
     """
-    claims = [name for name in _SIZES if _number(name) > 1]
+    claims = [name for name in SIZES if _number(name) > 1]
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized():
-        if not (claims or any(name in os.environ for name in _CONTACTS)) or _is_left_over():
+        if not (claims or any(name in os.environ for name in CONTACTS)) or _is_left_over():
             return None
         try:
             mpi = load_mpi()
