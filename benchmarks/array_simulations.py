@@ -43,7 +43,9 @@ def run_process(arguments: list[str], home: Path) -> tuple[float, float]:
     return float(seconds), float(peak)
 
 
-def deviation(ours_file: Path, numpy_file: Path, name: str) -> float | None:
+def deviation(
+    ours_file: Path, numpy_file: Path, name: str, tolerance: float = TOLERANCE
+) -> float | None:
     """The largest error as a share of its field's largest value, or None if all bits agree."""
     errors = []
     with np.load(ours_file) as ours, np.load(numpy_file) as plain:
@@ -54,7 +56,7 @@ def deviation(ours_file: Path, numpy_file: Path, name: str) -> float | None:
             require((got.shape, got.dtype) == (expected.shape, expected.dtype), f"{what}: its type")
             if got.tobytes() != expected.tobytes():
                 error = np.abs(got - expected).max() / (np.abs(expected).max() or 1.0)
-                require(error <= TOLERANCE, f"{what} is off by {error:.1e}")
+                require(error <= tolerance, f"{what} is off by {error:.1e}")
                 errors.append(error)
     return max(errors, default=None)
 

@@ -14,7 +14,10 @@ constexpr size_t kLongestChain = 192;  // so that its code stays in the cache
 constexpr int64_t kShortestRow = 6;    // shorter ones are better packed together first
 
 bool is_lane(int size) { return size == 4 || size == 8; }
-bool has_form(const Loop* loop) { return !loop || loop->vector.step.kind != Step::Kind::None; }
+bool has_form(const Loop* loop) {
+    return !loop || (loop->vector.step.kind != Step::Kind::None &&
+                     loop->vector.least_bytes <= vector_bytes());
+}
 
 // Puts the instructions in an order with long chains, and says where those are.
 class ChainFinder {

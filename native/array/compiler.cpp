@@ -377,7 +377,7 @@ class Compiler {
     const std::span<const Operation> log_;
     const Plan& plan_;
     const uint64_t number_ = ++kernels_;
-    const bool makes_code_ = limits.makes_code && fusion_.count >= limits.block && has_avx512();
+    const bool makes_code_ = fusion_.count >= limits.block && vector_bytes();
     std::vector<Variable> variables_;
     std::vector<Conversion> conversions_;
     int largest_item_ = 1;

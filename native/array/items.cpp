@@ -101,7 +101,8 @@ void move_chosen_items(char* to, const char* from, const char* mask, int64_t cou
                        int64_t chosen) {
 #ifdef __x86_64__
     if constexpr (kSize >= 4) {
-        if (has_avx512()) return move_chosen<kSize / 4, kCompresses>(to, from, mask, count, chosen);
+        if (vector_bytes() == 64)
+            return move_chosen<kSize / 4, kCompresses>(to, from, mask, count, chosen);
     }
 #endif
     for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {

@@ -1,4 +1,4 @@
-// Which of NumPy's loops are single AVX-512 instructions.
+// Which of NumPy's loops are single vector instructions.
 #include <bit>
 #include <map>
 
@@ -9,8 +9,6 @@ namespace {
 
 using Forms = std::map<std::string, VectorForm>;
 using Second = VectorForm::Second;
-
-constexpr Opcode kAnd{1, 1, 0xdb}, kOr{1, 1, 0xeb}, kXor{1, 1, 0xef};
 
 class FormsOfType {
   public:
@@ -46,16 +44,18 @@ class FormsOfType {
         const bool is_wide = width_ == 8;
         binary("add", {1, 1, uint8_t(is_wide ? 0xd4 : 0xfe)});
         binary("subtract", {1, 1, uint8_t(is_wide ? 0xfb : 0xfa)});
-        binary("multiply", {2, 1, 0x40});
-        binary("minimum", {2, 1, 0x39});
-        binary("maximum", {2, 1, 0x3d});
+        const int least_bytes = is_wide ? 64 : 32;
+        binary("multiply", {2, 1, 0x40}).least_bytes = least_bytes;
+        binary("minimum", {2, 1, 0x39}).least_bytes = least_bytes;
+        binary("maximum", {2, 1, 0x3d}).least_bytes = least_bytes;
         binary("bitwise_and", kAnd);
         binary("bitwise_or", kOr);
         binary("bitwise_xor", kXor);
-        with_second("square", "T->T", {2, 1, 0x40}, Second::Same);
+        with_second("square", "T->T", {2, 1, 0x40}, Second::Same).least_bytes = least_bytes;
         with_second("cast", "?->T", kAnd, Second::Constant, 1);
-        comparisons({3, 1, 0x1f}, {0, 4, 1, 2, 6, 5});
-        if (is_wide) add("cast", "T->d", Step::Kind::Unary, {1, 2, 0xe6});
+        comparisons(kCompareIntegers,
+                    {kEqual, kNotEqual, kLess, kLessEqual, kGreater, kGreaterEqual});
+        if (is_wide) add("cast", "T->d", Step::Kind::Unary, {1, 2, 0xe6}).least_bytes = 64;
     }
 
     void add_truths() {
@@ -79,11 +79,12 @@ class FormsOfType {
     VectorForm& binary(const char* name, Opcode opcode) {
         return add(name, "TT->T", Step::Kind::Binary, opcode);
     }
-    void with_second(const char* name, const char* types, Opcode opcode, Second second,
-                     uint64_t constant = 0) {
+    VectorForm& with_second(const char* name, const char* types, Opcode opcode, Second second,
+                            uint64_t constant = 0) {
         VectorForm& form = add(name, types, Step::Kind::Binary, opcode);
         form.second = second;
         form.constant = constant;
+        return form;
     }
     void comparisons(Opcode opcode, std::initializer_list<int> predicates) {
         const int* predicate = predicates.begin();

@@ -1,4 +1,4 @@
-// Machine code for a chain of vector steps, on processors with AVX-512.
+// Machine code for a chain of vector steps, on processors with AVX2 or AVX-512.
 //
 // Making it takes microseconds, so there is no warm-up. Each step is one IEEE operation, in the
 // order given, and so the bits are NumPy's.
@@ -10,12 +10,15 @@
 
 namespace starloom::array {
 
-// The fields of an EVEX prefix that select an instruction, and its opcode.
+// The fields of a VEX or EVEX prefix that select an instruction, and its opcode.
 struct Opcode {
     uint8_t map, prefix, byte;
+    bool operator==(const Opcode&) const = default;
 };
 
 constexpr uint8_t kMultiplyByte = 0x59, kDivideByte = 0x5e;
+constexpr Opcode kAnd{1, 1, 0xdb}, kOr{1, 1, 0xeb}, kXor{1, 1, 0xef}, kCompareIntegers{3, 1, 0x1f};
+enum Predicate { kEqual = 0, kLess = 1, kLessEqual = 2, kNotEqual = 4, kGreaterEqual, kGreater };
 
 // It gives one vector, or stores one. A truth value fills its lane with ones or zeros.
 struct Step {
@@ -52,6 +55,7 @@ struct VectorForm {
     uint8_t width = 0;  // of a lane in bytes; zero if it only has truth values
     Second second = Second::Given;
     uint64_t constant = 0;
+    int least_bytes = 32;  // of the vectors that have its instruction
 };
 
 // `types` has NumPy's characters, as in "dd->d".
@@ -66,9 +70,10 @@ struct Row {
 using ChainFunction = void (*)(Row* operands, int64_t columns, int64_t rows, char* spills,
                                uint32_t last_lanes, const uint64_t* constants);
 
-constexpr int kVectorBytes = 64;
+constexpr int kVectorBytes = 64;  // at most
 
-bool has_avx512();
+// Zero if no code can be made.
+int vector_bytes();
 // The same steps give the same function, which is never freed. Null if no more can be made.
 // Whoever guards the log guards this.
 ChainFunction function_for(std::span<const Step> steps, int width, int operands);

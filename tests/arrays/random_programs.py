@@ -30,7 +30,7 @@ SCALARS = [
     "2", "-1", "0", "3", "0.5", "-1.5", "2.0", "0.0", "True", "300", "1j", "np.nan", "np.inf",
     "np.float32(1.5)", "np.float64(0.1)", "np.int8(3)", "np.int64(-2)",
 ]  # fmt: skip
-LIMITS = [1, 1, 8], [1, 4, 16, 64], [2, 8, 32], [2, 16, 1024], [True, True, True, False]
+LIMITS = [1, 1, 8], [1, 4, 16, 64], [2, 8, 32], [2, 16, 1024], [64, 64, 32, 0]
 PRELUDE = """
 def data(seed, shape, dtype):
     rng = numpy.random.default_rng(seed)
@@ -51,8 +51,8 @@ PRELUDE_CODE = compile(PRELUDE, "prelude", "exec")
 
 
 @contextmanager
-def tiny_tiles(smallest=1, block=4, tile=8, window=16, makes_code=True):
-    old = native.set_limits(smallest, block, tile, window, makes_code, 1e-3)
+def tiny_tiles(smallest=1, block=4, tile=8, window=16, vector_bytes=64):
+    old = native.set_limits(smallest, block, tile, window, vector_bytes, 1e-3)
     try:
         yield
     finally:

@@ -42,13 +42,13 @@ def operands(ufunc, codes):
         yield (values if code in "efdgFDG" else numpy.nan_to_num(values).clip(-99, 99)).astype(code)
 
 
-@pytest.mark.parametrize("makes_code", [True, False])
-def test_every_loop_of_every_ufunc(makes_code, quiet):
+@pytest.mark.parametrize("vector_bytes", [64, 32, 0])
+def test_every_loop_of_every_ufunc(vector_bytes, quiet):
     recorded = 0
-    with tiny_tiles(block=32, tile=64, makes_code=makes_code):
+    with tiny_tiles(block=32, tile=64, vector_bytes=vector_bytes):
         for ufunc in UFUNCS - {numpy.matmul, numpy.power}:
             for codes in {each.partition("-")[0] for each in ufunc.types}:
-                if not {*codes} <= {*("?ilfd" if makes_code else "?bHilLefdFD")}:
+                if not {*codes} <= {*("?ilfd" if vector_bytes else "?bHilLefdFD")}:
                     continue
                 plain = list(operands(ufunc, codes))
                 try:

@@ -168,12 +168,12 @@ void bind_state(nb::module_& module) {
         find_operators();
     });
     def("set_limits", [](int64_t smallest_recorded, int64_t block, int64_t tile, size_t window,
-                         bool makes_code, double shared_ns) {
+                         int vector_bytes, double shared_ns) {
         settle_everything();
         const array::Limits old = std::exchange(
-            array::limits, {smallest_recorded, block, tile, window, makes_code, shared_ns});
+            array::limits, {smallest_recorded, block, tile, window, vector_bytes, shared_ns});
         return nb::make_tuple(old.smallest_recorded, old.block, old.tile, old.window,
-                              old.makes_code, old.shared_ns);
+                              old.vector_bytes, old.shared_ns);
     });
     def("tile_size", [] { return array::limits.tile; });
     def("settle", [](nb::handle array) { settle(require(array), false, "sl.wait"); });

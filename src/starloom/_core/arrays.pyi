@@ -47,10 +47,10 @@ def set_limits(
     block: int,
     tile: int,
     window: int,
-    makes_code: bool,
+    vector_bytes: int,
     shared_ns: float,
     /,
-) -> tuple[int, int, int, int, bool, float]:
+) -> tuple[int, int, int, int, int, float]:
     """Returns the old ones. Tests lower them, so that small arrays take the path of large ones."""
 
 def tile_size() -> int: ...
