@@ -65,9 +65,8 @@ def text() -> str:
         reasons += [printable(f"{name} {reason}") for reason in _reasons(line)]
     heading += " These lines cost most, in milliseconds. Fused time is summed over the workers."
     reasons += [
-        printable(
-            f"{os.path.basename(file)}:{number} gathered {size / 1e6:,.1f} MB on every rank: {cause}."
-        )
+        printable(f"{os.path.basename(file)}:{number} ")
+        + printable(f"gathered {size / 1e6:,.1f} MB on every rank: {cause}.")
         for (file, number), line in sorted(lines.items())
         for cause, size in line.gathered_bytes.items()
         if size >= _LEAST_GATHERED

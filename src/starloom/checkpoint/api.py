@@ -66,7 +66,10 @@ class Checkpoint:
             saving.set_result(None)
             return saving
         snapshot = Snapshot(state)
-        self._start(saving, snapshot, *self._new_save())
+        if native.splits_here():
+            self._save_now(saving, snapshot)
+        else:
+            self._start(saving, snapshot, *self._new_save())
         return saving
 
     def load(self, default: Any = None) -> Any:
@@ -83,6 +86,23 @@ class Checkpoint:
         if earlier := _latest.get(self.path):
             earlier.raise_if_unseen()
             _latest.pop(self.path, None)
+
+    def _save_now(self, saving: _Saving, snapshot: Snapshot) -> None:
+        """Only the program's own thread can reach arrays that are split among ranks."""
+        from starloom.checkpoint import split
+
+        _latest[self.path] = saving
+        try:
+            if split.shares(self.path, "save"):
+                split.write(self.path, snapshot)
+            else:
+                _write(snapshot, *self._new_save())
+        except BaseException as error:
+            saving.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            saving.set_result(None)
 
     def _new_save(self) -> tuple[folder.Save, str]:
         if not (cluster := active_cluster()):

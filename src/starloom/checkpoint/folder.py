@@ -67,11 +67,16 @@ class Save:
     def manifests(self) -> list[Manifest]:
         return [*map(_read_manifest, self.manifest_paths())]
 
-    def verify(self, array: str, expected: int) -> None:
+    def checksum_of(self, array: str) -> int:
         checksum = 0
-        with _reading(path := self.path_of(array)), path.open("rb") as file:
+        with self.path_of(array).open("rb") as file:
             while part := file.read(1 << 22):
                 checksum = zlib.crc32(part, checksum)
+        return checksum
+
+    def verify(self, array: str, expected: int) -> None:
+        with _reading(path := self.path_of(array)):
+            checksum = self.checksum_of(array)
         if checksum != expected:
             raise DamagedError(f"{path} is not as it was written")
 

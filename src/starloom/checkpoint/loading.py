@@ -36,6 +36,12 @@ def load(root: Path, default: object) -> Any:
     from_all: Callable[[Any], dict[int, Any]] = (
         cluster.allgather if cluster else lambda value: {0: value}
     )
+    owners = ranks
+    if native.splits_here():
+        from starloom.checkpoint import split
+
+        if split.shares(root, "load"):
+            (rank, ranks), from_all = split.place(), split.from_all
     if cluster:
         cluster.return_inputs("Checkpoint.load()", None)  # now no rank is still saving
     for number in from_all([save.number for save in saves_in(root) if save.manifest_paths()])[0]:
@@ -49,7 +55,7 @@ def load(root: Path, default: object) -> Any:
             continue
         if problems:
             warnings.warn(f"{problems[0]}, so the older {save.path.name} is loaded", stacklevel=3)
-        return _Reader(save, manifests, ranks).state()
+        return _Reader(save, manifests, owners).state()
     if problems:
         raise CheckpointError(f"no checkpoint in {root} is whole: {'; '.join(problems)}")
     return default
@@ -85,6 +91,10 @@ class _Reader:
         return state
 
     def _load(self, kind: str, name: str, detail: Any, *layout: Any) -> Any:
+        if kind == "array" and detail == "lazy" and native.splits_here():
+            from starloom.checkpoint import split
+
+            return split.read(self._save.path_of(name))
         if kind == "array":
             array = pool.call(lambda: np.load(self._save.path_of(name), allow_pickle=False))
             if detail != "lazy":

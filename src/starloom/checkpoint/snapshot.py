@@ -53,13 +53,14 @@ class Snapshot:
                     " rank 0. Put what differs by rank in sl.empty data with an owner."
                 )
 
-    def arrays(self) -> Iterator[tuple[str, NDArray[Any]]]:
+    def arrays(self, keeps_split: bool = False) -> Iterator[tuple[str, NDArray[Any]]]:
         """This rank's share, by name, as it becomes ready. Another thread may call it, once."""
         for _ in range(self._expected):
             name, where, copies = self._copies.get()
             if not copies:
                 raise CheckpointError(f"{where} has no value, since a task failed or was cancelled")
-            yield name, np.asarray(copies.pop())
+            stays = keeps_split and native.is_split(copies[0])
+            yield name, copies.pop() if stays else np.asarray(copies.pop())
 
     def _held(self, value: object) -> AbstractContextManager[Any]:
         """All ranks have the same plain data, so each can wait for its own."""

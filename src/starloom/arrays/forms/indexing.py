@@ -68,6 +68,10 @@ def _select(array: Any, key: Any) -> _Selection | None:
 
 
 def get_tiled(array: Any, key: Any) -> Any:
+    if native.is_split(array) and is_lazy(key) and key.dtype == bool:
+        from starloom.arrays.ranks import selecting
+
+        return selecting.read(array, key)
     if type(key) is tuple and len(key) == array.ndim > 1 and all(map(is_lazy, key)):
         return _gather_points(array, key)
     if (selection := _select(array, key)) is None:
@@ -126,6 +130,10 @@ def set_tiled(array: Any, key: Any, value: Any) -> Any:
         return NotImplemented
     view, axis, indices = selection
     is_number = isinstance(value, NUMBERS)
+    if native.is_split(array) and indices is key and not is_number and key.dtype == bool:
+        from starloom.arrays.ranks import selecting
+
+        return selecting.write(array, key, value)
     if is_number:
         (one := np.empty(1, view.dtype))[[0]] = value
         value = one[0]

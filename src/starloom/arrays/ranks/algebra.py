@@ -13,7 +13,12 @@ from starloom.arrays.ranks.parts import Rows
 
 _PANEL_TILES = 32
 
-_multiply_into = wrap(lambda right, left, out: np.matmul(left, right, out=out).size, only_reads=1)
+
+def matmul(right: Any, left: Any, out: Any) -> None:
+    np.matmul(left, right, out=out)
+
+
+_multiply_into = wrap(matmul, only_reads=1)  # reports give its name
 
 
 def product(a: Any, b: Any) -> Any:

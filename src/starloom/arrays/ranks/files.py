@@ -135,9 +135,9 @@ _open_once.__module__ = "builtins"
 @cache
 def _watch_readers() -> None:
     def wait_for_writer(event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and not _changing and native.splits_here():
-            if path_of(args[0]) in _written:
-                meet("reading a file")
+        is_ours = event == "open" and not _changing and native.splits_here()
+        if is_ours and path_of(args[0]) in _written:
+            meet("reading a file")
 
     sys.addaudithook(wait_for_writer)
 

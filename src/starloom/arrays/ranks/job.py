@@ -4,9 +4,10 @@ import hashlib
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
 
 from starloom._core import arrays as native
@@ -23,10 +24,26 @@ class _Job:
     comm: Any = None
     rank: int = 0
     size: int = 1
+    mpi4py: dict[str, ModuleType] = field(default_factory=dict)  # hidden from `sys.modules`
     on_leaving: list[Callable[[], object]] = field(default_factory=list)
 
 
 job = _Job()
+
+
+def hide_mpi4py() -> None:
+    """So that the program's import of it can be seen."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "mpi4py"]:
+        job.mpi4py[name] = sys.modules.pop(name)
+
+
+@contextmanager
+def showing_mpi4py() -> Iterator[None]:
+    sys.modules.update(job.mpi4py)
+    try:
+        yield
+    finally:
+        hide_mpi4py()
 
 
 def describe(code: CodeType | None, instruction: int) -> str:

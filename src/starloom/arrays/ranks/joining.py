@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 from starloom._core import arrays as native
 from starloom.api import default_run
 from starloom.arrays.ranks import files, forms, seeds
-from starloom.arrays.ranks.job import describe, job, leave, meet
+from starloom.arrays.ranks.job import describe, hide_mpi4py, job, leave, meet
 from starloom.data import budget
 from starloom.mpi import launch, resources
 
@@ -66,6 +66,7 @@ def _start(world: Any) -> None:
     mpi = launch.load_mpi()
     job.comm, job.rank, job.size = world.Dup(), world.rank, world.size
     os.environ["STARLOOM_SPLIT"] = "0"  # child processes inherit the launcher's variables too
+    os.environ["STARLOOM_ARRAY_DEVICE"] = "none"
     room = _share_node(mpi)
     library = ctypes.CDLL(mpi.__file__)  # it finds the names of the library that this is linked to
     given = {
@@ -78,6 +79,7 @@ def _start(world: Any) -> None:
     native.join_ranks(given | {"rank": job.rank, "ranks": job.size}, room, describe)
     forms.install()
     files.install()
+    hide_mpi4py()
     sys.meta_path.insert(0, _MpiWatcher())
     sys.excepthook = partial(_report, sys.excepthook)
     with suppress(AttributeError, ValueError):  # an aborted job flushes nothing
@@ -113,14 +115,10 @@ def _mute() -> None:
 
 
 class _MpiWatcher:
-    """Hides mpi4py, and ends the splitting if the program imports it.
+    """Ends the splitting if the program imports mpi4py.
 
     Such a program may act on its rank, and may wait in MPI while its halos are still unsent.
     """
-
-    def __init__(self) -> None:
-        names = [name for name in sys.modules if name.partition(".")[0] == "mpi4py"]
-        self._hidden = {name: sys.modules.pop(name) for name in names}
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != "mpi4py":
@@ -134,7 +132,7 @@ class _MpiWatcher:
         if native.splits_here() and meet("importing mpi4py") is not None:
             native.make_all_whole("a program that uses mpi4py has whole arrays on each rank", True)
             leave()
-        sys.modules.update(self._hidden)
+        sys.modules.update(job.mpi4py)
 
 
 def _prepare_for_child() -> None:

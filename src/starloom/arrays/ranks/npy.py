@@ -65,21 +65,28 @@ def save(*args: Any, **options: Any) -> Any:
     return write(path, array) if is_shared("save", path) else NotImplemented
 
 
-def write(path: str, array: Any) -> None:
+def write(path: str, array: Any, syncs: bool = False) -> None:
     is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
     described = {"descr": array.dtype.str, "fortran_order": is_fortran, "shape": array.shape}
     npy.write_array_header_1_0(header := io.BytesIO(), described)
     runs = Runs(array.T if is_fortran else array, writes=False)
+
+    def finish(file: io.BufferedRandom) -> None:
+        if syncs:
+            file.flush()
+            os.fsync(file.fileno())
 
     def write_own_part() -> None:
         with open(path, "r+b") as file:
             for first, run in runs:
                 file.seek(header.tell() + first * run.itemsize)
                 file.write(as_bytes(run))
+            finish(file)
 
     def write_header() -> None:
         with open(path, "r+b") as file:
             file.write(header.getvalue())
+            finish(file)
 
     # The header comes last, so that a job which dies leaves no file that seems whole.
     with changing():

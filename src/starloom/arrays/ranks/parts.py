@@ -28,7 +28,7 @@ class Rows:
         self._whole = native.split_empty((max(shape[0], 2), *shape[1:]), dtype, True)
         self.array = self._whole if shape[0] > 1 else self._whole[:1]
         if values is not None:
-            self.array[...] = values
+            self.array[...] = values.astype(dtype, copy=False)  # a cast may be NumPy's to do
 
     def own(self, writes: bool = False) -> NDArray[Any]:
         """It is valid until the array is next used."""
@@ -45,9 +45,11 @@ class Runs:
         """It takes a copy of an array that is only read, if that is not split in this way."""
         if not (part := native.own_part(array, writes)):
             assert not writes
-            copy = native.split_empty(array.shape, array.dtype, False)
-            copy[...] = array
-            part = native.own_part(array := copy, writes)
+            copy = native.split_empty([max(array.size, 2)], array.dtype, True)
+            copy[: array.size] = array.ravel()
+            part = native.own_part(copy, writes)
+            assert part
+            array, part = copy, (part[0][: array.size], *part[1:])
         assert part
         self._array, self._part = array, part
 

@@ -11,7 +11,13 @@ from starloom._core import arrays as native
 from starloom.arrays.functions import wrap
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python has the name from 3.13 on
-_copy_into = wrap(lambda values, target, at: target.__setitem__(at, values), only_reads=1)
+
+
+def printing(values: Any, target: Any, at: tuple[slice, ...]) -> None:
+    target[at] = values
+
+
+_copy_into = wrap(printing, only_reads=1)  # reports give its name
 
 
 def form(original: Callable[..., str]) -> Callable[..., Any]:

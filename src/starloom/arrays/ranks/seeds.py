@@ -1,4 +1,5 @@
 """Makes random numbers that have no seed the same on all ranks."""
+# ruff: noqa: NPY002
 
 import random
 from typing import Any
