@@ -11,6 +11,7 @@ namespace {
 using Home = Value::Home;
 
 constexpr int64_t kLineBytes = 64;
+constexpr int kMostSearched = 64;  // instructions, for one that has the same result
 // What an instruction costs for each block, and copying for each row and each byte.
 constexpr double kCallNs = 12, kRowNs = 6, kByteNs = 0.02;
 
@@ -46,11 +47,6 @@ class Compiler {
         int stream = -1;
         int value = -1;
         int last_write = -1;
-    };
-    struct Conversion {
-        int from;
-        const Loop* cast;
-        int to;
     };
 
     const Operation& operation() const { return log_[fusion_.operations[position_]]; }
@@ -167,23 +163,45 @@ class Compiler {
     }
     int contiguous(int value) { return kernel_.values[value].step ? value : move(value); }
 
-    int call(const Loop& loop, const int* inputs) {
+    bool is_same_value(int a, int b) const {
+        const Value &one = kernel_.values[a], &other = kernel_.values[b];
+        return a == b || (one.home == Home::Constant && other.home == Home::Constant &&
+                          !std::memcmp(&kernel_.constants[one.index],
+                                       &kernel_.constants[other.index], one.size));
+    }
+
+    // A helper that is called twice with the same arrays runs once. Another line must run again if
+    // it may warn, except for a cast.
+    const Instruction* find_call(const Loop& loop, const int* inputs, bool is_cast) const {
+        const int oldest = std::max<int>(kernel_.code.size() - kMostSearched, 0);
+        for (int i = kernel_.code.size(); i-- > oldest;) {
+            const Instruction& known = kernel_.code[i];
+            if (known.loop != &loop || known.code != Code::Call) continue;
+            const bool warns_alike =
+                known.site == operation().site && known.is_repeat == operation().is_repeat;
+            if ((is_cast || !loop.may_warn || warns_alike) &&
+                std::equal(inputs, inputs + loop.inputs, known.values,
+                           [&](int a, int b) { return is_same_value(a, b); }))
+                return &known;
+        }
+        return nullptr;
+    }
+
+    int call(const Loop& loop, const int* inputs, bool is_cast = false) {
+        if (const Instruction* known = find_call(loop, inputs, is_cast))
+            return copy(known->values[loop.inputs + loop.wanted]);
         Instruction& instruction = emit(Code::Call, {});
         set_loop(instruction, loop);
-        while (instruction.inputs < loop.inputs)
-            instruction.values[instruction.inputs] = inputs[instruction.inputs],
-            ++instruction.inputs;
+        instruction.inputs = loop.inputs;
+        std::copy_n(inputs, loop.inputs, instruction.values);
         for (int i = 0; i < loop.outputs; ++i) add_output(instruction, loop.sizes[loop.inputs + i]);
         return instruction.values[loop.inputs + loop.wanted];
     }
 
     int convert(int value, const Loop* cast) {
         if (!cast) return value;
-        for (const Conversion& known : conversions_) {
-            if (known.from == value && known.cast == cast) return known.to;
-        }
         const int input = contiguous(value);
-        return conversions_.emplace_back(value, cast, call(*cast, &input)).to;
+        return call(*cast, &input, true);
     }
 
     int read(const Operand& operand) {
@@ -379,7 +397,6 @@ class Compiler {
     const uint64_t number_ = ++kernels_;
     const bool makes_code_ = fusion_.count >= limits.block && vector_bytes();
     std::vector<Variable> variables_;
-    std::vector<Conversion> conversions_;
     int largest_item_ = 1;
     int position_ = 0;  // in the fusion
 };

@@ -152,6 +152,17 @@ struct Root {
 struct Magnitude {
     auto operator()(auto x) const { return std::abs(x); }
 };
+// NumPy's rule. In a periodic box most values are already inside, and need no division.
+struct Remainder {
+    template <class T>
+    T operator()(T a, T b) const {
+        if (std::isgreater(a, T(0)) && std::isless(a, b)) return a;
+        const T rest = std::fmod(a, b);
+        if (b == 0) return rest;
+        if (rest == 0) return std::copysign(T(0), b);
+        return std::isless(b, T(0)) != std::isless(rest, T(0)) ? rest + b : rest;
+    }
+};
 struct IsTrue {
     bool operator()(uint8_t x) const { return x != 0; }
 };
@@ -165,6 +176,7 @@ void add_arithmetic(Functions& functions, char type) {
     functions[{"subtract", two}] = binary<T, std::minus<>>;
     functions[{"multiply", two}] = binary<T, std::multiplies<>>;
     functions[{"divide", two}] = binary<T, std::divides<>>;
+    functions[{"remainder", two}] = binary<T, Remainder>;
     functions[{"negative", one}] = unary<T, T, std::negate<>>;
     functions[{"square", one}] = unary<T, T, Square>;
     functions[{"sqrt", one}] = unary<T, T, Root>;

@@ -227,7 +227,13 @@ class Writer:
             f"np.ascontiguousarray({a})",
             f"np.moveaxis({a}, {axis}, 0)",
             f"np.diff({a}, axis={axis})",
-            f"np.cumsum({a}, axis={axis})",
+            f"np.{self.pick(['cumsum', 'cumprod', 'argmax', 'argmin'])}({a}, axis={axis})",
+            f"np.{self.pick(['sort', 'argsort'])}({a}, axis={axis}, kind='stable')",
+            f"np.searchsorted(np.arange(-2, 3), {a})",
+            f"np.extract({self.mask(shape)}, {a})",
+            f"np.place({name}, m := {self.mask(self.names[name].shape)}, (2 * {name})[m])",
+            f"np.putmask({name}, {self.mask(shape)}, {a})",
+            f"(lambda f: f({name}) * f({name}))(lambda x: np.exp(-x) + 1)",
             f"np.isclose({a}, {b})",
             f"np.full_like({a}, 3)",
             f"np.gradient({a}, axis={axis})",
@@ -261,6 +267,7 @@ class Writer:
                 f"-1, {self.mask(shape[1:])}",
                 ", ".join(self.indices(n, (4, 5)) for n in shape),
                 self.indices(shape[0], 70),
+                f"..., {self.indices(shape[-1], 70)}",
                 ", ".join(str(self.rng.randint(-n, max(n - 1, 0))) for n in shape),
             ]
         )

@@ -7,6 +7,7 @@ import pytest
 from arrays.random_programs import description
 from arrays.test_bits import ODD
 
+import starloom as sl
 import starloom.numpy as np
 from starloom._core import arrays as native
 
@@ -27,7 +28,9 @@ LINES = """
     np.flip(x + 1); np.moveaxis(x + 1, 0, 1); np.expand_dims(x + 1, 0)
     np.broadcast_to(x + 1, (2, 6, 8)); x[m]; x[[0, 2]]; x[:, [1, 0]]; x.ravel()[i]; x[i % 6, i % 8]
     x.take(i); x[np.tile(i % 6, 2)]; put(x, m, 0); put(x, m, y[m]); put(x, (slice(None), m[0]), 1)
-    put(x, [0, 1], y[2:4]); put(x, 0, y[1])
+    put(x, [0, 1], y[2:4]); put(x, 0, y[1]); x.cumsum(0); np.cumprod(i % 3, 1); np.vander(x.ravel(), 4)
+    np.extract(m, x); np.place(x, m, y[m]) or x; np.putmask(x, m, y) or x; x[:, np.tile(i[0], 9)]
+    np.divide(x, y, out=y, where=m[:1]); (x * 2) @ y[:1].T
 """
 
 
@@ -60,3 +63,29 @@ def test_casts_are_recorded_and_equal_numpys(tiny):
         got = np.array(plain).astype(target)
         assert native.is_pending(got), (source, target)
         assert description(got) == description(plain.astype(target)), (source, target)
+
+
+BATCHES = """
+    np.sort(x, 0); np.sort(x.reshape(4, 5, 6)); np.argsort(x, kind='stable'); x.argsort(0)
+    x.argmax(1); np.argmin(x.reshape(4, 5, 6), 0, keepdims=True); np.argmin(x.reshape(4, 5, 6), 1)
+    np.searchsorted(t, x, side='right'); np.digitize(x, t); np.interp(x, t, t * t, left=-1.0)
+"""
+
+
+@pytest.mark.parametrize("line", [e.strip() for e in BATCHES.strip().replace("\n", ";").split(";")])
+def test_the_workers_share_a_batch(line, tiny, tmp_path):
+    def result_in(np):
+        x = np.random.default_rng(0).normal(size=(12, 10))
+        return eval(line, {"np": np, "x": x, "t": np.linspace(-1, 1, 7)})
+
+    with sl.Runtime(2, 0, 0, trace=tmp_path / "run"):
+        assert description(result_in(np)) == description(result_in(numpy))
+    names = sl.trace.load(tmp_path / "run").tasks["name"].to_pylist()
+    assert sum(f"{name}(" in line for name in names) >= 2
+
+
+def test_a_fit_of_a_polynomial(tiny):
+    x = np.linspace(0, 2, 200)
+    assert numpy.allclose(np.polyfit(x, 3 * x**2 - x + 2, 2), [3, -1, 2], rtol=1e-12)
+    with pytest.warns(np.exceptions.RankWarning):
+        np.polyfit(x * 0 + 1, x, 2)

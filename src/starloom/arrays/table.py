@@ -3,6 +3,7 @@
 One that is not here waits for its arrays, and runs NumPy's own code on their memory.
 """
 
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -11,11 +12,13 @@ from numpy._core import _methods
 
 from starloom.arrays.borrowing import borrowed
 from starloom.arrays.forms import (
+    batches,
     copies,
     einsum,
     fft,
     indexing,
     linalg,
+    masks,
     products,
     reductions,
     shapes,
@@ -55,6 +58,13 @@ _FORMS: dict[str, Any] = {
     "broadcast_to": shapes.broadcast_to,
     "broadcast_arrays": shapes.broadcast_arrays,
     "count_nonzero": reductions.count_nonzero,
+    "cumsum": partial(reductions.accumulate, np.add),
+    "cumprod": partial(reductions.accumulate, np.multiply),
+    **{name: batches.along_an_axis(name) for name in batches.ALONG_AN_AXIS},
+    **{name: batches.look_up(name) for name in batches.LOOK_UPS},
+    "extract": masks.extract,
+    "place": masks.place,
+    "putmask": masks.putmask,
     "dot": products.dot,
     "vdot": products.vdot,
     "inner": products.inner,
@@ -71,6 +81,7 @@ _BORROWED = f"""
     prod amin amax ptp any all mean var std average trapezoid linalg.norm
     tensordot linalg.tensordot linalg.matmul linalg.multi_dot linalg.matrix_power
     clip round around diff gradient cross angle sinc polyval isclose allclose array_equal select
+    vander polyfit
 """
 # By how many leading arguments they never write. It saves waiting for what else reads those.
 _READERS = {
@@ -79,7 +90,7 @@ _READERS = {
         cumprod unique trace diag nansum nanmean nanmin nanmax nanstd histogram array2string
         sum min max""",
     2: """dot vdot inner tensordot kron convolve correlate cov corrcoef searchsorted digitize
-        bincount isin take outer append cross isclose allclose array_equal save savetxt""",
+        bincount isin take outer append cross isclose allclose array_equal save savetxt extract polyfit""",
     3: "where interp",
 }
 _CONVERTERS = {"array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"}
@@ -92,7 +103,10 @@ _METHOD_SHORTCUTS = {
     "copy": "copy_in_c_order",
 }
 _METHOD_FORMS: dict[str, Any] = {
-    **{name: _FORMS[name] for name in _REDUCTIONS},
+    **{
+        name: _FORMS[name]
+        for name in (*_REDUCTIONS, "cumsum", "cumprod", "argsort", "argmax", "argmin")
+    },
     "astype": copies.astype,
     "copy": copies.copy,
     "fill": copies.fill,

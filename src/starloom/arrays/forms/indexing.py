@@ -78,6 +78,8 @@ def get_tiled(array: Any, key: Any) -> Any:
         return view[indices] if is_whole else NotImplemented
     if view.ndim == 1 or (axis == 0 and indices.size > _MOST_SLICES):
         return _gather_points(view, (indices,))
+    if indices.ndim == 1 and indices.size > _MOST_SLICES and axis == view.ndim - 1:
+        return _gather_columns(view, indices)
     if not has_c_order(view) or (slices := selection.slices()) is None:
         return NotImplemented
     result = empty((len(slices), *slices[0].shape), view.dtype)
@@ -100,18 +102,36 @@ def _gather_points(array: Any, indices: tuple[Any, ...]) -> Any:
         return NotImplemented
     flat: Any = None
     for each, length in zip(indices, array.shape, strict=False):
-        each = as_array(each, _INTP)
-        # An index error belongs to this line. One pass settles the usual case, with no negatives.
-        if each.view(np.uint64).max() >= length:
-            if not -length <= each.min() <= each.max() < length:
-                return NotImplemented
-            each = each + (each < 0) * length
+        if (each := _within(each, length)) is None:
+            return NotImplemented
         flat = each if flat is None else flat * length + each
     if row:
         if row_size > _LONGEST_ROW:
             return NotImplemented
         flat = flat[(..., *[None] * len(row))] * row_size + np.arange(row_size).reshape(row)
     return native.take(array.ravel() if array.ndim > 1 else array, flat)
+
+
+def _gather_columns(array: Any, indices: Any) -> Any:
+    *outer, length = array.shape
+    is_large = math.prod(outer) * indices.size >= 2 * native.tile_size()
+    if not (is_large and length and array.flags.c_contiguous and indices.dtype.kind == "i"):
+        return NotImplemented
+    if (indices := _within(indices, length)) is None:
+        return NotImplemented
+    # As in NumPy, the axis of the indices is outermost in memory.
+    starts = np.arange(0, array.size, length).reshape(outer)
+    result = native.take(array.ravel(), indices[(..., *[None] * len(outer))] + starts)
+    return result if result is NotImplemented else np.moveaxis(result, 0, -1)
+
+
+def _within(indices: Any, length: int) -> Any:
+    """With none negative. None if one is out of bounds, since that error belongs to its line."""
+    indices = as_array(indices, _INTP)
+    if indices.view(np.uint64).max() < length:  # one pass settles the usual case
+        return indices
+    is_valid = -length <= indices.min() <= indices.max() < length
+    return indices + (indices < 0) * length if is_valid else None
 
 
 def take(self: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:

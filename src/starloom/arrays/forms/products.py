@@ -17,6 +17,9 @@ def tiled_product(a: Any, b: Any) -> Any:
     """As `a @ b`."""
     if not (type(a) in _KINDS and type(b) in _KINDS and a.ndim and b.ndim):
         return NotImplemented
+    if a.ndim == b.ndim == 2 and b.shape[1] == 1 and is_lazy(a) and not native.is_stored(a):
+        column = tiled_product(a, b[:, 0])
+        return column if column is NotImplemented else native.as_owner(column[:, None])
     if a.ndim == b.ndim == 2 and is_for_library(a, b):
         return _leave_to_library()
     is_usual = is_lazy(a) and is_lazy(b) and a.dtype == b.dtype and a.dtype.char in "fdFD"

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from starloom._core import arrays as native
-from starloom.arrays.forms.basics import is_axis, is_lazy
+from starloom.arrays.forms.basics import empty, has_c_order, is_axis, is_lazy
 
 _REORDERABLE = {np.add, np.multiply, np.minimum, np.maximum, np.logical_and, np.logical_or}
+_SHORT_ROW = 8
 _AXES = {int, np.intp, type(None)}
 
 _finish = native.make_function(
@@ -122,6 +123,31 @@ def _identity(ufunc: Any, given: np.dtype[Any], wanted: np.dtype[Any] | None) ->
     return dtype.type(
         ufunc is np.minimum if dtype.kind == "b" else np.inf if ufunc is np.minimum else -np.inf
     )
+
+
+def accumulate(ufunc: Any, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+    """As one operation for each position along the axis, so the order and the bits are NumPy's."""
+    if not (is_lazy(a) and is_axis(axis, a.ndim) and dtype is None and a.dtype.char in "?ilfd"):
+        return NotImplemented
+    length = a.shape[axis := int(axis) % a.ndim]
+    is_short = length <= _SHORT_ROW or math.prod(a.shape[axis + 1 :]) >= _SHORT_ROW
+    if not (a.ndim > 1 and is_short and a.size > length * (native.tile_size() // 16)):
+        return NotImplemented
+    dtype = ufunc.accumulate(np.zeros(1, a.dtype)).dtype
+    if out is None:
+        is_usable = has_c_order(a) and all(a.strides)
+    else:
+        is_usable = is_lazy(out) and (out.shape, out.dtype) == (a.shape, dtype)
+    if not is_usable:
+        return NotImplemented
+    result, before = empty(a.shape, dtype), (slice(None),) * axis
+    result[(*before, 0)] = a[(*before, 0)]
+    for at in range(1, length):
+        ufunc(result[(*before, at - 1)], a[(*before, at)], result[(*before, at)])
+    if out is None:
+        return result
+    out[...] = result
+    return out
 
 
 def count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
