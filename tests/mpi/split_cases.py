@@ -182,13 +182,22 @@ def masks_and_searches(_):
     agrees(change)
     a = split(plain := data(300))
     assert (a.argmax(), np.argmin(a)) == (plain.argmax(), plain.argmin())
+    assert a[[7, -1, 7]].tolist() == plain[[7, -1, 7]].tolist()
     a[[250, 120]] = np.nan
+    assert native.is_split(a)
+    agrees(lambda np: np.argsort(np.array(data(9, 40)) + 0, axis=0))
+    agrees(lambda np: np.interp(np.array(data(300)) + 0, np.arange(3.0), np.ones(3).cumsum()))
     assert (a + 0).argmax() == 120 and (a + 0)[a > 9].shape == (0,)
 
 
 @case
 def products_and_transforms(_):
-    for left, right in [((20, 13), (13, 17)), ((2, 90), (90, 3)), ((70, 3), (3,)), ((70,), (70, 3))]:
+    for left, right in [
+        ((20, 13), (13, 17)),
+        ((2, 90), (90, 3)),
+        ((70, 3), (3,)),
+        ((70,), (70, 3)),
+    ]:
         a, b = data(*left), data(*right, seed=1)
         assert numpy.allclose(np.array(a) * 1 @ (np.array(b) * 1), a @ b)
     agrees(lambda np: np.fft.fft2(np.array(data(12, 18)) + 0))
@@ -278,7 +287,8 @@ def errors_that_one_rank_has_are_raised_on_all(_):
     a = np.ones(300)
     a[-1] = 0
     with np.errstate(divide="raise"):
-        raises(FloatingPointError, np.log, a)
+        assert raises(FloatingPointError, np.log, a) == "divide by zero encountered in log"
+        assert native.is_split(a) and native.is_split(np.log(a + 1))
     with warnings.catch_warnings(action="error"):
         raises(RuntimeWarning, np.log, a + 0)
 

@@ -157,6 +157,11 @@ bool may_become_writeable(const Array& array) {
     return !owner || PyArray_ISWRITEABLE(owner) || PyArray_CHKFLAGS(owner, NPY_ARRAY_OWNDATA);
 }
 
+bool has_other_views(nb::handle array) {
+    Storage& storage = *require(array).storage;
+    return storage.buffer.handles > 1 || storage.is_exposed();
+}
+
 nb::object or_not_implemented(nb::object result) {
     return result ? result : nb::borrow(Py_NotImplemented);
 }
@@ -189,10 +194,8 @@ void bind_state(nb::module_& module) {
         return ranks::splits_here() ? !ranks::is_split(require(array))
                                     : require(array).storage->buffer.memory != nullptr;
     });
-    def("is_shared", [](nb::handle array) {
-        Storage& storage = *require(array).storage;
-        return storage.buffer.handles > 1 || storage.is_exposed();
-    });
+    def("has_other_views", has_other_views);
+    def("is_shared", [](nb::handle array) { return has_other_views(array) || ranks::splits_here(); });
     def("expose", [](nb::handle array, bool pins) {
         nb::object view = expose(require(array), "another library reads it");
         lazy(array).storage->is_pinned |= pins;

@@ -136,6 +136,7 @@ bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
         if (const Array* index = as_lazy(part)) return index->count;
         return PyArray_Check(part) ? PyArray_SIZE(as_array(part)) : 0;
     };
+    if (ranks::is_split(array)) return true;  // or else all of it would be gathered
     int64_t row = array.count;
     for (int d = 0; d < array.ndim && d < int(parts.size()) && parts[d] != Py_Ellipsis; ++d) {
         if (size_of(parts[d]) >= limits.smallest_recorded) return true;

@@ -123,7 +123,11 @@ void report_warnings() {
     while (!log.warnings.empty()) {
         const auto [site, name, raised] = log.warnings.front();
         log.warnings.erase(log.warnings.begin());
-        const Line& line = static_cast<Line&>(*site);
+        Line& line = static_cast<Line&>(*site);
+        if (!line.settings) {
+            line.raised |= numpy_flags(raised);
+            continue;
+        }
         array_hook("warn")(line.settings, name, numpy_flags(raised), or_none(line.code),
                            line.instruction, or_none(line.module));
     }

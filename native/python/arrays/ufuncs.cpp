@@ -96,9 +96,11 @@ const array::Loop* cast_between(int from, int to) {
 void clear_float_errors() { array::take_exceptions(); }
 
 void give_float_errors(const char* name) {
-    const int raised = array::take_exceptions();
-    if (raised && PyUFunc_GiveFloatingpointErrors(name, numpy_flags(raised)) < 0)
-        throw nb::python_error();
+    if (const int raised = array::take_exceptions()) give_float_errors(name, numpy_flags(raised));
+}
+
+void give_float_errors(const char* name, int flags) {
+    if (PyUFunc_GiveFloatingpointErrors(name, flags) < 0) throw nb::python_error();
 }
 
 void import_ufuncs() {

@@ -47,6 +47,8 @@ inline bool is_same_type(int a, int b) { return a == b || PyArray_EquivTypenums(
 // Call these around a loop. The second warns or raises as NumPy's error state says.
 void clear_float_errors();
 void give_float_errors(const char* name);
+// The same for these flags of NumPy's.
+void give_float_errors(const char* name, int flags);
 
 void import_ufuncs();
 

@@ -61,8 +61,11 @@ def is_pending(array: Any) -> bool: ...
 def is_stored(array: Any) -> bool:
     """Whether it has been given memory."""
 
-def is_shared(array: Any) -> bool:
+def has_other_views(array: Any) -> bool:
     """Whether any other array shows the same memory."""
+
+def is_shared(array: Any) -> bool:
+    """The same, but always true while arrays are split, since ranks collect at other times."""
 
 def expose(array: Any, pins: bool) -> Any:
     """A plain view. With `pins`, the memory counts as exposed for good."""

@@ -104,7 +104,7 @@ class _Members:
             return native.rebind(self, native.strided_view(self, resized.shape, resized.strides))
         if self.base is not None:
             raise ValueError("cannot resize this array: it does not own its data")
-        if refcheck and native.is_shared(self):
+        if refcheck and native.has_other_views(self):
             raise ValueError("cannot resize an array that another array is a view of")
         native.rebind(self, native.adopt(resized))
 

@@ -10,7 +10,6 @@ namespace starloom::arrays::ranks {
 namespace {
 
 constexpr int64_t kGatheredAtOnce = 1 << 20;
-constexpr int64_t kMeetingBytes = 32 << 10;  // what could be copied in the time of one
 constexpr int64_t kPageBytes = 4096;
 constexpr size_t kMostViewsEverywhere = 8;
 
@@ -104,9 +103,10 @@ void gather_view(Array& array, const Layout& view, const char* cause) {
 bool is_better_whole(array::Buffer& buffer, int64_t wanted_bytes) {
     const int64_t bytes = buffer.bytes;
     const int64_t so_far = buffer.split->gathering_cost;
-    buffer.split->gathering_cost += wanted_bytes + kMeetingBytes;
+    const int64_t meeting_bytes = array::limits.tile / 2;  // what could be copied in its time
+    buffer.split->gathering_cost += wanted_bytes + meeting_bytes;
     return open_bytes + bytes <= job->room &&
-           (bytes < 4 * split::smallest_split(job->ranks) || so_far >= bytes + kMeetingBytes);
+           (bytes < 4 * split::smallest_split(job->ranks) || so_far >= bytes + meeting_bytes);
 }
 
 void give_back_pages(Array& array) {

@@ -1,5 +1,6 @@
 #include "python/arrays/ranks/splitting.hpp"
 
+#include <cfenv>
 #include <cstring>
 #include <numeric>
 
@@ -7,6 +8,8 @@
 #include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
+#include "python/arrays/ufuncs.hpp"
+#include "python/arrays/workers.hpp"
 
 namespace starloom::arrays::ranks {
 namespace {
@@ -145,6 +148,23 @@ void record_slab(const Operation& operation, std::span<Array* const> arrays, Lin
     make_room();
 }
 
+// An error that must be raised at its line may be in one rank's slab, and all must raise it.
+void record_and_check(const Operation& operation, std::span<Array* const> arrays) {
+    static Line& checked = *new Line;
+    checked.watched = FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW | FE_INVALID;
+    checked.raised = 0;
+    record_slab(operation, arrays, checked);
+    settle_here(*arrays[0], false, "the error state asks for its errors at once");
+    wait_through(log.last_launch());
+    report_warnings();
+    int flags = 0;
+    while (const int others = *job->meet(checked.raised & ~flags)) flags |= others;
+    const char* name = operation.kind == Kind::Reduce ? "reduce"
+                       : operation.loop               ? operation.loop->name.c_str()
+                                                      : "cast";
+    if (flags) give_float_errors(name, flags);
+}
+
 }  // namespace
 
 std::optional<bool> perform(const Operation& operation, std::span<Array* const> arrays) {
@@ -155,10 +175,8 @@ std::optional<bool> perform(const Operation& operation, std::span<Array* const> 
     if (!has_split() && !(is_large && splits_here())) return {};
     job->require_usable();
     Line& line = current_line();
-    // An error that must be raised at its line would be raised on some ranks only.
-    if ((may_warn(operation) && line.timing != Timing::Later) || operation.kind > Kind::Take ||
-        std::ranges::any_of(arrays, is_long_double))
-        return false;
+    if (operation.kind > Kind::Take || std::ranges::any_of(arrays, is_long_double)) return false;
+    const bool is_checked = line.timing != Timing::Later && may_warn(operation);
 
     for (size_t i = operation.defines; i < arrays.size(); ++i) {
         if (!arrays[i]) continue;
@@ -179,8 +197,9 @@ std::optional<bool> perform(const Operation& operation, std::span<Array* const> 
         }
     }
     if (operation.defines ? is_large || has_split() : is_split(*arrays[0]))
-        return record_slab(operation, arrays, line), true;
+        return is_checked ? record_and_check(operation, arrays) : record_slab(operation, arrays, line), true;
 
+    if (is_checked && line.timing == Timing::InNumPy) return false;
     for (Array* input : arrays.subspan(1)) {
         if (input && is_split(*input)) gather(*input, "the result is not split");
     }

@@ -51,7 +51,7 @@ def look_up(name: str) -> Callable[..., Any]:
         def function(part: Any) -> Any:
             return getattr(np, name)(*copies[:values_at], part, *copies[values_at:], **options)
 
-        return _by_tasks(name, function, values, 0)
+        return _by_tasks(name, function, values, 0, copies)
 
     return form
 
@@ -61,7 +61,9 @@ def _suits(a: Any) -> bool:
     return bool(is_large and has_c_order(a) and all(a.strides))
 
 
-def _by_tasks(name: str, function: Callable[[Any], Any], a: Any, across: int) -> Any:
+def _by_tasks(
+    name: str, function: Callable[[Any], Any], a: Any, across: int, tables: Any = ()
+) -> Any:
     from starloom.linalg.running import workspace
     from starloom.linalg.workspace import share
 
@@ -69,6 +71,10 @@ def _by_tasks(name: str, function: Callable[[Any], Any], a: Any, across: int) ->
         empty = function(np.empty([n * (d != across) for d, n in enumerate(a.shape)], a.dtype))
     except (TypeError, ValueError):
         return NotImplemented
+    if native.is_split(a) and a.ndim <= 6 and type(empty) is np.ndarray:
+        from starloom.arrays.ranks.algebra import in_batches
+
+        return in_batches(function, a, across, empty, tables)
     if a.shape[across] < 2 or (active_run() and not native.can_open_group()):
         return NotImplemented
 

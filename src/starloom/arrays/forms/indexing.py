@@ -68,10 +68,11 @@ def _select(array: Any, key: Any) -> _Selection | None:
 
 
 def get_tiled(array: Any, key: Any) -> Any:
-    if native.is_split(array) and is_lazy(key) and key.dtype == bool:
+    if native.is_split(array):
         from starloom.arrays.ranks import selecting
 
-        return selecting.read(array, key)
+        if (chosen := selecting.read(array, key)) is not NotImplemented:
+            return chosen
     if type(key) is tuple and len(key) == array.ndim > 1 and all(map(is_lazy, key)):
         return _gather_points(array, key)
     if (selection := _select(array, key)) is None:
@@ -146,14 +147,15 @@ def take(self: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any =
 
 
 def set_tiled(array: Any, key: Any, value: Any) -> Any:
+    if native.is_split(array) and array.flags.writeable:
+        from starloom.arrays.ranks import selecting
+
+        if selecting.write(array, key, value) is None:
+            return None
     if not array.flags.writeable or (selection := _select(array, key)) is None:
         return NotImplemented
     view, axis, indices = selection
     is_number = isinstance(value, NUMBERS)
-    if native.is_split(array) and indices is key and not is_number and key.dtype == bool:
-        from starloom.arrays.ranks import selecting
-
-        return selecting.write(array, key, value)
     if is_number:
         (one := np.empty(1, view.dtype))[[0]] = value
         value = one[0]
@@ -173,8 +175,7 @@ def set_tiled(array: Any, key: Any, value: Any) -> Any:
     if not is_usable or (slices := selection.slices()) is None:
         return NotImplemented
     if not is_number:
-        copies = native.splits_here() or native.is_shared(value)  # ranks must choose alike
-        value = broadcast(converted(value) if copies else value, shape)
+        value = broadcast(converted(value) if native.is_shared(value) else value, shape)
     for at, each in enumerate(slices):
         each[...] = value if is_number else value[(slice(None),) * axis + (at,)]
     return None

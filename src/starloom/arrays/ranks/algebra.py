@@ -1,6 +1,7 @@
-"""Products and Fourier transforms of split arrays. Each rank gets whole rows, and calls NumPy."""
+"""Products, transforms and sorts of split arrays. Each rank gets whole rows, and calls NumPy."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from starloom.arrays.ranks.parts import Rows
 _PANEL_TILES = 32
 
 
-def matmul(right: Any, left: Any, out: Any) -> None:
+def matmul(right: Any, left: Any, out: Any, compares: bool) -> None:
+    if compares:
+        native.compare_later(right.tobytes())
     np.matmul(left, right, out=out)
 
 
@@ -45,7 +48,7 @@ def product(a: Any, b: Any) -> Any:
     width = max(_PANEL_TILES * native.tile_size() // len(b), 1)
     for start in range(0, b.shape[1], width):
         columns = slice(start, start + width)
-        _multiply_into(b[:, columns].astype(dtype), rows, out[:, columns])
+        _multiply_into(b[:, columns].astype(dtype), rows, out[:, columns], not native.is_split(b))
     return result.array
 
 
@@ -57,7 +60,7 @@ def _by_terms(a: Any, b: Any, dtype: np.dtype[Any]) -> Any:
     return sums.array.sum(0, dtype=dtype)
 
 
-def transform(a: Any, steps: Sequence[tuple[Callable[..., Any], int, tuple[int, ...], Any]]) -> Any:
+def transform(a: Any, steps: Sequence[tuple[partial[Any], int, tuple[int, ...], Any]]) -> Any:
     """Each step has a function that works along one axis, that axis, and its result's form."""
     order = sorted(range(a.ndim), key=lambda d: -abs(a.strides[d]))
     source, across = None, order[0]
@@ -68,6 +71,7 @@ def transform(a: Any, steps: Sequence[tuple[Callable[..., Any], int, tuple[int, 
             moved = np.moveaxis(a, across, 0)
             source = Rows(moved.shape, a.dtype, moved)
         target = Rows((shape[across], *shape[:across], *shape[across + 1 :]), dtype)
+        native.compare_later(repr(function.keywords).encode())
         given, out = (np.moveaxis(p, 0, across) for p in (source.own(), target.own(writes=True)))
         if out.size and (values := function(given, out=out)) is not out:  # hfft ignores `out`
             out[...] = values
@@ -76,3 +80,16 @@ def transform(a: Any, steps: Sequence[tuple[Callable[..., Any], int, tuple[int, 
     result = empty([a.shape[d] for d in order], a.dtype).transpose(np.argsort(order))
     result[...] = a
     return native.as_owner(result)
+
+
+def in_batches(function: Callable[[Any], Any], a: Any, across: int, none: Any, tables: Any) -> Any:
+    """For a function that treats each index along `across` by itself, and gives `none` for none."""
+    for table in tables:
+        native.compare_later(table.tobytes())
+    kept = none.shape.index(0)
+    moved = np.moveaxis(a, across, 0)
+    source = Rows(moved.shape, a.dtype, moved)
+    target = Rows((len(moved), *none.shape[:kept], *none.shape[kept + 1 :]), none.dtype)
+    values = function(np.moveaxis(source.own(), 0, across))
+    target.own(writes=True)[...] = np.moveaxis(values, kept, 0)
+    return np.moveaxis(target.array, 0, kept).copy() if kept else target.array

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from starloom._core import arrays as native
+from starloom.arrays.functions import wrap
 from starloom.arrays.ranks.parts import Runs, large_shape
 
 _AT_ONCE = 1 << 16  # numbers
@@ -24,7 +25,8 @@ SIZE_AT: dict[str, int | None] = {
 
 def form(kind: type, name: str) -> Callable[..., Any]:
     """For a method of NumPy's own class."""
-    method, at = getattr(kind, name), SIZE_AT[name]
+    # The methods that it calls in turn must give plain arrays too.
+    method, at = wrap(getattr(kind, name), overrides=True, gives_plain=True), SIZE_AT[name]
 
     def draw_array(source: Any, *args: Any, **options: Any) -> Any:
         if at is None:

@@ -30,10 +30,11 @@ _HANDLES = ("BYTE", "INT64_T", "MAX", "BOR")
 def join(program: CodeType | None = None, mutes_others: bool = False) -> None:
     """Only the first call counts. A program that uses MPI itself is left to do so."""
     was_tried, job.was_tried = job.was_tried, True
-    if not was_tried and not _uses_mpi(program) and (world := _find_world()):
-        _start(world)
-        if mutes_others and job.rank:
-            _mute()
+    if was_tried or not (_uses_mpi(program) or _start(_find_world())):
+        return
+    os.environ["STARLOOM_SPLIT"] = "0"  # child processes inherit the launcher's variables too
+    if mutes_others and job.rank:
+        _mute()
 
 
 def _uses_mpi(program: CodeType | None) -> bool:
@@ -62,10 +63,11 @@ def _find_world() -> Any:
     return world
 
 
-def _start(world: Any) -> None:
+def _start(world: Any) -> bool:
+    if not world:
+        return False
     mpi = launch.load_mpi()
     job.comm, job.rank, job.size = world.Dup(), world.rank, world.size
-    os.environ["STARLOOM_SPLIT"] = "0"  # child processes inherit the launcher's variables too
     os.environ["STARLOOM_ARRAY_DEVICE"] = "none"
     room = _share_node(mpi)
     library = ctypes.CDLL(mpi.__file__)  # it finds the names of the library that this is linked to
@@ -86,6 +88,7 @@ def _start(world: Any) -> None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.register_at_fork(before=_prepare_for_child)
     atexit.register(_finish)
+    return True
 
 
 def _share_node(mpi: Any) -> int:
