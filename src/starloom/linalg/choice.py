@@ -16,7 +16,7 @@ from starloom.linalg.problem import Problem
 _MOST_MEASURED = 1e9
 _ROUNDS = 3
 # The library's threads spin after a call, on the cores that the next array operations need.
-_LEAD_NEEDED_BY_TILES = {False: 1.03, True: 0.85}
+_LEAD_NEEDED_BY_TILES = {False: 1.03, True: 0.92}
 
 Way = Callable[[], object]
 

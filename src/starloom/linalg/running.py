@@ -47,6 +47,9 @@ def uses_workers(problem: Problem, tile: int | None) -> bool:
     if choice.is_large(problem, cpus) or problem.overwrites:
         return True
     is_lazy = any(map(_is_lazy, problem.inputs))
+    # The library would have to wait for it, and its threads would then spin beside the workers.
+    if cpus > 1 and any(_is_lazy(each) and not native.is_stored(each) for each in problem.inputs):
+        return True
 
     def by_tiles() -> None:
         with np.errstate(all="ignore"):

@@ -87,7 +87,7 @@ def band(tiling: Tiling, rows: int, columns: int) -> int:
     A leaf should fit the cache. Each is as much extra work as its triangle is of its rows.
     """
     least = (
-        max(8 * columns, _LEAF_ELEMENTS // columns)
+        max(16 * columns, _LEAF_ELEMENTS // columns)
         if tiling.is_free
         else max(4 * columns, tiling.size)
     )
