@@ -63,7 +63,7 @@ def play(library: str, ranks: int, rows: int, checks: int) -> None:
     expected = numpy.zeros((2 * STEPS_FOR_A_CHECK + 3, COLUMNS)) + numpy.arange(COLUMNS) % 7
     for _ in range(STEPS_FOR_A_CHECK):
         relax(expected)
-    plain, _, first, _ = (ranks > 1 and native.own_part(u, False)) or (u, 0, 0, rows)
+    plain, _, first, *_ = (ranks > 1 and native.own_part(u, False)) or (u, 0, 0)
     require((plain[first + rows // 2] == expected[len(expected) // 2]).all(), "the middle row")
     planning, step = numpy.median([run() for _ in range(checks)], axis=0) / STEPS_FOR_A_CHECK
     print(json.dumps({"planning": planning * 1e6, "step": step * 1e3}), flush=True)

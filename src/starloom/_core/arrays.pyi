@@ -138,12 +138,16 @@ def smallest_split() -> int: ...
 def split_empty(shape: Sequence[int], dtype: object, is_by_rows: bool) -> Any:
     """None if it would not be split. With `is_by_rows` any size is, along the outermost axis."""
 
-def own_part(array: Any, writes: bool) -> tuple[Any, int, int, int] | None:
-    """A plain view, the axis that is split, and the range of it that this rank owns.
+def own_part(array: Any, writes: bool) -> tuple[Any, int, int, int, object] | None:
+    """A plain view, the axis that is cut, the range of it that this rank owns, and a value that
+    is equal for arrays which are cut alike.
 
-    Use only that range, and only until the array is next used. None unless the array is split, in
-    C's order and all of its buffer.
+    Use only that range, and only until the array is next used. None unless the array is split, and
+    each index of one axis has one owner.
     """
+
+def combine(data: memoryview) -> None:
+    """Collective. Each bit becomes the `or` of that bit on all ranks."""
 
 def make_all_whole(cause: str, must: bool) -> None:
     """Gathers every split array. Unless it must, it leaves those that there is no room for."""

@@ -13,7 +13,7 @@
 namespace starloom::arrays::ranks {
 namespace {
 
-constexpr uint64_t kOwnPart = 3000;
+constexpr uint64_t kOwnPart = 3000, kCombine = 3002;
 
 void join(nb::dict given, int64_t room, nb::object describe) {
     if (job) throw std::runtime_error("a process joins its ranks only once");
@@ -37,27 +37,58 @@ Job& usable_job() {
     return *job;
 }
 
+// The axis that goes from row to row of the buffer while the others stay in a row, or else -1.
+int axis_of_rows(const Array& array, const split::Home& home) {
+    const int64_t plane = home.plane_bytes(), row = home.row_bytes;
+    int64_t low = array.offset % row, high = low + array.item_size;
+    int axis = -1;
+    for (int d = 0; d < array.ndim; ++d) {
+        const int64_t stride = array.strides()[d];
+        if (array.shape[d] == 1 || stride % plane == 0) continue;
+        if (stride == row && axis < 0) {
+            axis = d;
+        } else {
+            (stride < 0 ? low : high) += stride * (array.shape[d] - 1);
+        }
+    }
+    const bool fits = axis >= 0 && low >= 0 && high <= row &&
+                      array.offset % plane / row + array.shape[axis] <= home.rows.length;
+    return fits && array.count ? axis : -1;
+}
+
 nb::object own_part(nb::handle object, bool writes) {
     usable_job();
     if (!as_lazy(object) || !is_split(lazy(object))) return nb::none();
     Array& array = lazy(object);
-    const array::Buffer& buffer = array.storage->buffer;
-    split::Record& record = *buffer.split;
-    if (!array.is_contiguous() || array.count * array.item_size != int64_t(buffer.bytes))
-        return nb::none();
-    int axis = 0;
-    while (axis < array.ndim && (array.shape[axis] != record.home.rows.length ||
-                                 array.strides()[axis] != record.home.row_bytes))
-        ++axis;
-    if (axis == array.ndim || record.open_views) return nb::none();
-    job->mix(kOwnPart + writes), job->mix(record.number);
+    split::Record& record = *array.storage->buffer.split;
+    const split::Home& home = record.home;
+    const int axis = axis_of_rows(array, home);
+    if (axis < 0 || record.open_views) return nb::none();
+    job->mix(kOwnPart + writes), job->mix(record.number), job->mix_view(array.layout());
     job->end_step();
     if (writes) record.note_write(array.layout());
     settle_here(array, writes, "each rank works on its own part");
     array.storage->buffer.note_read();
-    const split::Range own = record.home.rows.share(job->rank);
-    const int64_t begin = own.empty() ? 0 : own.begin, end = own.empty() ? 0 : own.end;
-    return nb::make_tuple(plain_view_at(array, array.data()), axis, begin, end);
+    const split::Spread rows = home.rows.slice(array.offset % home.plane_bytes() / home.row_bytes,
+                                               1, array.shape[axis]);
+    const split::Range own = rows.share(job->rank).empty() ? split::Range{} : rows.share(job->rank);
+    return nb::make_tuple(plain_view_at(array, array.data()), axis, own.begin, own.end,
+                          nb::make_tuple(rows.offset, rows.step, rows.unit, rows.units));
+}
+
+void combine(nb::handle bytes) {
+    usable_job();
+    if (!PyMemoryView_Check(bytes.ptr())) throw nb::type_error("expected a memoryview");
+    const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(bytes.ptr());
+    if (buffer.readonly || !PyBuffer_IsContiguous(&buffer, 'C') || buffer.len > INT_MAX)
+        throw nb::value_error("expected under 2 GiB of contiguous bytes that can be written");
+    job->mix(kCombine), job->mix(buffer.len);
+    job->end_step();
+    job->meet();
+    char* const data = static_cast<char*>(buffer.buf);
+    const std::vector<char> own(data, data + buffer.len);
+    const WithoutGil unlocked;
+    if (buffer.len) job->network.combine_bits(own.data(), data, buffer.len);
 }
 
 nb::object split_empty(const std::vector<intptr_t>& shape, nb::handle dtype, bool is_by_rows) {
@@ -81,6 +112,7 @@ void bind(nb::module_& module) {
     def("smallest_split", [] { return split::smallest_split(usable_job().ranks); });
     def("split_empty", split_empty);
     def("own_part", own_part);
+    def("combine", combine);
     def("make_all_whole",
         [](std::string cause, bool must) { usable_job(), make_all_whole(cause.c_str(), must); });
     def("compare_later", [](nb::bytes bytes) {

@@ -51,7 +51,7 @@ split::Home home_for(const Array& given, bool is_by_rows = false) {
 }
 
 // Each rank keeps its own part of a buffer that all have, unless other code can reach it on any.
-void try_to_split(Array& array) {
+void try_to_split(Array& array, const split::Home& home) {
     Storage& storage = *array.storage;
     array::Buffer& buffer = storage.buffer;
     job->has_split = true;
@@ -61,7 +61,7 @@ void try_to_split(Array& array) {
     if (*job->meet(storage.lent_to || storage.is_exposed())) return;
     const array::Memory& whole = *buffer.memory;
     job->mix_bytes(whole.data, Layout::of({nullptr, int64_t(buffer.bytes), 0, nullptr, nullptr}));
-    job->split(storage, home_for(array));
+    job->split(storage, home);
     const auto [begin, end, period] = buffer.part;
     if (!period) return;
     array::Memory* own = array::Memory::allocate(buffer.bytes, false, buffer.part);
@@ -101,13 +101,28 @@ bool is_needed_by_all(const Operation& operation, const Operand& input, const sp
            std::abs(spread.owner(spread.length - 1) - spread.owner(0)) > 1;
 }
 
-void record_slab(const Operation& operation, std::span<Array* const> arrays, Line& line) {
+split::Slabs slabs_for(const Operation& operation, std::span<Array* const> arrays) {
     const split::Home* homes[1 + array::kMostInputs] = {};
     for (size_t i = 0; i < arrays.size(); ++i) {
         if (arrays[i] && is_split(*arrays[i])) homes[i] = &arrays[i]->storage->buffer.split->home;
     }
-    const split::Slabs slabs = split::choose_slabs(operation, {homes, arrays.size()}, job->ranks);
+    return split::choose_slabs(operation, {homes, arrays.size()}, job->ranks);
+}
 
+// A smaller array that is updated from split ones, such as an absorbing layer, goes where they are.
+void follow_inputs(Operation operation, std::span<Array* const> arrays) {
+    int64_t covered = operation.out.size;
+    for (int d = operation.ndim; d-- > 0;)
+        covered = operation.out.strides[d] == covered ? covered * operation.shape[d] : 0;
+    if (covered != int64_t(operation.out.buffer->bytes) ||
+        operation.count() < array::limits.smallest_recorded)
+        return;
+    operation.defines = true;
+    try_to_split(*arrays[0], split::home_of_result(operation, slabs_for(operation, arrays)));
+}
+
+void record_slab(const Operation& operation, std::span<Array* const> arrays, Line& line) {
+    const split::Slabs slabs = slabs_for(operation, arrays);
     bool is_fetched[array::kMostInputs] = {};
     for (int i = 0; i < operation.input_count; ++i) {
         Array* input = arrays[1 + i];
@@ -193,9 +208,11 @@ std::optional<bool> perform(const Operation& operation, std::span<Array* const> 
                 ((operation.defines || is_split(*arrays[0])) &&
                  (operation.is_pointwise(operation.in[i - 1]) || operation.kind == Kind::Roll) &&
                  array.count == operation.count());
-            is_large&& is_spread ? try_to_split(array) : void(reclaim(array));
+            is_large&& is_spread ? try_to_split(array, home_for(array)) : void(reclaim(array));
         }
     }
+    if (!operation.defines && !is_large && !is_split(*arrays[0]) && has_split())
+        follow_inputs(operation, arrays);
     if (operation.defines ? is_large || has_split() : is_split(*arrays[0]))
         return is_checked ? record_and_check(operation, arrays) : record_slab(operation, arrays, line), true;
 

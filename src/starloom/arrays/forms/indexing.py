@@ -37,7 +37,7 @@ class _Selection(NamedTuple):
         if indices.ndim != 1 or indices.dtype.kind != "i" or not 0 < len(indices) <= _MOST_SLICES:
             return None
         length, places = view.shape[self.axis], indices.tolist()
-        is_long = view.size > length * (native.tile_size() // 16)
+        is_long = view.size > length * (native.tile_size() // 16) or native.is_split(view)
         if view.ndim < 2 or not is_long or not all(is_axis(at, length) for at in places):
             return None
         return [view[(slice(None),) * self.axis + (at,)] for at in places]

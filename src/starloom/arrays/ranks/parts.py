@@ -43,7 +43,7 @@ class Runs:
 
     def __init__(self, array: Any, writes: bool) -> None:
         """It takes a copy of an array that is only read, if that is not split in this way."""
-        if not (part := native.own_part(array, writes)):
+        if not (part := array.flags.c_contiguous and native.own_part(array, writes)):
             assert not writes
             copy = native.split_empty([max(array.size, 2)], array.dtype, True)
             copy[: array.size] = array.ravel()
@@ -55,7 +55,7 @@ class Runs:
 
     def __iter__(self) -> Iterator[tuple[int, NDArray[Any]]]:
         """Each with the position of its first element."""
-        plain, axis, begin, end = self._part
+        plain, axis, begin, end, _ = self._part
         row = math.prod(plain.shape[axis + 1 :])
         for index, plane in enumerate(plain.reshape(-1, plain.shape[axis] * row)):
             if begin < end:
