@@ -12,13 +12,11 @@ import starloom as sl
 from starloom.cli.output import JsonOption, failing_on, note, print_json, print_text
 from starloom.runtime.options import MAX_DEVICES, MAX_WORKERS, SCHEDULERS, device_counts
 from starloom.simulation.hardware import MAX_NODES
-from starloom.text import printable
+from starloom.text import parse_size, printable
 from starloom.trace.text import duration, size
 
 if TYPE_CHECKING:
     from starloom.replay.running import Replay
-
-_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 def _count(help: str, most: int) -> Any:
@@ -76,10 +74,10 @@ def simulate(
             devices=device_counts(
                 dict(map(_kind_and_count, device or ())), cuda=cuda, opencl=opencl
             ),
-            device_memory=_bytes("--device-memory", device_memory),
+            device_memory=_size("--device-memory", device_memory),
             nodes=nodes,
             latency_s=latency,
-            bytes_per_s=_bytes("--bandwidth", bandwidth and bandwidth.removesuffix("/s")),
+            bytes_per_s=_size("--bandwidth", bandwidth and bandwidth.removesuffix("/s")),
             trace=trace,
         )
     for text in result.notes:
@@ -98,15 +96,8 @@ def _kind_and_count(text: str) -> tuple[str, int]:
     return kind, int(count)
 
 
-def _bytes(option: str, text: str | None) -> int | None:
-    if text is None:
-        return None
-    if found := _SIZE.fullmatch(text):
-        power = "kmgt".index(found[2].lower()) + 1 if found[2] else 0
-        count = float(found[1]) * (1024 if found[3] else 1000) ** power
-        if 1 <= count <= 2**62:
-            return int(count)
-    raise ValueError(f"{option} takes a size such as 8e9, 8GB or 512MiB, not {text!r}")
+def _size(option: str, text: str | None) -> int | None:
+    return None if text is None else parse_size(option, text)
 
 
 def _workers(machine: "sl.Machine") -> dict[str, int]:

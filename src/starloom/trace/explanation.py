@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from starloom.trace import disk
 from starloom.trace.analysis.causes import KINDS, PARTS, largest_first
 from starloom.trace.analysis.caveats import caveats
 from starloom.trace.analysis.findings import Finding, diagnose
@@ -78,6 +79,7 @@ def explain(*source: Trace | str | os.PathLike[str]) -> Explanation:
         gflops=gflop / run.makespan * 1e9 if gflop and run.makespan else None,
         joules=joules,
         gflop_per_joule=gflop / joules if gflop and joules else None,
+        disk=disk.traffic(run.trace),
         tasks=task_statistics(analysis, tracks),
         workers=[
             {

@@ -7,6 +7,7 @@ by instant, with the tasks that might have kept them busy, and take the reason w
 
 import numpy as np
 
+from starloom.trace import disk
 from starloom.trace.analysis.causes import PARTS, Cause, WorkerTime
 from starloom.trace.analysis.gil import has_several_cpus, serial_flags
 from starloom.trace.analysis.order import Order
@@ -39,6 +40,7 @@ class Breakdown(WorkerTime):
         extra = np.nan_to_num(run.reals("cores") - 1)
         self.extra_cores = np.clip(extra, 0, len(run.workers)).astype(np.int64)
         self.copies = self._copies_by_worker()
+        self.spilled = disk.traffic_by_rank(run.trace)
         self.anyone_computing = Spans.of(run.start, run.end)
         self.computing = self.anyone_computing.indicator()
         for rank, workers in run.workers_of_rank().items():
@@ -92,11 +94,14 @@ class Breakdown(WorkerTime):
         rest -= gil
         # A worker waits for a copy only if a task is due, or if that is all its device has to do.
         beside_devices = worker.memory == HOST and len(run.kinds) > 1
-        copies = Spans.of(*self.copies[index][:2]) & (due if beside_devices else due | run.outside)
+        copying = Spans.of(*self.copies[index][:2])
+        copies = copying & (due if beside_devices else due | run.outside)
         # A device may take a task early, and then its wait is for the producer at first.
         fetching = self.fetching.of(worker) & due if self.order else self.fetching.of(worker)
         transfers = rest & (fetching | copies)
         self.causes.copying(transfers, *self.copies[index])
+        if worker.rank in self.spilled:  # a wait for data that no copy explains is for its pages
+            self.parts["disk"][index] = (transfers - copying).total
         rest -= transfers
         overhead = rest & ((due - wide) | self.internal.of(worker))
         inside = min(int(self.gil_inside[rows].sum()), busy.total)

@@ -26,6 +26,7 @@ DETAILS = {
     "program_waits": "submitter",
     "serial": "dependencies",  # while some task was computing
     "messages": "transfers",
+    "disk": "transfers",
     "gil_of_program": "gil",
 }
 # The parts that can stall the whole run. "<part> alone" is the share in which nothing computed.
@@ -39,6 +40,7 @@ KINDS = {
     "other_device": ("dependencies", "waiting for another device"),
     "blocked": ("dependencies", "waiting for another thread or process"),
     "copy": ("transfers", "copying"),
+    "disk": ("transfers", "waiting for the disk"),
     "network": ("transfers", "moving data between ranks"),
     "communication": ("transfers", "waiting for a rank or moving data"),
     "data_loader": ("submitter", "loading data"),

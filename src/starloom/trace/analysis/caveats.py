@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from starloom.trace import disk
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.model import matching
 from starloom.trace.text import counted, short
@@ -30,6 +31,12 @@ def caveats(analysis: Analysis) -> Iterator[str]:
         yield "The trace does not say when tasks became ready, so why workers idled is unknown."
     elif not run.has("submitted"):
         yield "The trace holds no submission times, so a slow submitter can't be seen."
+
+    if disk.traffic(trace):
+        yield (
+            "The system's page cache may have served some of the disk's bytes. Pages that a body "
+            "or the program touches without our reading ahead count as its own time."
+        )
 
     used = np.bincount(run.kind, minlength=len(run.kinds))
     if unused := [short(kind) for kind, count in zip(run.kinds, used, strict=True) if not count]:

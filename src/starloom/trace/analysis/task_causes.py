@@ -53,7 +53,8 @@ class TaskCauses:
         rest = {
             "other_tasks": total["dependencies"],
             "network": total["messages"],
-            "copy": total["transfers"] - total["messages"],
+            "disk": total["disk"],
+            "copy": total["transfers"] - total["messages"] - total["disk"],
             "window": total["held_back"],
             "synchronisation": total["program_waits"],
             "host": total["submitter"] - waits,

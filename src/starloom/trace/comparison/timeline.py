@@ -5,9 +5,11 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from starloom.trace import disk
 from starloom.trace.arrays import Array, Flags, Ints, Reals, groups
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Trace, known, matched, matching, numbers, texts
+from starloom.trace.recording.reader import TRANSFER_WAIT
 from starloom.trace.span_names import activity, is_collective_kernel
 from starloom.trace.summarising import task_times
 from starloom.trace.windows import active_stretches, elapsed
@@ -49,7 +51,11 @@ class Timeline:
         self.rank = numbers(tasks["rank"])
         self.name, self.names = texts(tasks, "name", "(unnamed)")
         submitted = np.minimum(self._times(tasks, "submitted"), self.start)
-        moving = self._spans(copies), self._spans(collectives)
+        self.disk = disk.traffic(trace)
+        moving = [self._spans(copies), self._spans(collectives)]
+        if self.disk:
+            states = known(trace.states, "start", "end")
+            moving.append(self._spans(states.filter(matching(states, "state", TRANSFER_WAIT))))
         sent, received = (self._times(messages, column) for column in ("sent", "received"))
         self._edges = np.unique(
             np.concatenate(
@@ -70,6 +76,8 @@ class Timeline:
         self.is_full: Flags = self.count(self.start, self.end, cores) >= self.workers
 
         self.is_moving: Flags = self.count(*moving[0]) > 0
+        if self.disk:
+            self.is_moving |= self.count(*moving[2]) > 0
         self.is_moving |= self._all_ranks_in(collectives)
         self.is_moving |= self._awaited(messages, sent, np.maximum(sent, received), submitted)
         nothing = (self.running == 0) & ~self.is_moving

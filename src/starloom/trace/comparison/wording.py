@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from starloom.trace import disk
 from starloom.trace.comparison.effects import (
     MORE,
     PARALLELISM,
@@ -101,11 +102,16 @@ def _total(run: Timeline, flags: np.ndarray) -> str:
 
 def _of_transfers(a: Timeline, b: Timeline) -> str:
     volume = f", and their size {_went(size(a.bytes), size(b.bytes))}"
-    return (
-        f"Their number {_went(*(f'{run.transfers:,}' for run in (a, b)))}"
-        f"{volume * (None not in (a.bytes, b.bytes))}. "
-        f"The time with data on its way went {_from_to(*(_total(r, r.is_moving) for r in (a, b)))}."
-    )
+    words = [
+        f"Run {label} spilled to the disk, with {disk.volume(run.disk)}."
+        for label, run in zip("AB", (a, b), strict=True)
+        if run.disk
+    ]
+    if a.transfers or b.transfers:
+        count = _went(*(f"{run.transfers:,}" for run in (a, b)))
+        words.insert(0, f"Their number {count}{volume * (None not in (a.bytes, b.bytes))}.")
+    times = _from_to(*(_total(run, run.is_moving) for run in (a, b)))
+    return " ".join([*words, f"The time with data on its way went {times}."])
 
 
 def _of_waiting(kind: str, a: Timeline, b: Timeline) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from starloom.trace import disk
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.spans import Rate
 from starloom.trace.analysis.tracks import rate_of, read_tracks
@@ -35,6 +36,7 @@ def charts(analysis: Analysis) -> list[dict[str, Any]]:
         add("Ready tasks", "", "", ready)
     for track in read_tracks(run, run.trace.tracks):
         shared = {"B": "Memory", "W": "Power"}.get(track.unit)
+        shared = "Disk traffic so far" if track.name in disk.TRACKS else shared
         name = on(track.rank, track.name if shared else "")
         add(shared or track.name, track.unit, name, rate_of(track, run))
     for rank, name, starts, ends, sizes in links(analysis):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from starloom.trace import disk
 from starloom.trace.analysis.causes import KINDS
 from starloom.trace.analysis.findings import Finding
 from starloom.trace.text import counted, figure, seconds, short
@@ -25,6 +26,7 @@ class Figures:
     gflops: float | None
     joules: float | None
     gflop_per_joule: float | None
+    disk: dict[str, float] | None  # written_bytes, read_bytes and seconds, if the run spilled
     tasks: list[dict[str, Any]]
     workers: list[dict[str, Any]]
     messages: list[dict[str, Any]]
@@ -48,6 +50,9 @@ def headline_figures(result: Figures) -> list[tuple[str, str, str]]:
     ratio = result.makespan_s / result.lower_bound_s if result.lower_bound_s else 1
     remark = f"the run took {figure(ratio)} times as long"
     rows.append(("Lower bound", seconds(result.lower_bound_s), remark))
+    if result.disk:
+        remark = f"of workers' time, for {disk.volume(result.disk)}"
+        rows.append(("Disk", seconds(result.disk["seconds"]), remark))
     if result.gflops is not None:
         rows.append(("GFLOP/s", figure(result.gflops), "of the tasks that declare their flops"))
     if result.joules is not None:
@@ -65,7 +70,9 @@ def cause_rows(result: Figures) -> list[tuple[str, str, str, str]]:
     """
     total = sum(result.worker_time_s.values()) or 1
     shown = [row for row in result.causes[:_CAUSE_ROWS] if row["time_s"] >= 0.005 * total]
-    if all(row["name"] is None and row["late_rank"] is None for row in shown):
+    if all(
+        row["name"] is None and row["late_rank"] is None and row["cause"] != "disk" for row in shown
+    ):
         return []
     rows = [
         (

@@ -38,6 +38,7 @@ def _of_tasks(analysis: Analysis) -> list[Finding | None]:
     return [
         small,
         thrash,
+        data.spilling(analysis),
         slow_rank,
         slow_worker,
         misplaced,

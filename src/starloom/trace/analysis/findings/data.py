@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from starloom.trace.analysis.findings.base import NOTABLE, Finding
+from starloom.trace import disk
+from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
 from starloom.trace.analysis.findings.remedies import remedy
 from starloom.trace.analysis.measurements import Analysis
 from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import Spans
 from starloom.trace.arrays import find_rows
 from starloom.trace.model import known, numbers
+from starloom.trace.recording import reader
 from starloom.trace.text import counted, ns_text, short, size
 
 _MOST_FETCHES = 1.5  # of each byte, before it counts as thrash
@@ -16,10 +18,11 @@ _MOST_FETCHES = 1.5  # of each byte, before it counts as thrash
 
 def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
     run = analysis.run
-    cost = analysis.cost("transfers") - explained
+    whole = analysis.cost("transfers") - analysis.cost("disk")
+    cost = whole - explained
     if cost < NOTABLE * run.makespan:
         return None
-    waited = float(analysis.parts["transfers"].sum())
+    waited = float((analysis.parts["transfers"] - analysis.parts["disk"]).sum())
     evidence = (
         f"Workers waited {ns_text(waited)} for data, and computed for "
         f"{ns_text(analysis.parts['computing'].sum())}."
@@ -28,7 +31,7 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
     copying = Spans.of(*run.spans(copies)).total
     moved = int(numbers(copies["bytes"]).sum())
     title = "The run is bound by transfers"
-    if analysis.cost("messages") > analysis.cost("transfers") / 2:
+    if analysis.cost("messages") > whole / 2:
         messages = known(run.trace.messages, "sent", "received")
         moved = int(numbers(messages["bytes"]).sum())
         delay = np.median(run.times(messages, "received") - run.times(messages, "sent"))
@@ -50,6 +53,33 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
         advice = remedy(run, "copy")
     facts = {"waited_s": waited / 1e9, "bytes": moved}
     return Finding("transfer_bound", title, evidence, advice, cost / 1e9, facts)
+
+
+def spilling(analysis: Analysis) -> Finding | None:
+    run, cost = analysis.run, analysis.cost("disk")
+    if cost < NOTABLE * run.makespan or not (total := disk.traffic(run.trace)):
+        return None
+    waits, before = run.in_state(reader.TRANSFER_WAIT), np.zeros(len(run))
+    for worker, rows in zip(run.workers, run.rows_of_worker, strict=True):
+        rows = rows[run.start[rows].argsort(kind="stable")]
+        since = np.minimum(np.r_[0, run.end[rows]][:-1], run.start[rows])
+        before[rows] = waits.of(worker).within(since, run.start[rows])
+    names, phrase = heaviest_names(run, before > 0, before[before > 0])
+    waited = float(analysis.parts["disk"].sum())
+    ranks = sorted(disk.traffic_by_rank(run.trace))
+    where = f" on {len(ranks)} of {len(run.ranks)} ranks" * (len(run.ranks) > 1)
+    return Finding(
+        "spilling",
+        "The data does not fit the memory budget",
+        f"Arrays were spilled to the disk{where}, with {disk.volume(total)}. Workers waited "
+        f"{ns_text(waited)} for that, mostly before {phrase}, and computed for "
+        f"{ns_text(analysis.parts['computing'].sum())}.",
+        "If the machine has room, raise the budget with Runtime(memory=) or `starloom run "
+        "--memory`. Otherwise delete arrays that are no longer needed, use a narrower type, or "
+        "set spill_dir= or STARLOOM_SPILL_DIR to a faster local disk.",
+        cost / 1e9,
+        {**total, "waited_s": waited / 1e9, "tasks": names, "ranks": ranks},
+    )
 
 
 def eviction_thrash(analysis: Analysis) -> Finding | None:
