@@ -131,7 +131,7 @@ class Profile:
 
     def kernel(self, name, start, takes, launched=None, stream=7, device=0, thread=0, **args):
         """It is launched just in time, unless `launched` says when."""
-        category = "gpu_memcpy" if name.startswith("Memcpy") else "kernel"
+        category = {"Memcpy": "gpu_memcpy", "Memset": "gpu_memset"}.get(name[:6], "kernel")
         args |= {"correlation": len(self.events), "device": device, "stream": stream}
         launched = start - 0.004 if launched is None else launched
         call = self.api + ("LaunchKernel" if category == "kernel" else "MemcpyAsync")

@@ -96,6 +96,14 @@ def test_paths_that_hold_no_trace(tmp_path):
             sl.trace.load(tmp_path / name)
 
 
+def test_a_folder_of_folders_names_one_that_holds_traces(tmp_path):
+    for name in ("logs", "rank0"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "rank0" / "t.json").write_text('{"traceEvents": []}')
+    with pytest.raises(sl.trace.TraceError, match=r"but .*rank0 does"):
+        sl.trace.load(tmp_path)
+
+
 def test_a_folder_with_starpus_output_beside_its_input_gives_the_input(tmp_path):
     shutil.copy(fxt("cpu_cholesky"), tmp_path / "renamed.json")
     for file in shared_data("starpu/fxt/cpu_cholesky/reference").iterdir():
@@ -193,8 +201,8 @@ def test_recording_does_not_load_arrow():
 
 def test_every_name_table_and_column_is_in_the_manual():
     page = (ROOT / "docs" / "trace-files.md").read_text() + (ROOT / "docs/traces.md").read_text()
-    names = sl.trace.__all__
-    assert [name for name in names if f"sl.trace.{name}" not in page] == []
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    assert [name for name in sl.trace.__all__ if f"sl.trace.{name}" not in manual] == []
     for name, schema in SCHEMAS.items():
         columns = re.search(
             rf"^\| `{name}` \|([^|]*)\|", page.split("### Tables")[1], re.MULTILINE

@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -124,6 +126,11 @@ def _in_folder(folder: Path, notes: list[Note]) -> list[tuple[Path, Reader]]:
             message = f"{folder} holds {len(runs)} runs. This is the latest, {runs[-1].name}."
             notes.append(Note("skipped", message))
         return _in_folder(runs[-1], notes)
+    if not found and (inner := next(filter(_holds_traces, paths), None)):
+        raise TraceError(
+            f"The folder {folder} holds no trace, but {inner} does. Name that, or several such "
+            "folders if they are the ranks or the cycles of one run."
+        )
     if not found:
         raise TraceError(f"The folder {folder} holds no trace. {_FORMATS}")
     best = next(reader for reader in _readers if any(reader is other for _, other in found))
@@ -133,6 +140,13 @@ def _in_folder(folder: Path, notes: list[Note]) -> list[tuple[Path, Reader]]:
         )
         notes.append(Note("skipped", message))
     return [(path, reader) for path, reader in found if reader is best]
+
+
+def _holds_traces(folder: Path) -> bool:
+    with suppress(OSError, TraceError):
+        files = (path for path in folder.iterdir() if path.is_file())
+        return any(_recognise(Source(path)) for path in islice(files, 20))
+    return False
 
 
 def _different_runs(one: Path, other: Path, why: str) -> TraceError:

@@ -1,6 +1,7 @@
 """What a span's name or category says that a program was doing."""
 
 import re
+from collections.abc import Iterable
 
 OPERATORS = ("cpu_op", "Operator", "xla_op")  # the categories of a framework's own computing
 PYTHON = "python_function"
@@ -11,10 +12,16 @@ _COLLECTIVES = (
     r"all[-_ ]?(reduce|gather)|reduce[-_ ]?scatter|all[-_ ]?(to|2)[-_ ]?all|collective[-_]permute"
     r"|send[-_]?recv"
 )
+_MPI_CALLS = (
+    rf"i?(neighbor_)?({_COLLECTIVES}|barrier|bcast|reduce|gather|scatter|(ex)?scan)(v|w|_block)?"
+    r"|i?[brs]?send|i?m?(recv|probe)|sendrecv_replace|(wait|test)(all|any|some)?|start(all)?"
+    r"|r?(put|get|(get_)?accumulate)|(win|comm|cart|file)_\w+|init(_thread)?|finalize"
+)
 # Fortran's tracers write lower case, and SimGrid's replays `action_`. So may any program, though.
-MPI = (
-    r"(?-i:P?MPI_[A-Z]\w*)(\(.*\))?|(p?mpi|action)_"
-    rf"({_COLLECTIVES}|i?[bs]?send|i?recv|wait(all|any)?|barrier|bcast|reduce|gather|scatter)v?_?"
+_MPI = (
+    rf"(?-i:P?MPI_[A-Z]\w*)(\(.*\))?|p?mpi_({_MPI_CALLS})(_f08)?_{{0,2}}"
+    rf"|action_({_COLLECTIVES}|i?send|i?recv|wait(all)?|barrier|bcast|reduce|gather|scatter)v?"
+    r"|smpi_replay_run_(init|finalize)"
 )
 _COLLECTIVE_KERNEL = re.compile(
     rf"(?i:(?<![a-z])({_COLLECTIVES}|([nrh]|ms|one|x)ccl|(nv|roc)_?shmem|deep_ep::))"
@@ -25,11 +32,11 @@ _LOCKS = r"_?(thread\.)?r?lock|(_multiprocessing\.)?SemLock"
 _ACTIVITIES = {
     "data_loader": (
         r"enumerate\(Data(Loader|Pipe)\).*|(\w+\.)?(__next__|__iter__|_next_data) @dataloader"
-        r"|IteratorGetNext.*|\W*(\[.*\])?(data[-_ ]?load(er|ing)?|\w*dataloader_next"
+        r"|IteratorGetNext.*|\W*(\[.*\]\.?)?(data[-_ ]?load(er|ing)?|\w*dataloader_next"
         r"|(load|get|next|fetch|read)[-_ ]?(next[-_ ])?(data|batch))\W*"
     ),
     "communication": (
-        rf"(?!P?MPI_File)({MPI})$|(gloo|mpi|ucc|ccl):\w+.*|oneccl_bindings\w*::.*"
+        rf"(?!P?MPI_File)({_MPI})$|(gloo|mpi|ucc|ccl):\w+.*|oneccl_bindings\w*::.*"
         r"|(mpi4py\.MPI\.)?((Intra|Inter|Cart)?comm\.\w+|Request\.wait\w*)$"
         rf"|(({_COLLECTIVES})v?(-start|-done)?(\.\d+)?|barrier|bcast|send|recv|receive)$"
     ),
@@ -85,6 +92,10 @@ def activity(name: str) -> str | None:
         name = ".".join(filter(None, (parts.get("owner"), parts["call"])))
         name += f" @{parts['module']}" if "module" in parts else ""
     return next((kind for kind, pattern in _PATTERNS.items() if pattern.fullmatch(name)), None)
+
+
+def any_is_mpi(names: Iterable[str]) -> bool:
+    return any(re.fullmatch(_MPI, name, re.IGNORECASE) for name in names)
 
 
 def is_collective_kernel(name: str) -> bool:

@@ -27,23 +27,27 @@ def test_a_run_that_the_disk_held_back(tmp_path):
     (finding,) = result.findings
     assert (finding.kind, finding.facts["tasks"]) == ("spilling", ["sweep"])
     assert finding.cost_s == pytest.approx(0.1, rel=0.01)
-    assert "Runtime(memory=)" in finding.remedy and "on the device" not in finding.remedy
+    assert "Runtime(memory=)" in finding.remedy
+    assert "on the device" not in finding.remedy
     assert result.causes[0]["cause"] == "disk"
     assert result.causes[0]["time_s"] == pytest.approx(0.2) == result.worker_time_s["transfers"]
     assert result.to_dict()["disk"] == {"written_bytes": 3e9, "read_bytes": 2e9, "seconds": 0.2}
     for shown in (str(result), result.html()):
-        assert "for 3.0 GB written and 2.0 GB read back" in shown and "waiting for the disk" in shown
+        assert "for 3.0 GB written and 2.0 GB read back" in shown
+        assert "waiting for the disk" in shown
 
 
 def test_spilling_that_costs_little_is_shown_and_is_no_finding(tmp_path):
     result = sl.trace.explain(planted(tmp_path, 0.1))
-    assert not result.findings and "3.0 GB written" in str(result)
+    assert not result.findings
+    assert "3.0 GB written" in str(result)
 
 
 @pytest.mark.parametrize("note", [None, "much", {"written_bytes": "3"}])
 def test_without_a_whole_note_no_wait_is_for_the_disk(tmp_path, note):
     result = sl.trace.explain(planted(tmp_path, 10, note))
-    assert result.disk is None and "disk" not in str(result)
+    assert result.disk is None
+    assert "disk" not in str(result)
 
 
 def test_a_comparison_counts_the_disk_as_transfers(tmp_path):

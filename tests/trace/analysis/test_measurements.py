@@ -168,6 +168,8 @@ def test_other_tools_traces(sample, kind):
     assert result.worker_time_s["unexplained"] < 0.05 * total
     assert (result.critical_path["rank_crossings"] > 0) == (summary["ranks"] > 1)
     assert "Runtime(" not in str(result)
+    # Its messages of 8 kB took 41 ms each, which no layout would cure.
+    assert ("has a free core" in " ".join(str(result).split())) == ("mpi11" in sample)
 
 
 def test_a_trace_without_dependencies_says_what_it_cannot_know():

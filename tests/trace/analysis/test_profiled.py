@@ -51,6 +51,7 @@ def steps_with(pause, **options):
     [
         (LOADER, "user_annotation", "data_loader"),
         ("torch/utils/data/dataloader.py(701): __next__", "python_function", "data_loader"),
+        ("[pl][profile][_Loop].train_dataloader_next", "user_annotation", "data_loader"),
         ("cudaMalloc", "cuda_runtime", "allocation"),
         ("backend_compile (dynamo_timed)", "user_annotation", "compilation"),
         ("cudaStreamCreate", "cuda_runtime", "slow_driver"),
@@ -70,6 +71,13 @@ def test_a_pause_is_named_after_what_the_host_did(tmp_path, name, category, kind
     (finding,) = diagnosed(steps_with(pause).save(tmp_path / "t.json"), kind).findings
     assert finding.cost_s == pytest.approx(0.08, rel=0.01)
     assert name in finding.evidence
+
+
+@pytest.mark.parametrize("name", ["## backward ##", "Optimizer.step#Adam.step", "tokenize"])
+def test_only_the_programs_own_work_is_sent_to_the_loader(tmp_path, name):
+    profile = steps_with(lambda profile, at: profile.host(name, at, 19.9))
+    (finding,) = diagnosed(profile.save(tmp_path / "t.json"), "slow_submitter").findings
+    assert ("DataLoader" in finding.remedy) == (name == "tokenize")
 
 
 def test_a_loader_and_tiny_kernels_each_get_their_own_time(tmp_path):
@@ -134,6 +142,30 @@ def test_copies_before_the_first_kernel_and_after_the_last_count(tmp_path):
     assert (result.makespan_s, result.findings[0].cost_s) == pytest.approx((0.06, 0.05))
     assert ms(result, "copy", name="Memcpy DtoH (Device -> Pinned)") == 20
     assert "pin_memory" in result.findings[0].remedy
+
+
+def test_a_fill_counts_on_a_stream_that_runs_no_kernel(tmp_path):
+    profile = Profile()
+    profile.kernel("Memset (Device)", 0, 30, stream=9)
+    profile.kernel("gemm", 30, 10)
+    result = diagnosed(profile.save(tmp_path / "t.json"), "transfer_bound")
+    assert ms(result, "copy", name="Memset (Device)") == 30
+
+
+def test_a_loader_before_the_only_step_is_not_passed_over(tmp_path):
+    profile = Profile()
+    profile.host(LOADER, 0, 50)
+    profile.kernel("gemm", 50.1, 10)
+    notes = diagnosed(profile.save(tmp_path / "t.json")).notes
+    assert any("spent 50 ms loading data" in note for note in notes)
+
+
+def test_a_rank_that_lacks_a_cycle_has_not_less_work(tmp_path):
+    for rank, cycle in ((0, 0), (0, 1), (1, 0)):
+        profile = Profile(origin=cycle * 300_000)
+        profile.kernel("gemm", 0, 20)
+        profile.save(tmp_path / f"{rank}-{cycle}.json", rank, 2)
+    assert ms(diagnosed(tmp_path), "unknown") == 20
 
 
 def test_a_copy_in_the_background_is_not_blamed_for_a_slow_host(tmp_path):
@@ -252,6 +284,17 @@ def test_between_mpi_calls_a_rank_computes(tmp_path):
     states = [[("PMPI_Init", 0, 0), ("PMPI_Allreduce", 9.9, 10)]] * 2
     result = diagnosed(mpi_paje(tmp_path / "t", states))
     assert result.worker_time_s["computing"] == pytest.approx(19.8)
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["PMPI_Recv", "MPI_ALLREDUCE", "mpi_win_fence", "mpi_ialltoallw_", "smpi_replay_run_init"],
+)
+def test_time_blocked_in_mpi_is_not_computing(tmp_path, call):
+    states = [[(name, t, t + 0.99) for t in range(5)] for name in ("PMPI_Barrier", call)]
+    result = sl.trace.explain(mpi_paje(tmp_path / "t", states))
+    assert result.worker_time_s["computing"] == pytest.approx(0.08)
+    assert result.findings
 
 
 def test_a_wait_is_followed_along_a_chain_of_messages(tmp_path):

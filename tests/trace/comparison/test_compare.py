@@ -278,17 +278,19 @@ def test_the_time_between_a_profilers_cycles_does_not_count(tmp_path):
     assert (result.change_s, result.changes) == (0, [])
 
 
-def test_time_inside_mpi_is_not_a_slower_task(tmp_path):
+@pytest.mark.parametrize("work", ["solve", None])
+def test_time_inside_mpi_is_not_a_slower_task(tmp_path, work):
     def run(name, slow=1, network=0.5):
         ranks, length = [[], []], slow + network
         for lap in range(20):
             for calls, takes in zip(ranks, (1, slow), strict=True):
                 start = lap * length
-                calls += [("solve", start, start + takes)]
+                calls += [(work, start, start + takes) if work else ("MPI_Wait", start, start)]
                 calls += [("MPI_Allreduce", start + takes, start + length)]
         return mpi_paje(tmp_path / name, ranks)
 
-    assert_first(compared(run("a"), run("b", slow=2)), "slower_tasks", "solve", within=1e-6)
+    slower = compared(run("a"), run("b", slow=2))
+    assert_first(slower, "slower_tasks", work or "computing", within=1e-6)
     assert_first(compared(run("a"), run("c", network=2)), "transfers", None, within=1e-6)
 
 

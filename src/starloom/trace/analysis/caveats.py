@@ -5,9 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from starloom.trace import disk
+from starloom.trace.analysis.causes import KINDS, largest_first
+from starloom.trace.analysis.evidence import OWN_WORK
+from starloom.trace.analysis.findings.base import NOTABLE
 from starloom.trace.analysis.measurements import Analysis
+from starloom.trace.analysis.profiled import ProfiledTime
+from starloom.trace.analysis.spans import Spans
 from starloom.trace.model import matching
-from starloom.trace.text import counted, short
+from starloom.trace.text import counted, ns_text, short
 
 
 def caveats(analysis: Analysis) -> Iterator[str]:
@@ -23,6 +28,7 @@ def caveats(analysis: Analysis) -> Iterator[str]:
             "Each device counts as one worker. The trace holds no order between streams, so the "
             "critical path follows one stream and may be too short."
         )
+        yield from _before_the_device(analysis)
     elif run.tool == "mpi":
         yield "The time between a rank's MPI calls counts as computing."
     elif run.profiled:
@@ -57,3 +63,21 @@ def caveats(analysis: Analysis) -> Iterator[str]:
             f"For {share:.0%} of what counts as computing, bodies were not on a CPU: "
             "they slept, waited for I/O, or shared their cores with other threads or programs."
         )
+
+
+def _before_the_device(analysis: Analysis) -> Iterator[str]:
+    """In a profile of one step, its loader comes before the makespan begins."""
+    time, makespan = analysis.breakdown, analysis.run.makespan
+    assert isinstance(time, ProfiledTime)
+    host = time.evidence.host
+    if not len(early := np.flatnonzero(host.start < 0)):
+        return
+    work = time.evidence.only(host.activities(early), *OWN_WORK)
+    work &= Spans.of([host.start.min()], [0])
+    for cause, spent in largest_first(dict(time.labels.totals(work.labels, work.lengths)))[:1]:
+        if spent >= NOTABLE * makespan:
+            yield (
+                f"Before the first kernel or copy, the program spent {ns_text(spent)} "
+                f"{KINDS[cause.kind][1]}, in {short(cause.name or '')}. That is not in the "
+                "makespan. Profile several steps to see whether it recurs."
+            )

@@ -1,6 +1,5 @@
 """A trace in the shape that the analyses share: the tasks that ran, as NumPy arrays."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,7 +22,7 @@ from starloom.trace.arrays import (
 from starloom.trace.errors import TraceError
 from starloom.trace.model import Trace, known, matching, names_by, numbers, texts
 from starloom.trace.schemas import HOST
-from starloom.trace.span_names import FILLS, MPI, PYTHON, is_collective_kernel
+from starloom.trace.span_names import FILLS, PYTHON, any_is_mpi, is_collective_kernel
 from starloom.trace.summarising import task_times
 from starloom.trace.windows import active_stretches, elapsed
 
@@ -114,7 +113,7 @@ class Run:
             return "starloom" if self.is_native else "starpu"
         if self.profiled and facts.format == "paje":
             names = (*self.names, *texts(self.trace.marks, "name")[1])
-            return "mpi" if any(re.fullmatch(MPI, name, re.I) for name in names) else None
+            return "mpi" if any_is_mpi(names) else None
         return facts.extra.get("tool")
 
     def first_worker(self, ranks: NDArray[Any]) -> Ints:

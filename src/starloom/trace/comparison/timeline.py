@@ -8,9 +8,18 @@ import pyarrow as pa
 from starloom.trace import disk
 from starloom.trace.arrays import Array, Flags, Ints, Reals, groups
 from starloom.trace.errors import TraceError
-from starloom.trace.model import Trace, known, matched, matching, numbers, texts
+from starloom.trace.model import (
+    Trace,
+    conform,
+    known,
+    matched,
+    matching,
+    numbers,
+    text_column,
+    texts,
+)
 from starloom.trace.recording.reader import TRANSFER_WAIT
-from starloom.trace.span_names import activity, is_collective_kernel
+from starloom.trace.span_names import activity, any_is_mpi, is_collective_kernel
 from starloom.trace.summarising import task_times
 from starloom.trace.windows import active_stretches, elapsed
 
@@ -29,7 +38,10 @@ class Timeline:
         self.trace = trace
         ran = known(trace.tasks, "start", "end", "worker").sort_by("end")
         is_collective, waits = _roles(trace, ran)
-        self.tasks = tasks = ran.filter(~(is_collective | waits))
+        tasks = ran.filter(~(is_collective | waits))
+        if not len(tasks) and trace.metadata.format == "paje" and any_is_mpi(texts(ran, "name")[1]):
+            tasks = _between_calls(ran)
+        self.tasks = tasks
         self._calls = ran.filter(is_collective | waits)
         if not len(tasks):
             causes = "".join(f" {note.message}" for note in trace.notes)
@@ -193,6 +205,25 @@ def _roles(trace: Trace, ran: pa.Table) -> tuple[Flags, Flags]:
     doing = ["blocked" if "barrier" in name.lower() else activity(name) for name in names]
     communicates = np.array([each == "communication" for each in doing], bool)[codes]
     return communicates, np.array([each in _WAITS for each in doing], bool)[codes]
+
+
+def _between_calls(calls: pa.Table) -> pa.Table:
+    """A tracer of MPI records only the calls, so the program computes between them."""
+    rank, worker, start, end = (numbers(calls[c]) for c in ("rank", "worker", "start", "end"))
+    order = np.lexsort((start, worker, rank))
+    before, after = order[:-1], order[1:]
+    gaps = (rank[before] == rank[after]) & (worker[before] == worker[after])
+    gaps &= start[after] > end[before]
+    before, after = before[gaps], after[gaps]
+    columns = {
+        "id": np.arange(len(after)),
+        "name": text_column(np.zeros(len(after), np.int8), ["computing"]),
+        "rank": rank[after],
+        "worker": worker[after],
+        "start": end[before],
+        "end": start[after],
+    }
+    return conform("tasks", columns).sort_by("end")
 
 
 def _total_bytes(*tables: pa.Table) -> int | None:

@@ -31,7 +31,7 @@ from starloom.trace.readers.chrome_roles import Role, device_kind, meanings, too
 from starloom.trace.readers.chrome_strays import strays
 from starloom.trace.schemas import HOST, MAX_RANKS, SUBMITTER
 from starloom.trace.source import Source
-from starloom.trace.span_names import LAUNCHES, OPERATORS, PYTHON
+from starloom.trace.span_names import FILLS, LAUNCHES, OPERATORS, PYTHON
 from starloom.trace.text import natural_order, short
 
 _KEYS = re.compile(r'"(traceEvents|deviceProperties|distributedInfo)"\s*:')
@@ -101,6 +101,11 @@ class _File:
             self.role[(self.role == Role.ASIDE) & (self.length > 0)] = Role.HOST
         self.threads = [] if self.streams else self._host_threads()
         places: dict[Any, int] = {at: n for n, at in enumerate(self.streams or self.threads)}
+        # A stream that only fills memory has no worker, so its device's first stands in.
+        firsts = {device: places[device, stream] for device, stream in reversed(self.streams)}
+        for meaning in self.meanings:
+            if meaning.stream and re.fullmatch(FILLS, meaning.category, re.IGNORECASE):
+                places.setdefault(meaning.stream, firsts.get(meaning.stream[0], NOWHERE))
         self.worker_of_label = np.array(
             [
                 places.get(meaning.stream if self.streams else (label.pid, label.tid), NOWHERE)

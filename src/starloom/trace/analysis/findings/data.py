@@ -14,6 +14,7 @@ from starloom.trace.recording import reader
 from starloom.trace.text import counted, ns_text, short, size
 
 _MOST_FETCHES = 1.5  # of each byte, before it counts as thrash
+_SLOW_MESSAGE_NS, _SLOW_NETWORK = 1e6, 80e6  # in bytes a second; gigabit Ethernet does better
 
 
 def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
@@ -34,7 +35,8 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
     if analysis.cost("messages") > whole / 2:
         messages = known(run.trace.messages, "sent", "received")
         moved = int(numbers(messages["bytes"]).sum())
-        delay = np.median(run.times(messages, "received") - run.times(messages, "sent"))
+        sent, received = run.times(messages, "sent"), run.times(messages, "received")
+        delay, under_way = np.median(received - sent), Spans.of(sent, received).total
         title += " between ranks"
         evidence += (
             f" {counted(len(messages), 'message')} carried {size(moved)}, and took "
@@ -44,6 +46,17 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
             "Choose owners so that tasks find their inputs on their own rank, such as a 2-D "
             "block-cyclic layout, and use larger tiles, which need fewer bytes per operation."
         )
+        rate = moved / max(under_way, 1) * 1e9
+        if (
+            delay > _SLOW_MESSAGE_NS
+            and 0 < rate < _SLOW_NETWORK
+            and not run.trace.metadata.simulated
+        ):
+            evidence += f" That is {size(rate)}/s, so their size hardly explains their time."
+            advice = (
+                "Check that each rank has a free core for the thread that communicates, and that "
+                f"MPI uses the fast network. If both hold: {advice[0].lower()}{advice[1:]}"
+            )
     else:
         if copying:
             evidence += (

@@ -1,6 +1,7 @@
 """Findings on a profiled program: each reports one kind of cause of its workers' idle time."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ _PLAIN = {
     "sleep": ("sleep", "The program sleeps"),
 }
 _PLAINLY_NOTABLE = 0.1
+_PYTORCHS_OWN = r"\bbackward\b|Backward|Optimizer\.|^aten::(cudnn|miopen|_foreach)"  # not movable
 _MOVING = ("copy", "network", "communication")
 
 
@@ -49,13 +51,18 @@ class ProfiledFindings:
     def __iter__(self) -> Iterator[Finding | None]:
         yield self._late_rank()
         # An unknown tool's "ranks" may be any containers, which need not share work.
-        if self._run.tool and not self._time.evidence.meetings.split.any():
+        if self._run.tool and self._same_cycles() and not self._time.evidence.meetings.split.any():
             yield speed.straggling_rank(self._analysis)
         yield self._moving()
         yield from map(self._plain, _PLAIN)
         yield from self._host()
         yield self._other_device()
         yield self._blocked()
+
+    def _same_cycles(self) -> bool:
+        """A rank whose files lack a cycle only seems to have less work."""
+        counts = Counter(numbers(self._run.trace.windows["rank"]).tolist())
+        return len({max(counts[rank], 1) for rank in self._run.ranks}) == 1
 
     def _of(self, *kinds: str) -> _Times:
         return {cause: lost for cause, lost in self._lost.items() if cause.kind in kinds}
@@ -242,6 +249,8 @@ class ProfiledFindings:
         topic = "launch" if short_gaps > pauses else "unknown" if 2 * unnamed > pauses else "host"
         title = "The host is too slow" if run.streams else "The program is slow between operators"
         region = _heaviest(named)[0][0] if topic == "host" else None
+        if region and run.tool == "pytorch" and re.search(_PYTORCHS_OWN, region):
+            topic = "framework"
         advice = remedy(run, topic)
         yield self._finding("slow_submitter", title, times | gaps, evidence, advice, region=region)
 

@@ -66,6 +66,11 @@ _REMEDIES: dict[str, dict[str | None, str]] = {
         "DataLoader's workers.",
         None: "Make that work faster, or move it to another thread or process.",
     },
+    "framework": {
+        None: "That is PyTorch's own work. If these are the first steps, in which libraries load "
+        "and tune their kernels, profile later ones. Otherwise make fewer calls, with fused "
+        "optimisers and torch.compile{graph}.",
+    },
     "unknown": {
         "pytorch": "Record again with with_stack=True, or mark parts of the step with "
         "record_function, to see what the program does then.",
