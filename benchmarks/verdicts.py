@@ -1,7 +1,7 @@
 """How often the first finding of `explain` names a planted cause, and how well it knows its cost.
 
-The corpus has two shares, which differ in their seeds. Change the rules only by what the tuning
-share shows. The other is kept aside, and its figures are the ones to report.
+A share's name seeds its cases. Change the rules only by what the share `tuning` shows, and report
+the figures of a share whose name has not been used before.
 """
 
 import argparse
@@ -101,7 +101,7 @@ def judge(case: dict[str, Any], tally: Counter[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--share", choices=("tuning", "aside"), default="tuning")
+    parser.add_argument("--share", default="tuning", help="any name")
     parser.add_argument("--only", nargs="+", choices=SOURCES, default=list(SOURCES))
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the traces")
     parser.add_argument("--smoke", action="store_true", help="a few cases, and no targets")

@@ -28,7 +28,7 @@ _SHOWN = 20
 _NAME_WIDTH = 60
 
 app = typer.Typer(
-    help="Summarise, compare and convert traces: Starloom's, StarPU's FxT, Paje and PyTorch's.",
+    help="Summarise, compare and convert traces, also other tools'.",
     epilog=_SUMMARY_EXAMPLE,
 )
 Paths = Annotated[
