@@ -1,6 +1,8 @@
 import os
 import signal
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from outside import GIL_IS_OFF, TURN_THE_GIL_ON
@@ -14,10 +16,16 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")  # read when OpenCL fir
 sys.modules.update(dict.fromkeys(TURN_THE_GIL_ON))
 
 
+@pytest.fixture(scope="session")
+def homes(tmp_path_factory):
+    """`mktemp` lists all the folders that it has made, so one for each test would be slow."""
+    return tmp_path_factory.mktemp("homes")
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory, monkeypatch):
+def home(homes, monkeypatch):
     """An empty model store for each test, so that none learns from another or from the user."""
-    folder = tmp_path_factory.mktemp("home")
+    folder = Path(tempfile.mkdtemp(dir=homes))
     monkeypatch.setenv("STARLOOM_HOME", str(folder))
     return folder
 
