@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -18,8 +16,7 @@ def starloom(*arguments):
 @pytest.mark.parametrize(("dtype", "bound"), [("float64", 1e-14), ("float32", 1e-5)])
 def test_demo_reports_a_checked_factorisation(dtype, bound):
     arguments = ["demo", "cholesky", "--n", "300", "--tile", "64", "--dtype", dtype, "--json"]
-    output = subprocess.check_output([sys.executable, "-m", "starloom", *arguments], timeout=60)
-    report = json.loads(output)
+    report = json.loads(starloom(*arguments).stdout)
     assert 0 < report["residual"] < bound
     assert report["gflops"] == pytest.approx(300**3 / 3e9 / report["seconds"])
     assert report["tasks_by_device"]["cpu"] >= 35

@@ -31,7 +31,9 @@ def _inputs(tmp_path, monkeypatch):
     [
         ("models list", 1, "the store is empty"),
         ("models show ./empty.box", 1, "no entries"),
-        ("models plot ./empty.box -o out.png", 2, "no entry"),
+        pytest.param(
+            "models plot ./empty.box -o out.png", 2, "no entry", marks=pytest.mark.thorough
+        ),
         ("models import folder", 1, "no file in the folder"),
         ("models import empty.box", 1, "nothing was imported"),
         ("models export gemm -o out", 2, "no model is stored"),
@@ -67,6 +69,7 @@ def test_a_wrapper_that_measured_nothing(wrapper, own, status):
     assert done.stderr.endswith(("no energy was measured\n", "nothing was counted\n"))
 
 
+@pytest.mark.thorough
 def test_a_platform_meter_alone_is_a_measurement(tmp_path):
     zone = Zone(tmp_path / "sys", "intel-rapl:0", "psys")
     script = ["sh", "-c", 'echo 2000000 > "$0"', zone.counter]

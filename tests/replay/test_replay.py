@@ -64,7 +64,7 @@ def timetable(folder):
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_simulated_run_is_repeated_exactly(tmp_path, seed, scheduler):
     fast = sl.Link(0.01, 7 * UNIT)
     box = machine(

@@ -249,6 +249,7 @@ def test_unmatched_messages_are_listed():
     assert report["matrix"] == [{"from_rank": 0, "to_rank": 1, "count": 1, "bytes": 1000}]
 
 
+@pytest.mark.thorough
 def test_more_ranks_than_starpus_converter_takes(tmp_path):
     count = 130
     for at in range(count):

@@ -6,7 +6,15 @@ from doubles.simulated_engine import SimulatedEngine
 from threadpoolctl import ThreadpoolController
 from validate.helpers import write
 
+from starloom.validate import measure
 from starloom.validate.engines import discovery
+from starloom.validate.traffic import sweep
+
+
+@pytest.fixture
+def short_warm_up(monkeypatch):
+    for module in (measure, sweep):
+        monkeypatch.setattr(module, "WARM_UP_S", 0.002)
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ AS_SCIPYS = """
 """
 
 
+@pytest.mark.thorough
 def test_validate_works_on_a_blas_with_64_bit_integers(tmp_path):
     wide = [p["filepath"] for p in threadpool_info() if "scipy_openblas64_" in p["filepath"]]
     if not wide:

@@ -231,6 +231,7 @@ def interrupt(path, *flags):
     return output
 
 
+@pytest.mark.thorough
 def test_ctrl_c_reports_what_was_measured(conf, tmp_path):
     endless = action(name="b", duration=3_600_000, log_interval=20, count=0, **UNTHREADED)
     path = conf(action(duration=20, target_stress=0, **UNTHREADED), endless, action(name="c"))

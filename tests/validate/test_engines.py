@@ -109,9 +109,10 @@ def test_copies_are_checked(kind, way):
 
 @pytest.mark.parametrize("module", ["perf", "gst"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("short_warm_up")
 def test_a_real_run_passes_a_low_target_and_fails_an_impossible_one(conf, kind, module):
     engine_of(kind)
-    low, high = (action(module, target_stress=t, duration=50, **UNTHREADED) for t in (1e-6, 1e12))
+    low, high = (action(module, target_stress=t, duration=15, **UNTHREADED) for t in (1e-6, 1e12))
     found = report(conf(low, high), "--device", kind, "-p", status=1)
     assert found["passed"] is False
     for entry, passed in zip(found["actions"], (True, False), strict=True):

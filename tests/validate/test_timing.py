@@ -26,6 +26,7 @@ def test_the_rate_is_the_true_one(conf, devices, module, hot_calls, copy_matrix)
 
 @pytest.mark.parametrize(("module", "duration"), [("perf", 1), ("gst", 0)])
 @pytest.mark.parametrize("hot_calls", [1, 2, 70_000])
+@pytest.mark.usefixtures("short_warm_up")
 def test_a_burst_makes_exactly_its_calls(conf, module, duration, hot_calls):
     path = conf(action(module, hot_calls=hot_calls, duration=duration, target_stress=0, **TINY))
     [result] = results(path, "--device", "cpu")

@@ -44,6 +44,7 @@ def test_a_healthy_run_gets_no_finding(explained):
     assert result.critical_path["tasks"] == 1
 
 
+@pytest.mark.thorough
 def test_bodies_that_release_the_gil_are_not_blamed(explained):
     a = np.ones((1500, 1500))  # each task lasts far longer than the system's time slice
     product = sl.task(lambda x: (x @ x)[0, 0], name="product")
@@ -68,6 +69,7 @@ def test_tasks_too_small(explained):
     ids=["scipy.linalg.blas", "a Python loop"],
 )
 @needs_gil
+@pytest.mark.thorough
 def test_bodies_that_hold_the_gil(explained, body, tmp_path):
     a, holder = np.ones((600, 600), order="F"), sl.task(body, name="holder", threads=1)
     result = explained(lambda rt: [holder(a) for _ in range(16)])
@@ -85,6 +87,7 @@ def test_a_serial_chain(explained):
     assert result.critical_path_s >= 0.24
 
 
+@pytest.mark.thorough
 def test_a_slow_submitter(explained):
     def program(rt):
         for _ in range(10):
@@ -95,15 +98,18 @@ def test_a_slow_submitter(explained):
     assert found(explained(program), "slow_submitter").facts["region"] == "read input"
 
 
+@pytest.mark.thorough
 def test_waiting_for_each_result(explained):
     result = explained(lambda rt: [nap(0.03).result() for _ in range(8)])
     assert found(result, "early_wait").facts["waits"] == 7
 
 
+@pytest.mark.thorough
 def test_a_window_too_small(explained):
     found(explained(lambda rt: [nap(0.03) for _ in range(12)], cpus=4, window=1), "window")
 
 
+@pytest.mark.thorough
 def test_a_wrong_model(explained):
     pause = 0.002
 
@@ -122,6 +128,7 @@ def test_a_wrong_model(explained):
 @pytest.mark.parametrize(
     ("sweeps", "room", "kind"), [(1, 12, "transfer_bound"), (6, 3, "eviction_thrash")]
 )
+@pytest.mark.thorough
 def test_moving_data_on_a_real_device(explained, sweeps, room, kind):
     require("opencl")
     tiles = [np.ones(2**20) for _ in range(8)]
@@ -134,6 +141,7 @@ def test_moving_data_on_a_real_device(explained, sweeps, room, kind):
     found(explained(program, cpus=1, opencl=1, device_memory=room * tiles[0].nbytes), kind)
 
 
+@pytest.mark.thorough
 def test_a_straggling_worker(explained):
     first = sl.opaque({})
 

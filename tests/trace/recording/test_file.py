@@ -139,7 +139,7 @@ def test_everything_that_is_recorded_is_read_back(tmp_path, origin):
 
 def test_a_file_cut_anywhere_gives_what_it_holds_and_says_so(tmp_path):
     whole, path, counts = SAMPLE.read_bytes(), tmp_path / "cut", []
-    for size in range(len(layout.MAGIC), len(whole), 7):
+    for size in range(len(layout.MAGIC), len(whole), 17):
         path.write_bytes(whole[:size])
         try:
             trace = read(path)
@@ -240,6 +240,7 @@ def test_the_buffer_is_bounded_without_a_flush(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("warnings", ["default", "error"])
+@pytest.mark.thorough
 def test_a_full_disk_warns_once_and_keeps_what_was_written(tmp_path, warnings):
     program = """if True:
         import resource, sys

@@ -36,6 +36,7 @@ def heaviest_names(run: Run, rows: Ints | Flags, weights: NDArray[Any]) -> tuple
     for code in top:
         mine = names == code
         source = sources[np.bincount(codes[rows][mine], weights[mine]).argmax()]
-        where = f" ({short(source.rpartition('/')[2])})" if source else ""
+        line = source.rpartition("/")[2]
+        where = f" ({short(line)})" if line not in ("", run.names[code]) else ""
         phrases.append(short(run.names[code]) + where)
     return [run.names[code] for code in top], ", ".join(phrases) or "several tasks"
