@@ -14,6 +14,7 @@ from starloom.replay.gil import serial_tasks
 from starloom.replay.graph.links import USUAL_LINK
 from starloom.runtime.options import DEFAULT_WINDOW
 from starloom.simulation import Machine, MachineDevice
+from starloom.trace import disk
 from starloom.trace.errors import TraceError
 from starloom.trace.recording import layout
 from starloom.trace.recording.container import Recording, latest_run, read_file
@@ -47,6 +48,12 @@ class RecordedRun:
         self.scheduler = str(facts.get("scheduler", "auto"))
         self.objective = str(facts.get("objective", "time"))
         self.window = int(facts.get("window", DEFAULT_WINDOW))
+        self._disk_s = facts["spill"]["seconds"] if disk.is_whole(facts.get("spill")) else 0
+        if self._disk_s:
+            self.notes.append(
+                "The run spilled to the disk, which is not simulated. Its waits for that are "
+                "shared among all tasks, as overhead, so more workers may gain less than shown."
+            )
 
         tasks = file.records("tasks")
         self.tasks = tasks = tasks[tasks["id"].argsort(kind="stable")]
@@ -118,7 +125,8 @@ class RecordedRun:
         follows = tasks["worker"][order[1:]] == tasks["worker"][order[:-1]]
         np.maximum.at(ready, order[1:][follows], tasks["end"][order[:-1]][follows])
         gaps = (tasks["start"] - ready).clip(0)[parallel].sum()
-        gaps = max(float(gaps) - self._waits_ns(layout.TRANSFER_WAIT), 0)
+        for_copies = max(self._waits_ns(layout.TRANSFER_WAIT) - self._disk_s * 1e9, 0)
+        gaps = max(float(gaps) - for_copies, 0)
         return gaps / int(parallel.sum()) / 1e9
 
     def _waits_ns(self, what: int) -> int:

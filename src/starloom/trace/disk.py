@@ -1,7 +1,7 @@
 """What a run that outgrew its memory budget sent to the disk and read back."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 from starloom.trace.model import Trace
 from starloom.trace.text import size
@@ -15,10 +15,10 @@ def traffic_by_rank(trace: Trace) -> dict[int, dict[str, float]]:
     facts = trace.metadata
     files = facts.by_rank or {facts.ranks[0]: facts.extra}
     notes = {rank: extra.get("spill") for rank, extra in files.items()}
-    return {rank: note for rank, note in notes.items() if _is_whole(note)}  # type: ignore[misc]
+    return {rank: note for rank, note in notes.items() if is_whole(note)}
 
 
-def _is_whole(note: Any) -> bool:
+def is_whole(note: Any) -> TypeGuard[dict[str, float]]:
     return isinstance(note, dict) and all(
         isinstance(note.get(key), int | float) and 0 <= note[key] < math.inf for key in _KEYS
     )

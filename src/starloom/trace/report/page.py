@@ -81,7 +81,7 @@ def _subject(analysis: Analysis) -> str:
     facts = analysis.run.trace.metadata
     program = PurePath(str(facts.extra.get("program") or "")).name
     words = [
-        "" if program.startswith(("-", "__main__")) else program,
+        "" if program.startswith(("-", "__main__")) or program == "starloom" else program,
         f"scheduler {facts.scheduler}" if facts.scheduler else "",
         "simulated" if facts.simulated else "",
         f"{facts.format} trace" if facts.format != "starloom" else "",
