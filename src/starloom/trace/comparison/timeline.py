@@ -167,7 +167,7 @@ class Timeline:
 
     def spans_during(self, flags: Flags) -> dict[str, tuple[float, float]]:
         """For each name of a mark or a waiting call: its seconds in these steps, and in all."""
-        found = {}
+        found: dict[str, tuple[float, float]] = {}
         for table in (known(self.trace.marks, "start", "end"), self._calls):
             (codes, names), (start, end) = texts(table, "name"), self._spans(table)
             inside, whole = (
