@@ -419,6 +419,8 @@ def test_stretches_against_each_instant(seed):
 
 
 @pytest.mark.thorough
+# Raised as an error inside step(), this warning makes the profiler crash when it stops.
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_cycles_from_pytorchs_own_profiler(tmp_path):
     torch = module("torch")
 
