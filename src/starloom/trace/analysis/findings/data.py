@@ -54,8 +54,9 @@ def transfer_bound(analysis: Analysis, explained: float) -> Finding | None:
         ):
             evidence += f" That is {size(rate)}/s, so their size hardly explains their time."
             advice = (
-                "Check that each rank has a free core for the thread that communicates, and that "
-                f"MPI uses the fast network. If both hold: {advice[0].lower()}{advice[1:]}"
+                "Check that each rank has a free core for the thread that communicates, that MPI "
+                "uses the fast network, and that receivers ask for their data in time. "
+                f"If all that holds: {advice[0].lower()}{advice[1:]}"
             )
     else:
         if copying:
