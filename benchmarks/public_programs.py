@@ -21,8 +21,8 @@ from public_program_list import OTHERS, SIMULATIONS, Program
 
 PROGRAMS = SIMULATIONS | OTHERS
 UNUSED = """matplotlib matplotlib.pyplot matplotlib.animation matplotlib.path matplotlib.collections
-    matplotlib.cm matplotlib.colors mpl_toolkits.mplot3d viz_tools PIL sklearn progressbar terminaltables
-    benchpress.benchmarks"""
+    matplotlib.cm matplotlib.colors mpl_toolkits.mplot3d viz_tools PIL sklearn progressbar
+    terminaltables benchpress.benchmarks"""
 SCRIPT = """
 import runpy, sys, time
 from pathlib import Path

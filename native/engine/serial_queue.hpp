@@ -28,7 +28,7 @@ class SerialQueue {
                task.places == place_bit(kHost);
     }
     bool accepts(const Task& task) const {
-        if (!applies_to(task)) return false;
+        if (!applies_to(task) || task.is_spilled) return false;  // the policy saves it reading
         const Contention& contention = task.profile->resolved().contention;
         return contention.is_serial() || (trial_ == Trial::Serial && contention.is_candidate());
     }

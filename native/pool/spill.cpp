@@ -165,6 +165,8 @@ std::unique_ptr<Spill::Claim> Spill::claim(std::span<const Range> ranges) {
     const uint64_t number = claim->number_ = last_claim_ += 2;
     for (const Range& range : ranges) {
         for_each_chunk(range.data, range.bytes, [&](ChunkRef chunk, char* data, size_t bytes) {
+            // If no task has written it, the program has.
+            chunk->has_data |= !range.writes && chunk->uses.empty();
             chunk->uses.push_back(number);
             claim->uses_.push_back({std::move(chunk), {data, bytes, range.writes, range.is_dense}});
         });

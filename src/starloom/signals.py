@@ -10,6 +10,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from starloom._signals import interruptible as interruptible
 from starloom._signals import shielded as shielded
 from starloom._signals import shielded_often as shielded_often
+from starloom._signals import stop_watching_for_sigterm as stop_watching_for_sigterm
+from starloom._signals import watch_for_sigterm as watch_for_sigterm
 
 T = TypeVar("T")
 P = ParamSpec("P")

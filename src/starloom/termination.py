@@ -5,8 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from starloom._signals import stop_watching_for_sigterm, watch_for_sigterm
-from starloom.signals import RLock, shielded
+from starloom.signals import RLock, shielded, stop_watching_for_sigterm, watch_for_sigterm
 
 Action = Callable[[], object]
 

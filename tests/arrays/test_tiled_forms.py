@@ -28,9 +28,10 @@ LINES = """
     np.flip(x + 1); np.moveaxis(x + 1, 0, 1); np.expand_dims(x + 1, 0)
     np.broadcast_to(x + 1, (2, 6, 8)); x[m]; x[[0, 2]]; x[:, [1, 0]]; x.ravel()[i]; x[i % 6, i % 8]
     x.take(i); x[np.tile(i % 6, 2)]; put(x, m, 0); put(x, m, y[m]); put(x, (slice(None), m[0]), 1)
-    put(x, [0, 1], y[2:4]); put(x, 0, y[1]); x.cumsum(0); np.cumprod(i % 3, 1); np.vander(x.ravel(), 4)
-    np.extract(m, x); np.place(x, m, y[m]) or x; np.putmask(x, m, y) or x; x[:, np.tile(i[0], 9)]
-    np.divide(x, y, out=y, where=m[:1]); (x * 2) @ y[:1].T
+    put(x, [0, 1], y[2:4]); put(x, 0, y[1]); x.cumsum(0); np.cumprod(i % 3, 1)
+    np.vander(x.ravel(), 4)
+    np.extract(m, x); np.place(x, m, y[m]) or x; np.putmask(x, m, y) or x
+    x[:, np.tile(i[0], 9)]; np.divide(x, y, out=y, where=m[:1]); (x * 2) @ y[:1].T
 """
 
 

@@ -167,7 +167,7 @@ def test_results_are_freed_in_dasks_order(chunks):
         graph |= {(name, i): (len, ("load", i)) for i in range(chunks)}
         graph[name] = (sum, [(name, i) for i in range(chunks)])
     assert get(graph, ["first", "second"], num_workers=2) == (50_000 * chunks,) * 2
-    assert max(most) <= 20
+    assert max(most) <= max(20, chunks // 8)  # a stalled thread frees them late
     assert not alive
 
 

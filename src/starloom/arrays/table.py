@@ -90,7 +90,8 @@ _READERS = {
         cumprod unique trace diag nansum nanmean nanmin nanmax nanstd histogram array2string
         sum min max""",
     2: """dot vdot inner tensordot kron convolve correlate cov corrcoef searchsorted digitize
-        bincount isin take outer append cross isclose allclose array_equal save savetxt extract polyfit""",
+        bincount isin take outer append cross isclose allclose array_equal save savetxt
+        extract polyfit""",
     3: "where interp",
 }
 _CONVERTERS = {"array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray"}

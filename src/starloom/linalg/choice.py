@@ -8,9 +8,8 @@ import math
 import timeit
 from collections.abc import Callable
 
-from starloom.api.runtime import Runtime
-from starloom.devices.discovery import no_devices
 from starloom.linalg.problem import Problem
+from starloom.runtime.options import default_calibration
 
 # In flops for each core. Above it, starting the workers no longer counts, and measuring takes long.
 _MOST_MEASURED = 1e9
@@ -39,7 +38,7 @@ def tiles_are_faster(
         footprint = Footprint(arrays, (("cores", cpus), ("on sl.Array", int(is_lazy))))
         ways = {"tiles": by_tiles, "library": by_library}
         keys = [Key(f"linalg.{problem.name}", way, "", cpu_hardware(), "cpu") for way in ways]
-        store, calibrate = Store(), Runtime(cpus, devices=no_devices())._options.calibrate
+        store, calibrate = Store(), default_calibration()
         stored = [store.entries(key).get(footprint) for key in keys]
         times = [each for each in stored if each and calibrate != "force"]
         if len(times) < len(keys):

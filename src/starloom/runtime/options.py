@@ -43,9 +43,13 @@ class Options:
         if self.calibrate is not None:
             _choose("calibrate", self.calibrate, CALIBRATION)
         else:
-            wish = os.environ.get("STARLOOM_CALIBRATE", "").strip().lower() or "auto"
-            self.calibrate = _CALIBRATION_NUMBERS.get(wish, wish)
-            _choose("STARLOOM_CALIBRATE", self.calibrate, CALIBRATION)
+            self.calibrate = default_calibration()
+
+
+def default_calibration() -> str:
+    wish = os.environ.get("STARLOOM_CALIBRATE", "").strip().lower() or "auto"
+    _choose("STARLOOM_CALIBRATE", wish := _CALIBRATION_NUMBERS.get(wish, wish), CALIBRATION)
+    return wish
 
 
 def _choose(name: str, value: object, choices: tuple[str, ...]) -> None:

@@ -56,4 +56,4 @@ def _with_all_cores(name: str, /, *arguments: Any, **options: Any) -> Any:
     result = running.run_library(name, call, operands)
     if not isinstance(result, tuple):
         return native.adopt(result)
-    return getattr(result, "_make", tuple)(map(native.adopt, result))
+    return getattr(result, "_make", tuple)(map(native.adopt, result))  # outside starloom
