@@ -37,6 +37,7 @@ struct Memory {
     char* pooled = nullptr;
     void* mapping = nullptr;  // if it is sparse
     Part part{};
+    bool has_large_copies = false;  // of what lies outside its part
     bool has_buffer = true;
     bool recurs = false;    // so the pool should keep it
     uint32_t launches = 0;  // that have not been retired

@@ -13,9 +13,13 @@ namespace {
 
 // Arrays that start alike within their pages would compete for the same sets of the cache.
 constexpr size_t kRoom = 4096, kStep = 11 * 64;
-constexpr size_t kMostIdle = 64, kMostAdvisedPlanes = 256;
+constexpr size_t kMostIdle = 128, kMostAdvisedPlanes = 256;
+
+// Without some, a step whose arrays have several shapes would clear fresh pages for most of them.
+constexpr size_t kBytesBeyondPeak = 96 << 20;
 
 auto& idle = *new std::deque<Memory>;  // oldest first
+size_t idle_bytes = 0;
 
 void unmap(const Memory& memory) { munmap(memory.mapping, memory.bytes + kRoom); }
 
@@ -23,6 +27,7 @@ size_t free_oldest() {
     const Memory oldest = idle.front();
     idle.pop_front();
     unmap(oldest);
+    idle_bytes -= oldest.part.of(oldest.bytes);
     return oldest.part.of(oldest.bytes);
 }
 
@@ -36,8 +41,15 @@ Memory map(size_t bytes, Part part) {
 #ifdef MADV_NOHUGEPAGE  // a copy of a few bytes must not take a huge page
     madvise(mapping, bytes + kRoom, MADV_NOHUGEPAGE);
 #endif
-    for (size_t at = 0; at < bytes && bytes / part.period <= kMostAdvisedPlanes; at += part.period)
-        pages::prefer_huge(memory.data + at + part.begin, part.end - part.begin);
+    // Each end goes to the nearest huge page, or a part of a few would have hardly any.
+    const int64_t run = part.end - part.begin, margin = pages::kHugePage / 2;
+    for (int64_t at = 0; at < int64_t(bytes) && bytes / part.period <= kMostAdvisedPlanes &&
+                         run >= int64_t(pages::kHugePage);
+         at += part.period) {
+        const int64_t begin = std::max<int64_t>(at + part.begin - margin, 0);
+        const int64_t end = std::min<int64_t>(at + part.end + margin, bytes);
+        pages::prefer_huge(memory.data + begin, end - begin);
+    }
     return memory;
 }
 
@@ -51,8 +63,9 @@ Memory* allocate(size_t bytes, Part part, bool zeroed) {
     if (known != idle.rend()) {
         found = *known;
         idle.erase(known.base() - 1);
+        idle_bytes -= part.of(bytes);
     } else {
-        for (size_t freed = 0; !idle.empty() && freed < part.of(bytes);) freed += free_oldest();
+        for (size_t freed = 0; idle_bytes > kBytesBeyondPeak && freed < part.of(bytes);) freed += free_oldest();
         found = map(bytes, part);
     }
     Memory* memory = Memory::adopt(found.data, bytes, nullptr);
@@ -61,9 +74,10 @@ Memory* allocate(size_t bytes, Part part, bool zeroed) {
 }
 
 void release(const Memory& memory) {
-    if (!memory.part.period) return unmap(memory);
+    if (!memory.part.period || memory.has_large_copies) return unmap(memory);
     if (idle.size() == kMostIdle) free_oldest();
     idle.push_back(memory);
+    idle_bytes += memory.part.of(memory.bytes);
 }
 
 void free_idle() {

@@ -119,12 +119,10 @@ void leave_out(Layout& piece, const std::vector<Layout>& copies) {
 }
 
 void add_messages(Message message, std::vector<Message>& messages) {
+    if (!message.is_sent) message.buffer->split->copied_bytes += room_for(message.bytes);
     std::vector<Layout> chunks;
     find_chunks(message.bytes, kLargestMessage, chunks);
     for (const Layout& chunk : chunks) message.bytes = chunk, messages.push_back(message);
-    if (!message.is_sent) {
-        for (const Layout& chunk : chunks) message.buffer->split->copied_bytes += bytes_in(chunk);
-    }
 }
 
 }  // namespace

@@ -6,6 +6,7 @@ namespace starloom::split {
 namespace {
 
 constexpr int64_t kMostHaloRows = 8, kMostHaloGrowth = 32;
+constexpr int64_t kPageBytes = 4096;
 
 Layout shifted(Layout layout, int64_t bytes) { return layout.start += bytes, layout; }
 
@@ -62,6 +63,10 @@ void for_each_run(const Layout& view, Copy&& copy) {
 }  // namespace
 
 int64_t bytes_in(const Layout& layout) { return layout.run * layout.run_count(); }
+
+int64_t room_for(const Layout& view) {
+    return std::min<double>(view.extent(), double(view.run + kPageBytes) * view.run_count());
+}
 
 Layout within_plane(Layout view, const Home& home) {
     view.axis_count = std::remove_if(view.axes, view.axes + view.axis_count,

@@ -9,6 +9,8 @@
 namespace starloom::split {
 
 int64_t bytes_in(const Layout& layout);
+// At most those of the pages that it touches.
+int64_t room_for(const Layout& view);
 // The view without the axes that only go from plane to plane.
 Layout within_plane(Layout view, const Home& home);
 

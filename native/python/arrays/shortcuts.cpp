@@ -72,20 +72,28 @@ Array* first_array(Arguments arguments) {
 
 enum class Contents { Arbitrary, Zeros, Ones };
 
+nb::object fill_with(nb::object made, int value) {
+    return assign(lazy(made), nb::int_(value).ptr(), true) ? made : nb::object();
+}
+
 nb::object fill(nb::object made, Contents contents) {
     if (!made || is_inside_task()) return {};
     Array& array = lazy(made);
     const bool is_small = array.count < limits.smallest_recorded;
     if (has_joined_ranks && contents != Contents::Ones && ranks::splits_here()) {
+        const bool is_zeros = contents == Contents::Zeros;
+        const size_t share = array.storage->buffer.bytes / ranks::job->ranks;
+        if (is_zeros && !is_small && share <= kLargestFilledZeros)
+            return fill_with(std::move(made), 0);
         // Ranks compare the arrays that they all have, so those can't be arbitrary.
-        if (!ranks::split_new(array, contents == Contents::Zeros)) allocate(array, true);
+        if (!ranks::split_new(array, is_zeros)) allocate(array, true);
     } else if (contents == Contents::Arbitrary) {
         if (is_small) allocate(array);
     } else if (contents == Contents::Zeros &&
                (is_small || array.storage->buffer.bytes > kLargestFilledZeros)) {
         allocate(array, true);
-    } else if (!assign(array, nb::int_(contents == Contents::Ones).ptr(), true)) {
-        return {};
+    } else {
+        return fill_with(std::move(made), contents == Contents::Ones);
     }
     return made;
 }

@@ -9,8 +9,9 @@
 namespace starloom::arrays::ranks {
 namespace {
 
+using split::room_for;
+
 constexpr int64_t kGatheredAtOnce = 1 << 20;
-constexpr int64_t kPageBytes = 4096;
 constexpr size_t kMostViewsEverywhere = 8;
 
 enum Step : uint64_t { kGather = 1000, kElement, kCloseView, kAllWhole };
@@ -19,10 +20,6 @@ int64_t open_bytes = 0;  // of the views that NumPy's own code has
 
 Layout all_of(const array::Buffer& buffer) {
     return Layout::of({nullptr, int64_t(buffer.bytes), 0, nullptr, nullptr});
-}
-
-int64_t room_for(const Layout& view) {
-    return std::min<double>(view.extent(), double(view.run + kPageBytes) * view.run_count());
 }
 
 void require_room(const Layout& view, const char* cause) {
@@ -96,6 +93,7 @@ void gather_view(Array& array, const Layout& view, const char* cause) {
         record.everywhere.erase(record.everywhere.begin());
     record.everywhere.push_back(view);
     record.copied_bytes += room_for(view);
+    buffer.memory->has_large_copies |= room_for(view) >= kGatheredAtOnce;
     note_gathered(cause, split::bytes_in(view));
 }
 
