@@ -77,6 +77,8 @@ class Module:
             if isinstance(node, ast.Attribute) and not self.is_outside(node):
                 yield node.attr
             elif _called(node) in ("getattr", "setattr", "hasattr", "delattr", "attrgetter"):
+                if self.is_outside(node):
+                    continue
                 constants = (a.value for a in node.args[:2] if isinstance(a, ast.Constant))
                 yield from (value for value in constants if isinstance(value, str))
 

@@ -191,7 +191,7 @@ class Writer:
                 f"{place}[...] = {self.pick(SCALARS)}",
                 f"np.{ufunc}({a}, {b}, out={place})",
                 f"np.{ufunc}({a}, {b}, out={place}, where={self.mask(shape)})",
-                f"np.{self.pick(['sqrt', 'negative', 'square'])}({a}, {place})",
+                f"np.{self.pick(['sqrt', 'absolute', 'square'])}({a}, {place})",
                 f"np.copyto({place}, {value}, where={self.pick(['True', self.mask(shape)])})",
                 f"{place}.fill({self.pick(SCALARS)})",
             ]

@@ -282,7 +282,8 @@ def test_a_library_routine_is_simulated_unchanged():
         for _ in range(4):
             sl.linalg.cholesky(a, 64)
     stats = simulate(lambda rt: sl.linalg.cholesky(a, 64), sl.Machine.local(1, 0, 0))
-    assert stats.tasks_by_device["cpu"] * 4 == real.stats().tasks_by_device["cpu"]
+    checks = 256 // 64  # of the pivots, which a simulation does not have
+    assert (stats.tasks_by_device["cpu"] + checks) * 4 == real.stats().tasks_by_device["cpu"]
     assert stats.makespan_s > 0
 
 
