@@ -11,8 +11,15 @@ def main() -> None:
         run(sys.argv[2:])
     else:
         from starloom.cli.commands import app
+        from starloom.cli.output import BAD_INPUT, note
+        from starloom.extras import MissingExtraError, naming_the_extra
 
-        app(prog_name="starloom")
+        try:
+            with naming_the_extra():
+                app(prog_name="starloom")
+        except MissingExtraError as error:
+            note(str(error), "Error")
+            sys.exit(BAD_INPUT)
 
 
 if TYPE_CHECKING:

@@ -6,6 +6,8 @@ Names load on first use, so that a run that only records does not import PyArrow
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from starloom.extras import naming_the_extra
+
 _MODULES = {
     "analysis.findings": ["Finding"],
     "comparison.comparing": ["Comparison", "compare"],
@@ -51,7 +53,8 @@ else:
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
             if name in names:
-                return getattr(import_module(f"{__name__}.{module}"), name)
+                with naming_the_extra():
+                    return getattr(import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

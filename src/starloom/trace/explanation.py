@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from starloom.extras import naming_the_extra
 from starloom.trace.analysis.causes import KINDS, PARTS, largest_first
 from starloom.trace.analysis.caveats import caveats
 from starloom.trace.analysis.findings import Finding, diagnose
@@ -35,7 +36,8 @@ class Explanation(Figures):
 
     def html(self) -> str:
         """The report: one page that needs no other file and no network."""
-        from starloom.trace.report.page import render  # Jinja is slow to import
+        with naming_the_extra():
+            from starloom.trace.report.page import render  # Jinja is slow to import
 
         return render(self, self._analysis)
 

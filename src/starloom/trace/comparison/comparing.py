@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from starloom.extras import naming_the_extra
 from starloom.trace.comparison import noise, wording
 from starloom.trace.comparison.effects import MORE, SLOWER, Effect, Key, Pair
 from starloom.trace.comparison.figures import CAUSES, Change, Figures, signed
@@ -42,7 +43,8 @@ class Comparison(Figures):
 
     def html(self) -> str:
         """The report: one page that needs no other file and no network."""
-        from starloom.trace.comparison.page import render  # Jinja is slow to import
+        with naming_the_extra():
+            from starloom.trace.comparison.page import render  # Jinja is slow to import
 
         return render(self, self._curves)
 
