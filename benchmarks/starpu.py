@@ -9,16 +9,13 @@ from pathlib import Path
 import scipy
 from harness import WORKERS
 
-_ROOT = Path(__file__).resolve().parent.parent
-_SOURCES = Path(os.environ.get("STARLOOM_PEERS", _ROOT.parent / "shared" / "peers"))
-_BUILD = _ROOT / "build" / "peers"
+_HERE = Path(__file__).resolve().parent
+_BUILD = _HERE.parent / "build" / "peers"
 
 
 def program(name: str, with_blas: bool = False) -> Callable[..., float]:
     """A function that runs the baseline under `lws` and returns the figure that it prints."""
-    source, binary = _SOURCES / f"{name}.c", _BUILD / name
-    if not source.exists():
-        sys.exit(f"{source} is missing; set STARLOOM_PEERS to the folder of baseline programs")
+    source, binary = _HERE / f"starpu_{name}.c", _BUILD / name
     command = ["gcc", "-O2", str(source), "-o", str(binary), *_starpu_flags(), "-lm"]
     if with_blas:
         # The very library that Starloom calls, so that only the runtimes differ.
