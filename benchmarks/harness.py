@@ -1,15 +1,20 @@
 """Interleaved runs, medians, and the table of targets that every benchmark prints."""
 
 import argparse
+import json
+import os
 import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
 
 from starloom.devices.cpu import model_name, usable_cores
 
 WORKERS = 2
+TARGETS_FILE = "BENCHMARK_TARGETS"  # the variable by which run_all.py asks for them as JSON
 _SETTLE_S = 0.2  # BLAS threads spin for a while after a call, and would slow the next contender
 
 
@@ -84,21 +89,35 @@ def require(correct: object, what: str) -> None:
         sys.exit(f"wrong result: {what}")
 
 
+class Target(NamedTuple):
+    name: str
+    value: float
+    relation: str
+    bound: float
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.bound if self.relation == ">=" else self.value <= self.bound
+
+
 class Targets:
     def __init__(self, enforced: bool) -> None:
         self._enforced = enforced
-        self._rows: list[tuple[str, bool]] = []
+        self._rows: list[Target] = []
 
     def at_least(self, name: str, value: float, bound: float) -> None:
-        self._rows.append((f"{name:<56}{value:>8.2f}  >= {bound:<6}", value >= bound))
+        self._rows.append(Target(name, float(value), ">=", bound))
 
     def at_most(self, name: str, value: float, bound: float) -> None:
-        self._rows.append((f"{name:<56}{value:>8.2f}  <= {bound:<6}", value <= bound))
+        self._rows.append(Target(name, float(value), "<=", bound))
 
     def report(self) -> None:
+        if path := os.environ.get(TARGETS_FILE):
+            Path(path).write_text(json.dumps(self._rows))
         if not self._enforced:
             return
         print("\nTargets")
-        for row, met in self._rows:
-            print(f"  {row}{'met' if met else 'MISSED'}")
-        sys.exit(0 if all(met for _, met in self._rows) else 1)
+        for row in self._rows:
+            verdict = "met" if row.met else "MISSED"
+            print(f"  {row.name:<56}{row.value:>8.2f}  {row.relation} {row.bound:<6}{verdict}")
+        sys.exit(0 if all(row.met for row in self._rows) else 1)

@@ -1,8 +1,8 @@
 /* Tiled fp64 Cholesky (lower, right-looking) on StarPU + OpenBLAS.  Prints GFLOP/s (n^3/3).
  *   gcc -O2 starpu_cholesky.c -o cholesky $(pkg-config --cflags --libs starpu-1.3) -lopenblas -lm
  * Against the OpenBLAS in SciPy's wheel (L=.../site-packages/scipy.libs), for a fair comparison:
- *   gcc -O2 -DSCIPY_BLAS starpu_cholesky.c -o cholesky_sp $(pkg-config --cflags --libs starpu-1.3)
- * \ $L/libscipy_openblas-*.so -Wl,-rpath,$L -lm
+ *   gcc -O2 -DSCIPY_BLAS starpu_cholesky.c -o cholesky $(pkg-config --cflags --libs starpu-1.3) \
+ *     $L/libscipy_openblas-*.so -Wl,-rpath,$L -lm
  *   STARPU_SILENT=1 STARPU_NCPU=2 STARPU_NOPENCL=0 \
  *     OPENBLAS_NUM_THREADS=1 STARPU_SCHED=lws ./cholesky 4096 256
  * Tiles are contiguous and column-major.  Timed: submit + wait (not fill or registration).

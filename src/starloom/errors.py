@@ -26,12 +26,19 @@ class DataLostError(DependencyError):
 
 
 class CheckError(RuntimeError):
-    """`check=True` found code that can make a result differ from the sequential program's."""
+    """`check=True` found code that can make a result differ from the sequential program's.
 
-    kind: str  # such as "undeclared write"
+    Attributes:
+        kind: The finding, such as `"undeclared write"`.
+        task: The task's name.
+        argument: A parameter, or a path to the data such as `self.grid[0]`.
+        site: The file and line of the call.
+    """
+
+    kind: str
     task: str
-    argument: str  # a parameter, or the variable and attributes that lead to the data
-    site: str  # the file and line of the call
+    argument: str
+    site: str
 
 
 class CheckpointError(RuntimeError):

@@ -15,12 +15,38 @@ state_lock: object  # for other extensions that share this one's objects
 
 @final
 class Future(Generic[_R_co]):
-    def result(self, timeout: float | None = None) -> _R_co: ...
-    def exception(self, timeout: float | None = None) -> BaseException | None: ...
-    def done(self) -> bool: ...
-    def cancelled(self) -> bool: ...
-    def cancel(self) -> bool: ...
-    def add_done_callback(self, callback: Function[[Self], object], /) -> None: ...
+    """The outcome of one call to a task. It can be awaited, or given to another task.
+
+    A returned view of an argument is copied, so that a result is new data. An object that the task
+    was given comes back as itself. A future has no truth value and can't be compared with a
+    number, so `if converged(x):` raises instead of always going one way.
+    """
+
+    def result(self, timeout: float | None = None) -> _R_co:
+        """Wait for the task, and return its result or raise its exception.
+
+        It also waits for tasks that were given this future for writing. You may then read what the
+        task wrote, also on a device, unless later tasks write it too.
+        """
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait for the task, and return its exception or None."""
+
+    def done(self) -> bool:
+        """Whether the task has ended or been cancelled."""
+
+    def cancelled(self) -> bool:
+        """Whether the task was cancelled."""
+
+    def cancel(self) -> bool:
+        """Cancel the task unless it has started, and return whether it is cancelled."""
+
+    def add_done_callback(self, callback: Function[[Self], object], /) -> None:
+        """Call `callback(future)` on a thread of the runtime, or at once if the future is done.
+
+        `wait` and `drain` wait for callbacks too.
+        """
+
     def __await__(self) -> Generator[Any, None, _R_co]: ...
 
 class Callable:

@@ -1,7 +1,8 @@
 """`sl.Runtime`."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,21 +32,41 @@ if TYPE_CHECKING:  # `import starloom` need not wait for these
 
 
 class Runtime:
-    """Runs the tasks that are called while it is open. Use it in a `with` block.
+    """Runs the tasks that are called while it is open.
 
-    `cpus`, `cuda` and `opencl` are how many of each to use; by default, what this process may use.
-    `devices` gives such numbers by kind, for any back end.
-    `scheduler` is a name or a policy, and `objective` is "time", "energy" or "edp".
-    `memory` is the budget for the data that the runtime owns, in bytes; the rest goes to a file in
-    `spill_dir`. `device_memory` caps each accelerator.
-    `trace` is a folder to record the run in, and
-    `counters` names events to count for each task. `comm` is an MPI communicator. `simulate` is a
-    machine to run on in virtual time. `calibrate` is "auto", "force" or "freeze", and `sample_log`
-    a file for every measured duration. `window` is how many unfinished tasks the program may run
-    ahead by. `check` looks for code that breaks the rule of sequential results, and is slow.
-    `progress` shows a bar on a terminal. `stall_s` is how long nothing may progress, in seconds,
-    before the runtime says what the pending tasks wait for; None turns that off. `extensions`
-    take part in the run as the built-in ones do.
+    Use it in a `with` block, or call `open` and `close`. A runtime opens only once.
+
+    Args:
+        cpus: The number of CPU workers. By default, one for each core that the process may use. It
+            may be 0 if there is a device.
+        cuda: Use the first so many CUDA devices, by default all. The driver applies
+            `CUDA_VISIBLE_DEVICES`, with its UUID and MIG forms.
+        opencl: The same for OpenCL, GPUs first. By default, a device that is the CPU itself is left
+            out, and so is an NVIDIA or AMD device when CUDA is in use.
+        scheduler: The name of a built-in scheduler, or an `sl.Policy`.
+        objective: What the scheduler `"auto"` minimises: `"time"`, `"energy"` or `"edp"`.
+        device_memory: The bytes that each device may hold for arguments. By default 85% of its free
+            memory, which leaves the rest for what bodies allocate.
+        trace: A folder to record the run in.
+        counters: The names of events to count for each task.
+        comm: An mpi4py communicator, whose ranks share the run.
+        simulate: An `sl.Machine` to run on in virtual time.
+        check: Whether to look for code that breaks the rule of sequential results. This is slow.
+        progress: Whether to show a progress bar, if standard error is a terminal.
+        devices: The number of devices of any kind, as in `{"cuda": 2, "toy": 0}`. A kind that is
+            left out has its default.
+        memory: The budget in bytes for the data that the runtime owns. The rest goes to disk.
+        spill_dir: The folder for the data that is beyond that budget.
+        calibrate: `"auto"` uses the stored models and adds to them. `"force"` measures the links
+            and whatever this run uses afresh, and replaces those entries. `"freeze"` uses the
+            stored models, and neither tries nor learns anything.
+        sample_log: A file that gets a line of JSON for every measured duration.
+        comm_memory: The bytes of received copies that each rank may keep.
+        window: How many unfinished tasks the program may run ahead by.
+        stall_s: After so many seconds with no task finished, the runtime says what each pending
+            task waits for. `None` turns that off.
+        extensions: Objects that take part in the run as checking and MPI do. Their protocol may
+            still change between releases.
     """
 
     def __init__(
@@ -98,6 +119,22 @@ class Runtime:
             raise ValueError("cpus must be at least 1 when there is no accelerator")
         self._resources = resources._replace(devices=resources.devices[:MAX_DEVICES])
 
+    def __repr__(self) -> str:
+        run, machine = self._run, self._options.simulate
+        devices = machine.devices if machine else run.devices if run else self._resources.devices
+        workers = Counter(cpu=self.cpus) + Counter(device.kind for device in devices)
+        facts = [" + ".join(f"{count} {kind}" for kind, count in workers.items())]
+        if machine:
+            facts.append(f"simulated on {self.ranks} node(s)")
+        elif self.ranks > 1:
+            facts.append(f"rank {self.rank} of {self.ranks}")
+        state = "not open" if run is None else "closed" if run.session.closed else "open"
+        if run:
+            with suppress(RuntimeError):  # a forked child can't ask its parent's session
+                submitted, finished, _, _ = run.session.counts()
+                facts.append(f"{finished:,} of {submitted:,} tasks finished")
+        return f"<starloom.Runtime {state}: {', '.join(facts)}>"
+
     @property
     def cpus(self) -> int:
         """The number of CPU workers."""
@@ -141,7 +178,7 @@ class Runtime:
         self._run_to_wait_in("drain").operations.drain()
 
     def acquire(self, data: object, mode: object = MODES["InOut"]) -> AbstractContextManager[Any]:
-        """Use `data` directly, as a task with this mode would, while other tasks go on."""
+        """Use `data` in a `with` block, as a task with this mode would, while other tasks go on."""
         access = require_mode(mode, "the mode of acquire()")
         if access is MODES["Commute"] or isinstance(access, Reduction):
             access = MODES["InOut"]
@@ -166,7 +203,8 @@ class Runtime:
     ) -> "Prediction | None":
         """What this call would take on that kind of device, or None if nothing is known.
 
-        Nothing runs, and the arrays' elements are not read. It also works on a closed runtime.
+        The answer is for the task's fastest implementation there. Nothing runs and no element is
+        read, so `sl.empty` serves as an argument. It works before, inside and after the block.
         """
         from starloom.costs.calls import Call
 
@@ -193,7 +231,17 @@ class Runtime:
         seconds: float | None = None,
         **kwargs: object,
     ) -> "Calibration":
-        """Measure and store this call's joules, by repeating it on copies of its arguments."""
+        """Measure and store this call's joules, by repeating it on copies of its arguments.
+
+        It waits for all tasks, measures the idle power, and runs one implementation over and over,
+        on all CPU workers or on one accelerator. That batch takes 1 s or 20 of the meter's periods,
+        whichever is longer, and the whole call about twice that. Name the `implementation` if the
+        device has several. The result replaces the stored one.
+
+        The arrays must be in host memory. They are copied, and so is any object that the task
+        writes. What the body updates is reset before each run, and the energy of that is measured
+        and subtracted. Other side effects of the body do repeat.
+        """
         from starloom.metering.calibration import Request, calibrate
 
         run = self._run_to_wait_in("calibrate_energy")
@@ -210,7 +258,11 @@ class Runtime:
         implementation: str | None = None,
         **kwargs: object,
     ) -> "AbstractContextManager[Calibration]":
-        """Measure a `with` block on one device, and store it as `count` calls like this one."""
+        """Measure a `with` block on one device, and store it as `count` calls like this one.
+
+        It measures the idle power first. The arguments only give the footprint. You may set `count`
+        on the result inside the block instead.
+        """
         from starloom.metering.calibration import Request, credit
 
         run = self._run_to_wait_in("credit_energy")

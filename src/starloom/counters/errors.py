@@ -7,7 +7,10 @@ from collections.abc import Iterable
 
 
 class CounterError(RuntimeError):
-    """`cause` is "absent", "permission", "busy", "version" or "failed"."""
+    """Says `why` something can't be counted, and the `remedy`.
+
+    `cause` is "absent", "permission", "busy", "version" or "failed".
+    """
 
     def __init__(self, why: str, remedy: str = "", cause: str = "failed") -> None:
         super().__init__(why, remedy, cause)

@@ -31,7 +31,17 @@ _NEXT_PASS = CounterError(
 
 
 class Counts:
-    """Filled in when the block ends. A value is None if, and only if, its name is in `missing`."""
+    """The counts of a block, which are filled in when it ends.
+
+    Attributes:
+        values (dict): By name. A value is `None` if, and only if, its name is in `missing`.
+        units (dict): By name. The clocks are in nanoseconds.
+        missing (dict): A `CounterError` for each `None`.
+        scaled (dict): Values that are estimates, because the hardware was shared, each with the
+            part of the time that was counted.
+        user_only (list): Events that leave out the kernel, for want of permission.
+        seconds (float): The block's length.
+    """
 
     def __init__(self, names: list[str], scope: str, device: int) -> None:
         self.names, self._scope, self._device = names, scope, device
@@ -117,6 +127,7 @@ class Counts:
         closing.callback(finish)
 
     def as_dict(self) -> dict[str, Any]:
+        """All of those, for JSON."""
         return {
             "seconds": self.seconds,
             "values": self.values,
@@ -139,8 +150,12 @@ def measure(
 ) -> Counts:
     """Count perf events, and CUPTI metrics on the GPU `device`, over a `with` block.
 
-    "process" counts every thread, and the threads and processes that they start; both ends wait
-    for the active runtime's tasks. "thread" counts the calling thread alone.
+    `names` is a list, or one string with commas. By default it is the first eight events of `perf
+    stat`. A misspelt name is a `ValueError` with suggestions.
+
+    The scope `"process"` counts every thread, and the threads and processes that they start. Both
+    ends then wait for the active runtime's tasks, and it takes a file descriptor for each thread
+    and event. The scope `"thread"` counts the calling thread alone.
     """
     if scope not in ("process", "thread"):
         raise ValueError(f"scope must be 'process' or 'thread', not {scope!r}")

@@ -21,9 +21,15 @@ _NO_MEMORY = np.empty(0, np.dtype([]))  # its elements have no bytes, so any str
 
 @final
 class Data:
-    """An array for tasks. Make one with `sl.empty`; read it with `rt.acquire` or `rt.gather`.
+    """An array for tasks. Make one with `sl.empty`, and read it with `rt.acquire` or `rt.gather`.
 
-    Indexing and `.T` give views, as in NumPy. If a view is written first, the rest holds zeros.
+    It has NumPy's `shape`, `ndim`, `size`, `dtype` and `nbytes`. Its first access must be `sl.Out`,
+    and reading any part before that raises `sl.AccessError`. If a view is written first, the rest
+    holds zeros.
+
+    Integers, slices, `...`, `None` and `.T` give views, as in NumPy. A view is an `sl.Data` too,
+    and is ordered by its bytes. One element is a view with no axes. Lists, arrays and masks are
+    refused as indices, since they would make a copy.
     """
 
     # native/python/arguments/owned.hpp reads these, and calls `_reserve` and `_select`.

@@ -22,9 +22,17 @@ Index = tuple[int, ...]
 class TiledArray:
     """An array of `sl.empty` tiles, dealt to a grid of ranks in a block-cyclic layout.
 
-    `a[i, j]` is a tile, which starts unwritten. The last tile along each axis may be smaller.
-    `grid` is by default the most nearly square one that uses all ranks of the open runtime.
-    A task that is given the whole gets a `TiledArray` whose tiles are arrays.
+    `tile` is a size, or one for each axis, and the last tile along an axis may be smaller. `a[i,
+    j]` is a tile, which starts unwritten. The array has `shape`, `ndim`, `dtype`, `tile`, `grid`
+    and `tiles`, which is the number of tiles along each axis.
+
+    On a `grid` of `(p, q)` ranks, the owner of `a[i, j]` is `i % p * q + j % q`, and likewise for
+    other numbers of axes. The default grid is the most nearly square one that uses all ranks of the
+    open runtime.
+
+    A task, `wait` or `acquire` may take the whole, which counts as taking every tile. A body then
+    gets a `TiledArray` whose tiles are arrays, and on a CPU `np.array` joins them. `rt.gather`
+    gives a copy as one NumPy array.
     """
 
     def __init__(

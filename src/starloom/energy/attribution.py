@@ -16,13 +16,21 @@ _WIDEST_IDLE = 1.3  # the most that the idle power's upper bound may be over its
 
 @dataclass(frozen=True)
 class TaskEnergy:
-    """One kind of task. Its energy is what it adds to the idle power."""
+    """One kind of task. Its energy is what it adds to the idle power.
+
+    Attributes:
+        count: How many ran.
+        seconds: The time of all of them together.
+        joules: The energy of one. `total_j` is that of all.
+        interval_j: Its 95% interval.
+        why: The reason, if there are no joules.
+    """
 
     count: int
-    seconds: float  # of all of them together
-    joules: float | None = None  # of one
-    interval_j: tuple[float, float] | None = None  # 95%
-    why: str | None = None  # if there are no joules
+    seconds: float
+    joules: float | None = None
+    interval_j: tuple[float, float] | None = None
+    why: str | None = None
 
     @property
     def total_j(self) -> float | None:
@@ -31,7 +39,13 @@ class TaskEnergy:
 
 @dataclass(frozen=True)
 class Shared:
-    """Kinds that always ran in the same proportions, so that only their sum is known."""
+    """Kinds that always ran in the same proportions, so that only their sum is known.
+
+    Attributes:
+        kinds: The kinds of task.
+        with_idle: Whether idle power is among them.
+        joules: Their sum.
+    """
 
     kinds: list[Hashable]
     with_idle: bool
@@ -40,7 +54,20 @@ class Shared:
 
 @dataclass(frozen=True)
 class Attribution:
-    """The tasks' totals, `shared`, `idle_j` and `unexplained_j` add up to `total_j`."""
+    """A meter's joules, split among kinds of task.
+
+    The tasks' totals, `shared`, `idle_j` and `unexplained_j` add up to `total_j`.
+
+    Attributes:
+        seconds: How long the meter was read.
+        total_j: What it saw.
+        tasks: By kind. In a runtime, a kind has `task`, `implementation`, `device` and `footprint`.
+        unexplained_j: The rest, which may be negative.
+        windows: The increments that were fitted. It takes four more than there are kinds.
+        idle_w: The idle power, whose energy is `idle_j`.
+        idle_interval_w: Its interval. It is `None` also if `idle_w` was given.
+        shared: Groups of kinds that can't be told apart.
+    """
 
     seconds: float
     total_j: float
@@ -48,7 +75,7 @@ class Attribution:
     unexplained_j: float
     windows: int
     idle_w: float | None = None
-    idle_interval_w: tuple[float, float] | None = None  # None also if `idle_w` was given
+    idle_interval_w: tuple[float, float] | None = None
     shared: list[Shared] = field(default_factory=list)
 
     @property

@@ -14,6 +14,8 @@ _sources: dict[Source, str | None] = {}
 
 
 class Found(NamedTuple):
+    """The `meters` that can be read, and a `Missing` for each that can't."""
+
     meters: list[Meter]
     missing: list[Missing]
 
@@ -29,6 +31,7 @@ def register(source: Source, kind: str | None = None) -> Source:
 
 
 def unregister(source: Source) -> None:
+    """Remove a function that `register` added."""
     del _sources[source]
 
 

@@ -18,18 +18,30 @@ _READ_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 class Meter:
     """One domain's energy counter, its power reading, or both. Any thread may read it.
 
-    A reading that fails raises OSError.
+    Subclass it with `joules()`, `watts()` or both. A reading that fails raises OSError.
+
+    Attributes:
+        name: The domain, such as `"package-0"`. It is unique on the machine.
+        source: How it is read, such as `"powercap"`.
+        kind: What it measures: `"cpu"` (with its memory), `"gpu"` or `"platform"`.
+        period_s: How often the reading changes.
+        range_j: Where the counter wraps, if it does.
+        peak_w: An upper bound, to see every wrap and tell it from a reset. Raise it for a device
+            that can draw over 1,000 W.
+        uuid: Matches a GPU's meter to its device.
+        pci_bus_id: The same, by address.
+        partitioned: It covers all slices of a GPU, so it is no one device's meter.
     """
 
-    name: str  # the domain, such as "package-0"; unique on the machine
+    name: str
     source: str = "custom"
-    kind: str = "cpu"  # what it measures: "cpu" (with its memory), "gpu" or "platform"
-    period_s: float = 0.1  # how often the reading changes
-    range_j: float | None = None  # where the counter wraps
-    peak_w: float = 1000.0  # an upper bound, to see every wrap and tell it from a reset
+    kind: str = "cpu"
+    period_s: float = 0.1
+    range_j: float | None = None
+    peak_w: float = 1000.0
     uuid: str | None = None
     pci_bus_id: str | None = None
-    partitioned: bool = False  # it covers all slices of a GPU, so it is no one device's meter
+    partitioned: bool = False
 
     def joules(self) -> float | None:
         """The counter, from any origin. None if there is no counter."""
@@ -53,7 +65,10 @@ class Meter:
 
 @dataclass(frozen=True)
 class Missing:
-    """Something that could not be measured."""
+    """Something that could not be measured.
+
+    `cause` is `"absent"`, `"permission"`, or `"failed"` for a meter that stopped working.
+    """
 
     what: str
     why: str

@@ -54,6 +54,7 @@ class Sensors:
         return sum(accumulator.joules for accumulator in ended) / seconds or None
 
     def read(self) -> Health:
+        """The temperature, clocks, power and throttle reasons, as an `sl.energy.Health`."""
         if not self._is_cpu:
             return replace(self.meters[0].health() if self.meters else Health(), watts=self.watts())
         with self._lock:

@@ -23,18 +23,36 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Energy:
-    """What the meters saw in a window. They measure whole devices, other processes included."""
+    """What the meters saw in a window. They measure whole devices, other processes included.
+
+    Attributes:
+        seconds: The window's length.
+        joules: The sum of `by_domain`.
+        watts: Its mean power.
+        by_domain: Joules by meter, such as `package-0`, `dram-0` or `gpu-0000:3b:00.0`. A meter
+            that failed or did not advance has `None`.
+        watts_by_domain: The same as mean power.
+        platform: Joules of meters that contain the others, such as `psys`. They are not in the
+            total.
+        integrated: Domains whose counter is missing or stuck, so that their power was integrated.
+        doubts: Domains whose counter and power reading differ by over a fifth, each with both
+            figures. The counter is used. It takes a window of a second and ten periods to tell, and
+            the first such window or run also gives a `RuntimeWarning`.
+        too_short: The window was under 20 of a meter's periods, or no meter advanced.
+        partial: The total leaves out a meter that exists but is closed or has failed.
+        missing: What could not be measured, and why.
+    """
 
     seconds: float
-    joules: float | None  # the sum of `by_domain`
+    joules: float | None
     watts: float | None
     by_domain: dict[str, float | None]
     watts_by_domain: dict[str, float | None]
-    platform: dict[str, float | None]  # joules of meters that contain the others
-    integrated: list[str]  # domains whose energy is integrated power, not a counter's
-    doubts: dict[str, str]  # domains whose counter and power reading disagree
+    platform: dict[str, float | None]
+    integrated: list[str]
+    doubts: dict[str, str]
     too_short: bool
-    partial: bool  # a meter that exists is not in the total
+    partial: bool
     missing: list[Missing]
 
     @property
@@ -43,6 +61,7 @@ class Energy:
         return None if self.joules is not None else "\n".join(map(str, self.missing))
 
     def as_dict(self) -> dict[str, Any]:
+        """All but `why`, for JSON."""
         return asdict(self)
 
 
@@ -221,7 +240,12 @@ def measure(
 ) -> Any:
     """Measure a `with` block, or each call of a decorated function, on all meters or those given.
 
-    Both ends wait for the active runtime's tasks and for the GPUs that the process uses.
+    Windows may nest, overlap and run in any thread, for any length of time. Both ends wait for the
+    active runtime's tasks, and for the GPUs that the process uses through CUDA, or through PyTorch
+    or CuPy on ROCm. Finish your own OpenCL queues yourself.
+
+    A decorated function may be `async`. Its attribute `energy` has the latest call's figures, and
+    `on_result` gets every call's.
     """
     if function is not None and not callable(function):
         raise TypeError("measure() takes a function to decorate; give meters as meters=[...]")

@@ -29,22 +29,36 @@ _NO_MORE_THAN_IDLE = "the batch used no more than idle power; was something else
 
 @dataclass
 class Calibration:
-    """`total_j` is `count * joules + idle_j + restoring_j`. What was not measured is None."""
+    """What `calibrate_energy` or `credit_energy` found. What was not measured is None.
+
+    Attributes:
+        task: What was credited, with `implementation` and `device`.
+        count: The number of calls.
+        joules: The energy of one, above idle.
+        seconds: The length of the batch.
+        total_j: What the meter saw: `count * joules + idle_j + restoring_j`.
+        idle_w: The idle power, whose energy is `idle_j`.
+        restoring_j: The energy of resetting the written arguments between runs.
+        too_short: As for `sl.energy.Energy`, and so is `integrated`.
+        stored: A batch is not stored if it was too short, had no meter or used no more than idle
+            power.
+        why: Which of those it was.
+    """
 
     task: str
     implementation: str
     device: str
     count: int | None = None
-    joules: float | None = None  # of one task, above idle
+    joules: float | None = None
     seconds: float | None = None
     total_j: float | None = None
     idle_w: float | None = None
     idle_j: float | None = None
-    restoring_j: float = 0.0  # of resetting the written arguments between runs
+    restoring_j: float = 0.0
     too_short: bool = False
     integrated: bool = False
     stored: bool = False
-    why: str | None = None  # if it was not stored
+    why: str | None = None
 
 
 class Request(NamedTuple):

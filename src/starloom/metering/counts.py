@@ -36,7 +36,18 @@ class Count:
 
 @dataclass(frozen=True)
 class RunCounts:
-    tasks: dict[Kind, dict[str, Count]]  # a counter that was never counted for a kind is absent
+    """What `counters=` has counted.
+
+    Attributes:
+        tasks: For each kind of task and each counter, the number of `tasks` in which it was
+            counted, their `total` and their `mean`. A counter that was never counted for a kind is
+            absent.
+        missing: The counters that can't be used. Each gives a `RuntimeWarning`, and the run goes
+            on.
+        user_only: Events that leave out the kernel, for want of permission.
+    """
+
+    tasks: dict[Kind, dict[str, Count]]
     missing: dict[str, CounterError]
     user_only: list[str]
 

@@ -27,11 +27,17 @@ _SPOOLED = np.dtype([("task", "u8"), ("kind", "i4"), ("seconds", "f4")])
 
 @dataclass(frozen=True)
 class RunEnergy:
-    """What the meters of a runtime's devices saw while it was open."""
+    """What the meters of a runtime's devices saw while it was open. `joules` is the total.
+
+    Attributes:
+        by_device: The split among tasks for each device, such as `"cpu"` or `"cuda:0"`.
+        missing: What could not be measured, and why.
+        integrated: Devices whose energy is integrated power.
+    """
 
     by_device: dict[str, Attribution]
     missing: list[Missing]
-    integrated: list[str]  # devices whose energy is integrated power
+    integrated: list[str]
 
     @property
     def joules(self) -> float | None:

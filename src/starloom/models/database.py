@@ -78,7 +78,7 @@ class StoreWarning(UserWarning):
 
 
 class StoreError(OSError):
-    """The same, from a strict store."""
+    """The model store could not be read or written, and it was opened with `strict`."""
 
 
 class Damaged(Exception):

@@ -18,11 +18,17 @@ MAX_AMOUNT = 1e100  # of seconds or joules, so that sums of squares stay finite
 
 @dataclass(frozen=True)
 class Footprint:
-    """What the cost of a call is taken to depend on."""
+    """What the cost of a call is taken to depend on. `size_bytes` is the total of its arrays.
 
-    arrays: tuple[tuple[tuple[int, ...], str], ...]  # (shape, dtype.str) in argument order
-    scalars: tuple[tuple[str, float], ...] = ()  # the ones that the user names
-    terms: tuple[tuple[str, float], ...] = ()  # values of the terms of a linear model
+    Attributes:
+        arrays: The shape and `dtype.str` of each, in argument order.
+        scalars: The names and values of the parameters that the task's `footprint` names.
+        terms: The names and values of the task's `terms`.
+    """
+
+    arrays: tuple[tuple[tuple[int, ...], str], ...]
+    scalars: tuple[tuple[str, float], ...] = ()
+    terms: tuple[tuple[str, float], ...] = ()
 
     @classmethod
     def of_size(cls, size_bytes: int) -> "Footprint":
@@ -93,14 +99,23 @@ def array_text(shape: tuple[int, ...], dtype: str) -> str:
 
 @dataclass(frozen=True)
 class Key:
-    """Names one model."""
+    """Names one model.
+
+    Attributes:
+        task: The task's name.
+        implementation: Its label.
+        code: The `code_hash` of the implementation.
+        hardware: A device's name, or `cpu_hardware()`.
+        kind: Such as `"cpu"`, `"cuda"` or `"opencl"`.
+        quantity: `"time"` in seconds, or `"energy"` in joules.
+    """
 
     task: str
-    implementation: str  # its label
-    code: str  # `code_hash` of the implementation
+    implementation: str
+    code: str
     hardware: str
-    kind: str  # "cpu", "cuda" or "opencl"
-    quantity: str = "time"  # in seconds, or "energy" in joules
+    kind: str
+    quantity: str = "time"
 
 
 @dataclass(frozen=True)
@@ -149,7 +164,16 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Prediction:
-    """What `Runtime.predict` returns. `joules` is None unless energy has been measured."""
+    """What `Runtime.predict` returns.
+
+    Attributes:
+        seconds: The body's time, without transfers. On a device it comes from events.
+        std_s: Its spread.
+        joules: The energy above idle power, or `None` if it has not been measured.
+        source: One of the model's sources, such as `"history"`. It may also be `"cost function"`,
+            or `"flops"` for a task with no samples, from the rate that `starloom validate`
+            measured.
+    """
 
     seconds: float
     std_s: float

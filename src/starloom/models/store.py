@@ -61,10 +61,11 @@ def _default_home() -> str:
 
 
 class Store:
-    """Making one touches no file. Any thread or process may use it at any time.
+    """The models, links and rates on disk.
 
-    A store that cannot be read or written gives a `StoreWarning` and acts as an empty one; with
-    `strict` it raises `StoreError`.
+    Making one touches no file, and any thread or process may use it at any time. A store that
+    cannot be read or written gives a `StoreWarning` and acts as an empty one. With `strict` it
+    raises `StoreError`.
     """
 
     def __init__(self, home: str | os.PathLike[str] | None = None, *, strict: bool = False) -> None:
@@ -89,7 +90,7 @@ class Store:
         return self._opened
 
     def load(self, key: Key) -> Model:
-        """A model to predict from and to learn on. Its counts are capped at `MAX_WEIGHT`."""
+        """A model to predict from and to learn on. Its counts are capped at 200 samples."""
 
         def work(db: Connection) -> Model:
             own = {f: _capped(summary) for f, summary in _entries(db, key).items()}
@@ -103,7 +104,11 @@ class Store:
         return self._database.read(lambda db: _entries(db, key), {})
 
     def add(self, updates: Iterable[Update]) -> None:
-        """Merge new samples into what is stored: all of them, or none."""
+        """Merge new samples into what is stored: all of them, or none.
+
+        Each update is a key, a footprint, a `Summary` of the new samples, and whether they replace
+        the old ones.
+        """
         by_key = defaultdict[Key, list[tuple[str, Summary, bool]]](list)
         for key, footprint, summary, replace in updates:
             is_usable = summary.usable and all(is_array(*array) for array in footprint.arrays)
@@ -140,6 +145,7 @@ class Store:
         return self._database.read(work, [])
 
     def delete(self, keys: Iterable[Key]) -> None:
+        """Forget these models."""
         rows = [_row(key) for key in keys]
         rows += [(*row[:-1], SERIAL) for row in rows if row[-1] == "time"]
 
@@ -166,6 +172,8 @@ class Store:
         return self.links().get((_text(source), _text(target)))
 
     def links(self) -> dict[tuple[str, str], Link]:
+        """Every stored link."""
+
         def work(db: Connection) -> dict[tuple[str, str], Link]:
             rows = db.execute("SELECT source, target, latency_s, bytes_per_s FROM links")
             links = {(a, b): Link(_number(latency), _number(rate)) for a, b, latency, rate in rows}
@@ -178,6 +186,7 @@ class Store:
         return self._database.read(work, {})
 
     def set_link(self, source: str, target: str, link: Link) -> None:
+        """Store the link from one piece of hardware's memory to another's."""
         if not _is_link(link):
             raise ValueError(f"a link needs a finite latency and a positive bandwidth, not {link}")
         row = (_text(source), _text(target), float(link.latency_s), float(link.bytes_per_s))
@@ -202,7 +211,7 @@ class Store:
         self._database.write(work)
 
     def rates(self, hardware: str, name: str) -> list[float]:
-        """The last `MAX_RATES` values, oldest first. Noise may have made one negative: it is 0."""
+        """The last 100 values, oldest first. One that noise has made negative is given as 0."""
         query = "SELECT value FROM rates WHERE hardware = ? AND name = ? ORDER BY rowid"
         names = (_text(hardware), _text(name))
         rates: list[float] = self._database.read(

@@ -33,7 +33,12 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class Machine:
-    """`nodes` identical nodes. A *place* is 0 for a node's CPUs, and 1 upwards for its devices."""
+    """What `Runtime(simulate=...)` runs on: `nodes` identical nodes. It is immutable.
+
+    A *place* is 0 for a node's CPUs, and 1 upwards for its devices. The fields have the meanings of
+    a machine file's keys. `cpus` counts a node's CPU workers, and `peer_links` has an `sl.Link` for
+    each pair of devices' names. Leave `costs` to `local`, `from_starpu` and `load`.
+    """
 
     cpus: int  # CPU workers of a node
     devices: tuple[MachineDevice, ...] = ()
@@ -94,7 +99,10 @@ class Machine:
         return Machine(**read_machine(Path(path)))
 
     def save(self, path: StrPath) -> None:
-        """Write a machine file that stands alone, with all costs."""
+        """Write a machine file that stands alone, with all costs.
+
+        Costs from the store are those of each implementation's newest code.
+        """
         write_machine(vars(self), Path(path))
 
     def replace(self, **changes: Any) -> "Machine":
@@ -121,6 +129,7 @@ class Machine:
         return self.replace(cpus=self.cpus if cpus is None else cpus, devices=devices)
 
     def place_name(self, place: int) -> str:
+        """`"cpu"`, or the device's name."""
         return self._names(place)[0]
 
     def link(self, source: int, target: int) -> Link | None:

@@ -54,24 +54,37 @@ def task(
     tolerance: float | None = None,
     repeatable: bool = True,
 ) -> Any:
-    """Make a task of a Python function or a C function.
+    """Make a task of a Python function, a method or a C function. It is also a decorator.
 
-    Annotate the parameters that it writes with `sl.Out`, `sl.InOut`, `sl.Commute` or `sl.Reduce`,
-    or give them in `modes`, by name or position. `flops` is a number or a function of the
-    arguments.
+    Annotate the parameters that the body writes with `sl.Out`, `sl.InOut`, `sl.Commute` or
+    `sl.Reduce`. A call submits the task and returns an `sl.Future`. With no runtime open, or inside
+    another task, the call runs at once, raises if the body does, and returns a done future. The
+    body runs in a copy of the caller's context variables, so `np.errstate` around a call applies.
 
-    Its cost is learned for each set of array shapes and types. `footprint` names the numeric
-    parameters that it also depends on, and `terms` gives the functions of the arguments that it is
-    linear in. `cost`, in seconds or as a function of the arguments, replaces the learning.
+    `terms`, `cost` and `flops` are called once for each footprint, perhaps before the arrays have
+    been written. So they may use only shapes, dtypes and the parameters that `footprint` names.
 
-    `threads` reserves that many cores for the threads of its BLAS, OpenMP or Numba. By default
-    those may use the cores that would otherwise idle.
-
-    A body that raises one of `retry_on` runs again on its inputs as they were, up to `retries`
-    times.
-
-    The rest is for `Runtime(check=True)`. `tolerance` is how far implementations may differ, as a
-    share of an array's largest magnitude. With `repeatable=False`, no body runs an extra time.
+    Args:
+        body: The function.
+        name: The name in messages, traces and models. By default it is the function's.
+        on: The kinds of device that the body works on.
+        flops: The work of a call, as a number or a function of the arguments. It is kept as
+            `task.flops`, and gives GFLOP/s in traces.
+        modes: Modes by parameter name or position, for a function that can't be annotated, as in
+            `sl.task(np.copyto, modes={0: sl.Out})`.
+        footprint: The names or positions of numeric parameters that the time depends on, beside the
+            arrays' shapes and types. Each value gets its own entry in the model.
+        terms: Named functions of the arguments. The time is fitted as a constant plus a multiple of
+            each, which predicts shapes and values that have not been seen.
+        cost: Seconds, or a function of the arguments that gives them. That implementation is then
+            neither tried out nor learned.
+        threads: The cores to reserve for the body's BLAS, OpenMP or Numba threads. By default it
+            has one, and a share of those that would otherwise idle.
+        retries: How many more times a body that raises may run, on its inputs as they were.
+        retry_on: The exceptions that lead to a retry.
+        tolerance: For `check=True`, how far implementations may differ, as a share of an array's
+            largest magnitude. `math.inf` turns the comparison off.
+        repeatable: For `check=True`, whether the body may run an extra time.
     """
     caller = sys._getframe(1)
     note_program(caller.f_globals.get("__name__"))

@@ -42,7 +42,10 @@ def chips() -> list[str]:
 
 
 class Catalogue:
-    """The metrics of a chip such as "GH100", for ranges or for continuous `sampling`."""
+    """The metrics of a chip such as "GH100", for ranges or for continuous `sampling`.
+
+    `names` lists them. It works with no GPU, given CUPTI 13.1 or older.
+    """
 
     def __init__(self, chip: str, sampling: bool = False, *, availability: Any = None) -> None:
         self._cupti = library.cupti()
@@ -77,6 +80,7 @@ class Catalogue:
             host("Deinitialize")
 
     def describe(self, names: Iterable[str] | None = None) -> list[Metric]:
+        """Each metric's `name`, `kind`, `unit`, `description` and `suffixes`."""
         with self.host() as host:
             return [self._describe(host, name) for name in (self.names if names is None else names)]
 
@@ -129,6 +133,7 @@ class Catalogue:
         return bool(about.metricCollectionScope != structs.CONTEXT_SCOPE)
 
     def passes(self, full_names: Iterable[str]) -> int:
+        """The passes that these full names need together."""
         with self.host() as host:
             image = MetricSet(host, tuple(full_names)).config
         found = self._cupti.call(
@@ -137,7 +142,10 @@ class Catalogue:
         return int(found.numOfPasses)
 
     def plan(self, names: Iterable[str]) -> Passes:
-        """Put each metric into the first set that still fits one pass with it."""
+        """Put each metric into the first set that still fits one pass with it.
+
+        The result has the `sets`, and the metrics that were `refused`.
+        """
         plan = Passes([], {})
         for name in dict.fromkeys(full for asked in names for full in self.resolve(asked)):
             try:

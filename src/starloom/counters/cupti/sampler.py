@@ -32,10 +32,19 @@ _LONGEST_SAMPLE = 100  # periods; a longer one has no real start time
 
 @dataclass(frozen=True)
 class Report:
-    start_s: float  # on time.monotonic
+    """The GPU metrics of one period.
+
+    Attributes:
+        start_s: Its start on `time.monotonic`, and `end_s` its end.
+        metrics: The statistics of each metric.
+        overflows: How often the GPU's buffer filled up. Each metric's `coverage` shows what was
+            lost.
+    """
+
+    start_s: float
     end_s: float
     metrics: dict[str, Statistics]
-    overflows: int  # how often the GPU's buffer filled up; `coverage` shows what was lost
+    overflows: int
 
     @property
     def values(self) -> dict[str, float | None]:

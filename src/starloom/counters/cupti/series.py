@@ -25,13 +25,24 @@ class Instances:
 
 @dataclass(frozen=True)
 class Statistics:
-    """One metric's statistics over a time. Each figure is None if there was no sample."""
+    """One metric's statistics over a time. Each figure is None if there was no sample.
+
+    Attributes:
+        samples: Their number.
+        coverage: The share of the time in which it was sampled.
+        mean: The mean of a sample.
+        percentiles: At 0, 5, 25, 50, 75, 95 and 100, from a random 8,192 samples if there are more.
+        total: The sum, scaled up by the coverage. It is `None` for a rate or ratio.
+        instances: For a bare counter, the `count` of its unit's instances, such as SMs, and a
+            sample's `minimum`, `mean` and `maximum` over them. CUPTI does not give each instance's
+            value.
+    """
 
     samples: int
-    coverage: float  # the share of the time in which it was sampled
-    mean: float | None  # of a sample
-    percentiles: dict[int, float] | None  # over the samples
-    total: float | None  # of an amount, scaled up by the coverage; None for a rate or ratio
+    coverage: float
+    mean: float | None
+    percentiles: dict[int, float] | None
+    total: float | None
     instances: Instances | None = None
 
 
