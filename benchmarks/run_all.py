@@ -19,7 +19,7 @@ import starloom as sl
 
 HERE = Path(__file__).resolve().parent
 # The benchmarks that need other people's programs, and the option that gives them.
-INPUTS = {"npbench": "npbench", "public_simulations": "clones"}
+INPUTS = {"npbench": "npbench", "public_programs": "clones"}
 
 
 def benchmarks() -> list[str]:
@@ -58,7 +58,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=benchmarks(), metavar="NAME")
     parser.add_argument("--npbench", type=Path, metavar="DIR", help="a clone of spcl/npbench")
-    parser.add_argument("--clones", type=Path, metavar="DIR", help="see public_simulations.py")
+    parser.add_argument("--clones", type=Path, metavar="DIR", help="see public_programs.py")
     parser.add_argument("--smoke", action="store_true", help="tiny sizes: check only the results")
     parser.add_argument("-o", "--output", type=Path, default=HERE.parent / "build" / "benchmarks")
     return parser.parse_args()

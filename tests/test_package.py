@@ -1,6 +1,5 @@
 """The public surface, and the code in the manual."""
 
-import inspect
 import re
 import subprocess
 import sys
@@ -10,11 +9,13 @@ from importlib import import_module
 
 import pytest
 from support import ROOT, run_python
+from typer.main import get_command
 
 import starloom as sl
+from starloom.cli import app
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-API = ROOT / "docs" / "api.md"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+API = ROOT / "docs" / "reference" / "api.md"
 SUBPACKAGES = (
     "counters",
     "dask",
@@ -28,11 +29,15 @@ SUBPACKAGES = (
 )
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p)], ids=name_of)
 def test_the_examples_on_a_page_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(python_blocks(page)))
@@ -50,7 +55,8 @@ def prose(page):
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    slugs = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return slugs | set(re.findall(r"^::: (.*)", prose(page), re.MULTILINE))
 
 
 def links(page):
@@ -60,7 +66,7 @@ def links(page):
         yield (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_the_links_on_a_page_lead_somewhere(page):
     broken = [
         (path.name, anchor)
@@ -70,59 +76,42 @@ def test_the_links_on_a_page_lead_somewhere(page):
     assert broken == []
 
 
-def reference():
-    """Each name in the first column of the API reference, and its signature or ''."""
-    cells = re.findall(r"^\| (`sl\..*?`) \|", API.read_text(), re.MULTILINE)
-    return dict(re.findall(r"`sl\.([\w.]+)([^`]*)`", " ".join(cells)))
-
-
 def look_up(name):
     first, *rest = name.split(".")
     start = import_module(f"starloom.{first}") if first in SUBPACKAGES else getattr(sl, first)
     return reduce(getattr, rest, start)
 
 
-def signature_text(function):
-    class Shown(str):
-        __repr__ = str.__str__
-
-    def plain(parameter):
-        default = parameter.default
-        if default is not parameter.empty:
-            text = default.__name__ if isinstance(default, type) else repr(default)
-            default = Shown("..." if text.startswith("<") or len(text) > 40 else text)
-        return parameter.replace(annotation=parameter.empty, default=default)
-
-    # The last two only collect keywords that are refused or ignored.
-    hidden = ("self", "unknown", "ignored")
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([plain(p) for p in parameters if p.name not in hidden]))
-
-
 def test_the_reference_has_exactly_the_public_names():
     public = {name for name in sl.__all__ if name not in SUBPACKAGES}
     public |= {f"{sub}.{name}" for sub in SUBPACKAGES for name in look_up(sub).__all__}
-    for owner in ("Runtime", "Task", "Future"):
-        public |= {f"{owner}.{name}" for name in dir(getattr(sl, owner)) if name[0] != "_"}
-    listed = set(reference())
-    assert public - listed == set()
-    assert {name for name in listed - public if name.rpartition(".")[0] not in public} == set()
-
-
-def test_the_reference_has_the_true_signatures():
-    for name, documented in reference().items():
-        value = look_up(name)
-        if inspect.ismethoddescriptor(value) and "=" not in documented:
-            continue  # before Python 3.13, the simplest methods in C have no signature
-        if documented or inspect.isroutine(value):
-            assert name + documented == name + signature_text(value)
+    generated = set(re.findall(r"^::: starloom\.(.*)", API.read_text(), re.MULTILINE))
+    described = set(re.findall(r"`sl\.([\w.]+)`", API.read_text()))
+    assert public - generated - described == set()
+    assert [name for name in generated & public if not look_up(name).__doc__] == []
+    # Results that a program gets but never imports go by their modules' paths.
+    assert {
+        name for name in generated - public if name.count(".") < 2
+    } | described - public == set()
 
 
 def test_the_reference_has_every_environment_variable():
     code = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
-    assert set(re.findall(r"STARLOOM_\w+", API.read_text())) == set(
-        re.findall(r"STARLOOM_\w+", code)
-    )
+    page = API.with_name("cli.md").read_text()
+    assert set(re.findall(r"STARLOOM_\w+", page)) == set(re.findall(r"STARLOOM_\w+", code))
+
+
+def test_the_reference_has_every_command():
+    listed = re.findall(r"<!-- help: (\w+) -->", API.with_name("cli.md").read_text())
+    assert set(listed) == set(get_command(app).commands)
+
+
+def test_the_source_names_only_pages_that_exist():
+    files = [path for folder in ("src", "native") for path in (ROOT / folder).rglob("*")]
+    code = "".join(path.read_text() for path in files if path.suffix in (".py", ".hpp", ".cpp"))
+    assert [
+        page for page in re.findall(r"docs/[\w/-]+\.md", code) if not (ROOT / page).exists()
+    ] == []
 
 
 def test_the_version_is_the_one_in_pyproject():

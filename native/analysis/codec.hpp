@@ -1,5 +1,6 @@
-// Packs records as docs/trace-format.md says: each 32-bit word as a varint of its difference from
-// the same word of the record before. That costs less than writing the bytes that it saves.
+// Packs records as docs/reference/trace-format.md says: each 32-bit word as a varint of its
+// difference from the same word of the record before. That costs less than writing the bytes that
+// it saves.
 #pragma once
 
 #include <algorithm>

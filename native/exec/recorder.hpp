@@ -1,5 +1,5 @@
-// Collects what happens as packed records; docs/trace-format.md describes them. Guarded by the
-// executor's mutex.
+// Collects what happens as packed records; docs/reference/trace-format.md describes them. Guarded
+// by the executor's mutex.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// `auto` on CPUs and accelerators. docs/scheduling.md describes the rules.
+// `auto` on CPUs and accelerators. docs/reference/scheduling.md describes the rules.
 #pragma once
 
 #include <memory>

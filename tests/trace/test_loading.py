@@ -191,10 +191,8 @@ def test_recording_does_not_load_arrow():
     assert "pyarrow" not in run_python(program).stdout.split()
 
 
-def test_every_name_table_and_column_is_in_the_manual():
-    page = (ROOT / "docs" / "trace-files.md").read_text() + (ROOT / "docs/traces.md").read_text()
-    names = sl.trace.__all__
-    assert [name for name in names if f"sl.trace.{name}" not in page] == []
+def test_every_table_and_column_is_in_the_manual():
+    page = (ROOT / "docs" / "reference" / "trace-files.md").read_text()
     for name, schema in SCHEMAS.items():
         columns = re.search(
             rf"^\| `{name}` \|([^|]*)\|", page.split("### Tables")[1], re.MULTILINE

@@ -1,4 +1,4 @@
-"""The files of checkpoints, as docs/long-runs.md describes them.
+"""The files of checkpoints, as docs/reference/long-runs.md describes them.
 
 A save is whole once every rank's manifest is in its folder. A manifest gets its name only after all
 that it lists is on the disk, and no file is ever changed.

@@ -1,4 +1,4 @@
-"""Reads a machine file. docs/machine-files.md describes the format."""
+"""Reads a machine file. docs/reference/machine-files.md describes the format."""
 
 import re
 import tomllib

@@ -1,4 +1,4 @@
-"""The bytes of a trace file, as docs/trace-format.md describes them."""
+"""The bytes of a trace file, as docs/reference/trace-format.md describes them."""
 
 import struct
 

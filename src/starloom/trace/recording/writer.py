@@ -194,7 +194,7 @@ class Writer:
             self.flush()
 
     def declare(self, what: str, **fields: Any) -> None:
-        """Adds one of the declarations that docs/trace-format.md lists."""
+        """Adds one of the declarations that docs/reference/trace-format.md lists."""
         if self.active:
             text = _to_json({"is": what, **fields})
             with self._lock:
