@@ -1,6 +1,5 @@
 site_name: Starloom
 site_dir: build/site
-use_directory_urls: false # so that the site also works from a folder
 exclude_docs: |
   hooks.py
   __pycache__/

@@ -1,6 +1,5 @@
 // Packs records as docs/reference/trace-format.md says: each 32-bit word as a varint of its
-// difference from the same word of the record before. That costs less than writing the bytes that
-// it saves.
+// difference from the same word of the record before. That is faster than writing them whole.
 #pragma once
 
 #include <algorithm>
