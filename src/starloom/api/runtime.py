@@ -62,7 +62,7 @@ class Runtime:
             stored models, and neither tries nor learns anything.
         sample_log: A file that gets a line of JSON for every measured duration.
         comm_memory: The bytes of received copies that each rank may keep.
-        window: How many unfinished tasks the program may run ahead by.
+        window: How many unfinished tasks the program may run ahead by, 8,192 by default.
         stall_s: After so many seconds with no task finished, the runtime says what each pending
             task waits for. `None` turns that off.
         extensions: Objects that take part in the run as checking and MPI do. Their protocol may
@@ -178,7 +178,10 @@ class Runtime:
         self._run_to_wait_in("drain").operations.drain()
 
     def acquire(self, data: object, mode: object = MODES["InOut"]) -> AbstractContextManager[Any]:
-        """Use `data` in a `with` block, as a task with this mode would, while other tasks go on."""
+        """Use `data` in a `with` block, as a task with this mode would, while other tasks go on.
+
+        The default mode is `sl.InOut`.
+        """
         access = require_mode(mode, "the mode of acquire()")
         if access is MODES["Commute"] or isinstance(access, Reduction):
             access = MODES["InOut"]

@@ -131,7 +131,11 @@ def _summary(accumulators: list[Accumulator], seconds: float, missing: list[Miss
 
 
 class Measurement:
-    """Has the attributes of `Energy`: so far while it is open, and of its latest use afterwards."""
+    """An open or finished window, whose `result` is an `Energy`.
+
+    It has the attributes of `Energy` too: so far while it is open, and of its latest use
+    afterwards.
+    """
 
     def __init__(
         self, meters: Iterable[Meter] | None, on_result: Callable[[Energy], object] | None

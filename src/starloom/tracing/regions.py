@@ -9,7 +9,10 @@ from starloom.runtime.registry import open_runs
 
 @contextmanager
 def region(name: str) -> Iterator[None]:
-    """Mark a stretch of the program, or of a task's body, in the trace. With none, do nothing."""
+    """Mark a stretch of the program, or of a task's body, in the trace. With none, do nothing.
+
+    Use it in a `with` block, or as a decorator.
+    """
     if not isinstance(name, str):
         raise TypeError(f"a region's name must be a string, not {name!r}")
     session, worker = _core.running_worker() or (_core.active_session(), None)
