@@ -9,6 +9,7 @@ from pathlib import Path
 from harness import Target
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 HERE = Path(__file__).resolve().parent
 # Each contender's label, and its columns for the first call and for warm ones.
@@ -80,6 +81,9 @@ def draw_targets(results: Mapping[str, Sequence[Target]], title: str, output: Pa
     axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", ylim=(len(rows), -1), title=title)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel("Times better than the target. Red misses it.")
     _save(figure, output)
 
