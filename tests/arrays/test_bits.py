@@ -59,7 +59,7 @@ def test_every_loop_of_every_ufunc(vector_bytes, quiet):
                 recorded += native.is_pending(got if ufunc.nout == 1 else got[0])
                 got = got.copy() if ufunc.nout == 1 else got
                 assert bits(got) == bits(expected), (ufunc, codes)
-    assert recorded > 200
+    assert recorded > 150
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "i4"])

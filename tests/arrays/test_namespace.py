@@ -19,7 +19,8 @@ from starloom._core import arrays as native
 
 def test_all_names_are_there():
     assert set(dir(np)) >= set(numpy.__all__) == set(np.__all__)
-    assert {n for n in dir(numpy.ndarray) if n[0] != "_"} <= set(dir(sl.Array))
+    plain = numpy.eye(2)  # NumPy 2.0 lists a few names that only raise
+    assert {n for n in dir(plain) if n[0] != "_" and hasattr(plain, n)} <= set(dir(sl.Array))
     assert (np.__version__, np.float32, np.add) == (numpy.__version__, numpy.float32, numpy.add)
     with pytest.raises(AttributeError, match="float64"):
         np.float_  # noqa: B018

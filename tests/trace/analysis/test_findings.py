@@ -40,6 +40,15 @@ def test_a_healthy_run_gets_no_finding_though_its_tasks_vary(tmp_path, seed):
     assert "Nothing stands out" in diagnosed(tmp_path).verdict
 
 
+def test_an_import_in_the_first_calls_is_not_blamed_on_the_tiles(tmp_path):
+    with Plan(tmp_path) as plan:
+        for k in range(40):
+            first = {"cpu_s": 0.027, "sleeps": 40} if k < 2 else {"cpu_s": 0.0012, "sleeps": 0}
+            plan.task("median", 54 if k < 2 else 1.2, flags=layout.NEEDS_GIL, **first)
+    (finding,) = diagnosed(tmp_path, "first_calls").findings
+    assert finding.cost_s == pytest.approx(0.0528, rel=0.01)
+
+
 def test_a_chain_on_one_worker_is_healthy(tmp_path):
     with Plan(tmp_path, ["cpu"]) as plan:
         for k in range(20):

@@ -7,6 +7,7 @@ preempted does not sleep at all, and one in `time.sleep` or I/O sleeps once, for
 
 import numpy as np
 
+from starloom.trace.analysis.first_calls import first_call_excess
 from starloom.trace.analysis.run import Run
 from starloom.trace.analysis.spans import Rate, Spans
 from starloom.trace.arrays import Flags, Ints, Reals, quantiles
@@ -106,7 +107,9 @@ def contended_tasks(run: Run, inside: Ints) -> Flags:
     calls = _of_variant(run, np.ones(len(run)))
     serial = 2 * _of_variant(run, serial_flags(run)) > calls
     before = _waits_before_bodies(run)
-    stood = 4 * _of_variant(run, inside + before) > _of_variant(run, run.duration + before)
+    usual = first_call_excess(run) == 0
+    waited, taken = (_of_variant(run, (each + before) * usual) for each in (inside, run.duration))
+    stood = 4 * waited > taken
     # One worker shows no fight, but Python bodies this short seldom gain from a second.
     limit = SMALL_NS if has_several_cpus(run) else 2 * SMALL_NS
     (median,) = quantiles(run.variant, run.duration, int(run.variant.max()) + 1, 0.5)

@@ -26,6 +26,7 @@ def _of_tasks(analysis: Analysis) -> list[Finding | None]:
     """A cause is looked for before its symptoms, which get only the time that is left."""
     turns = dispatch.gil_contention(analysis)
     small = dispatch.small_tasks(analysis, turns.cost_s * 1e9 if turns else 0)
+    first = dispatch.first_calls(analysis)
     thrash = data.eviction_thrash(analysis)
     slow_rank = speed.straggling_rank(analysis)
     slow_worker = speed.straggling_worker(analysis, slow_rank)
@@ -37,13 +38,14 @@ def _of_tasks(analysis: Analysis) -> list[Finding | None]:
 
     return [
         small,
+        first,
         thrash,
         data.spilling(analysis),
         slow_rank,
         slow_worker,
         misplaced,
         shared,
-        turns or dispatch.gil(analysis, taken(small)),
+        turns or dispatch.gil(analysis, taken(small, first)),
         *dispatch.submitter(analysis, taken(small, turns), taken(shared, turns)),
         dispatch.overhead(analysis, taken(small, turns, thrash)),
         data.transfer_bound(analysis, taken(thrash)),

@@ -6,6 +6,7 @@ import numpy as np
 
 from starloom.trace.analysis.findings.base import NOTABLE, Finding, heaviest_names
 from starloom.trace.analysis.findings.gil_advice import advice
+from starloom.trace.analysis.first_calls import first_call_excess
 from starloom.trace.analysis.gil import (
     MANY_TASKS,
     SMALL_NS,
@@ -73,6 +74,25 @@ def small_tasks(analysis: Analysis, explained: float) -> Finding | None:
         "Aim for a millisecond or more.",
         cost / 1e9,
         {"tasks": names, "count": count, "median_s": median / 1e9},
+    )
+
+
+def first_calls(analysis: Analysis) -> Finding | None:
+    run = analysis.run
+    excess = first_call_excess(run)
+    cost = min(excess.sum() / len(run.workers), run.occupied(excess > 0).total)
+    if cost < NOTABLE * run.makespan:
+        return None
+    names, phrase = heaviest_names(run, excess > 0, excess[excess > 0])
+    return Finding(
+        "first_calls",
+        "The first calls are slow",
+        f"The first call of a task on a worker took up to {ns_text(excess.max())} longer than "
+        f"the later ones: mostly {phrase}.",
+        "The body may import or compile something when it first runs. Call it once on a small "
+        "input beforehand. In a longer run this cost does not grow.",
+        cost / 1e9,
+        {"tasks": names},
     )
 
 
