@@ -76,7 +76,8 @@ def only_halos_travel(_):
     u = stencil(np)
     sl.wait()
     messages, size = (now - then for now, then in zip(native.traffic(), before, strict=True))
-    assert 0 < messages <= 6 * 4 and size <= 6 * 6 * u[0].nbytes
+    assert 0 < messages <= 6 * 4
+    assert size <= 6 * 6 * u[0].nbytes
     assert description(u) == description(stencil(numpy))
     agrees(lattice)
     agrees(lambda np: np.array(data(30, 30)) * 2 + np.array(data(30, 30, seed=1)).T[::-1])
@@ -109,7 +110,8 @@ def sums_have_the_bits_of_one_process(_):
     alone = []  # another thread's arrays are not split
     (thread := threading.Thread(target=lambda: alone.extend(sums()))).start()
     thread.join()
-    assert sums() == (True, alone[1]) and not alone[0]
+    assert sums() == (True, alone[1])
+    assert not alone[0]
 
 
 @case
@@ -125,10 +127,12 @@ def gathering_is_undone(_):
     view = numpy.asarray(a)
     a += 1
     view[0] = plain[0] = -1
-    assert not native.is_split(a) and (view[1:] == plain[1:] + 1).all()
+    assert not native.is_split(a)
+    assert (view[1:] == plain[1:] + 1).all()
     del view
     a[1:] -= 1
-    assert native.is_split(a) and numpy.allclose(pickle.loads(pickle.dumps(a)), plain)
+    assert native.is_split(a)
+    assert numpy.allclose(pickle.loads(pickle.dumps(a)), plain)
 
 
 @case
@@ -187,7 +191,8 @@ def masks_and_searches(_):
     assert native.is_split(a)
     agrees(lambda np: np.argsort(np.array(data(9, 40)) + 0, axis=0))
     agrees(lambda np: np.interp(np.array(data(300)) + 0, np.arange(3.0), np.ones(3).cumsum()))
-    assert (a + 0).argmax() == 120 and (a + 0)[a > 9].shape == (0,)
+    assert (a + 0).argmax() == 120
+    assert (a + 0)[a > 9].shape == (0,)
 
 
 @case
@@ -217,7 +222,8 @@ def factorisations(_):
     ]:
         given = [split(operands[0]), *operands[1:]]
         ours, theirs = getattr(np.linalg, name)(*given), getattr(numpy.linalg, name)(*operands)
-        assert native.is_split(given[0]) and isinstance(ours, tuple) == isinstance(theirs, tuple)
+        assert native.is_split(given[0])
+        assert isinstance(ours, tuple) == isinstance(theirs, tuple)
         pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
         assert all(numpy.shape(x) == numpy.shape(y) and numpy.allclose(x, y) for x, y in pairs)
     raises(numpy.linalg.LinAlgError, np.linalg.cholesky, split(-a @ a.T))
@@ -228,7 +234,8 @@ def files_are_written_once(folder):
     for plain in [data(30, 7), data(3, 40, 5).T, data(30, 14)[::-1, ::2]]:
         a = split(plain) if plain.flags.forc else split(plain.base)[::-1, ::2]
         np.save(folder / "ours", a)
-        assert native.is_split(a) and native.is_split(again := np.load(folder / "ours.npy"))
+        assert native.is_split(a)
+        assert native.is_split(again := np.load(folder / "ours.npy"))
         np.save(folder / "theirs.npy", plain)
         assert (folder / "ours.npy").read_bytes() == (folder / "theirs.npy").read_bytes()
         assert description(again) == description(numpy.load(folder / "theirs.npy"))
@@ -255,8 +262,11 @@ def checkpoints(folder):
         a += 1
     saved.result()
     state = checkpoint.load()
-    assert native.is_split(a) and native.is_split(state["a"]) and state["step"] == 2
-    assert (state["a"] == plain + 1 + 1).all() and (state["row"] == state["a"][3]).all()
+    assert native.is_split(a)
+    assert native.is_split(state["a"])
+    assert state["step"] == 2
+    assert (state["a"] == plain + 1 + 1).all()
+    assert (state["row"] == state["a"][3]).all()
     assert len(os.listdir(checkpoint.path)) == 2
 
 
@@ -288,7 +298,8 @@ def errors_that_one_rank_has_are_raised_on_all(_):
     a[-1] = 0
     with np.errstate(divide="raise"):
         assert raises(FloatingPointError, np.log, a) == "divide by zero encountered in log"
-        assert native.is_split(a) and native.is_split(np.log(a + 1))
+        assert native.is_split(a)
+        assert native.is_split(np.log(a + 1))
     with warnings.catch_warnings(action="error"):
         raises(RuntimeWarning, np.log, a + 0)
 

@@ -62,7 +62,7 @@ def test_no_rank_holds_an_array_that_is_larger_than_its_memory(run, tmp_path):
     total, rest = job.stdout.split(" ", 1)
     assert float.fromhex(total) == pytest.approx(expected.sum(), rel=1e-14)
     assert rest == f"{expected[-1, -1]} {expected}\n"
-    assert job.returncode == 1 and job.stderr.count("MemoryError") == 1, job.stderr
+    assert (job.returncode, job.stderr.count("MemoryError")) == (1, 1), job.stderr
     assert re.search(r"line 13.*would need 96 MB.*median", job.stderr, re.DOTALL)
     assert job.stderr.count("script.py:12 gathered 6.4 MB on every rank: median") == 1
 
@@ -85,8 +85,10 @@ def test_no_rank_holds_an_array_that_is_larger_than_its_memory(run, tmp_path):
 )
 def test_ranks_that_differ_end_the_job(run, script, expected):
     job = run(f"u = np.ones((700, 700))\n{script}\nprint(u.sum())")
-    assert job.returncode and not job.stdout
-    assert job.stderr.count("the ranks differ") == 1 and expected in job.stderr
+    assert job.returncode
+    assert not job.stdout
+    assert job.stderr.count("the ranks differ") == 1
+    assert expected in job.stderr
 
 
 @thorough
@@ -100,8 +102,10 @@ def test_ranks_that_differ_end_the_job(run, script, expected):
 )
 def test_a_failure_ends_the_job_and_is_shown_once(run, failure, cause, count):
     job = run(f"u = np.ones((700, 700))\n{failure}\nprint(u.sum(), 'done')", size=3)
-    assert job.returncode and "done" not in job.stdout
-    assert job.stderr.count(cause) == count and "differ" not in job.stderr
+    assert job.returncode
+    assert "done" not in job.stdout
+    assert job.stderr.count(cause) == count
+    assert "differ" not in job.stderr
 
 
 @thorough
@@ -143,6 +147,22 @@ def test_programs_that_split_nothing_may_differ(run, tmp_path):
         [0, 1],
         7,
     ]
+
+
+@thorough
+def test_a_rank_that_alone_wants_mpi_says_so_and_ends():
+    script = """if True:
+        import os
+        from starloom.arrays.ranks import joining
+        joining.PATIENCE_S = 0.02
+        if (os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"]) == "0":
+            import starloom.numpy
+        else:
+            import time; time.sleep(1)
+        """
+    job = run_job(2, "-c", script)
+    assert job.returncode
+    assert "Every rank must import starloom.numpy" in job.stderr
 
 
 @thorough

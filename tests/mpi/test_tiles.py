@@ -201,7 +201,8 @@ def test_a_simulation_sends_the_bytes_that_real_ranks_do(comm, tmp_path):
     real, predicted = program(runtime(comm)), program(simulated(tmp_path, 4))
     signals = 6  # to check the pivots on every rank, which a simulation leaves out
     assert comm.allreduce(real.messages_sent) - signals == predicted.messages_sent
-    assert comm.allreduce(real.bytes_moved) == pytest.approx(predicted.bytes_moved, rel=0.03)
+    signal_bytes = 3 * 8 * 8 * 8 + 3 * 48 * 8  # three tiles to one rank, and the pivots back
+    assert comm.allreduce(real.bytes_moved) - signal_bytes == predicted.bytes_moved
 
 
 def test_linalg_on_ordinary_arrays_can_be_simulated(tmp_path):

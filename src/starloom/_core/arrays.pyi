@@ -121,6 +121,9 @@ def line_times() -> list[tuple[CodeType, int, int, list[tuple[str, int, int, int
     """Code, instruction and nanoseconds; for each delay its cause, count, wait, NumPy's time and
     the bytes gathered from other ranks."""
 
+def set_alarm(seconds: float, text: str, exits: bool) -> Callable[[], None]:
+    """Unless the result is called by then, a thread that needs no GIL writes the text."""
+
 def join_ranks(
     mpi: dict[str, int], room: int, describe: Callable[[CodeType | None, int], str]
 ) -> None:

@@ -5,6 +5,7 @@ only whether to ask: starting MPI takes time, and under some launchers it ends t
 """
 
 import os
+import select
 import stat
 import sys
 from typing import Any
@@ -34,6 +35,11 @@ def world() -> Any:
     if mpi is None or not mpi.Is_initialized():
         if not (claims or any(name in os.environ for name in CONTACTS)) or _is_left_over():
             return None
+        if claims and _launcher_has_hung_up():  # MPICH would abort
+            raise RuntimeError(
+                "an earlier program of this rank has used the launcher's connection, which "
+                "serves only one. Start each program with an mpiexec of its own."
+            )
         try:
             mpi = load_mpi()
         except ImportError as error:
@@ -62,6 +68,13 @@ def _has_pmi_socket() -> bool:
         return stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
     except (KeyError, ValueError, OverflowError, OSError):
         return False
+
+
+def _launcher_has_hung_up() -> bool:
+    if not _has_pmi_socket():
+        return False
+    (poller := select.poll()).register(int(os.environ["PMI_FD"]), select.POLLHUP)
+    return any(events & select.POLLHUP for _, events in poller.poll(0))
 
 
 def _is_left_over() -> bool:

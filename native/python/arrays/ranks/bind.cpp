@@ -6,6 +6,8 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
+#include <future>
+
 #include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/settle.hpp"
@@ -30,6 +32,17 @@ void join(nb::dict given, int64_t room, nb::object describe) {
     job = new Job(mpi, room, std::move(describe));
     has_joined_ranks = true;
     pthread_atfork(nullptr, nullptr, [] { job->forget(); });
+}
+
+nb::object set_alarm(double seconds, std::string text, bool exits) {
+    const auto cancelled = std::make_shared<std::promise<void>>();
+    std::thread([=, future = cancelled->get_future()] {
+        if (future.wait_for(std::chrono::duration<double>(seconds)) == std::future_status::ready)
+            return;
+        std::fputs(text.c_str(), stderr);
+        if (exits) std::_Exit(1);
+    }).detach();
+    return nb::cpp_function([cancelled] { cancelled->set_value(); });
 }
 
 Job& usable_job() {
@@ -105,6 +118,7 @@ nb::object split_empty(const std::vector<intptr_t>& shape, nb::handle dtype, boo
 
 void bind(nb::module_& module) {
     auto def = [&](const char* name, auto function) { module.def(name, function, locked); };
+    def("set_alarm", set_alarm);
     def("join_ranks", join);
     def("leave_ranks", [] { job->close(); });
     def("splits_here", splits_here);

@@ -70,7 +70,7 @@ def _transform(a: Any, steps: list[Step], norm: Any) -> Any:
     if native.is_split(a) and a.ndim <= 6:
         from starloom.arrays.ranks.algebra import transform
 
-        return transform(a, [(f, f.keywords["axis"] % a.ndim, *form) for _, f, _, *form in plan])
+        return transform(a, [(function, shape, dtype) for _, function, _, shape, dtype in plan])
     if (active_run() and not native.can_open_group()) or shape[across] < 2:
         return NotImplemented
     return _by_tasks(a, plan)

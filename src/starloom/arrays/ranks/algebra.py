@@ -60,11 +60,12 @@ def _by_terms(a: Any, b: Any, dtype: np.dtype[Any]) -> Any:
     return sums.array.sum(0, dtype=dtype)
 
 
-def transform(a: Any, steps: Sequence[tuple[partial[Any], int, tuple[int, ...], Any]]) -> Any:
-    """Each step has a function that works along one axis, that axis, and its result's form."""
+def transform(a: Any, steps: Sequence[tuple[partial[Any], tuple[int, ...], Any]]) -> Any:
+    """Each step has a function that works along one axis, and its result's shape and type."""
     order = sorted(range(a.ndim), key=lambda d: -abs(a.strides[d]))
     source, across = None, order[0]
-    for function, axis, shape, dtype in steps:
+    for function, shape, dtype in steps:
+        axis = function.keywords["axis"] % a.ndim
         if across == axis or a.shape[across] < job.size:
             source, across = None, max({*range(a.ndim)} - {axis}, key=lambda d: (a.shape[d], -d))
         if source is None:

@@ -27,7 +27,7 @@ def arange(*bounds: Any, dtype: Any = None, **others: Any) -> Any:
     dtype = np.result_type(np.intp, *bounds) if dtype is None else np.dtype(dtype)
     if not native.smallest_split() <= length < 2**52 or dtype.char not in "ilqfd":
         return NotImplemented
-    sample = np.arange(start, start + (_SAMPLE + 0.5) * step, step, dtype)[:_SAMPLE]
+    sample = np.arange(start, start + (_SAMPLE + 0.5) * step, step, dtype=dtype)[:_SAMPLE]
 
     def elements(first: int, count: int) -> Any:
         values = np.arange(first, first + count).astype(dtype) * (sample[1] - sample[0]) + sample[0]
@@ -63,7 +63,7 @@ def linspace(
     return (values, step) if retstep else values
 
 
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, **others: Any) -> Any:  # noqa: N803
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, **others: Any) -> Any:
     shape = large_shape((N, N if M is None else M))
     if others or not shape or not is_integer(k) or np.dtype(dtype).kind not in "biufc":
         return NotImplemented

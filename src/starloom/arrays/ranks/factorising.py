@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from starloom._core import arrays as native
@@ -107,7 +106,9 @@ def _by_tiles(name: str, describe: Callable[..., Any], arrays: list[Any]) -> Any
         _joined(each, rows) if rows else native.adopt(each)
         for each, rows in zip(results, collected, strict=True)
     ]
-    return getattr(result, "_make", tuple)(finished) if results is result else finished[0]
+    if results is not result:
+        return finished[0]
+    return tuple(finished) if type(result) is tuple else type(result)(*finished)
 
 
 def _collect(matrix: TiledArray) -> _Dealt:

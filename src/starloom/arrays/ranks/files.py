@@ -30,7 +30,7 @@ _changing: list[None] = []  # not empty while a change is under way
 
 
 def install() -> None:
-    builtins.open = io.open = _open_once  # type: ignore[assignment]
+    builtins.open = io.open = _open_once
     os.fsync = _sync_unless_unused(os.fsync)
     for module, names in _CHANGERS.items():
         for name in names:
@@ -142,7 +142,7 @@ def _watch_readers() -> None:
     sys.addaudithook(wait_for_writer)
 
 
-def _sync_unless_unused(usual: Callable[[Any], None]) -> Callable[[Any], None]:
+def _sync_unless_unused(usual: Callable[..., None]) -> Callable[..., None]:
     @wraps(usual)
     def fsync(fd: Any) -> None:
         number = fd if isinstance(fd, int) else fd.fileno()

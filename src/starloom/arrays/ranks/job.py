@@ -98,6 +98,6 @@ def _share_failure(what: str, error: Exception | None) -> None:
 
 def on_first(what: str, action: Callable[[], _T]) -> _T:
     """Rank 0 does it, and all get its result or its error."""
-    result = on_each(what, lambda: None if job.rank else action())
+    result: Any = on_each(what, lambda: None if job.rank else action())
     shared: _T = job.comm.bcast(result) if native.splits_here() else result
     return shared

@@ -8,7 +8,8 @@ import threading
 import time
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType, TracebackType
@@ -23,6 +24,7 @@ from starloom.arrays.ranks.job import describe, hide_mpi4py, job, leave, meet
 from starloom.data import budget
 from starloom.mpi import launch, resources
 
+PATIENCE_S = 20.0  # on a large cluster, ranks can take minutes to import Python's modules
 _FUNCTIONS = ("Isend", "Issend", "Irecv", "Iprobe", "Iallreduce", "Ibcast", "Test", "Abort")
 _HANDLES = ("BYTE", "INT64_T", "MAX", "BOR")
 
@@ -54,13 +56,32 @@ def _find_world() -> Any:
     if is_child or threading.current_thread() is not threading.main_thread():
         return None
     try:
-        world = launch.world()
+        with _saying_why_it_waits():
+            world = launch.world()
         if world and (mpi := launch.load_mpi()).Query_thread() < mpi.THREAD_MULTIPLE:
             raise RuntimeError("this MPI library does not offer MPI_THREAD_MULTIPLE")
     except (ImportError, RuntimeError) as error:
         warnings.warn(f"each rank holds all the arrays, since {error}", stacklevel=1)
         return None
     return world
+
+
+@contextmanager
+def _saying_why_it_waits() -> Iterator[None]:
+    """MPI starts only once all ranks have asked, and it keeps the GIL meanwhile."""
+    cause = (
+        "for the other ranks to start MPI. Every rank must import starloom.numpy. To run each as a "
+        "program of its own, set STARLOOM_SPLIT=0.\n"
+    )
+    alarms = [
+        native.set_alarm(PATIENCE_S, f"Starloom: this rank is still waiting {cause}", False),
+        native.set_alarm(30 * PATIENCE_S, f"Starloom: this rank has stopped waiting {cause}", True),
+    ]
+    try:
+        yield
+    finally:
+        for cancel in alarms:
+            cancel()
 
 
 def _start(world: Any) -> bool:

@@ -19,7 +19,8 @@ def share() -> None:
     own = random.getstate(), np.random.get_state(legacy=False)
     random.setstate(job.comm.bcast(own[0]))
     first = job.comm.bcast(own[1])
-    if np.random.get_bit_generator().seed_seq is not None:  # or else the program has seeded it
+    legacy: Any = np.random
+    if legacy.get_bit_generator().seed_seq is not None:  # or else the program has seeded it
         np.random.set_state(first)
     shared = random.getstate(), _numpys_state()
 
