@@ -58,10 +58,11 @@ Memory* Memory::adopt(char* data, size_t bytes, void* owner) {
 }
 
 void Memory::expire() const {
-    if (pooled && !owner) HostPool::shared().spill().expire(data, bytes);
+    if (pooled && !owner && !has_held_launches) HostPool::shared().spill().expire(data, bytes);
 }
 
 void* Memory::destroy() {
+    if (copy && !drop_copy(*this)) return nullptr;
     void* const kept_by = owner;
     if (pooled) HostPool::shared().release(pooled, recurs ? bytes + kStagger + kCacheLine : 0);
     if (pooled && !recurs) given_back[given_back_count++ % std::size(given_back)] = bytes;

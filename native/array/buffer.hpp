@@ -16,6 +16,8 @@ struct Site {
     std::atomic<int64_t> busy_ns{0};  // workers add to it, while lines are being timed
 };
 
+struct DeviceCopy;
+
 // One allocation. It outlives its buffer while kernels use it, and may then serve another one: the
 // engine orders those kernels by its bytes.
 struct Memory {
@@ -28,8 +30,13 @@ struct Memory {
     uint32_t launches = 0;  // that have not been retired
 
     uint64_t written_in = 0, used_in = 0;  // the numbers of the latest launches that did so
+    uint64_t provided_for = 0;             // the launch before which its bytes mean nothing
+    DeviceCopy* copy = nullptr;
+    bool is_behind = false;  // that has newer values
 
-    static inline uint64_t finished_through = 0;  // no launch up to this number is still running
+    static inline bool (*drop_copy)(Memory&);      // false if it will destroy the memory later
+    static inline bool has_held_launches = false;  // the engine has not been given them yet
+    static inline uint64_t finished_through = 0;   // no launch up to this number is still running
     bool is_being_written() const { return launches && written_in > finished_through; }
     bool is_being_used() const { return launches && used_in > finished_through; }
 
@@ -59,8 +66,10 @@ struct Buffer {
     uint64_t planned_in = 0, compiled_in = 0;
     int notes = 0, variable = 0;
 
-    bool is_unwritten() const { return writes || !memory || memory->is_being_written(); }
-    bool is_in_use() const { return uses || !memory || memory->is_being_used(); }
+    bool is_unwritten() const {
+        return writes || !memory || memory->is_being_written() || memory->is_behind;
+    }
+    bool is_in_use() const { return uses || !memory || memory->is_being_used() || memory->copy; }
     void note_read() {
         if (stored_unread_at) stored_unread_at->unread = 0;
         stored_unread_at = nullptr;

@@ -185,6 +185,7 @@ void Log::provide_memory(Buffer& buffer) {
         spare_bytes_ -= buffer.memory->bytes;
         spare_.erase(spare.base() - 1);
     }
+    buffer.memory->provided_for = last_launch_ + 1;
     update_account(buffer);
 }
 

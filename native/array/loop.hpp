@@ -30,7 +30,8 @@ struct Loop {
     float nanoseconds = 0.1f;  // a guess for one element in the cache
     std::string name;          // as in NumPy's warnings
     VectorForm vector{};
-    uint64_t id = 0;  // the same in every process
+    uint64_t id = 0;      // the same in every process
+    std::string types{};  // as in "dd->d"; empty for those that take any
 
     int result_size() const { return sizes[inputs + wanted]; }
 };

@@ -85,7 +85,8 @@ void Plan::decide(int index, const Request& request) {
         result.is_changed |= !operation.defines;
         if (operation.defines && result.is_local) {
             const bool is_likely_unread = !is_named || operation.site->unread >= kUnreadInARow;
-            fate.stays = is_wanted && may_stay && is_likely_unread;
+            const bool may_repeat = repeats_inexact || !operation.loop || operation.loop->is_exact;
+            fate.stays = is_wanted && may_stay && is_likely_unread && may_repeat;
             result.is_unstored = !is_wanted || fate.stays;
             result.is_for_program = !result.is_unstored && !result.is_demanded;
         }

@@ -35,6 +35,9 @@ struct Fusion {
 // It changes nothing but scratch space, and is valid until the log or a buffer changes.
 class Plan {
   public:
+    // False while kernels may run on a device, where such a recipe could give other bits.
+    static inline bool repeats_inexact = true;
+
     void make(std::span<const Operation> log, const Request& request);
 
     std::span<const Fusion> fusions() const { return fusions_; }  // in the order that they run

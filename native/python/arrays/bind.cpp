@@ -6,6 +6,7 @@
 #include <structmember.h>
 
 #include "python/arrays/callers.hpp"
+#include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/function.hpp"
 #include "python/arrays/indexing.hpp"
@@ -279,6 +280,7 @@ void bind(nb::module_& core) {
     bind_state(module);
     bind_operations(module);
     bind_task_groups(module);
+    device::bind(module);
 }
 
 }  // namespace starloom::arrays

@@ -3,6 +3,7 @@
 #include <numpy/arrayscalars.h>
 
 #include "array/items.hpp"
+#include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/fallback.hpp"
 #include "python/arrays/recording.hpp"
@@ -144,7 +145,8 @@ bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
 }
 
 inline nb::object get_element(Array& array, int64_t offset) {
-    settle(array, false, "reading one element");
+    if (!device::is_open || !device::fetch_part(*array.storage, offset, array.item_size))
+        settle(array, false, "reading one element");
     char* element = array.storage->buffer.memory->data + offset;
     if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));
     const double value = *reinterpret_cast<double*>(element);

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "exec/work.hpp"
+#include "python/arrays/device.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/task_group.hpp"
 #include "python/arrays/workers.hpp"
@@ -35,7 +36,7 @@ void finish(std::span<const Demand> demands, const char* cause) {
             flush({demands});
         } else if (launch) {
             wait_through(launch);
-        } else {
+        } else if (!device::is_open || !device::fetch(demands)) {
             break;
         }
     }
@@ -61,6 +62,10 @@ void end_loan(Storage& storage) {
 void settle_now(Array& array, bool for_writing, const char* cause) {
     array::Buffer& buffer = array.storage->buffer;
     reclaim(array);
+    if (device::is_open && !for_writing) {
+        const Layout part = array.layout();
+        if (device::fetch_part(*array.storage, part.start, part.extent())) return;
+    }
     const Demand demand{&buffer, for_writing};
     do {
         finish({&demand, 1}, cause);

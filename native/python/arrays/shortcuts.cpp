@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
@@ -78,7 +79,8 @@ nb::object fill(nb::object made, Contents contents) {
     if (contents == Contents::Arbitrary) {
         if (is_small) allocate(array);
     } else if (contents == Contents::Zeros &&
-               (is_small || array.storage->buffer.bytes > kLargestFilledZeros)) {
+               (is_small ||
+                (array.storage->buffer.bytes > kLargestFilledZeros && !device::is_preferred()))) {
         allocate(array, true);
     } else if (!assign(array, nb::int_(contents == Contents::Ones).ptr(), true)) {
         return {};

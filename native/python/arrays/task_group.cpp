@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <deque>
 
+#include "python/arrays/device.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/workers.hpp"
 #include "python/session/session.hpp"
@@ -52,6 +53,8 @@ class TaskGroup {
         array::Buffer& buffer = array.storage->buffer;
         const array::Demand demand{&buffer, writes};
         while (writes ? buffer.uses : buffer.writes) flush({{&demand, 1}});
+        device::start_held();
+        device::fetch({&demand, 1});
         if (!buffer.memory || buffer.is_lost) settle_now(array, writes, "a task takes it");
         buffer.note_read();
         taken_.push_back({make_view(array, 0, nullptr, nullptr, 0), writes});

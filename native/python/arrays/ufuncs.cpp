@@ -31,6 +31,7 @@ void read_resolution(Resolution& resolution, PyObject* object, int inputs, nb::h
     loop.function = array::faster_function(loop.name, signature);
     loop.vector = array::vector_form(loop.name, signature);
     if (!loop.function && ufunc->functions) loop.function = ufunc->functions[index];
+    loop.types = signature;
     loop.data = ufunc->data ? ufunc->data[index] : nullptr;
     loop.inputs = inputs;
     loop.outputs = count - inputs;
@@ -90,7 +91,8 @@ const array::Loop* cast_between(int from, int to) {
                                .nanoseconds = 0.2f,
                                .name = "cast",
                                .vector = array::vector_form("cast", signature),
-                               .id = uint64_t(from << 16 | to << 8)};
+                               .id = uint64_t(from << 16 | to << 8),
+                               .types = signature};
 }
 
 void clear_float_errors() { array::take_exceptions(); }

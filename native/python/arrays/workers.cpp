@@ -4,6 +4,7 @@
 #include <list>
 #include <unordered_map>
 
+#include "python/arrays/device.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/session/session.hpp"
 
@@ -26,23 +27,36 @@ nb::object& fallback = *new nb::object;       // for when the program has no run
 
 Session& session_of(nb::handle object) { return *nb::inst_ptr<Session>(object); }
 
+void run_tile(const array::Kernel& kernel, array::Tile tile, device::CpuTime* time) {
+    if (!time) return kernel.run(tile);
+    const Clock::time_point start = Clock::now();
+    kernel.run(tile);
+    time->nanoseconds += nanoseconds(Clock::now()) - nanoseconds(start);
+}
+
 class TileTask : public NativeWork {
   public:
-    TileTask(array::Launch& launch, array::Tile tile, Job& job)
-        : launch(launch), job(job), tile_(tile), entry_(unretired.insert(unretired.end(), this)) {}
+    TileTask(array::Launch& launch, array::Tile tile, Job& job,
+             std::shared_ptr<device::CpuTime> time = {})
+        : launch(launch),
+          job(job),
+          tile_(tile),
+          time_(std::move(time)),
+          entry_(unretired.insert(unretired.end(), this)) {}
     ~TileTask() override {
         unretired.erase(entry_);
         if (--launch.unretired) return;
         log.retire(std::unique_ptr<array::Launch>(&launch));
         release_unused();
     }
-    void run() noexcept override { launch.kernel.run(tile_); }
+    void run() noexcept override { run_tile(launch.kernel, tile_, time_.get()); }
 
     array::Launch& launch;
     Job& job;
 
   private:
     const array::Tile tile_;
+    const std::shared_ptr<device::CpuTime> time_;
     const std::list<TileTask*>::iterator entry_;
 };
 
@@ -158,11 +172,9 @@ class Kinds {
 
 Kinds& kinds = *new Kinds;
 
-void submit(Session& session, std::unique_ptr<array::Launch> owned, const array::Fusion& fusion) {
-    const int cpus = session.core().platform().cpus;
-    const Kinds::Known known = kinds.of(fusion, cpus);
+void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known known, int tiles,
+            const std::shared_ptr<device::CpuTime>& time) {
     array::Launch& launch = *owned.release();
-    const int tiles = launch.kernel.cut(Kinds::tiles_for(fusion, cpus), fusion.fixes_blocks);
     launch.unretired = tiles;
     std::vector<array::Kernel::Touch> touches;
     std::vector<Access> accesses;
@@ -173,7 +185,7 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, const array:
         for (const auto& [layout, writes] : touches)
             accesses.push_back({layout, writes ? Mode::InOut : Mode::In, nullptr});
         Job::Owner job = Job::make();
-        job->native = std::make_unique<TileTask>(launch, tile, *job);
+        job->native = std::make_unique<TileTask>(launch, tile, *job, time);
         job->is_cancellable = false;
         job->profile = known.profile;
         job->counted = known.profile;
@@ -182,9 +194,29 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, const array:
     }
 }
 
-void run_here(std::unique_ptr<array::Launch> launch, const array::Fusion&) {
-    launch->kernel.run(launch->kernel.whole());
-    log.retire(std::move(launch));
+// With no session, the calling thread runs the kernels.
+void commit(const array::Plan& plan, nb::handle session) {
+    const int cpus = session ? session_of(session).core().platform().cpus : 1;
+    log.commit([&](std::unique_ptr<array::Launch> launch, const array::Fusion& fusion) {
+        const Kinds::Known known = session ? kinds.of(fusion, cpus) : Kinds::Known();
+        const int tiles =
+            session ? launch->kernel.cut(Kinds::tiles_for(fusion, cpus), fusion.fixes_blocks) : 1;
+        auto start = [known, tiles, session = nb::borrow(session)](
+                         std::unique_ptr<array::Launch> launch,
+                         std::shared_ptr<device::CpuTime> time) {
+            if (session && session_of(session).core().is_usable())
+                return submit(session_of(session), std::move(launch), known, tiles, time);
+            run_tile(launch->kernel, launch->kernel.whole(), time.get());
+            log.retire(std::move(launch));
+        };
+        device::work_to_go_ns -= fusion.nanoseconds;
+        if (!device::is_open) return start(std::move(launch), {});
+        const bool is_traced = session && session_of(session).core().recorder();
+        device::hold(
+            std::move(launch), fusion, plan,
+            {start, std::min(tiles, cpus), is_traced ? nb::borrow(session) : nb::object()});
+    });
+    if (device::is_open) device::start_held();
 }
 
 bool is_running() {
@@ -200,7 +232,8 @@ bool is_traced() {
 
 // Only one session at a time has launches, since none sees the order of another's.
 void switch_to(nb::handle session) {
-    while (!session.is(in_use) && is_running()) wait_through(log.last_launch());
+    while (!session.is(in_use) && (is_running() || device::has_held()))
+        wait_through(log.last_launch());
     if (session.is(in_use)) return;
     kinds.forget();
     in_use = nb::borrow(session);
@@ -242,8 +275,10 @@ void start_default_workers() {
 void flush(const array::Request& request) {
     if (is_running() && !session_of(in_use).core().inherited())
         session_of(in_use).retirement().retire_finished();
+    if (device::work_to_go_ns <= 0) device::follow_runtime();
     nb::object session;
     for (bool has_chosen = false;;) {
+        while (device::is_open && device::has_held()) device::start_held();
         const array::Plan& plan = log.plan(request);
         const bool is_shared =
             !plan.fusions().empty() &&
@@ -252,7 +287,7 @@ void flush(const array::Request& request) {
                  return fusion.nanoseconds >= limits.shared_ns;
              }));
         if (!is_shared) {
-            log.commit(run_here);
+            commit(plan, {});
             break;
         }
         if (!has_chosen || (session && !session_of(session).core().is_usable())) {
@@ -266,33 +301,42 @@ void flush(const array::Request& request) {
         if (!session.is(in_use) && is_running()) {
             wait_through(log.last_launch());
         } else if (!session) {
-            log.commit(run_here);
+            commit(plan, {});
             break;
         } else if (!session.is(in_use)) {
             switch_to(session);
         } else if (!kinds.describe_new(plan, session)) {
-            log.commit([&](std::unique_ptr<array::Launch> launch, const array::Fusion& fusion) {
-                submit(session_of(session), std::move(launch), fusion);
-            });
+            commit(plan, session);
             break;
         }
     }
     release_unused();
 }
 
+bool has_running_tiles() {
+    return std::any_of(unretired.rbegin(), unretired.rend(),
+                       [](TileTask* tile) { return !tile->job.finished.load(); });
+}
+
 // Tiles mostly finish in order, so waiting for the latest first wakes this thread least often.
-void wait_through(uint64_t launch) {
-    if (launch <= array::Memory::finished_through) return;
+void wait_for_tiles(uint64_t launch) {
     const nb::object keep_alive = in_use;
     for (;;) {
         const auto latest = std::find_if(unretired.rbegin(), unretired.rend(), [&](TileTask* tile) {
             return tile->launch.number <= launch && !tile->job.finished.load();
         });
-        if (latest == unretired.rend()) break;
+        if (latest == unretired.rend()) return;
         Session& session = session_of(keep_alive);
         Wait finish(session.core().usable_executor(), Wait::For::Finish, &(*latest)->job);
         session.waiter().block(finish);
     }
+}
+
+void wait_through(uint64_t launch) {
+    if (device::is_open) device::finish_through(launch);
+    if (launch <= array::Memory::finished_through) return;
+    const nb::object keep_alive = in_use;
+    wait_for_tiles(launch);
     array::Memory::finished_through = std::max(array::Memory::finished_through, launch);
     if (!keep_alive || !session_of(keep_alive).core().is_usable()) return;
     Session& session = session_of(keep_alive);

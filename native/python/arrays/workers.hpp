@@ -17,6 +17,9 @@ uint64_t follow_tasks(nb::handle session, std::unique_ptr<array::Launch> launch,
                       std::function<void(uint64_t, bool)> on_retire);
 // Returns once all launches up to that number have finished.
 void wait_through(uint64_t launch);
+// These two concern only what the engine has been given.
+bool has_running_tiles();
+void wait_for_tiles(uint64_t through_launch = UINT64_MAX);
 
 // Whether this thread runs a task's body, or was started by one. Its arrays are then plain ones.
 bool is_inside_task();

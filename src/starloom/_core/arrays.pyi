@@ -113,6 +113,22 @@ def fail_at_exit() -> None: ...
 def is_private(array: object) -> bool:
     """Whether it is an sl.Array that neither tasks nor other code can reach."""
 
+def open_device(driver: object, capacity: int, largest_buffer: int, is_forced: bool, /) -> None:
+    """From now on kernels may run there. `driver` is a starloom.arrays.offload.Driver."""
+
+def close_device() -> None: ...
+def fetch_from_device(frees: bool, /) -> None:
+    """Makes the host's memory current for all arrays."""
+
+def run_device_section() -> None:
+    """Native code calls this, through a shield, for each use of the device."""
+
+def device_counts() -> tuple[int, int, int]:
+    """Since the device was opened: launches, and the bytes that went there and came back."""
+
+def set_most_narrow(elements: int, /) -> int:
+    """Larger kernels get 64-bit indices on a device. Returns the old limit."""
+
 def time_lines(wanted: bool) -> None: ...
 def line_times() -> list[tuple[CodeType, int, int, list[tuple[str, int, int, int]]]]:
     """Code, instruction and nanoseconds; for each delay its cause, count, wait and NumPy's time."""

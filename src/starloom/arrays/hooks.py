@@ -6,6 +6,7 @@ from operator import getitem, setitem
 from numpy import matmul, where
 
 from starloom.api.default_run import default_session
+from starloom.arrays.device_choice import device_allowance, lost_on_device, run_device_section
 from starloom.arrays.forms.indexing import get_tiled, set_tiled
 from starloom.arrays.forms.products import tiled_product
 from starloom.arrays.forms.ufuncs import tiled_ufunc

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from starloom._core import arrays as native
+from starloom.arrays import device_times
 from starloom.data import budget
 from starloom.runtime.hooks import line_of
 from starloom.text import printable, table
@@ -23,13 +24,14 @@ class _Line:
     """In seconds, and by cause."""
 
     busy: float = 0.0
+    on_device: float = 0.0
     in_numpy: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     waited: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     waits: Counter[str] = field(default_factory=Counter)
 
     @property
     def total(self) -> float:
-        return self.busy + sum(self.in_numpy.values()) + sum(self.waited.values())
+        return self.busy + self.on_device + sum([*self.in_numpy.values(), *self.waited.values()])
 
 
 def start() -> None:
@@ -48,21 +50,29 @@ def text() -> str:
             f" to the spill file and {spill.read_bytes / 1e6:,.0f} MB came back, which took the"
             f" workers {spill.seconds:.3f} s."
         )
+    launches, uploaded, downloaded = native.device_counts()
+    if launches:
+        heading += (
+            f" A device ran {launches:,} kernels: {uploaded / 1e6:,.1f} MB went there and"
+            f" {downloaded / 1e6:,.1f} MB came back."
+        )
     worst = sorted(lines, key=lambda place: -lines[place].total)[:_MOST_LINES]
     if not worst:
         return f"{heading} It had no operations on arrays large enough to time."
-    rows, reasons = [("Line", "Fused", "In NumPy", "Waiting", "Source")], []
+    rows, reasons = (
+        [("Line", "Fused", *["Device"] * bool(launches), "In NumPy", "Waiting", "Source")],
+        [],
+    )
     for file, number in worst:
         line, name = lines[file, number], f"{os.path.basename(file)}:{number}"
-        fused, in_numpy, waiting = (
-            f"{seconds * 1e3:.1f}" if seconds else "-"
-            for seconds in (line.busy, sum(line.in_numpy.values()), sum(line.waited.values()))
-        )
+        fused = [line.busy, line.on_device] if launches else [line.busy]
+        times = [*fused, sum(line.in_numpy.values()), sum(line.waited.values())]
         source = linecache.getline(file, number).strip()[:_WIDEST_SOURCE]
-        rows.append((name, fused, in_numpy, waiting, source))
+        rows.append((name, *(f"{each * 1e3:.1f}" if each else "-" for each in times), source))
         reasons += [printable(f"{name} {reason}") for reason in _reasons(line)]
     heading += " These lines cost most, in milliseconds. Fused time is summed over the workers."
-    return "\n".join([heading, "", *table(rows, right=(1, 2, 3)), "", *reasons])
+    reasons += sorted(map(printable, device_times.notes))
+    return "\n".join([heading, "", *table(rows, right=range(1, len(rows[0]) - 1)), "", *reasons])
 
 
 def _lines() -> dict[tuple[str, int], _Line]:
@@ -74,6 +84,9 @@ def _lines() -> dict[tuple[str, int], _Line]:
             line.waits[cause] += count
             line.waited[cause] += wait_ns / 1e9
             line.in_numpy[cause] += numpy_ns / 1e9
+    for (site, instruction), seconds in device_times.seconds_by_site.items():
+        if site:
+            lines[site.co_filename, line_of(site, instruction)].on_device += seconds
     return {place: line for place, line in lines.items() if line.total}
 
 

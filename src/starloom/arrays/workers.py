@@ -1,12 +1,11 @@
 """How array operations meet the runtime that serves them."""
 
-import os
 from types import CodeType
 
 from starloom import _core
 from starloom._core import arrays as native
 from starloom.api import default_run
-from starloom.runtime.hooks import line_of
+from starloom.arrays.device_times import kernel_name
 from starloom.runtime.registry import active_run, open_runs
 
 
@@ -35,7 +34,7 @@ def describe_kernel(
     from starloom.models import Footprint
 
     run = open_runs.get(session)
-    name = f"{os.path.basename(code.co_filename)}:{line_of(code, instruction)}" if code else "array"
+    name = kernel_name(code, instruction)
     footprint = Footprint((((elements,), "|u1"),))
     return run.costs.describe_native(name, f"{structure:016x}", footprint) if run else None
 

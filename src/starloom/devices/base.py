@@ -176,6 +176,14 @@ class Device(ABC):
     def assign(self, array: DeviceArray, values: DeviceArray) -> None:
         raise NotImplementedError("a back end that copies in `contiguous` must copy back")
 
+    # For the kernels that `sl.Array` generates, which are CUDA or OpenCL.
+
+    runs_array_kernels = False
+
+    def queue_for_arrays(self) -> Any:
+        """A new `starloom.devices.kernels.queue.Queue`. The device must be open."""
+        raise NotImplementedError("a back end that runs array kernels must give them a queue")
+
     def __repr__(self) -> str:
         return f"<{self.kind} device {self.name}>"
 

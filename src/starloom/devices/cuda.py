@@ -39,6 +39,7 @@ class CudaDevice(Device):
     kind = "cuda"
     copies_need_pinning = True
     refused_dtypes = "gGSUMm"  # CuPy has no long doubles, strings or times
+    runs_array_kernels = not runtime.is_hip  # AMD's GPUs run them through OpenCL
 
     def __init__(self, ordinal: int) -> None:
         # The driver applies CUDA_VISIBLE_DEVICES, with its UUID and MIG forms, to the ordinals.
@@ -86,6 +87,11 @@ class CudaDevice(Device):
             undo.enter_context(self._current())
             cuda_bodies.enter(self._ordinal, self.stream, worker, undo)
             return undo.pop_all()
+
+    def queue_for_arrays(self) -> Any:
+        from starloom.devices.kernels.cuda_queue import CudaQueue
+
+        return CudaQueue(self.name, self._context)
 
     def finish_body(self) -> None:
         cuda_bodies.finish(self.stream)

@@ -33,6 +33,7 @@ _foreign: dict[tuple[Any, Any], "OpenCLDevice"] = {}  # in the program's own con
 
 class OpenCLDevice(Device):
     kind = "opencl"
+    runs_array_kernels = True
 
     def __init__(self, device: Any, context: Any = None) -> None:
         self._device, self._process = device, os.getpid()
@@ -65,6 +66,11 @@ class OpenCLDevice(Device):
                 profiling = cl.command_queue_properties.PROFILING_ENABLE
                 self.queue = cl.CommandQueue(self._context, self._device, profiling)
         return int(self._device.global_mem_size)  # OpenCL does not say how much is in use
+
+    def queue_for_arrays(self) -> Any:
+        from starloom.devices.kernels.opencl_queue import OpenCLQueue
+
+        return OpenCLQueue(self._device, _has_double_precision(self._device))
 
     def allocate(self, nbytes: int) -> Buffer:
         try:

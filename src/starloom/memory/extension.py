@@ -32,6 +32,7 @@ class DeviceMemory(Extension):
         self._workers: list[DeviceWorker] = []
 
     def configure(self, run: Run) -> None:
+        _core.arrays.fetch_from_device(True)  # array kernels may have filled its memory
         free = discovery.open_devices(run.resources.devices, self._counts)
         run.devices = devices = list(free)
         if not devices:

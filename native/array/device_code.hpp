@@ -1,0 +1,64 @@
+// A fusion as a device runs it: steps, which are the same for each round of a time loop, and the
+// numbers that are not. starloom.devices.kernels.source turns the steps into a kernel.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "array/planner.hpp"
+#include "array/ranges.hpp"
+
+namespace starloom::array {
+
+struct DeviceCode {
+    static constexpr int kGroupBits = 8;  // a group has 256 threads
+
+    // A step's number names its value. It has no padding, since its bytes are compared.
+    struct Step {
+        enum class Code : uint8_t { Load, Constant, Call, Take, Expand, Store, Reduce, Compress };
+
+        const Loop* loop = nullptr;
+        Code code;
+        bool warns = false;  // so it has the next alarm
+        int16_t size = 0;
+        int16_t inputs[kMostInputs] = {-1, -1, -1};
+        int16_t pointer = -1;
+        int16_t word = -1;  // the first of its strides, of its constant, or a stride and a length
+        int16_t extra =
+            -1;  // the first word of a roll's shifts, or the pointer to a mask's offsets
+    };
+    struct Pointer {
+        Memory* memory;
+        int64_t offset;
+    };
+    struct Touch {
+        Memory* memory;
+        Range range;
+        bool needs_values;  // false if it overwrites every byte unread
+        bool writes;
+    };
+    struct Alarm {
+        Site* site;
+        const char* name;
+    };
+
+    // Call it while the plan is being committed.
+    DeviceCode(const Fusion& fusion, std::span<const Operation> log, const Plan& plan);
+    // Equal for two that can share a kernel.
+    std::string structure() const;
+
+    // Larger kernels need 64-bit indices. Tests lower it.
+    static inline int64_t most_narrow = int64_t(1) << 28;
+
+    int ndim;
+    bool has_teams, is_wide;
+    bool suits_device = true;  // otherwise only `touches` is of use
+    int64_t groups = 0;
+    std::vector<Step> steps;
+    std::vector<Pointer> pointers;
+    std::vector<int64_t> words;  // the first is left for the number of its first alarm
+    std::vector<Touch> touches;
+    std::vector<Alarm> alarms;
+};
+
+}  // namespace starloom::array

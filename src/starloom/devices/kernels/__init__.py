@@ -1,0 +1,1 @@
+"""Turns fused array operations into kernels for CUDA and OpenCL, and runs them."""

@@ -1,0 +1,145 @@
+"""Each operation and type that the generator knows, against NumPy. On CUDA, NVRTC compiles them."""
+
+import itertools
+import warnings
+
+import numpy
+import pytest
+from arrays.on_devices import forced, late_warnings, launches
+from arrays.random_programs import bits, tiny_tiles
+from device_tasks import require
+from numpy._core import umath
+from support import STRESS
+
+import starloom as sl
+import starloom.numpy as np
+from starloom._core import arrays as native
+from starloom.arrays import device_times
+from starloom.devices.kernels import operations
+
+pytestmark = pytest.mark.thorough
+
+ULPS = 4  # docs/arrays-on-devices.md promises twice this, to allow for other libraries
+CODES = "?bBhHiIlLfdFD"
+# PoCL takes seconds for each, and the two languages share all but their headings.
+CASES = [("cuda", code) for code in CODES] + [
+    ("opencl", c) for c in (CODES if STRESS > 1 else "bf")
+]
+
+
+def samples(code):
+    dtype, rng = numpy.dtype(code), numpy.random.default_rng(0)
+    if dtype.kind == "b":
+        return numpy.array([False, True] * 3)
+    if dtype.kind in "iu":
+        low, high = numpy.iinfo(dtype).min, numpy.iinfo(dtype).max
+        edges = [low, low + 1, high, high - 1, 0, 1, 2, 3, 7, 8, 15, 16, 31, 32, 33, 63, 64, 65]
+        edges += [-1, -2, -3, -7] if low else []
+        return numpy.concatenate([numpy.array(edges, dtype), rng.integers(low, high, 9, dtype)])
+    info = numpy.finfo(dtype)
+    edges = [0.0, 0.1, 0.5, 1, 1.5, 2, 2.5, 3, 100, 300.7, 70000, 2.0**31, 2.0**63, numpy.inf]
+    edges += [info.max, info.tiny, info.smallest_subnormal, *10.0 ** rng.uniform(-3, 3, 12)]
+    real = numpy.array([*edges, *(-each for each in edges), numpy.nan], info.dtype)
+    if dtype.kind == "f":
+        return real
+    parts = [0.0, -0.0, 1, -2.5, 0.1, 1e5], [0.0, 1, -0.3, 7, 1e-5]
+    odd = [complex(numpy.inf, 1), complex(numpy.nan, numpy.nan)]
+    return numpy.array([*itertools.starmap(complex, itertools.product(*parts)), *odd], dtype)
+
+
+def expressions(code):
+    """With whether each must give NumPy's bits."""
+    kind = numpy.dtype(code).kind
+    rounded = operations.ROUNDED.get(kind, {})
+    for name in [*operations.EXACT[kind], *rounded, "divmod"]:
+        ufunc = getattr(umath, name)
+        if not any(types.startswith(f"{code * ufunc.nin}->") for types in ufunc.types):
+            continue
+        if name == "divmod":
+            yield from ((f"np.divmod(a, b)[{i}]", True) for i in range(2))
+        elif name == "clip":
+            yield "np.clip(a, b, c)", True
+            yield "np.clip(a, a.dtype.type(0), a.dtype.type(1))", True
+        elif name == "power" and kind == "i":
+            yield "np.power(a, 13)", True
+        else:
+            yield f"np.{name}({', '.join('ab'[: ufunc.nin])})", name not in rounded
+    if kind == "f":
+        yield "np.power(a, 0.5)", False
+    yield "np.where(a != b, a, c)", True
+    for other in CODES:
+        if other in "FD" or (kind != "c" and not (kind == "f" and other in "IL")):
+            yield f"a.astype({other!r})", True
+
+
+def assert_near(got, expected, text):
+    assert (numpy.isnan(got) == numpy.isnan(expected)).all(), text
+    is_finite = numpy.isfinite(expected)
+    assert bits(got[~is_finite]) == bits(expected[~is_finite]), text
+    got, expected = got[is_finite], expected[is_finite]
+    unit = numpy.maximum(
+        abs(expected) * numpy.finfo(got.dtype).eps, numpy.finfo(got.dtype).smallest_subnormal
+    )
+    if got.dtype.kind == "f":
+        unit = abs(expected) - numpy.nextafter(abs(expected), -1)
+    assert (abs(got - expected) <= ULPS * unit).all(), text
+
+
+def evaluate(module, texts, inputs):
+    names = {"np": module, **{name: module.array(each) for name, each in inputs.items()}}
+    with late_warnings() as shown:
+        results = [eval(compile(text, text, "eval"), names) for text in texts]
+        sl.wait()
+    return results, {(file, text) for text, file, _ in shown}
+
+
+@pytest.mark.parametrize(("kind", "code"), CASES)
+def test_every_operation_gives_numpys_values_and_warnings(kind, code):
+    require(kind)
+    a, b = (each.ravel() for each in numpy.meshgrid(samples(code), samples(code)))
+    inputs = {"a": a, "b": b, "c": numpy.roll(a, 7)}
+    is_exact = dict(expressions(code))
+    expected, expected_warnings = evaluate(numpy, is_exact, inputs)
+    device_times.notes.clear()
+    with tiny_tiles(block=64, tile=1024, window=1024), forced(kind):
+        got, got_warnings = evaluate(np, is_exact, inputs)
+        assert not device_times.notes
+        on_host = [
+            text for text, each in zip(is_exact, got, strict=True) if not native.is_pending(each)
+        ]
+        assert not on_host
+    for text, ours, plain in zip(is_exact, map(numpy.asarray, got), expected, strict=True):
+        assert ours.dtype == plain.dtype, text
+        if is_exact[text]:
+            assert bits(ours) == bits(plain), text
+        else:
+            with numpy.errstate(all="ignore"):
+                assert_near(ours, plain, text)
+    assert got_warnings == expected_warnings
+
+
+@pytest.mark.parametrize("kind", ["cuda", "opencl"])
+def test_every_reduction(kind):
+    require(kind)
+    values = numpy.random.default_rng(1).integers(-2, 3, (37, 70))
+    codes = CODES if kind == "cuda" or STRESS > 1 else "?d"
+
+    def reductions(module):
+        for code in codes:
+            x = module.array((values | 1 if code not in "?fd" else values).astype(code))
+            if code in "fd":
+                x[3, 5] = numpy.nan
+            yield x.sum(1, dtype=code, keepdims=True)
+            if code not in "FD":
+                yield from (x.min(1), x.max(1))
+            if code not in "fdFD":
+                yield module.multiply.reduce(x, 1, code)
+            if code == "?":
+                yield from (x.any(1), x.all(1), x.sum(1))
+
+    with tiny_tiles(block=64, window=1024), forced(kind), warnings.catch_warnings(action="ignore"):
+        got = list(reductions(np))
+        assert launches()
+        assert all(map(native.is_pending, got))
+        for ours, plain in zip(got, reductions(numpy), strict=True):
+            assert (ours.dtype, bits(ours)) == (plain.dtype, bits(plain))
