@@ -21,7 +21,7 @@ from arrays.on_devices import (
 )
 from arrays.random_programs import bits, check_batch, tiny_tiles
 from device_tasks import require, require_played_gpus, runtime_with
-from support import THREADS, add, on_all_threads, run_python, total
+from support import PATIENCE_S, THREADS, add, on_all_threads, run_python, total
 
 import starloom as sl
 import starloom.numpy as np
@@ -30,7 +30,6 @@ from starloom.arrays import device_times, offload, report
 from starloom.devices.kernels import source
 from starloom.devices.kernels.cache import KernelCache
 from starloom.devices.kernels.description import Code, Description, Step, Target, Unsupported
-from starloom.errors import DataLostError
 
 N = 8192
 BYTES = 8 * N
@@ -247,7 +246,7 @@ def test_values_that_died_with_the_device_raise(kind):
             x += 1
             sl.wait()
             for lost in (x, x + 1):
-                with pytest.raises(DataLostError, match="fell off the bus"):
+                with pytest.raises(sl.DataLostError, match="fell off the bus"):
                     lost.tolist()
             assert (safe + 1)[-1] == N + 1
         """
@@ -366,10 +365,10 @@ def test_compiling_does_not_hold_up_the_program(kind):
 
     def compile_slowly(*_):
         started.set()
-        gate.wait(60)
+        gate.wait(PATIENCE_S)
         raise Unsupported("anything")
 
-    x = np.array(PLAIN)
+    x = np.arange(8.0 * N)
     with choosing(kind), mock.patch.object(offload.source, "generate", compile_slowly):
         x *= 1
         sl.wait()
@@ -377,7 +376,7 @@ def test_compiling_does_not_hold_up_the_program(kind):
         for _ in range(5):
             x *= 2
             sl.wait()
-        assert started.wait(60)
+        assert started.wait(PATIENCE_S)
         assert (x[1], launches()) == (32, 0)
         gate.set()
 

@@ -300,6 +300,7 @@ void hold(std::unique_ptr<array::Launch> launch, const array::Fusion& fusion,
         const array::Operation& operation = operations[index];
         if (is_exposed(operation.out) || std::ranges::any_of(operation.inputs(), is_exposed))
             held.code.suits_device = false;
+        if (state.is_forced) operation.site->ran_alone = false;  // or it would skip the log
         if (is_labelled) held.lines.push_back(static_cast<Line*>(operation.site));
     }
 }

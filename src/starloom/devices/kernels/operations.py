@@ -1,7 +1,7 @@
 """NumPy's loops for one element, in the C that CUDA and OpenCL share.
 
 A text is an expression, or statements that return. Its inputs are `a`, `b` and `c`, of type `T`.
-`U` is an unsigned type in which integers wrap round, and `R` is the type of a complex number's parts.
+`U` is an unsigned type in which integers wrap round, and `R` is a complex number's part.
 """
 
 import math
@@ -115,7 +115,8 @@ ROUNDED = {
         # NumPy fuses these too, on any CPU that can.
         "multiply": "make_T(fma(a.re, b.re, -(a.im * b.im)), fma(a.re, b.im, a.im * b.re))",
         "square": "make_T(fma(a.re, a.re, -(a.im * a.im)), fma(a.re, a.im, a.im * a.re))",
-        "divide": """if (b.re == 0 && b.im == 0) return make_T(a.re / fabs(b.re), a.im / fabs(b.re));
+        "divide": """
+        if (b.re == 0 && b.im == 0) return make_T(a.re / fabs(b.re), a.im / fabs(b.re));
         if (fabs(b.re) >= fabs(b.im)) {
             const R ratio = b.im / b.re, scale = 1 / (b.re + b.im * ratio);
             return make_T((a.re + a.im * ratio) * scale, (a.im - a.re * ratio) * scale);

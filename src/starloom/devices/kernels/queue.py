@@ -11,7 +11,7 @@ Kernel = Any
 
 
 class Queue(ABC):
-    """It works in order. `compile` and `load` are for any thread, and the rest for one at a time."""
+    """It works in order. `compile` and `load` are for any thread, the rest for one at a time."""
 
     target: Target
     identity: str  # of the device, the compiler and its options: all but the source of a binary
