@@ -1,9 +1,15 @@
-"""Sends array kernels to a device, whatever they cost there."""
+"""Sends array kernels to a device, whatever they cost there.
+
+`PYTHONPATH=tests python -m arrays.on_devices KIND FIRST COUNT` runs random programs on one.
+"""
 
 import os
+import sys
 import warnings
 from contextlib import contextmanager
 from unittest import mock
+
+from arrays.random_programs import check_batch
 
 import starloom as sl
 from starloom._core import arrays as native
@@ -63,3 +69,22 @@ def moved():
     """The bytes that have gone to the device, and that have come back."""
     sl.wait()
     return native.device_counts()[1:]
+
+
+def check_random_programs(kind, seeds):
+    """The failures, and the number of kernels that the device ran."""
+    check_batch(seeds)  # each loop is checked at its first use, by a kernel of its own
+    with only_exact_operations(), forced(kind):
+        return check_batch(seeds), launches()
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[2:])
+    failed = kernels = 0
+    for start in range(first, first + count, 5):
+        failures, launched = check_random_programs(sys.argv[1], range(start, start + 5))
+        failed, kernels = failed + len(failures), kernels + launched
+        for failure in failures:
+            print(failure, end="\n\n", flush=True)
+    print(f"{failed} of {count} programs failed. The device ran {kernels} kernels.")
+    sys.exit(failed > 0)

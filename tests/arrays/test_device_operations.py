@@ -58,8 +58,8 @@ def expressions(code):
         if name == "divmod":
             yield from ((f"np.divmod(a, b)[{i}]", True) for i in range(2))
         elif name == "clip":
-            yield "np.clip(a, b, c)", True
-            yield "np.clip(a, a.dtype.type(0), a.dtype.type(1))", True
+            yield "clip(a, b, c)", True
+            yield "clip(a, a.dtype.type(0), a.dtype.type(1))", True
         elif name == "power" and kind == "i":
             yield "np.power(a, 13)", True
         else:
@@ -86,9 +86,9 @@ def assert_near(got, expected, text):
 
 
 def evaluate(module, texts, inputs):
-    names = {"np": module, **{name: module.array(each) for name, each in inputs.items()}}
+    names = {"np": module, "clip": umath.clip, **{name: module.array(each) for name, each in inputs.items()}}
     with late_warnings() as shown:
-        results = [eval(compile(text, text, "eval"), names) for text in texts]
+        results = [eval(compile(text, text.partition("[")[0], "eval"), names) for text in texts]
         sl.wait()
     return results, {(file, text) for text, file, _ in shown}
 
@@ -100,6 +100,7 @@ def test_every_operation_gives_numpys_values_and_warnings(kind, code):
     inputs = {"a": a, "b": b, "c": numpy.roll(a, 7)}
     is_exact = dict(expressions(code))
     expected, expected_warnings = evaluate(numpy, is_exact, inputs)
+    evaluate(np, is_exact, inputs)  # each loop is checked at its first use, by a kernel of its own
     device_times.notes.clear()
     with tiny_tiles(block=64, tile=1024, window=1024), forced(kind):
         got, got_warnings = evaluate(np, is_exact, inputs)
@@ -137,6 +138,8 @@ def test_every_reduction(kind):
             if code == "?":
                 yield from (x.any(1), x.all(1), x.sum(1))
 
+    with tiny_tiles(), warnings.catch_warnings(action="ignore"):
+        list(reductions(np))
     with tiny_tiles(block=64, window=1024), forced(kind), warnings.catch_warnings(action="ignore"):
         got = list(reductions(np))
         assert launches()

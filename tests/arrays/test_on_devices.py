@@ -12,14 +12,14 @@ from unittest import mock
 import numpy
 import pytest
 from arrays.on_devices import (
+    check_random_programs,
     choosing,
     forced,
     late_warnings,
     launches,
     moved,
-    only_exact_operations,
 )
-from arrays.random_programs import bits, check_batch, tiny_tiles
+from arrays.random_programs import bits, tiny_tiles
 from device_tasks import require, require_played_gpus, runtime_with
 from support import PATIENCE_S, THREADS, add, on_all_threads, run_python, total
 
@@ -354,10 +354,10 @@ def test_reductions_masks_rolls_and_gathers_of_awkward_shapes(kind, failures, is
 
 
 @thorough
-def test_random_programs_agree(failures):
-    with only_exact_operations():
-        assert check_batch(range(3000, 3002)) == []
-    assert launches() > 5
+def test_random_programs_agree(kind):
+    failures, count = check_random_programs(kind, range(3000, 3002))
+    assert failures == []
+    assert count > 5
 
 
 def test_compiling_does_not_hold_up_the_program(kind):

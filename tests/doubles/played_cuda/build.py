@@ -91,6 +91,7 @@ def kernels(folder, source, options, expressions):
     )
     flags = [option for option in options if option.startswith(("-I", "-D"))]
     flags += ["-std=c++17", "-w", "-shared", "-Wl,-Bsymbolic", "-include", "kernel.hpp"]
+    flags.append("-fno-gnu-unique")  # or kernels of one name would share their parameters' sizes
     descriptor, path = tempfile.mkstemp(".so", "kernels-", folder)
     os.close(descriptor)
     played = folder / "libplayed.so"
