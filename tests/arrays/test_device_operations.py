@@ -119,11 +119,10 @@ def test_every_operation_gives_numpys_values_and_warnings(kind, code):
     assert got_warnings == expected_warnings
 
 
-@pytest.mark.parametrize("kind", ["cuda", "opencl"])
-def test_every_reduction(kind):
+@pytest.mark.parametrize(("kind", "codes"), [("cuda", CODES[:7]), ("cuda", CODES[7:]), ("opencl", "?d")])
+def test_every_reduction(kind, codes):
     require(kind)
     values = numpy.random.default_rng(1).integers(-2, 3, (37, 70))
-    codes = CODES if kind == "cuda" or STRESS > 1 else "?d"
 
     def reductions(module):
         for code in codes:

@@ -21,7 +21,7 @@ NAME = "fused"
 
 _FIRST_ALARM, _BOXES, _BOX_SIZE, _TEAM_BITS, _GAP_BITS, _AXES = range(6)
 _LENGTH, _ALONG, _SIDE = 0, 1, 3  # each of the last two is followed by its reciprocal
-_MOST_MASKS = 4  # each takes 8 KiB of shared memory
+_SHARED_BYTES = 32 << 10  # the least that OpenCL promises
 _BITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "u128"}
 # If one of these inputs is infinite or NaN, then so is the result.
 _SPREADING = {"add": 2, "subtract": 2, "multiply": 2, "divide": 1, "square": 1, "sqrt": 1}
@@ -195,13 +195,16 @@ class _Writer:
     def _in_teams(self) -> Iterator[str]:
         reductions = self._having(Code.REDUCE)
         masks = {step.inputs[-1] for step in self._having(Code.EXPAND, Code.COMPRESS).values()}
-        if len(masks) > _MOST_MASKS or any(self._steps[m].code != Code.LOAD for m in masks):
-            raise Unsupported("these masks")
-        for size in sorted({step.size for step in reductions.values()}):
-            yield f"SHARED {_BITS[size]} tree{size}[{GROUP}];"
-        if masks:
-            yield f"SHARED u32 counts[{GROUP}];"
-        yield from (f"SHARED u16 ranks{mask}[{16 * GROUP}];" for mask in sorted(masks))
+        if any(self._steps[mask].code != Code.LOAD for mask in masks):
+            raise Unsupported("a mask that the same kernel makes")
+        # Each has the size of an item, and the number of items for each thread.
+        shared = {f"tree{number}": (step.size, 1) for number, step in reductions.items()}
+        shared |= {f"ranks{mask}": (2, 16) for mask in sorted(masks)}
+        shared |= {"counts": (4, 1)} if masks else {}
+        if GROUP * sum(size * count for size, count in shared.values()) > _SHARED_BYTES:
+            raise Unsupported("so many reductions and masks at once")
+        for name, (size, count) in shared.items():
+            yield f"SHARED {_BITS[size]} {name}[{GROUP * count}];"
         yield f"const u32 team_bits = {self._word(_TEAM_BITS)}, gap = {self._word(_GAP_BITS)};"
         yield "const u32 members = 1 << team_bits, member = THREAD >> gap & (members - 1);"
         yield "const u32 team = THREAD >> (gap + team_bits) << gap | (THREAD & ((1 << gap) - 1));"
@@ -217,8 +220,8 @@ class _Writer:
         yield from self._find_element()
         yield from self._element()
         yield "}"
-        for number, step in reductions.items():
-            yield from self._combine(number, step)
+        if reductions:
+            yield from self._combine(reductions)
 
     def _find_element(self) -> Iterator[str]:
         yield from self._split("e", _SIDE, "i")
@@ -241,14 +244,18 @@ class _Writer:
         yield from ("counts[THREAD] += more;", self._barrier, "}")
         yield from (own, f"{rank} += counts[THREAD] - count;", "}", self._barrier, "}")
 
-    def _combine(self, number: int, step: Step) -> Iterator[str]:
-        tree = f"tree{step.size}"
-        yield from (f"{tree}[THREAD] = v{number};", self._barrier)
+    def _combine(self, reductions: dict[int, Step]) -> Iterator[str]:
+        """All in one loop: PoCL's time to compile doubles with each loop that has a barrier."""
+        yield from (f"tree{number}[THREAD] = v{number};" for number in reductions)
+        yield self._barrier
         yield "for (u32 step = members / 2; step; step /= 2) {"
         yield "if (member < step) {"
-        yield from self._accumulate(number, f"{tree}[THREAD + (step << gap)]")
-        yield from (f"{tree}[THREAD] = v{number};", "}", self._barrier, "}")
-        yield f"if (size && !member) {self._at(step, self._offset(step, 'b'))} = v{number};"
+        for number in reductions:
+            yield from self._accumulate(number, f"tree{number}[THREAD + (step << gap)]")
+            yield f"tree{number}[THREAD] = v{number};"
+        yield from ("}", self._barrier, "}")
+        for number, step in reductions.items():
+            yield f"if (size && !member) {self._at(step, self._offset(step, 'b'))} = v{number};"
 
     def _accumulate(self, number: int, value: str) -> Iterator[str]:
         step = self._steps[number]
