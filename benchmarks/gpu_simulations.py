@@ -43,7 +43,10 @@ def check(name: str, ours_file: Path, their_file: Path) -> None:
 def compare(name: str, rounds: int, smoke: bool, folder: Path) -> dict[str, float]:
     size, steps = SMOKE if smoke else SIZES_AND_STEPS[name]
     program = [str(PROGRAMS[name]), "--size", str(size), "--steps", str(steps)]
-    commands = {"Starloom": ["-m", "starloom", "run", *program], "CuPy": [str(UNDER_CUPY), *program]}
+    commands = {
+        "Starloom": ["-m", "starloom", "run", *program],
+        "CuPy": [str(UNDER_CUPY), *program],
+    }
 
     def seconds(contender: str, *more: str) -> float:
         return run_process([*commands[contender], *more], folder)[0]

@@ -86,7 +86,11 @@ def assert_near(got, expected, text):
 
 
 def evaluate(module, texts, inputs):
-    names = {"np": module, "clip": umath.clip, **{name: module.array(each) for name, each in inputs.items()}}
+    names = {
+        "np": module,
+        "clip": umath.clip,
+        **{name: module.array(each) for name, each in inputs.items()},
+    }
     with late_warnings() as shown:
         results = [eval(compile(text, text.partition("[")[0], "eval"), names) for text in texts]
         sl.wait()
@@ -119,7 +123,9 @@ def test_every_operation_gives_numpys_values_and_warnings(kind, code):
     assert got_warnings == expected_warnings
 
 
-@pytest.mark.parametrize(("kind", "codes"), [("cuda", CODES[:7]), ("cuda", CODES[7:]), ("opencl", "?d")])
+@pytest.mark.parametrize(
+    ("kind", "codes"), [("cuda", CODES[:7]), ("cuda", CODES[7:]), ("opencl", "?d")]
+)
 def test_every_reduction(kind, codes):
     require(kind)
     values = numpy.random.default_rng(1).integers(-2, 3, (37, 70))

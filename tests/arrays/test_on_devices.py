@@ -151,6 +151,19 @@ def test_a_time_loop_moves_nothing_and_compiles_nothing(failures):
     assert moved() == (BYTES, 8)
 
 
+@thorough
+def test_a_boundary_or_a_probe_moves_only_itself(failures):
+    def program(np, flat):
+        f = flat.reshape(4, 128, 128)
+        f[[0, 2], -1, :] = f[[1, 3], -2, :]
+        return f[:, :, 3].tolist(), f.ravel()[np.array([7, -9])].tolist()
+
+    x, plain = on_device(8 * N), numpy.arange(1.0, 8 * N + 1)
+    assert program(np, x) == program(numpy, plain)
+    assert moved()[1] < BYTES
+    assert bits(x) == bits(plain)
+
+
 def test_what_is_dead_or_overwritten_is_not_copied(failures):
     x, target = on_device(), np.arange(N, dtype=float)
     np.add(x, 1, out=target)

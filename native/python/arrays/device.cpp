@@ -3,7 +3,10 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "array/items.hpp"
 #include "python/arrays/device_copies.hpp"
+#include "python/arrays/elementwise.hpp"
+#include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/workers.hpp"
 #include "python/session/session.hpp"
@@ -218,6 +221,22 @@ void fetch_range(array::Memory& memory, array::Range range, bool drops) {
     if (!is_kept) raise(array_hook("lost_on_device")(queue.fault.c_str()));
 }
 
+// It starts the recorded work that writes the array.
+bool is_worth_fetching_in_parts(Array& array) {
+    array::Buffer& buffer = array.storage->buffer;
+    if (!is_preferred() || array.storage->lent_to) return false;
+    const array::Demand demand{&buffer, false};
+    while (buffer.writes) flush({{&demand, 1}});
+    return buffer.memory && buffer.memory->is_behind &&
+           buffer.memory->copy->parts_fetched++ < kMostPartsFetched;
+}
+
+bool is_readable(array::Buffer& buffer) {
+    report_warnings();
+    if (buffer.memory->is_being_written()) wait_through(buffer.memory->written_in);
+    return !buffer.writes && !buffer.is_lost && !has_unchecked_results;
+}
+
 void fetch_everything(bool drops) {
     if (!is_open || is_inside_task()) return;
     when_started([] { return copies.has_newer(); },
@@ -325,18 +344,45 @@ bool fetch(std::span<const array::Demand> demands) {
     return false;
 }
 
-bool fetch_part(Storage& storage, int64_t offset, int64_t bytes) {
-    array::Buffer& buffer = storage.buffer;
-    if (!is_preferred() || storage.lent_to || size_t(bytes) > buffer.bytes / 4) return false;
-    const array::Demand demand{&buffer, false};
-    while (buffer.writes) flush({{&demand, 1}});
-    array::Memory* memory = buffer.memory;
-    if (!memory || !memory->is_behind || memory->copy->parts_fetched++ >= kMostPartsFetched)
+bool has(const Array& array) {
+    const array::Buffer& buffer = array.storage->buffer;
+    return is_preferred() && buffer.is_in_use() && !array.storage->lent_to &&
+           int64_t(buffer.bytes) >= array::limits.tile / 2 * array.item_size;
+}
+
+bool fetch_element(Array& array, int64_t offset) {
+    if (!is_worth_fetching_in_parts(array)) return false;
+    fetch_range(*array.storage->buffer.memory, {offset, offset + array.item_size}, false);
+    return is_readable(array.storage->buffer);
+}
+
+bool fetch_view(Array& array) {
+    static bool is_gathering = false;
+    array::Buffer& buffer = array.storage->buffer;
+    if (is_gathering || !array.count || size_t(array.count * array.item_size) > buffer.bytes / 8 ||
+        !is_worth_fetching_in_parts(array))
         return false;
-    if (bytes) fetch_range(*memory, {offset, offset + bytes}, false);
-    report_warnings();
-    return !buffer.writes && !memory->is_being_written() && !buffer.is_lost &&
-           !has_unchecked_results;
+    const Layout span = array.layout();
+    if (span.extent() <= 4 * array.count * array.item_size || array.ndim > array::kMaxAxes) {
+        fetch_range(*buffer.memory, {span.start, span.end()}, false);
+        return is_readable(buffer);
+    }
+    // A column spans its whole array, so a kernel packs it first.
+    nb::object packed;
+    const nb::object error = exception_from([&] {
+        is_gathering = true;
+        if ((packed = copy_of(array, array.type, 'C'))) settle(lazy(packed), false, "reading it");
+    });
+    is_gathering = false;
+    if (error) raise(error);
+    if (!packed) return false;
+    when_started([] { return true; },
+                 [&] {
+                     array::copy_box(array.data(), array.strides(), lazy(packed).data(),
+                                     lazy(packed).strides(), array.shape, array.ndim,
+                                     array.item_size);
+                 });
+    return is_readable(buffer);
 }
 
 void bind(nb::module_& module) {
@@ -357,6 +403,7 @@ void bind(nb::module_& module) {
             is_open = true;
             set_capacity();
         });
+    def("is_on_device", [](nb::handle array) { return as_lazy(array) && has(lazy(array)); });
     def("close_device", close);
     def("fetch_from_device", fetch_everything);
     def("device_counts", [] {

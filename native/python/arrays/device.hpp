@@ -21,6 +21,8 @@ inline double work_to_go_ns = 0;
 void follow_runtime();
 // Whether the bulk of the work goes there at present.
 bool is_preferred();
+// Whether it is large and probably there, so that even a few elements are worth a kernel.
+bool has(const Array& array);
 
 // What the tiles of one launch have taken. It is learned from when the last of them drops it.
 struct CpuTime {
@@ -43,8 +45,9 @@ void start_held();
 void finish_through(uint64_t launch);
 // Makes the host's bytes current, and for writing the only ones. False if they already were.
 bool fetch(std::span<const array::Demand> demands);
-// Makes only these bytes current, for reading. False if it is better to settle the whole array.
-bool fetch_part(Storage& storage, int64_t offset, int64_t bytes);
+// Each makes only that much current, for reading. False if it is better to settle the whole buffer.
+bool fetch_element(Array& array, int64_t offset);
+bool fetch_view(Array& array);
 
 void bind(nb::module_& module);
 

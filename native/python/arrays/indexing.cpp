@@ -141,11 +141,11 @@ bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
         if (size_of(parts[d]) >= limits.smallest_recorded) return true;
         if (!PySlice_Check(parts[d]) && row) row /= array.shape[d];
     }
-    return row >= limits.smallest_recorded;
+    return row >= limits.smallest_recorded || (device::is_open && device::has(array));
 }
 
 inline nb::object get_element(Array& array, int64_t offset) {
-    if (!device::is_open || !device::fetch_part(*array.storage, offset, array.item_size))
+    if (!device::is_open || !device::fetch_element(array, offset))
         settle(array, false, "reading one element");
     char* element = array.storage->buffer.memory->data + offset;
     if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));

@@ -62,10 +62,7 @@ void end_loan(Storage& storage) {
 void settle_now(Array& array, bool for_writing, const char* cause) {
     array::Buffer& buffer = array.storage->buffer;
     reclaim(array);
-    if (device::is_open && !for_writing) {
-        const Layout part = array.layout();
-        if (device::fetch_part(*array.storage, part.start, part.extent())) return;
-    }
+    if (device::is_open && !for_writing && device::fetch_view(array)) return;
     const Demand demand{&buffer, for_writing};
     do {
         finish({&demand, 1}, cause);

@@ -116,6 +116,9 @@ def is_private(array: object) -> bool:
 def open_device(driver: object, capacity: int, largest_buffer: int, is_forced: bool, /) -> None:
     """From now on kernels may run there. `driver` is a starloom.arrays.offload.Driver."""
 
+def is_on_device(array: Any) -> bool:
+    """Whether it is large and probably there, so that NumPy's own code would cost a transfer."""
+
 def close_device() -> None: ...
 def fetch_from_device(frees: bool, /) -> None:
     """Makes the host's memory current for all arrays."""

@@ -37,7 +37,7 @@ class _Selection(NamedTuple):
         if indices.ndim != 1 or indices.dtype.kind != "i" or not 0 < len(indices) <= _MOST_SLICES:
             return None
         length, places = view.shape[self.axis], indices.tolist()
-        is_long = view.size > length * (native.tile_size() // 16)
+        is_long = view.size > length * (native.tile_size() // 16) or native.is_on_device(view)
         if view.ndim < 2 or not is_long or not all(is_axis(at, length) for at in places):
             return None
         return [view[(slice(None),) * self.axis + (at,)] for at in places]
@@ -96,7 +96,8 @@ def _gather_points(array: Any, indices: tuple[Any, ...]) -> Any:
     )
     row = array.shape[len(indices) :]
     row_size = math.prod(row)
-    if not (is_alike and first.size * row_size >= 2 * native.tile_size() and array.size):
+    is_large = first.size * row_size >= 2 * native.tile_size() or native.is_on_device(array)
+    if not (is_alike and is_large and first.size and array.size):
         return NotImplemented
     if array.ndim > 1 and not array.flags.c_contiguous:
         return NotImplemented
