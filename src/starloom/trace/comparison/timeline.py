@@ -5,10 +5,21 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from starloom.trace import disk
 from starloom.trace.arrays import Array, Flags, Ints, Reals, groups
 from starloom.trace.errors import TraceError
-from starloom.trace.model import Trace, known, matched, matching, numbers, texts
-from starloom.trace.span_names import activity, is_collective_kernel
+from starloom.trace.model import (
+    Trace,
+    conform,
+    known,
+    matched,
+    matching,
+    numbers,
+    text_column,
+    texts,
+)
+from starloom.trace.recording.reader import TRANSFER_WAIT
+from starloom.trace.span_names import activity, any_is_mpi, is_collective_kernel
 from starloom.trace.summarising import task_times
 from starloom.trace.windows import active_stretches, elapsed
 
@@ -27,7 +38,10 @@ class Timeline:
         self.trace = trace
         ran = known(trace.tasks, "start", "end", "worker").sort_by("end")
         is_collective, waits = _roles(trace, ran)
-        self.tasks = tasks = ran.filter(~(is_collective | waits))
+        tasks = ran.filter(~(is_collective | waits))
+        if not len(tasks) and trace.metadata.format == "paje" and any_is_mpi(texts(ran, "name")[1]):
+            tasks = _between_calls(ran)
+        self.tasks = tasks
         self._calls = ran.filter(is_collective | waits)
         if not len(tasks):
             causes = "".join(f" {note.message}" for note in trace.notes)
@@ -49,7 +63,11 @@ class Timeline:
         self.rank = numbers(tasks["rank"])
         self.name, self.names = texts(tasks, "name", "(unnamed)")
         submitted = np.minimum(self._times(tasks, "submitted"), self.start)
-        moving = self._spans(copies), self._spans(collectives)
+        self.disk = disk.traffic(trace)
+        moving = [self._spans(copies), self._spans(collectives)]
+        if self.disk:
+            states = known(trace.states, "start", "end")
+            moving.append(self._spans(states.filter(matching(states, "state", TRANSFER_WAIT))))
         sent, received = (self._times(messages, column) for column in ("sent", "received"))
         self._edges = np.unique(
             np.concatenate(
@@ -70,6 +88,8 @@ class Timeline:
         self.is_full: Flags = self.count(self.start, self.end, cores) >= self.workers
 
         self.is_moving: Flags = self.count(*moving[0]) > 0
+        if self.disk:
+            self.is_moving |= self.count(*moving[2]) > 0
         self.is_moving |= self._all_ranks_in(collectives)
         self.is_moving |= self._awaited(messages, sent, np.maximum(sent, received), submitted)
         nothing = (self.running == 0) & ~self.is_moving
@@ -147,7 +167,7 @@ class Timeline:
 
     def spans_during(self, flags: Flags) -> dict[str, tuple[float, float]]:
         """For each name of a mark or a waiting call: its seconds in these steps, and in all."""
-        found = {}
+        found: dict[str, tuple[float, float]] = {}
         for table in (known(self.trace.marks, "start", "end"), self._calls):
             (codes, names), (start, end) = texts(table, "name"), self._spans(table)
             inside, whole = (
@@ -185,6 +205,25 @@ def _roles(trace: Trace, ran: pa.Table) -> tuple[Flags, Flags]:
     doing = ["blocked" if "barrier" in name.lower() else activity(name) for name in names]
     communicates = np.array([each == "communication" for each in doing], bool)[codes]
     return communicates, np.array([each in _WAITS for each in doing], bool)[codes]
+
+
+def _between_calls(calls: pa.Table) -> pa.Table:
+    """A tracer of MPI records only the calls, so the program computes between them."""
+    rank, worker, start, end = (numbers(calls[c]) for c in ("rank", "worker", "start", "end"))
+    order = np.lexsort((start, worker, rank))
+    before, after = order[:-1], order[1:]
+    gaps = (rank[before] == rank[after]) & (worker[before] == worker[after])
+    gaps &= start[after] > end[before]
+    before, after = before[gaps], after[gaps]
+    columns = {
+        "id": np.arange(len(after)),
+        "name": text_column(np.zeros(len(after), np.int8), ["computing"]),
+        "rank": rank[after],
+        "worker": worker[after],
+        "start": end[before],
+        "end": start[after],
+    }
+    return conform("tasks", columns).sort_by("end")
 
 
 def _total_bytes(*tables: pa.Table) -> int | None:
