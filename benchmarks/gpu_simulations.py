@@ -25,7 +25,7 @@ SIZES_AND_STEPS = {
     "lattice_boltzmann": (4096, 600),
     "shallow_water": (4096, 700),
 }
-SMOKE = 24, 3
+SMOKE = 72, 1
 # CuPy fuses multiplications with additions, and a cell on a threshold may go either way.
 TOLERANCE, SHARE_OF_CELLS = 1e-6, 0.99
 UNDER_CUPY = Path(__file__).with_name("under_cupy.py")

@@ -22,9 +22,7 @@ pytestmark = pytest.mark.thorough
 ULPS = 4  # docs/arrays-on-devices.md promises twice this, to allow for other libraries
 CODES = "?bBhHiIlLfdFD"
 # PoCL takes seconds for each, and the two languages share all but their headings.
-CASES = [("cuda", code) for code in CODES] + [
-    ("opencl", c) for c in (CODES if STRESS > 1 else "bf")
-]
+CASES = [("cuda", code) for code in CODES] + [("opencl", c) for c in (CODES if STRESS > 1 else "h")]
 
 
 def samples(code):

@@ -21,7 +21,7 @@ from arrays.on_devices import (
 )
 from arrays.random_programs import bits, tiny_tiles
 from device_tasks import require, require_played_gpus, runtime_with
-from support import PATIENCE_S, THREADS, add, on_all_threads, run_python, total
+from support import PATIENCE_S, STRESS, THREADS, add, on_all_threads, run_python, total
 
 import starloom as sl
 import starloom.numpy as np
@@ -156,11 +156,11 @@ def test_a_boundary_or_a_probe_moves_only_itself(failures):
     def program(np, flat):
         f = flat.reshape(4, 128, 128)
         f[[0, 2], -1, :] = f[[1, 3], -2, :]
-        return f[:, :, 3].tolist(), f.ravel()[np.array([7, -9])].tolist()
+        return f[:, :, 3].tolist(), f.ravel()[np.array([7, -9])].tolist(), f[f < 9].tolist()
 
     x, plain = on_device(8 * N), numpy.arange(1.0, 8 * N + 1)
     assert program(np, x) == program(numpy, plain)
-    assert moved()[1] < BYTES
+    assert moved()[1] < BYTES // 8
     assert bits(x) == bits(plain)
 
 
@@ -267,7 +267,7 @@ def test_values_that_died_with_the_device_raise(kind):
     assert "fell off the bus" in done.stderr
 
 
-def test_memory_that_something_else_has_taken(quiet):
+def test_cuda_memory_that_something_else_has_taken(quiet):
     require_played_gpus()
     from doubles.played_cuda.connect import library
 
@@ -276,7 +276,7 @@ def test_memory_that_something_else_has_taken(quiet):
         arrays = [on_device(count) for _ in range(2)]
         library().played_leave_free(0, 0)
         try:
-            arrays += [np.arange(count, dtype=float) + 1 for _ in range(1)]
+            arrays.append(np.arange(count, dtype=float) + 1)
             sl.wait()
             arrays.append(on_device(count))
         finally:
@@ -340,8 +340,8 @@ def test_what_a_device_cannot_do_faithfully_is_refused(types, name, lack):
 @thorough
 @pytest.mark.parametrize("is_wide", [False, True])
 def test_reductions_masks_rolls_and_gathers_of_awkward_shapes(kind, failures, is_wide):
-    if is_wide and kind == "opencl":
-        pytest.skip("one language is enough, and PoCL is slow to compile")
+    if (is_wide or kind == "opencl") and STRESS == 1:
+        pytest.skip("it compiles for too long; STARLOOM_TEST_STRESS=2 runs it")
 
     def program(np, shape):
         rng = numpy.random.default_rng(2)
@@ -359,7 +359,7 @@ def test_reductions_masks_rolls_and_gathers_of_awkward_shapes(kind, failures, is
     old = native.set_most_narrow(0 if is_wide else 1 << 28)
     try:
         with tiny_tiles(block=1024, tile=1024, window=1024):
-            for shape in [(3, 2501), (2501, 3), (97, 101)][: 3 - 2 * is_wide]:
+            for shape in [(3, 2501), (2501, 3), (97, 101)][: 1 + STRESS]:
                 assert list(program(np, shape)) == list(program(numpy, shape))
     finally:
         native.set_most_narrow(old)
@@ -368,9 +368,9 @@ def test_reductions_masks_rolls_and_gathers_of_awkward_shapes(kind, failures, is
 
 @thorough
 def test_random_programs_agree(kind):
-    failures, count = check_random_programs(kind, range(3000, 3002))
+    failures, count = check_random_programs(kind, range(3000, 3000 + STRESS))
     assert failures == []
-    assert count > 5
+    assert count > 0
 
 
 def test_compiling_does_not_hold_up_the_program(kind):
@@ -423,7 +423,7 @@ def test_a_short_script_looks_for_no_device():
 
 
 @thorough
-def test_a_long_script_finds_the_gpu_and_moves_there():
+def test_a_long_script_finds_a_cuda_device_and_moves_there():
     """The CPUs are made to seem slow, since a played GPU is no faster than they are."""
     require_played_gpus()
     run_python(

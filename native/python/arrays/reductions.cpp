@@ -1,8 +1,10 @@
 #include "python/arrays/reductions.hpp"
 
+#include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
+#include "python/arrays/workers.hpp"
 
 namespace starloom::arrays {
 namespace {
@@ -43,7 +45,7 @@ nb::object count_now(Array& mask) {
 nb::object count_in_blocks(Argument& mask) {
     Storage& storage = *mask.array->storage;
     if (storage.is_ready(false) && !storage.is_exposed() && mask.array->is_contiguous() &&
-        mask.array->ndim <= kMostDimensions)
+        mask.array->ndim <= kMostDimensions && !device::has(*mask.array))
         return count_now(*mask.array);
     nb::object copy = copy_of(*mask.array, NPY_BOOL, 'C');
     if (!copy) return {};
@@ -55,7 +57,9 @@ nb::object count_in_blocks(Argument& mask) {
     if (!counts) return {};
     const array::Demand demands[] = {{&lazy(counts).storage->buffer, false},
                                      {&mask.array->storage->buffer, false}};
-    settle_without_fail(demands, "a mask decides the size of the result");
+    if (device::is_open) flush({demands});  // the mask may stay on the device
+    settle_without_fail({demands, device::is_open ? 1u : 2u},
+                        "a mask decides the size of the result");
     return counts;
 }
 
