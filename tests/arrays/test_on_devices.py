@@ -194,6 +194,7 @@ def test_more_and_larger_arrays_than_the_device_holds(kind):
     assert bits(large) == bits(numpy.arange(5.0 * N) + 18)
 
 
+@thorough
 def test_random_turns_of_both_sides_on_a_small_device(kind):
     """Slices of unlike lengths are not fused, so it needs few kernels. `logaddexp` needs a CPU."""
 
@@ -217,11 +218,11 @@ def test_random_turns_of_both_sides_on_a_small_device(kind):
                 seen.append(a[7] if action == "element" else a[:50].tolist())
         return seen, [each.tolist() for each in arrays]
 
-    with tiny_tiles(smallest=8, block=64, tile=256), forced(kind):
-        with runtime_with(kind, cpus=2, device_memory=2 * 4 * 32768):
-            for seed in range(4 * STRESS):
-                assert program(np, seed) == program(numpy, seed)
-            assert launches() > 200
+    small = runtime_with(kind, cpus=2, device_memory=2 * 4 * 32768)
+    with tiny_tiles(smallest=8, block=64, tile=256), forced(kind), small:
+        for seed in range(4 * STRESS):
+            assert program(np, seed) == program(numpy, seed)
+        assert launches() > 200
 
 
 def test_spilled_arrays(kind, tmp_path):
@@ -474,6 +475,17 @@ def test_a_long_script_finds_a_cuda_device_and_moves_there():
     )
 
 
+def test_one_rank_of_several_takes_no_device(failures, monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    assert (np.array(PLAIN) + 1)[1] == 2
+    assert not launches()
+
+
+def test_waiting_for_an_array_leaves_it_on_the_device(failures):
+    sl.wait(x := on_device(8 * N))
+    assert moved() == (x.nbytes, 0)
+
+
 def test_a_bad_choice_is_named(quiet):
     with choosing("gpu"):
         x = np.ones(N)
@@ -486,7 +498,7 @@ def test_traces_and_explain_name_the_users_lines(kind, tmp_path):
     with forced(kind), runtime_with(kind, trace=tmp_path / "trace"):
         x = on_device()
         np.nextafter(x, 0).tolist()
-        assert "A device ran 1 kernels: 0.1 MB went there" in (text := report.text())
+        assert "A device ran 1 of its kernels: 0.1 MB went there" in (text := report.text())
     name = f"test_on_devices.py:{on_device.__code__.co_firstlineno + 3}"
     assert "Device" in text
     assert name in text

@@ -31,6 +31,10 @@ def configure(cpus: int | None, trace: str | None) -> None:
     _default.cpus, _default.trace = cpus, trace
 
 
+def may_start_threads() -> bool:
+    return _default.may_open
+
+
 def cpus() -> int:
     if not _default.may_open:
         return 1

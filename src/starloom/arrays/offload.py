@@ -163,7 +163,7 @@ class Driver:
     def _collect(self, event: Event, count: int) -> list[float]:
         self._queue.wait(event)
         over, self._timed = self._timed[:count], self._timed[count:]
-        self._timeline.add([each for each in over if each.label], event)
+        self._timeline.add([(start, end, label) for start, end, label in over if label], event)
         return [self._queue.seconds_between(start, end) for start, end, _ in over]
 
 

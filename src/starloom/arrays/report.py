@@ -53,7 +53,7 @@ def text() -> str:
     launches, uploaded, downloaded = native.device_counts()
     if launches:
         heading += (
-            f" A device ran {launches:,} kernels: {uploaded / 1e6:,.1f} MB went there and"
+            f" A device ran {launches:,} of its kernels: {uploaded / 1e6:,.1f} MB went there and"
             f" {downloaded / 1e6:,.1f} MB came back."
         )
     worst = sorted(lines, key=lambda place: -lines[place].total)[:_MOST_LINES]

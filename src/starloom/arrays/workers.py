@@ -12,7 +12,9 @@ from starloom.runtime.registry import active_run, open_runs
 def wait(*arrays: object) -> None:
     """Finish the pending work on these arrays, or all of it. Only timing needs this."""
     for array in arrays:
-        if isinstance(array, native.Array):
+        if native.is_on_device(array):  # there it can stay
+            native.settle_everything()
+        elif isinstance(array, native.Array):
             native.settle(array)
     if not arrays:
         native.settle_everything()

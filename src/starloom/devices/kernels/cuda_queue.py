@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Sequence
 
 import cupy
+import numpy as np
 from cupy.cuda import compiler, driver, nvrtc, runtime
 
 from starloom.devices import cuda_bodies
@@ -15,6 +16,7 @@ from starloom.devices.kernels.source import NAME
 
 # `cupy.RawKernel` would add -ftz=true, which loses denormals.
 OPTIONS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "-w")
+_LARGEST_STAGED = 64 << 10
 
 
 def compile_for(architecture: str, source: str) -> bytes:
@@ -52,7 +54,13 @@ class CudaQueue(Queue):
         return buffer, buffer.ptr
 
     def upload(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
-        self._copy(buffer.ptr + offset, address, nbytes, runtime.memcpyHostToDevice)
+        target, direction = buffer.ptr + offset, runtime.memcpyHostToDevice
+        if nbytes > _LARGEST_STAGED:
+            return self._copy(target, address, nbytes, direction)
+        # The driver has read pageable memory when the call returns, so the queue need not drain.
+        pageable = np.frombuffer(ctypes.string_at(address, nbytes), np.uint8)
+        with self._context:
+            runtime.memcpyAsync(target, pageable.ctypes.data, nbytes, direction, self._stream)
 
     def download(self, buffer: Buffer, offset: int, address: int, nbytes: int) -> None:
         self._copy(address, buffer.ptr + offset, nbytes, runtime.memcpyDeviceToHost)

@@ -48,7 +48,8 @@ class Description(NamedTuple):
 
     @classmethod
     def of(cls, fields: tuple[Any, ...]) -> "Description":
-        return cls._make((*fields[:-1], tuple(map(Step._make, fields[-1]))))
+        ndim, has_teams, is_wide, pointers, words, steps = fields
+        return cls(ndim, has_teams, is_wide, pointers, words, tuple(Step(*s) for s in steps))
 
 
 class Target(NamedTuple):

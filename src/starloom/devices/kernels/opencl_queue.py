@@ -1,9 +1,10 @@
 """Array kernels on an OpenCL device."""
 
-import ctypes
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pyopencl
 
 from starloom.devices.base import Buffer, Event
@@ -73,5 +74,7 @@ class OpenCLQueue(Queue):
         return max(float(end.profile.end - start.profile.end), 0) * 1e-9
 
 
-def _host(address: int, nbytes: int) -> memoryview:
-    return memoryview((ctypes.c_char * nbytes).from_address(address))
+def _host(address: int, nbytes: int) -> Any:
+    """ctypes would make a new type for each length."""
+    interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
