@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include <bitset>
+#include <ostream>
 #include <random>
 #include <utility>
 

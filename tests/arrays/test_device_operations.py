@@ -1,7 +1,9 @@
 """Each operation and type that the generator knows, against NumPy. On CUDA, NVRTC compiles them."""
 
 import itertools
+import re
 import warnings
+from unittest import mock
 
 import numpy
 import pytest
@@ -15,7 +17,7 @@ import starloom as sl
 import starloom.numpy as np
 from starloom._core import arrays as native
 from starloom.arrays import device_times
-from starloom.devices.kernels import operations
+from starloom.devices.kernels import operations, source
 
 pytestmark = pytest.mark.thorough
 
@@ -149,3 +151,25 @@ def test_every_reduction(kind, codes):
         assert all(map(native.is_pending, got))
         for ours, plain in zip(got, reductions(numpy), strict=True):
             assert (ours.dtype, bits(ours)) == (plain.dtype, bits(plain))
+
+
+@pytest.mark.parametrize("kind", ["cuda", "opencl"])
+def test_nothing_is_contracted_or_flushed(kind):
+    """A played kernel is compiled for the CPU, so for CUDA this also reads what NVRTC makes."""
+    require(kind)
+    plain = numpy.random.default_rng(0).random(8192, "f")
+    generate = mock.patch.object(source, "generate", wraps=source.generate)
+    with forced(kind), generate as spy, np.errstate(all="ignore"):
+        got, expected = ((x * x - 0.3) * 1e-39 / x for x in (np.array(plain), plain))
+        assert launches()
+        assert bits(got) == bits(expected)
+    if kind == "cuda":
+        from cupy.cuda import compiler
+
+        from starloom.devices.kernels.cuda_queue import OPTIONS
+
+        program = compiler._NVRTCProgram(source.generate(*spy.call_args.args), method="ptx")
+        ptx = program.compile((*OPTIONS, "-arch=compute_90"))[0].decode()
+        assert {*re.findall(r"\b(?:fma|mul|sub|div)\S*f32", ptx)} == {
+            f"{name}.rn.f32" for name in ("mul", "sub", "div")
+        }

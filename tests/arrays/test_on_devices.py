@@ -31,6 +31,7 @@ from starloom.arrays import device_times, offload, report
 from starloom.devices.kernels import source
 from starloom.devices.kernels.cache import KernelCache
 from starloom.devices.kernels.description import Code, Description, Step, Target, Unsupported
+from starloom.replay.simulate import replay
 
 N = 8192
 BYTES = 8 * N
@@ -509,6 +510,8 @@ def test_traces_and_explain_name_the_users_lines(kind, tmp_path):
     assert name in task["source"]
     assert trace.transfers["bytes"].to_pylist().count(BYTES) == 2
     assert name in str(sl.trace.explain(trace))
+    with pytest.raises(sl.trace.TraceError, match="array kernels on a device"):
+        replay(tmp_path / "trace")
 
 
 class CountingQueue:

@@ -49,7 +49,7 @@ class Timeline:
         kind = self._device.kind
         trace.declare("memory", id=self._memory, name=self._device.name, capacity=None)
         worker = {"name": f"{kind} arrays", "kind": kind, "memory": self._memory}
-        trace.declare("worker", id=self._worker, **worker)
+        trace.declare("worker", id=self._worker, **worker, runs_arrays=True)
         self._queue.wait(event := self._queue.mark())
         self._known = event, time.monotonic_ns()
 

@@ -62,6 +62,11 @@ class RecordedRun:
             raise TraceError(f"{path} holds no finished task, so there is nothing to replay.")
         self.ran = own[own["outcome"] <= layout.FAILED]
         self.makespan_s = int(own["end"].max() - own["submitted"].min()) / 1e9
+        if any(each.get("runs_arrays") for each in file.declared("worker").values()):
+            raise TraceError(
+                f"{path} has array kernels on a device, which can't be replayed. "
+                "Record it with STARLOOM_ARRAY_DEVICE=none."
+            )
         if not set(np.unique(self.ran["entry"]).tolist()) <= {0, *file.declared("way")}:
             raise TraceError(f"{path} does not say where its tasks could run. Record it again.")
 
