@@ -188,6 +188,7 @@ void Log::provide_memory(Buffer& buffer) {
         spare_bytes_ -= buffer.part.of(buffer.memory->bytes);
         spare_.erase(spare.base() - 1);
     }
+    buffer.memory->provided_for = last_launch_ + 1;
     update_account(buffer);
 }
 

@@ -6,6 +6,7 @@
 #include <structmember.h>
 
 #include "python/arrays/callers.hpp"
+#include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/function.hpp"
 #include "python/arrays/indexing.hpp"
@@ -195,7 +196,8 @@ void bind_state(nb::module_& module) {
                                     : require(array).storage->buffer.memory != nullptr;
     });
     def("has_other_views", has_other_views);
-    def("is_shared", [](nb::handle array) { return has_other_views(array) || ranks::splits_here(); });
+    def("is_shared",
+        [](nb::handle array) { return has_other_views(array) || ranks::splits_here(); });
     def("expose", [](nb::handle array, bool pins) {
         nb::object view = expose(require(array), "another library reads it");
         lazy(array).storage->is_pinned |= pins;
@@ -289,6 +291,7 @@ void bind(nb::module_& core) {
     bind_operations(module);
     bind_task_groups(module);
     ranks::bind(module);
+    device::bind(module);
 }
 
 }  // namespace starloom::arrays

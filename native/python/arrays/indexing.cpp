@@ -3,6 +3,7 @@
 #include <numpy/arrayscalars.h>
 
 #include "array/items.hpp"
+#include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/fallback.hpp"
 #include "python/arrays/ranks/gathering.hpp"
@@ -142,14 +143,15 @@ bool may_select_much(const Array& array, std::span<PyObject* const> parts) {
         if (size_of(parts[d]) >= limits.smallest_recorded) return true;
         if (!PySlice_Check(parts[d]) && row) row /= array.shape[d];
     }
-    return row >= limits.smallest_recorded;
+    return row >= limits.smallest_recorded || (device::is_open && device::has(array));
 }
 
 inline nb::object get_element(Array& array, int64_t offset) {
     if (ranks::is_split(array)) [[unlikely]] {
         if (nb::object scalar = ranks::read_element(array, offset)) return scalar;
     }
-    settle(array, false, "reading one element");
+    if (!device::is_open || !device::fetch_element(array, offset))
+        settle(array, false, "reading one element");
     char* element = array.storage->buffer.memory->data + offset;
     if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));
     const double value = *reinterpret_cast<double*>(element);

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "exec/work.hpp"
+#include "python/arrays/device.hpp"
 #include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/task_group.hpp"
@@ -36,7 +37,7 @@ void finish(std::span<const Demand> demands, const char* cause) {
             flush({demands});
         } else if (launch) {
             wait_through(launch);
-        } else {
+        } else if (!device::is_open || !device::fetch(demands)) {
             break;
         }
     }
@@ -67,6 +68,7 @@ void settle_now(Array& array, bool for_writing, const char* cause) {
 void settle_here(Array& array, bool for_writing, const char* cause) {
     array::Buffer& buffer = array.storage->buffer;
     reclaim(array);
+    if (device::is_open && !for_writing && device::fetch_view(array)) return;
     const Demand demand{&buffer, for_writing};
     do {
         finish({&demand, 1}, cause);

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/recording.hpp"
@@ -90,7 +91,8 @@ nb::object fill(nb::object made, Contents contents) {
     } else if (contents == Contents::Arbitrary) {
         if (is_small) allocate(array);
     } else if (contents == Contents::Zeros &&
-               (is_small || array.storage->buffer.bytes > kLargestFilledZeros)) {
+               (is_small ||
+                (array.storage->buffer.bytes > kLargestFilledZeros && !device::is_preferred()))) {
         allocate(array, true);
     } else {
         return fill_with(std::move(made), contents == Contents::Ones);

@@ -36,6 +36,10 @@ def share_node(cores: int) -> None:
     _default.share = cores
 
 
+def may_start_threads() -> bool:
+    return _default.may_open
+
+
 def cpus() -> int:
     if not _default.may_open:
         return 1
