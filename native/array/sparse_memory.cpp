@@ -65,7 +65,8 @@ Memory* allocate(size_t bytes, Part part, bool zeroed) {
         idle.erase(known.base() - 1);
         idle_bytes -= part.of(bytes);
     } else {
-        for (size_t freed = 0; idle_bytes > kBytesBeyondPeak && freed < part.of(bytes);) freed += free_oldest();
+        for (size_t freed = 0; idle_bytes > kBytesBeyondPeak && freed < part.of(bytes);)
+            freed += free_oldest();
         found = map(bytes, part);
     }
     Memory* memory = Memory::adopt(found.data, bytes, nullptr);

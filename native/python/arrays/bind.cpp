@@ -195,7 +195,8 @@ void bind_state(nb::module_& module) {
                                     : require(array).storage->buffer.memory != nullptr;
     });
     def("has_other_views", has_other_views);
-    def("is_shared", [](nb::handle array) { return has_other_views(array) || ranks::splits_here(); });
+    def("is_shared",
+        [](nb::handle array) { return has_other_views(array) || ranks::splits_here(); });
     def("expose", [](nb::handle array, bool pins) {
         nb::object view = expose(require(array), "another library reads it");
         lazy(array).storage->is_pinned |= pins;

@@ -22,7 +22,7 @@ struct Line : array::Site {
     nb::object module;    // its name
     nb::object settings;  // for its warnings
     Timing timing = Timing::Later;
-    int raised = 0;  // with no settings, it keeps NumPy's flags here in place of warning
+    int raised = 0;          // with no settings, it keeps NumPy's flags here in place of warning
     unsigned shortcuts = 0;  // operations that were not recorded because of `ran_alone`
     std::map<std::string, Delay> delays;  // by what forced them, while lines are being timed
 };

@@ -82,8 +82,8 @@ nb::object own_part(nb::handle object, bool writes) {
     if (writes) record.note_write(array.layout());
     settle_here(array, writes, "each rank works on its own part");
     array.storage->buffer.note_read();
-    const split::Spread rows = home.rows.slice(array.offset % home.plane_bytes() / home.row_bytes,
-                                               1, array.shape[axis]);
+    const split::Spread rows =
+        home.rows.slice(array.offset % home.plane_bytes() / home.row_bytes, 1, array.shape[axis]);
     const split::Range own = rows.share(job->rank).empty() ? split::Range{} : rows.share(job->rank);
     return nb::make_tuple(plain_view_at(array, array.data()), axis, own.begin, own.end,
                           nb::make_tuple(rows.offset, rows.step, rows.unit, rows.units));

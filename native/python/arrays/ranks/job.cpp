@@ -159,7 +159,9 @@ void Job::prepare(array::Kernel& kernel, const array::Operation& operation) {
     } else if (is_sent) {
         kernel.message = [=, this] { network.send(message.peer, message.exchange, data, view); };
     } else {
-        memory->has_large_copies |= split::room_for(view) > std::max<int64_t>(kLargestHalo, memory->part.of(memory->bytes) / 16);
+        memory->has_large_copies |=
+            split::room_for(view) >
+            std::max<int64_t>(kLargestHalo, memory->part.of(memory->bytes) / 16);
         network.expect(message.peer, split::bytes_in(view));
         kernel.message = [=, this] { network.receive(data, view); };
     }

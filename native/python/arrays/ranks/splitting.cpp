@@ -214,7 +214,9 @@ std::optional<bool> perform(const Operation& operation, std::span<Array* const> 
     if (!operation.defines && !is_large && !is_split(*arrays[0]) && has_split())
         follow_inputs(operation, arrays);
     if (operation.defines ? is_large || has_split() : is_split(*arrays[0]))
-        return is_checked ? record_and_check(operation, arrays) : record_slab(operation, arrays, line), true;
+        return is_checked ? record_and_check(operation, arrays)
+                          : record_slab(operation, arrays, line),
+               true;
 
     if (is_checked && line.timing == Timing::InNumPy) return false;
     for (Array* input : arrays.subspan(1)) {
