@@ -56,7 +56,9 @@ nav:
       - linalg.md
       - tasks.md
       - threads.md
+      - arrays-on-devices.md
       - devices.md
+      - arrays-on-ranks.md
       - mpi.md
       - long-runs.md
       - traces.md
