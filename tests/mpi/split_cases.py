@@ -12,8 +12,10 @@ import threading
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy
+from arrays import random_programs
 from arrays.random_programs import check_batch, description, tiny_tiles
 
 import starloom as sl
@@ -304,10 +306,32 @@ def errors_that_one_rank_has_are_raised_on_all(_):
         raises(RuntimeWarning, np.log, a + 0)
 
 
+class SplitWriter(random_programs.Writer):
+    """Its arrays are all split and stay so, and its lines are those that need messages."""
+
+    def __init__(self, rng, names):
+        super().__init__(rng, names)
+        self.shape = self.pick([(150,), (17, 17), (40, 6), (3, 37, 4), (7, 7, 7), (2, 2, 70)])
+
+    def made(self, shape, dtype=None):
+        values = f"data({self.rng.randrange(1000)}, {shape}, {dtype or self.pick(self.dtypes)!r})"
+        return f"np.array({values}, order={self.pick('CCF')!r}).copy('K')"
+
+    def escape(self, name, shape):
+        return self.assign(name, shape)
+
+
+def check_programs(first, count=25):
+    """Those from an odd seed on exchange much more."""
+    writer = SplitWriter if first % 2 else random_programs.Writer
+    with mock.patch.object(random_programs, "Writer", writer):
+        assert not (failures := check_batch(range(first, first + count))), failures[0]
+
+
 def main(folder, *names):
     for name in names or CASES:
         if name.isdecimal():
-            assert not (failures := check_batch(range(int(name), int(name) + 25))), failures[0]
+            check_programs(int(name))
         else:
             with tiny_tiles():
                 CASES[name](Path(folder))

@@ -30,9 +30,9 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     ("size", "names"),
     [
-        (2, [*CASES, "0"]),
-        pytest.param(3, [*CASES, "100", "200", "300", "400"], marks=thorough),
-        pytest.param(5, ["only_halos_travel", "500"], marks=thorough),
+        (2, [*CASES, "1"]),
+        pytest.param(3, [*CASES, "100", "201", "301", "401"], marks=thorough),
+        pytest.param(5, ["only_halos_travel", "501"], marks=thorough),
     ],
 )
 def test_programs_agree_with_numpy(tmp_path, size, names):

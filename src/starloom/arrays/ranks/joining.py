@@ -89,7 +89,7 @@ def _start(world: Any) -> bool:
         return False
     mpi = launch.load_mpi()
     job.comm, job.rank, job.size = world.Dup(), world.rank, world.size
-    os.environ["STARLOOM_ARRAY_DEVICE"] = "none"
+    os.environ["STARLOOM_ARRAY_DEVICE"] = "none"  # a device would copy the whole of each array
     room = _share_node(mpi)
     library = ctypes.CDLL(mpi.__file__)  # it finds the names of the library that this is linked to
     given = {
