@@ -33,9 +33,13 @@ struct DeviceCopy;
 // One allocation. It outlives its buffer while kernels use it, and may then serve another one: the
 // engine orders those kernels by its bytes.
 struct Memory {
+    // GCC would clear an aggregate of this size with `rep stos`, which is slow to start.
+    explicit Memory(char* data = nullptr, size_t bytes = 0, void* owner = nullptr)
+        : data(data), bytes(bytes), owner(owner) {}
+
     char* data;
     size_t bytes;
-    void* owner = nullptr;  // if set, something of the driver's that has the allocation
+    void* owner;  // if set, something of the driver's that has the allocation
     char* pooled = nullptr;
     void* mapping = nullptr;  // if it is sparse
     Part part{};
