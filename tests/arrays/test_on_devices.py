@@ -477,7 +477,7 @@ def test_a_long_script_finds_a_cuda_device_and_moves_there():
 
 
 def test_one_rank_of_several_takes_no_device(failures, monkeypatch):
-    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setenv("PMI_RANK", "1")
     assert (np.array(PLAIN) + 1)[1] == 2
     assert not launches()
 

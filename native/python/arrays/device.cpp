@@ -288,7 +288,7 @@ void follow_runtime() {
     Session* active = Activation::active();
     const nb::handle session = active ? active->object() : nb::handle();
     if ((state.has_asked ? session.is(state.asked_for) : Clock::now() < *state.looks_from) ||
-        is_inside_task() || Activation::is_visiting())
+        is_inside_task() || Activation::is_visiting() || log.messenger)
         return;
     state.allowance = nb::cast<size_t>(array_hook("device_allowance")(or_none(session)));
     state.asked_for = nb::borrow(session);

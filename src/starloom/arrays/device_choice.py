@@ -6,9 +6,9 @@ import sys
 from starloom import _core
 from starloom._core import arrays as native
 from starloom.api import default_run
-from starloom.devices.launchers import is_one_of_several_ranks
 from starloom.devices.registry import back_ends
 from starloom.errors import DataLostError
+from starloom.runtime.launcher import may_split_arrays
 from starloom.runtime.registry import open_runs
 from starloom.signals import shielded_often
 
@@ -23,7 +23,7 @@ def device_allowance(session: _core.Session | None) -> int:
     """The bytes of a device that arrays may take while this is the program's open session."""
     if (choice := os.environ.get(VARIABLE, "")) not in _CHOICES:
         raise ValueError(f"{VARIABLE} must be one of {', '.join(_CHOICES[1:])}, not {choice!r}")
-    if choice == "none" or not default_run.may_start_threads() or is_one_of_several_ranks():
+    if choice == "none" or not default_run.may_start_threads() or may_split_arrays():
         return 0
     kind, _, always = choice.partition(":")
     kinds = [kind] if kind else list(_KINDS)

@@ -17,11 +17,6 @@ _LAUNCHERS = {
 _has_warned = False
 
 
-def is_one_of_several_ranks() -> bool:
-    sizes = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", *_LAUNCHERS)
-    return any(os.environ.get(name, "1") != "1" for name in sizes)
-
-
 def warn_if_bound(workers: int | None) -> None:
     """Once for the job. `workers` is how many the program asked for."""
     global _has_warned
