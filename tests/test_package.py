@@ -37,6 +37,7 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p)], ids=name_of)
 def test_the_examples_on_a_page_run(page, tmp_path):
     script = tmp_path / "page.py"
@@ -44,6 +45,7 @@ def test_the_examples_on_a_page_run(page, tmp_path):
     subprocess.run([sys.executable, script], check=True, timeout=100, cwd=tmp_path)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
 def test_an_example_runs(script):
     subprocess.run([sys.executable, script], check=True, timeout=100)

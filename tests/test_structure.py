@@ -8,6 +8,7 @@ from structure import faults
 from support import ROOT
 
 
+@pytest.mark.thorough
 def test_the_source_has_no_fault():
     assert faults(ROOT) == []
 

@@ -57,6 +57,7 @@ def test_each_size_ends_up_on_the_device_that_is_best_for_it(kind, scheduler):
     assert rt.predict(work, large, on=kind).seconds < rt.predict(work, large).seconds
 
 
+@pytest.mark.thorough
 def test_a_worker_whose_first_12_samples_are_400_times_too_slow_regains_its_share(kind):
     ran, usual_s = Counter(), 0.0004
     work = on_both(
@@ -75,6 +76,7 @@ def test_a_worker_whose_first_12_samples_are_400_times_too_slow_regains_its_shar
     assert rt.predict(work, tiles[0], on=kind).seconds < 100 * usual_s
 
 
+@pytest.mark.thorough
 def test_an_idle_worker_takes_over_from_one_that_overruns_its_prediction(kind):
     ran, stuck = Counter(), [0.0]
     work = on_both(kind, ran, lambda x: stuck.pop() if stuck else 0.001, lambda x: 0.05)

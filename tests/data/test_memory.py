@@ -44,6 +44,7 @@ def test_a_function_that_leaves_its_task_keeps_its_globals(rt):
 
 
 # These run apart, since they leave the heap in a state that tests of the allocator would notice.
+@pytest.mark.thorough
 def test_what_only_pending_tasks_keep_holds_the_program_back():
     run_python("""
         import scipy.sparse

@@ -63,6 +63,7 @@ def test_any_layout_matches_numpy(rt, layout, tile):
     assert_close(lower_only.astype(float), np.linalg.cholesky(a))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.usefixtures("either_kernels")

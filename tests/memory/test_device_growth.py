@@ -45,6 +45,7 @@ def objects_added_by_more(task, views):
     return counts[1] - counts[0]
 
 
+@pytest.mark.thorough
 @frees_at_once
 @pytest.mark.parametrize("borrowed", [False, True])
 def test_views_of_one_array_do_not_pile_up(borrowed):
@@ -56,6 +57,7 @@ def test_views_of_one_array_do_not_pile_up(borrowed):
     assert objects_added_by_more(reader("toy"), [partial(window, i) for i in range(3300)]) < 3000
 
 
+@pytest.mark.thorough
 @frees_at_once
 def test_views_that_were_written_reach_the_host_when_they_make_room():
     x = counting(3300, 2)

@@ -38,6 +38,7 @@ def by_name(found):
     return {kind.task: task for kind, task in found.tasks.items()}
 
 
+@pytest.mark.thorough
 def test_1_ms_tasks_under_a_100_ms_meter_are_learned_stored_and_traced(meter, tmp_path):
     with sl.Runtime(2, 0, 0, trace=tmp_path / "run") as rt:
         for _ in range(8):  # a loaded machine dates the updates worse, and needs more of them

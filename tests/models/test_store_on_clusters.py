@@ -76,7 +76,8 @@ def test_runs_without_locks_merge_into_a_store_of_version_1(start, number):
         output(child)
     assert counts() == [45, 45]
     assert before.items() <= Store().entries(KEY).items()
-    assert [listing.samples for listing in Store().models("total")] == [3]
+    # A run that finds an earlier one's sample may leave its own first call out.
+    assert [listing.samples for listing in Store().models("total")] in ([1], [2], [3])
     assert sorted(os.listdir(Store().home)) == ["models.sqlite", "models.sqlite.no-locks"]
 
 

@@ -84,6 +84,7 @@ def test_a_runtime_that_opens_on_some_ranks_only_ends_the_job():
     assert ended.returncode != 0
 
 
+@pytest.mark.thorough
 def test_the_demo_on_four_ranks():
     ended = run_job(4, "-m", "starloom", "demo", "cholesky", "--n", "500", "--tile", "64", "--json")
     assert ended.returncode == 0, ended.stderr

@@ -11,6 +11,7 @@ from mpi.ranks import on_ranks
 import starloom as sl
 
 
+@pytest.mark.thorough
 @on_ranks(2, 3)
 @pytest.mark.parametrize("comm_memory", [None, 2000])
 def test_random_programs_give_numpys_results(comm, comm_memory):

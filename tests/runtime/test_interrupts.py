@@ -228,6 +228,7 @@ def leaves_the_process_as_it_was(action, share, is_open):
         rt.close()
 
 
+@pytest.mark.thorough
 @shares
 @pytest.mark.parametrize("is_open", [False, True])
 def test_linear_algebra(is_open, share):
@@ -240,6 +241,7 @@ def test_linear_algebra(is_open, share):
     leaves_the_process_as_it_was(action, share, is_open)
 
 
+@pytest.mark.thorough
 @shares
 @pytest.mark.parametrize("is_open", [False, True])
 @pytest.mark.parametrize("watched", [False, True])

@@ -92,6 +92,7 @@ def test_exit_without_closing_reports_a_failure():
     assert "planted" in run_python("sl.Runtime(1).open(); fail()").stderr
 
 
+@pytest.mark.thorough
 def test_exit_with_daemon_threads_still_submitting():
     done = run_python(
         """
