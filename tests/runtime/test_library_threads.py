@@ -241,6 +241,8 @@ def threads_used(n):
     return used.min(), used.max()
 """
 WARM_UP = "threads_used(9)\n"
+# Otherwise Numba imports an installed Starloom before it compiles anything.
+NO_PLUGINS = "import numba.core.entrypoints as plugins; plugins.init_all = lambda: None\n"
 
 
 @pytest.mark.parametrize(
@@ -257,7 +259,7 @@ def test_numba_kernels_run_side_by_side_on_one_thread_each(layer, compiled):
         missing("the Python package numba")
     if layer == "tbb" and not Path(sys.prefix, "lib", "libtbb.so.12").exists():
         pytest.skip("TBB is not installed")
-    first = KERNELS + WARM_UP if compiled == "before importing" else ""
+    first = NO_PLUGINS + KERNELS + WARM_UP if compiled == "before importing" else ""
     source = {"in a task": KERNELS, "before opening": KERNELS + WARM_UP}.get(compiled, "")
     takes_turns = first and layer == "workqueue"
     source += textwrap.dedent(f"""
