@@ -1,6 +1,7 @@
 """Element-wise results equal NumPy's, and sums are as accurate and don't depend on the workers."""
 
 import itertools
+import os
 import math
 
 import numpy
@@ -78,6 +79,7 @@ def test_division_by_a_constant(divisor, quiet):
     assert bits(np.array(plain).copy() / divisor + 0) == bits(plain / divisor + 0)
 
 
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="NumPy reuses no temporary")
 def test_a_complex_product_with_a_temporary_rounds_as_numpys(quiet):
     def program(np):
         a, b = np.random.default_rng(0).normal(size=(2, 40_000, 2)).view(complex)[..., 0]

@@ -10,7 +10,6 @@ from starloom.linalg import kernels, tiling
 pytestmark = pytest.mark.parametrize("kind", ["opencl", "cuda"], indirect=True)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("cap", [None, 4 * 48 * 48 * 8])
 def test_cholesky_runs_on_two_kinds_of_device(kind, dtype, cap):

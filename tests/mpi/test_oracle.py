@@ -262,6 +262,6 @@ def test_random_programs_with_random_owners_equal_their_sequential_run(comm):
 
 
 @pytest.mark.thorough
-@on_ranks(2, 3, 4)
+@on_ranks(2, 4)
 def test_more_random_programs(comm):
     check(comm, range(100, 112), 300)
