@@ -182,3 +182,12 @@ def test_a_type_checker_sees_numpys_types(tmp_path):
     assert 'is "numpy.ndarray[' in said
     assert 'is "numpy.float' in said
     assert 'has no attribute "no_such_method"' in said
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (300, 300)])
+def test_a_view_as_an_arrays_own_class(shape):
+    x = np.zeros(shape)
+    views = x.view(type(x)), x.view(type=type(x)), x.view("i8", type(x))
+    x += 1
+    assert [(type(each), each.dtype.kind) for each in views] == [(sl.Array, k) for k in "ffi"]
+    assert (views[0] == 1).all()

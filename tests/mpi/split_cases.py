@@ -208,8 +208,10 @@ def products_and_transforms(_):
         a, b = data(*left), data(*right, seed=1)
         assert numpy.allclose(np.array(a) * 1 @ (np.array(b) * 1), a @ b)
     agrees(lambda np: np.fft.fft2(np.array(data(12, 18)) + 0))
-    # With a third axis, the order of the transforms would depend on NumPy's version.
-    agrees(lambda np: np.fft.irfftn(np.fft.rfft2(np.array(data(5, 8, 6)).T + 0, axes=(0, 2))))
+    # The order of the transforms along more axes, and the layout, depend on NumPy's version.
+    agrees(
+        lambda np: np.fft.irfftn(np.fft.rfft2(np.array(data(5, 8, 6)).T + 0, axes=(0, 2))).copy()
+    )
 
 
 @case

@@ -1,5 +1,6 @@
 """Gives sl.Array the rest of the methods and attributes that a plain array has."""
 
+from functools import wraps
 from operator import attrgetter
 from types import GenericAlias
 from typing import Any
@@ -23,8 +24,20 @@ def attach() -> None:
         if callable(getattr(np.ndarray, name))
     }
     members |= {name: member for name, member in vars(_Members).items() if name not in _NOT_MEMBERS}
+    members["view"] = _taking_our_class(members["view"])
     for name, member in members.items():
         setattr(native.Array, name, member)
+
+
+def _taking_our_class(view: Any) -> Any:
+    """As in `x.view(type(x))`. NumPy would take that class for the dtype `object`."""
+
+    @wraps(np.ndarray.view)
+    def method(self: Any, /, *given: Any, **options: Any) -> Any:
+        named = {name: each for name, each in options.items() if each is not native.Array}
+        return view(self, *(each for each in given if each is not native.Array), **named)
+
+    return method
 
 
 def _view(array: Any) -> Any:
