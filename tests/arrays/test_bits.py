@@ -1,8 +1,8 @@
 """Element-wise results equal NumPy's, and sums are as accurate and don't depend on the workers."""
 
 import itertools
-import os
 import math
+import os
 
 import numpy
 import pytest
