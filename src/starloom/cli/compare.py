@@ -13,10 +13,8 @@ from starloom.cli.output import (
     fail,
     failing_on,
     note,
-    print_json,
-    print_text,
+    print_result,
 )
-from starloom.text import printable
 
 EXAMPLE = "Example: starloom trace compare yesterday today --threshold 10% -o changes.html"
 
@@ -50,11 +48,7 @@ def compare(
         result = sl.trace.compare(first, second, share)
         if output:
             result.save(output)
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        where = f"\n\nThe report is in {printable(str(output))}." if output else ""
-        print_text(f"{result}{where}")
+    print_result(result, as_json, output)
     if result.passed is False:
         fail(result.verdict, CHECK_FAILED)
 

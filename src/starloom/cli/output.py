@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -57,3 +58,12 @@ def print_json(report: dict[str, Any]) -> None:
 def fail(message: str, status: int = BAD_INPUT) -> NoReturn:
     note(message, "Error")
     raise typer.Exit(status)
+
+
+def print_result(result: Any, as_json: bool, report: Path | None) -> None:
+    """For an explanation or a comparison, whose report may have been saved."""
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        where = f"\n\nThe report is in {printable(str(report))}." if report else ""
+        print_text(f"{result}{where}")

@@ -16,7 +16,7 @@ from starloom.cli.output import (
     failing_on,
     note,
     print_json,
-    print_text,
+    print_result,
 )
 from starloom.text import printable, table
 from starloom.trace.errors import TraceError
@@ -160,8 +160,4 @@ def explain(
         result = sl.trace.explain(trace)
         if output:
             result.save(output)
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        where = f"\n\nThe report is in {printable(str(output))}." if output else ""
-        print_text(f"{result}{where}")
+    print_result(result, as_json, output)

@@ -23,6 +23,7 @@ from starloom.devices.base import (
     Rows,
     Unavailable,
 )
+from starloom.devices.opencl_events import OpenCLEvents
 
 cl: Any = pyopencl
 
@@ -31,7 +32,7 @@ _contexts: dict[Any, Any] = {}  # by platform: one context lets its devices shar
 _foreign: dict[tuple[Any, Any], "OpenCLDevice"] = {}  # in the program's own contexts
 
 
-class OpenCLDevice(Device):
+class OpenCLDevice(OpenCLEvents, Device):
     kind = "opencl"
     runs_array_kernels = True
 
@@ -126,14 +127,6 @@ class OpenCLDevice(Device):
                     self._gates.popleft().set_status(cl.command_execution_status.COMPLETE)
         self.queue.flush()
         return event
-
-    def wait(self, event: Event) -> None:
-        event.wait()
-        if (status := event.command_execution_status) < 0:
-            raise RuntimeError(cl.status_code.to_string(status, "OpenCL error %d"))
-
-    def seconds_between(self, start: Event, end: Event) -> float:
-        return max(float(end.profile.end - start.profile.end), 0) * 1e-9
 
     def read(self, array: DeviceArray) -> NDArray[Any]:
         values: NDArray[Any] = array.get(self.queue)

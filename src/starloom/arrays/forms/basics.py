@@ -1,5 +1,6 @@
 """What the forms are built from. None of these leads back to a form."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ def has_c_order(array: Any) -> bool:
     """It may have gaps."""
     strides = [abs(step) for step, n in zip(array.strides, array.shape, strict=True) if n > 1]
     return strides == sorted(strides, reverse=True)
+
+
+def axis_to_share(shape: Sequence[int], axis: int) -> int:
+    """For work along `axis`: the outermost other one that is long enough, or else the longest."""
+    return max((d for d in range(len(shape)) if d != axis), key=lambda d: min(shape[d], 64))
 
 
 def fits(shape: tuple[int, ...], into: tuple[int, ...]) -> bool:

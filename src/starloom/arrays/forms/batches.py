@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from starloom._core import arrays as native
-from starloom.arrays.forms.basics import has_c_order, is_axis, is_lazy
+from starloom.arrays.forms.basics import axis_to_share, has_c_order, is_axis, is_lazy
 from starloom.runtime.registry import active_run
 
 # None of these can warn, which a worker would do at no line of the program.
@@ -22,7 +22,7 @@ def along_an_axis(name: str) -> Callable[..., Any]:
         if others or "out" in options or not (_suits(a) and a.ndim > 1 and is_axis(axis, a.ndim)):
             return NotImplemented
         axis = int(axis) % a.ndim
-        across = max((d for d in range(a.ndim) if d != axis), key=lambda d: min(a.shape[d], 64))
+        across = axis_to_share(a.shape, axis)
         return _by_tasks(name, partial(getattr(np, name), axis=axis, **options), a, across)
 
     return form

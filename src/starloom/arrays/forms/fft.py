@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from starloom._core import arrays as native
-from starloom.arrays.forms.basics import is_axis, is_integer, is_lazy
+from starloom.arrays.forms.basics import axis_to_share, is_axis, is_integer, is_lazy
 from starloom.runtime.registry import active_run
 
 _ONE_AXIS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
@@ -58,7 +58,7 @@ def _transform(a: Any, steps: list[Step], norm: Any) -> Any:
         if not is_axis(axis, a.ndim) or not (n is None or (is_integer(n) and n > 0)):
             return NotImplemented
         function, axis = partial(getattr(np.fft, name), n=n, axis=axis, norm=norm), axis % a.ndim
-        across = max((d for d in range(a.ndim) if d != axis), key=lambda d: min(shape[d], 64))
+        across = axis_to_share(shape, axis)
         try:  # a batch of no transforms gives the shape, the type and the errors
             empty = function(
                 np.empty([0 if d == across else m for d, m in enumerate(shape)], dtype)

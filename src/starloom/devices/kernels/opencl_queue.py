@@ -11,11 +11,12 @@ from starloom.devices.base import Buffer, Event
 from starloom.devices.kernels.description import GROUP, Target
 from starloom.devices.kernels.queue import Kernel, Queue
 from starloom.devices.kernels.source import NAME
+from starloom.devices.opencl_events import OpenCLEvents
 
 cl: Any = pyopencl
 
 
-class OpenCLQueue(Queue):
+class OpenCLQueue(OpenCLEvents, Queue):
     def __init__(self, device: Any, has_float64: bool) -> None:
         if device.max_work_group_size < GROUP or not device.endian_little:
             raise RuntimeError(f"array kernels need groups of {GROUP} threads, and little-endian")
@@ -64,14 +65,6 @@ class OpenCLQueue(Queue):
         event = cl.enqueue_marker(self._queue)
         self._queue.flush()
         return event
-
-    def wait(self, event: Event) -> None:
-        event.wait()
-        if (status := event.command_execution_status) < 0:
-            raise RuntimeError(cl.status_code.to_string(status, "OpenCL error %d"))
-
-    def seconds_between(self, start: Event, end: Event) -> float:
-        return max(float(end.profile.end - start.profile.end), 0) * 1e-9
 
 
 def _host(address: int, nbytes: int) -> Any:
