@@ -3,6 +3,7 @@
 
 #include "array/exceptions.hpp"
 #include "array/items.hpp"
+#include "array/repeats.hpp"
 #include "array/sweep.hpp"
 
 namespace starloom::array {
@@ -132,18 +133,23 @@ class Interpreter {
     }
 
     [[gnu::always_inline]] void execute(const Instruction& instruction) {
+        int raised = 0;
         if (instruction.code == Code::Call) {
             char* arguments[kMostLoopArguments];
             for (int i = 0; i < kMostLoopArguments; ++i)
                 arguments[i] = pointers_[instruction.values[i]];
             const Loop& loop = *instruction.loop;
-            loop.function(arguments, &count_, instruction.steps, loop.data);
+            if (is_costly(loop)) {
+                raised = call_sparing_repeats(loop, arguments, count_, instruction.steps);
+            } else {
+                loop.function(arguments, &count_, instruction.steps, loop.data);
+            }
         } else {
             execute_other(instruction);
         }
         // Some of NumPy's loops clear the flags, so it can't wait until the block is done.
         if (!instruction.may_warn) return;
-        if (const int raised = take_exceptions() & instruction.site->watched) [[unlikely]]
+        if ((raised = (raised | take_exceptions()) & instruction.site->watched)) [[unlikely]]
             kernel_.raised[&instruction - kernel_.code.data()].fetch_or(raised);
     }
 

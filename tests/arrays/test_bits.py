@@ -172,3 +172,18 @@ def test_the_sign_of_a_zero_from_fmax_is_numpys(name):
     zeros = numpy.random.default_rng(0).choice([0.0, -0.0], (2, 70, 67))
     found = getattr(np, name)(*np.array(zeros)[:, :, 1:])
     assert (np.signbit(found) == numpy.signbit(getattr(numpy, name)(*zeros[:, :, 1:]))).all()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+def test_stretches_of_equal_inputs_keep_bits_and_warnings(dtype):
+    rng = numpy.random.default_rng(0)
+    values = rng.choice([0.0, -0.0, 0.5, 3, numpy.nan], 900) + (rng.random(900) < 0.2)
+    x = numpy.repeat(values, rng.integers(1, 300, 900)).astype(dtype)
+    y = numpy.roll(x, 40)
+    for function in (lambda a, b: np.sin(a), lambda a, b: a**b, lambda a, b: np.tanh(a, out=a)):
+        with numpy.errstate(all="ignore"):
+            assert bits(function(np.array(x), np.array(y))) == bits(function(x.copy(), y))
+    z = np.ones(100_000, dtype)
+    z[100:200] = 0  # the loop runs again in this block, after it has raised the flag
+    with pytest.warns(RuntimeWarning, match="divide by zero encountered in log"):
+        sl.wait(np.log(z))
