@@ -18,9 +18,12 @@ class Assembler {
         const auto lanes = uint8_t(vector_bytes_ / width_);
         emit({0xf3, 0x0f, 0x1e, 0xfa});  // endbr64
         begin();
-        emit({0x49, 0x89, 0xf3});                   // mov r11, rsi
+        choose_resident();
+        for (size_t i = 0; i < resident_.size(); ++i) with_number(0x50, kSaved[i]);  // push
+        emit({0x49, 0x89, 0xf3});                                                    // mov r11, rsi
         emit({0x49, 0x83, 0xe3, uint8_t(-lanes)});  // and r11, -lanes
         const size_t row = code_.size();
+        for (size_t i = 0; i < resident_.size(); ++i) load_address(kSaved[i], resident_[i]);
         emit({0x45, 0x31, 0xd2});           // xor r10d, r10d
         emit({0x4d, 0x85, 0xdb});           // test r11, r11
         const size_t to_rest = jump(0x84);  // jz
@@ -45,6 +48,7 @@ class Assembler {
         }
         go_to(row);
         aim(to_end, code_.size());
+        for (size_t i = resident_.size(); i-- > 0;) with_number(0x58, kSaved[i]);  // pop
         emit({0xc5, 0xf8, 0x77, 0xc3});  // vzeroupper, ret
         return std::move(code_);
     }
@@ -82,11 +86,12 @@ class Assembler {
     void address(int reg, Place place) {
         const uint8_t field = (reg & 7) << 3, low = place.number & 7;
         if (!place.is_memory) return code_.push_back(0xc0 | field | low);
-        code_.push_back((place.offset ? 0x80 : 0) | field | (place.scale ? 4 : low));
+        const bool has_offset = place.offset || low == 5;  // rbp and r13 can't go without one
+        code_.push_back((has_offset ? 0x80 : 0) | field | (place.scale ? 4 : low));
         if (place.scale)
             code_.push_back(std::countr_zero(unsigned(place.scale)) << 6 | (kColumn & 7) << 3 |
                             low);
-        if (place.offset) emit32(place.offset);
+        if (has_offset) emit32(place.offset);
     }
 
     Opcode by_width(Opcode wide, Opcode narrow) const { return width_ == 8 ? wide : narrow; }
@@ -99,6 +104,8 @@ class Assembler {
 
   private:
     static constexpr int kPrefetchBytes = 2048;  // the processor's own stops at the end of a page
+
+    static constexpr int kSaved[] = {3, 14, 15, 12, 5, 13};  // rbx, and so on
 
     struct Held {
         int in_register = -1;
@@ -116,12 +123,34 @@ class Assembler {
     }
     void go_to(size_t target) { emit({0xe9}), emit32(0), aim(code_.size(), target); }
 
+    void with_number(uint8_t opcode, int reg) {
+        emit({uint8_t(0x40 | reg >> 3), uint8_t(opcode | (reg & 7))});
+    }
+    void load_address(int reg, int slot) {  // mov reg, [rdi + first]
+        emit({uint8_t(0x48 | reg >> 3 << 2), 0x8b, uint8_t(0x87 | (reg & 7) << 3)});
+        emit32(slot * sizeof(Row));
+    }
+
+    // Stores come first, since a processor may hold back all loads until it knows their addresses.
+    void choose_resident() {
+        for (Step::Kind kind : {Step::Kind::Store, Step::Kind::Load}) {
+            for (const Step& step : steps_) {
+                if (step.kind == kind && !(step.flags & Step::kSplat) &&
+                    resident_.size() < std::size(kSaved))
+                    resident_.push_back(step.slot);
+            }
+        }
+    }
+
     Place element(const Step& step) {
-        emit({0x48, 0x8b, 0x87}), emit32(step.slot * sizeof(Row));  // mov rax, [rdi + first]
+        const size_t at = std::ranges::find(resident_, step.slot) - resident_.begin();
+        const int base = at < resident_.size() ? kSaved[at] : kRax;
+        if (base == kRax) load_address(kRax, step.slot);
         const int scale = step.flags & Step::kSplat ? 0 : step.flags & Step::kTruth ? 1 : width_;
         if (step.flags & Step::kFar && scale > 1 && !is_at_end_)  // prefetcht1
-            emit({0x42, 0x0f, 0x18}), address(2, {kRax, true, scale, kPrefetchBytes});
-        return {kRax, true, scale};
+            emit({uint8_t(0x42 | base >> 3), 0x0f, 0x18}),
+                address(2, {base, true, scale, kPrefetchBytes});
+        return {base, true, scale};
     }
 
     // If none is free, it takes the one that is needed last.
@@ -190,8 +219,9 @@ class Assembler {
     const std::span<const Step> steps_;
     const int vector_bytes_, lanes_at_end_;
     std::vector<uint8_t> code_;
-    std::vector<Held> held_;    // by step
-    std::vector<int> holders_;  // by register
+    std::vector<int> resident_;  // the operands whose rows' addresses stay in `kSaved`
+    std::vector<Held> held_;     // by step
+    std::vector<int> holders_;   // by register
     int spills_ = 0;
 };
 

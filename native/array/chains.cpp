@@ -10,8 +10,9 @@ namespace {
 using Code = Instruction::Code;
 using Home = Value::Home;
 
-constexpr size_t kLongestChain = 192;  // so that its code stays in the cache
-constexpr int64_t kShortestRow = 6;    // shorter ones are better packed together first
+constexpr size_t kLongestChain = 192;       // so that its code stays in the cache
+constexpr size_t kLargestNear = 256 << 10;  // bytes; such an array is likely in the cache
+constexpr int64_t kShortestRow = 6;         // shorter ones are better packed together first
 
 bool is_lane(int size) { return size == 4 || size == 8; }
 bool has_form(const Loop* loop) {
@@ -82,10 +83,16 @@ class ChainFinder {
                });
     }
 
+    // Machine code fetches ahead, but the loop of `where` can skip a block altogether.
+    bool gains_alone(const Instruction& instruction) const {
+        return !written_.empty() && written_[0]->bytes > kLargestNear && instruction.loop &&
+               instruction.loop->vector.step.kind != Step::Kind::Select;
+    }
+
     void close() {
         const int begin = sorted_.size();
         for (const Instruction* instruction : open_) sorted_.push_back(*instruction);
-        if (width_ && open_.size() > 1) {
+        if (width_ && (open_.size() > 1 || gains_alone(*open_[0]))) {
             Chain& chain = kernel_.chains.emplace_back();
             chain.begin = begin, chain.end = sorted_.size(), chain.width = width_;
         }
@@ -146,7 +153,8 @@ class Lowering {
         operand.is_written = kind == Kind::Store;
         chain_.operands.push_back(operand);
         // Shifted views of one row need only one of them to be fetched ahead.
-        const bool is_far = stream && std::ranges::none_of(fetched_, [&](const char* other) {
+        const bool is_far = stream && stream->memory->bytes > kLargestNear &&
+                            std::ranges::none_of(fetched_, [&](const char* other) {
                                 return std::abs(other - address_of(*stream)) <= kVectorBytes;
                             });
         if (is_far) fetched_.push_back(address_of(*stream));

@@ -38,6 +38,8 @@ STARLOOM_VECTORISED void choose(char** arguments, const intptr_t* count, const i
                *no = reinterpret_cast<Item*>(arguments[2]);
     Item* out = reinterpret_cast<Item*>(arguments[3]);
     const Item first_yes = *yes, first_no = *no;
+    // An assignment through a mask need not touch the memory where the mask is false.
+    if (out == no && steps[2] && !*mask && !std::memcmp(mask, mask + 1, n - 1)) return;
 #define STARLOOM_CHOOSE(if_true, if_false)                  \
     _Pragma("GCC ivdep") for (intptr_t i = 0; i < n; ++i) { \
         const Item a = if_true, b = if_false;               \
