@@ -4,6 +4,8 @@
 #include <bit>
 #include <optional>
 
+#include "array/kernel_order.hpp"
+
 namespace starloom::array {
 namespace {
 
@@ -34,7 +36,7 @@ Plan::Notes& Plan::notes_of(Buffer& buffer) {
     if (buffer.planned_in != number_) {
         buffer.planned_in = number_;
         buffer.notes = notes_.size();
-        notes_.emplace_back();
+        notes_.emplace_back().has_handles = buffer.handles;
     }
     return notes_[buffer.notes];
 }
@@ -68,6 +70,18 @@ void Plan::make(std::span<const Operation> log, const Request& request) {
         std::ranges::reverse(fusion.operations);
         describe(fusion);
     }
+    order();
+}
+
+void Plan::order() {
+    auto is_large = [](const Fusion& fusion) { return fusion.count >= 2 * limits.tile; };
+    if (messages_ || std::ranges::count_if(fusions_, is_large) < 3) return;
+    std::vector<Life> lives;
+    for (const Notes& notes : notes_) {
+        const bool lasts = notes.has_handles || notes.is_demanded || notes.is_read_later;
+        lives.push_back(notes.is_unstored ? Life::Unstored : lasts ? Life::Lasts : Life::Ends);
+    }
+    order_kernels(fusions_, log_, lives);
 }
 
 void Plan::decide(int index, const Request& request) {

@@ -64,6 +64,7 @@ class Plan {
         bool is_read_now = false, is_read_later = false;
         bool is_local = true;  // all uses are of the same view, in one fusion
         bool is_unstored = false, is_for_program = false;
+        bool has_handles = false;
     };
     struct Use {
         const Operation* operation;
@@ -83,6 +84,7 @@ class Plan {
     int place(int index);
     void add_use(const Operation& operation, const Operand& operand, int fusion);
     void describe(Fusion& fusion) const;
+    void order();
 
     std::span<const Operation> log_;
     uint64_t number_ = 0;

@@ -5,8 +5,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from itertools import groupby
 
 import pytest
+from arrays.random_programs import tiny_tiles
 from support import THREADS, run_python
 
 import starloom as sl
@@ -43,6 +46,38 @@ def test_a_stencil_is_one_kernel_with_tasks_named_for_its_line(quiet, tmp_path):
         v[1:-1, 1:-1] = np.sqrt(u[2:, 1:-1] + u[:-2, 1:-1]) * np.roll(u, 1, 0)[1:-1, 1:-1]
         line = sys._getframe().f_lineno - 1
     assert task_names(tmp_path / "trace") == {f"test_running.py:{line}"}
+
+
+def test_temporaries_are_made_just_before_their_use(quiet, tmp_path):
+    def step(fields):
+        steps = [each[1:] - each[:-1] for each in fields]
+        for i, each in enumerate(steps):
+            each[: 10 + i] = 0
+        for each, step in zip(fields, steps, strict=True):
+            each[1:] += step
+
+    fields = [np.arange(SIZE + i) * 1.0 for i in range(3)]
+    sl.wait()
+    with sl.Runtime(1, 0, 0, trace=tmp_path / "trace"):
+        step(fields)
+    tasks = sl.trace.load(tmp_path / "trace").tasks.sort_by("id")
+    lines = [int(name.split(":")[1]) for name, _ in groupby(tasks["name"].to_pylist())]
+    assert [line - step.__code__.co_firstlineno for line in lines] == [1, 3, 5] * 3
+    assert [each[[10, 20]].tolist() for each in fields] == [[10, 21]] * 3
+
+
+def test_successive_steps_pass_over_a_large_array_together(quiet, tmp_path):
+    u, v = np.ones((1200, 100)), np.ones((1200, 100)) + 1
+    with (
+        tiny_tiles(block=256, tile=1024, window=1024),
+        sl.Runtime(1, 0, 0, trace=tmp_path / "trace"),
+    ):
+        sl.task(time.sleep)(0.3)  # so that all tiles are there to choose from
+        v[1:-1] = u[2:] + u[:-2]
+        u[1:-1] = v[2:] + v[:-2]
+    names = sl.trace.load(tmp_path / "trace").tasks.sort_by("start")["name"].to_pylist()
+    assert len([*groupby(names)]) > 20
+    assert (u[2:-2] == 4).all()
 
 
 def test_threads_share_arrays(tiny):
@@ -118,6 +153,7 @@ def test_an_interrupt_loses_nothing(quiet):
 def test_explain_names_lines_and_reasons(tmp_path):
     (script := tmp_path / "solve.py").write_text(
         "import numpy as np\nx = np.ones(1_000_000)\ny = np.sin(x) * 2\nz = np.sort(y)\n"
+        "(x + 1).__array__()\n"
     )
     options = ["--explain", "--cpus", "2", "--trace", tmp_path / "t"]
     command = [sys.executable, "-m", "starloom", "run", *options, script]
@@ -125,4 +161,5 @@ def test_explain_names_lines_and_reasons(tmp_path):
     assert re.search(r"solve.py:3 +[\d.]+ +- +- +y = np.sin\(x\) \* 2", report)
     assert "solve.py:4 fell back to NumPy's own code for sort" in report
     assert "solve.py:4 waited once for earlier work: sort" in report
-    assert task_names(tmp_path / "t") == {"solve.py:3"}
+    assert "solve.py:5 waited once for earlier work: another library reads it" in report
+    assert task_names(tmp_path / "t") == {"solve.py:3", "solve.py:5"}

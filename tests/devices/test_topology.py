@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import starloom as sl
-from starloom.devices.topology import group_cores
+from starloom.devices.topology import cache_share, group_cores
 
 
 @pytest.fixture
@@ -16,6 +16,7 @@ def play(tmp_path, monkeypatch):
         for core, shared in caches.items():
             for index, cores in enumerate([core, core, core, shared]):
                 files[f"cpu/cpu{core}/cache/index{index}/shared_cpu_list"] = cores
+            files[f"cpu/cpu{core}/cache/index3/size"] = "8192K"
             files[f"cpu/cpu{core}/cache/uevent"] = ""
         for name, text in files.items():
             path = tmp_path / "devices" / "system" / name
@@ -35,6 +36,7 @@ def test_two_sockets_with_several_caches_and_two_threads_to_a_core(play):
         [[4, 5, 12, 13], [6, 7, 14, 15]],
     ]
     assert group_cores({1, 2, 9, 15}) == [[[1, 9], [2]], [[15]]]
+    assert (cache_share(set(range(16))), cache_share({1, 2, 9})) == (32 << 20, 6 << 20)
 
 
 def test_a_cache_that_spans_nodes_is_split(play):
@@ -46,6 +48,7 @@ def test_a_cache_that_spans_nodes_is_split(play):
 def test_cores_of_which_nothing_is_known_count_as_together(play, text):
     play(*(([], {}) if text is None else ([text], dict.fromkeys(range(3), text))))
     assert group_cores({0, 1, 2}) == [[[0, 1, 2]]]
+    assert cache_share({0, 1, 2}) > 0
 
 
 @pytest.mark.parametrize("scheduler", ["auto", "ws"])

@@ -85,7 +85,26 @@ struct Caller {
 };
 thread_local Caller outermost;
 
+bool is_ours(PyObject* globals) {
+    PyObject* name = globals ? PyDict_GetItemString(globals, "__package__") : nullptr;
+    return name && PyUnicode_Check(name) &&
+           !PyUnicode_CompareWithASCIIString(name, "starloom.arrays");
+}
+
+// Some methods of sl.Array are written in Python, and their time belongs to their caller.
+Caller find_caller_outside() {
+    for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));;) {
+        auto* own = reinterpret_cast<PyFrameObject*>(frame.ptr());
+        const nb::object globals = nb::steal(PyFrame_GetGlobals(own));
+        nb::object outer = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(own)));
+        if (!outer || !is_ours(globals.ptr()))
+            return {frame.attr("f_code").ptr(), globals.ptr(), PyFrame_GetLasti(own), true};
+        frame = std::move(outer);
+    }
+}
+
 Caller find_caller() {
+    if (log.times_lines && is_ours(PyEval_GetGlobals())) return find_caller_outside();
     nb::object code;
     int instruction = 0;
     read_call_site(code, instruction);

@@ -4,6 +4,7 @@
 #include <list>
 #include <unordered_map>
 
+#include "array/wavefront.hpp"
 #include "python/arrays/device.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/session/session.hpp"
@@ -13,8 +14,10 @@ namespace {
 
 using array::limits;
 
-constexpr int kMostTilesPerWorker = 64;
-constexpr int kTilesInBudget = 32, kMostSpilledTiles = 8192;
+constexpr int kMostTilesPerWorker = 256;
+constexpr int kSharesInTile = 50;  // of `shared_ns`, while the arrays fit the cache
+constexpr int kTilesInCache = 16;  // of one array of doubles, for each worker
+constexpr int kTilesInBudget = 32, kFewestSpilledTiles = 64, kMostSpilledTiles = 8192;
 constexpr int kKernelsBeforeOpening = 500;  // of the shortest that are shared
 constexpr size_t kMostDescribed = 4096;     // further kinds of kernel go without a name and a model
 
@@ -24,6 +27,8 @@ class TileTask;
 auto& unretired = *new std::list<TileTask*>;  // in the order of submission
 nb::object& in_use = *new nb::object;         // the session that has them
 nb::object& fallback = *new nb::object;       // for when the program has no runtime open
+
+array::Wavefront wavefront;
 
 Session& session_of(nb::handle object) { return *nb::inst_ptr<Session>(object); }
 
@@ -145,10 +150,19 @@ class Kinds {
         const int64_t most =
             pool.spill().is_in_use()
                 ? std::clamp<double>(8.0 * fusion.count / pool.budget() * kTilesInBudget,
-                                     kMostTilesPerWorker,
-                                     kMostSpilledTiles / cpus + kMostTilesPerWorker)
+                                     kFewestSpilledTiles,
+                                     kMostSpilledTiles / cpus + kFewestSpilledTiles)
                 : kMostTilesPerWorker;
-        const int64_t rounds = std::clamp<int64_t>(fusion.count / limits.tile / cpus, 1, most);
+        const int64_t cached = wavefront.cache_bytes / sizeof(double);
+        double tiles = fusion.count / limits.tile;
+        // A task costs far more than usual when kernels push the engine's data out of the cache.
+        if (!pool.spill().is_in_use()) {
+            const int64_t tile =
+                std::clamp(cached / cpus / kTilesInCache, limits.tile / 2 + 1, 2 * limits.tile);
+            tiles = 2 * fusion.count > cached ? fusion.count / tile
+                                              : std::min(tiles, worth_sharing / kSharesInTile);
+        }
+        const int64_t rounds = std::clamp<int64_t>(tiles / cpus, 1, most);
         return std::min<double>(rounds * cpus, 2 * worth_sharing);
     }
 
@@ -178,6 +192,9 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known
     launch.unretired = tiles;
     std::vector<array::Kernel::Touch> touches;
     std::vector<Access> accesses;
+    // While data is spilled, the scheduler has a better order.
+    const bool is_in_band = !launch.kernel.message && !HostPool::shared().spill().is_in_use();
+    if (is_in_band) wavefront.add(launch.kernel, tiles, session.core().platform().cpus);
     for (int i = 0; i < tiles; ++i) {
         const array::Tile tile = launch.kernel.tile(i, tiles);
         launch.kernel.find_touches(tile, touches);
@@ -187,7 +204,7 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known
         Job::Owner job = Job::make();
         job->native = std::make_unique<TileTask>(launch, tile, *job, time);
         job->is_cancellable = false;
-        job->priority = launch.kernel.priority;
+        job->priority = is_in_band ? wavefront.priority(i) : launch.kernel.priority;
         job->profile = known.profile;
         job->counted = known.profile;
         job->site_number = known.site;
@@ -233,6 +250,8 @@ bool is_traced() {
 
 // Only one session at a time has launches, since none sees the order of another's.
 void switch_to(nb::handle session) {
+    if (session && !wavefront.cache_bytes)
+        wavefront.cache_bytes = nb::cast<int64_t>(array_hook("cache_bytes")());
     while (!session.is(in_use) && (is_running() || device::has_held()))
         wait_through(log.last_launch());
     if (session.is(in_use)) return;

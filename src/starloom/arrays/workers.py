@@ -29,6 +29,13 @@ def configure(cpus: int | None, trace: str | None) -> None:
         native.start_workers()
 
 
+def cache_bytes() -> int:
+    from starloom.devices.cpu import affinity
+    from starloom.devices.topology import cache_share
+
+    return cache_share(affinity())
+
+
 def describe_kernel(
     session: _core.Session, structure: int, elements: int, code: CodeType | None, instruction: int
 ) -> int | None:
