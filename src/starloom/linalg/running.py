@@ -27,6 +27,7 @@ from starloom.tasks.decorator import task
 from starloom.tasks.task import Task
 
 forced_tile: int | None = None  # tests set it, so that small problems take the path of large ones
+_mixed_with_kernels: set[str] = set()
 
 
 def uses_workers(problem: Problem, tile: int | None) -> bool:
@@ -50,8 +51,12 @@ def uses_workers(problem: Problem, tile: int | None) -> bool:
         return False
     is_lazy = any(map(_is_lazy, problem.inputs))
     # The library would have to wait for it, and its threads would then spin beside the workers.
-    if cpus > 1 and any(_is_lazy(each) and not native.is_stored(each) for each in problem.inputs):
-        return True
+    # A program that has done that once goes on mixing the two, so measuring would not pay.
+    if is_lazy and cpus > 1:
+        if any(_is_lazy(each) and not native.is_stored(each) for each in problem.inputs):
+            _mixed_with_kernels.add(problem.name)
+        if problem.name in _mixed_with_kernels:
+            return True
 
     def by_tiles() -> None:
         with np.errstate(all="ignore"):

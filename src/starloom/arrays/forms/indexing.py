@@ -120,16 +120,14 @@ def _gather_points(array: Any, indices: tuple[Any, ...]) -> Any:
 
 
 def _gather_columns(array: Any, indices: Any) -> Any:
-    *outer, length = array.shape
-    is_large = math.prod(outer) * indices.size >= 2 * native.tile_size()
-    if not (is_large and length and array.flags.c_contiguous and indices.dtype.kind == "i"):
+    """As in NumPy, the axis of the indices is outermost in memory. So they pick rows of a copy."""
+    length = array.shape[-1]
+    is_worthwhile = array.size >= 2 * native.tile_size() and 4 * indices.size >= length
+    if not (is_worthwhile and has_c_order(array) and indices.dtype.kind == "i"):
         return NotImplemented
     if (indices := _within(indices, length)) is None:
         return NotImplemented
-    # As in NumPy, the axis of the indices is outermost in memory.
-    starts = np.arange(0, array.size, length).reshape(outer)
-    result = native.take(array.ravel(), indices[(..., *[None] * len(outer))] + starts)
-    return result if result is NotImplemented else np.moveaxis(result, 0, -1)
+    return np.moveaxis(np.moveaxis(array, -1, 0).copy()[indices], 0, -1)
 
 
 def _within(indices: Any, length: int) -> Any:
