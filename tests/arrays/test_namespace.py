@@ -191,3 +191,24 @@ def test_a_view_as_an_arrays_own_class(shape):
     x += 1
     assert [(type(each), each.dtype.kind) for each in views] == [(sl.Array, k) for k in "ffi"]
     assert (views[0] == 1).all()
+
+
+def test_a_write_to_a_broadcast_result_warns_as_in_numpy(tiny):
+    row = np.arange(3.0)
+    wide, _ = np.broadcast_arrays(row, np.ones((2, 3)))
+    with pytest.warns(DeprecationWarning, match="broadcast_arrays"):
+        wide[0][1] = 7
+    assert (type(wide), row.tolist()) == (sl.Array, [0, 7, 2])
+    wide.flags.writeable = True
+    wide[1, 2] = 8
+    assert row.tolist() == [0, 7, 8]
+
+
+def test_a_subclass_can_hand_our_arrays_to_the_default_ufunc_method():
+    class Marked(np.ndarray):
+        def __array_ufunc__(self, ufunc, method, *inputs, **options):
+            copies = [np.array(each) for each in inputs]
+            return super().__array_ufunc__(ufunc, method, *copies, **options).view(Marked)
+
+    total = np.arange(3).view(Marked) + 1
+    assert (type(total), total.tolist()) == (Marked, [1, 2, 3])

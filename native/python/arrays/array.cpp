@@ -11,6 +11,8 @@ namespace {
 // A step of a simulation frees and needs dozens of arrays. The pool's peak still bounds them.
 constexpr size_t kPoolShares = 64;
 
+constexpr int kWarnsOfWrites = 1u << 31;  // a flag of NumPy's, for results of `broadcast_arrays`
+
 const int64_t machine_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
 uint64_t pool_user = 0;
 
@@ -71,6 +73,7 @@ nb::object make_on(Storage& storage, int type) {
     array->item_size = PyDataType_ELSIZE(dtypes[type]);
     array->ndim = 0;
     array->is_writeable = true;
+    array->warns_of_writes = false;
     array->shape = array->inline_dimensions;
     return nb::steal(array->object());
 }
@@ -155,6 +158,7 @@ nb::object make_view(Array& of, int ndim, const intptr_t* shape, const intptr_t*
     view.base = Py_NewRef(of.base ? of.base : of.object());
     view.offset = offset;
     view.is_writeable = of.is_writeable;
+    view.warns_of_writes = of.warns_of_writes;
     view.set_dimensions(ndim, shape, strides);
     return object;
 }
@@ -176,7 +180,7 @@ void rebind(Array& array, Array& other) {
 }
 
 nb::object adopt(PyArrayObject* plain) {
-    constexpr int kSpecial = NPY_ARRAY_WRITEBACKIFCOPY | 1u << 31;  // the second warns of writes
+    constexpr int kSpecial = NPY_ARRAY_WRITEBACKIFCOPY | kWarnsOfWrites;
     const int type = type_number(PyArray_DESCR(plain));
     if (type < 0 || !PyArray_CheckExact(plain) || !PyArray_ISALIGNED(plain) ||
         (PyArray_FLAGS(plain) & kSpecial))
@@ -210,9 +214,11 @@ nb::object adopt(PyArrayObject* plain) {
 
 nb::object plain_view_at(Array& array, char* data) {
     Py_INCREF(array.dtype());
+    const int flags = array.warns_of_writes ? NPY_ARRAY_WRITEABLE | kWarnsOfWrites
+                      : array.is_writeable  ? NPY_ARRAY_WRITEABLE
+                                            : 0;
     return checked(PyArray_NewFromDescr(&PyArray_Type, array.dtype(), array.ndim, array.shape,
-                                        array.strides(), data,
-                                        array.is_writeable ? NPY_ARRAY_WRITEABLE : 0, nullptr));
+                                        array.strides(), data, flags, nullptr));
 }
 
 nb::object plain_view(Array& array, PyObject* base) {

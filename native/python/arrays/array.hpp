@@ -71,7 +71,8 @@ struct Array {
     int64_t count;
     int type, item_size, ndim;
     bool is_writeable;
-    intptr_t* shape;  // followed by the strides
+    bool warns_of_writes;  // then it counts as read-only, and NumPy's own code writes it
+    intptr_t* shape;       // followed by the strides
     intptr_t inline_dimensions[2 * kInlineDimensions];
 
     PyObject* object() { return &ob_base; }

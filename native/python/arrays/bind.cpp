@@ -213,12 +213,17 @@ void bind_state(nb::module_& module) {
     def("flags", [](nb::handle object) {
         const Array& array = require(object);
         return nb::make_tuple(array.is_contiguous(), array.is_contiguous(false),
-                              array.is_writeable);
+                              array.is_writeable || array.warns_of_writes);
+    });
+    def("warning_of_writes", [](nb::object view) {
+        require(view).warns_of_writes |= std::exchange(require(view).is_writeable, false);
+        return view;
     });
     def("set_writeable", [](nb::handle array, bool is_writeable) {
         if (is_writeable && !may_become_writeable(require(array)))
             throw nb::value_error("cannot set WRITEABLE flag to True of this array");
         require(array).is_writeable = is_writeable;
+        require(array).warns_of_writes = false;
     });
     def("as_owner", [](nb::object array) {
         if (as_lazy(array)) Py_CLEAR(lazy(array).base);

@@ -91,7 +91,7 @@ nb::object fill(nb::object made, Contents contents) {
     } else if (contents == Contents::Arbitrary) {
         if (is_small) allocate(array);
     } else if (contents == Contents::Zeros &&
-               (is_small ||
+               (is_small || array.count < limits.tile / 4 ||
                 (array.storage->buffer.bytes > kLargestFilledZeros && !device::is_preferred()))) {
         allocate(array, true);
     } else {
@@ -251,7 +251,8 @@ nb::object only_views(PyObject* original, Arguments arguments) {
                   reinterpret_cast<uintptr_t>(PyArray_DATA(plain)) - kMadeUp);
     lazy(view).type = type;
     lazy(view).item_size = PyArray_ITEMSIZE(plain);
-    lazy(view).is_writeable = PyArray_ISWRITEABLE(plain);
+    lazy(view).is_writeable &= PyArray_ISWRITEABLE(plain);
+    lazy(view).warns_of_writes &= PyArray_ISWRITEABLE(plain);
     return view;
 }
 

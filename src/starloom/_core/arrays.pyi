@@ -73,6 +73,7 @@ def expose(array: Any, pins: bool) -> Any:
 def adopt(plain: Any) -> Any:
     """An sl.Array on the same memory, or else the argument."""
 
+def warning_of_writes(view: Array) -> Array: ...
 def as_owner(array: _T) -> _T:
     """Clears the `base` of a view that is all that is left of its array."""
 

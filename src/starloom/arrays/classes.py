@@ -1,7 +1,7 @@
 """Stand-ins for those classes and objects of NumPy's that make arrays, or must accept ours."""
 
 from abc import ABCMeta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,23 @@ class StandIn(ABCMeta):
         return type.__hash__(vars(cls).get("_kinds", [cls])[0])
 
 
+_default_ufunc = wrap(np.ndarray.__array_ufunc__, gives_plain=True)
+
+
+class _DefaultUfuncs:
+    """For `super().__array_ufunc__` in a subclass. NumPy's own would decline an sl.Array."""
+
+    def __get__(self, array: object, kind: type) -> Any:
+        # NumPy asks the class, and then knows that it overrides nothing.
+        return np.ndarray.__array_ufunc__ if array is None else partial(_default_ufunc, array)
+
+
 class ndarray(np.ndarray[Any, Any], metaclass=StandIn):
     __doc__ = np.ndarray.__doc__
     __module__ = "starloom.numpy"
     __slots__ = ()
     _kinds = (np.ndarray, native.Array)
+    __array_ufunc__: Any = _DefaultUfuncs()
 
     def __new__(cls, *args: Any, **options: Any) -> Any:
         if cls is ndarray:

@@ -28,7 +28,10 @@ class Flat(metaclass=StandIn):
     def __iter__(self) -> Any:
         return self._plain
 
-    def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> Any:
+    def copy(self, /) -> Any:
+        return native.adopt(self._plain.copy())
+
+    def __array__(self, /, dtype: Any = None, *, copy: bool | None = None) -> Any:
         return np.array(self._plain, dtype, copy=copy)
 
     __next__, __len__ = _forwarded(next), _forwarded(len)

@@ -51,7 +51,10 @@ def broadcast_arrays(*args: Any, subok: Any = False) -> Any:
     if not all(is_lazy(each) and each.size for each in args):
         return NotImplemented
     shape = np.broadcast_shapes(*(each.shape for each in args))
-    return tuple(each if each.shape == shape else broadcast(each, shape) for each in args)
+    return tuple(
+        each if each.shape == shape else native.warning_of_writes(broadcast(each, shape))
+        for each in args
+    )
 
 
 def flip(m: Any, axis: Any = None) -> Any:
