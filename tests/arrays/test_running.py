@@ -5,11 +5,9 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from itertools import groupby
 
 import pytest
-from arrays.random_programs import tiny_tiles
 from support import THREADS, run_python
 
 import starloom as sl
@@ -66,18 +64,15 @@ def test_temporaries_are_made_just_before_their_use(quiet, tmp_path):
     assert [each[[10, 20]].tolist() for each in fields] == [[10, 21]] * 3
 
 
-def test_successive_steps_pass_over_a_large_array_together(quiet, tmp_path):
-    u, v = np.ones((1200, 100)), np.ones((1200, 100)) + 1
-    with (
-        tiny_tiles(block=256, tile=1024, window=1024),
-        sl.Runtime(1, 0, 0, trace=tmp_path / "trace"),
-    ):
-        sl.task(time.sleep)(0.3)  # so that all tiles are there to choose from
-        v[1:-1] = u[2:] + u[:-2]
-        u[1:-1] = v[2:] + v[:-2]
-    names = sl.trace.load(tmp_path / "trace").tasks.sort_by("start")["name"].to_pylist()
+def test_successive_steps_pass_over_a_large_array_together(tmp_path):
+    (script := tmp_path / "steps.py").write_text(
+        "import numpy as np\nu, v = np.ones((2, 4000, 1500))\n"
+        "v[1:-1] = u[2:] + u[:-2]\nu[1:-1] = v[2:] + v[:-2]\nassert (u[2:-2] == 4).all()\n"
+    )
+    command = [sys.executable, "-m", "starloom", "run", "--cpus", "1", "--trace", tmp_path / "t"]
+    subprocess.run([*command, script], check=True, timeout=100)
+    names = sl.trace.load(tmp_path / "t").tasks.sort_by("start")["name"].to_pylist()
     assert len([*groupby(names)]) > 20
-    assert (u[2:-2] == 4).all()
 
 
 def test_threads_share_arrays(tiny):

@@ -192,8 +192,9 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known
     launch.unretired = tiles;
     std::vector<array::Kernel::Touch> touches;
     std::vector<Access> accesses;
-    // While data is spilled, the scheduler has a better order.
-    const bool is_in_band = !launch.kernel.message && !HostPool::shared().spill().is_in_use();
+    // In the program's own runtime, priorities are its to give. Spilled data has its own order.
+    const bool is_in_band = fallback.is(session.object()) && !launch.kernel.message &&
+                            !HostPool::shared().spill().is_in_use();
     if (is_in_band) wavefront.add(launch.kernel, tiles, session.core().platform().cpus);
     for (int i = 0; i < tiles; ++i) {
         const array::Tile tile = launch.kernel.tile(i, tiles);
