@@ -3,11 +3,6 @@
 #include <algorithm>
 
 #include "array/box.hpp"
-#include "array/x86.hpp"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
 
 namespace starloom::array {
 namespace {
@@ -38,77 +33,29 @@ STARLOOM_VECTORISED void copy_rows(char* to, int64_t to_step, int64_t to_row, co
     }
 }
 
-// Masks mostly have long runs, which it takes eight at a time. Elsewhere it avoids branches by
-// also visiting elements that are not chosen, with the position of the next one that is.
-template <class Visit>
-void for_each_chosen(const char* mask, int64_t count, int64_t chosen, Visit&& visit) {
-    constexpr uint64_t kAllTrue = 0x0101010101010101;
-    for (int64_t i = 0, done = 0; done < chosen && i < count;) {
-        uint64_t eight = 1;
-        if (i + 8 <= count) std::memcpy(&eight, mask + i, 8);
-        if (!eight) {
-            i += 8;
-        } else if (eight == kAllTrue && done + 8 <= chosen) {
-            visit(i, done, std::integral_constant<int, 8>());
-            done += 8, i += 8;
-        } else {
-            for (const int64_t end = std::min(i + 8, count); i < end && done < chosen;
-                 done += mask[i++] != 0)
-                visit(i, done, std::integral_constant<int, 1>());
-        }
-    }
-}
-
-#ifdef __x86_64__
-// An item is `kWords` words of 4 bytes.
-template <int kWords, bool kCompresses>
-[[gnu::target("avx512f,avx512bw,bmi2,popcnt")]] void move_chosen(char* to, const char* from,
-                                                                 const char* mask, int64_t count,
-                                                                 int64_t chosen) {
-    constexpr int kItems = 16 / kWords;
-    constexpr unsigned kEach = (1 << kWords) - 1, kFirstWords = 0xffff / kEach;
-    for (int64_t i = 0, done = 0; i < count && done < chosen; i += 64) {
-        const __m512i bytes =
-            _mm512_maskz_loadu_epi8(_bzhi_u64(-1, std::min<int64_t>(count - i, 64)), mask + i);
-        uint64_t bits = _pdep_u64(_bzhi_u64(-1, std::min<int64_t>(chosen - done, 64)),
-                                  _mm512_test_epi8_mask(bytes, bytes));
-        if (!~bits) {
-            std::memcpy(to + (kCompresses ? done : i) * 4 * kWords,
-                        from + (kCompresses ? i : done) * 4 * kWords, 64 * 4 * kWords);
-            done += 64, bits = 0;
-        }
-        for (int64_t at = i; bits; bits >>= kItems, at += kItems) {
-            const __mmask16 spread = _pdep_u32(bits, kFirstWords) * kEach;
-            const int words = _mm_popcnt_u32(spread);
-            const __mmask16 packed = _bzhi_u32(-1, words);
-            const __m512i in = _mm512_maskz_loadu_epi32(
-                kCompresses ? spread : packed, from + (kCompresses ? at : done) * 4 * kWords);
-            if constexpr (kCompresses) {
-                _mm512_mask_storeu_epi32(to + done * 4 * kWords, packed,
-                                         _mm512_maskz_compress_epi32(spread, in));
-            } else {
-                _mm512_mask_storeu_epi32(to + at * 4 * kWords, spread,
-                                         _mm512_maskz_expand_epi32(spread, in));
+// Four rows of four items of 8 bytes at a time. Returns how many rows it has done.
+STARLOOM_VECTORISED int64_t transpose_rows(char* to, int64_t to_row, const char* from,
+                                           int64_t from_step, int64_t count, int64_t rows) {
+    using Four [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = uint64_t;
+    for (int64_t row = 0; row + 4 <= rows; row += 4) {
+        for (int64_t i = 0; i < count; i += 4) {
+            Four in[4], pairs[4];
+            for (int k = 0; k < 4; ++k)
+                in[k] = *reinterpret_cast<const Four*>(from + (i + k) * from_step + row * 8);
+            for (int k = 0; k < 4; k += 2) {
+                pairs[k] = Four{in[k][0], in[k + 1][0], in[k][2], in[k + 1][2]};
+                pairs[k + 1] = Four{in[k][1], in[k + 1][1], in[k][3], in[k + 1][3]};
             }
-            done += words / kWords;
+            for (int k = 0; k < 2; ++k) {
+                char* out = to + (row + k) * to_row + i * 8;
+                *reinterpret_cast<Four*>(out) =
+                    Four{pairs[k][0], pairs[k][1], pairs[k + 2][0], pairs[k + 2][1]};
+                *reinterpret_cast<Four*>(out + 2 * to_row) =
+                    Four{pairs[k][2], pairs[k][3], pairs[k + 2][2], pairs[k + 2][3]};
+            }
         }
     }
-}
-#endif
-
-template <int kSize, bool kCompresses>
-void move_chosen_items(char* to, const char* from, const char* mask, int64_t count,
-                       int64_t chosen) {
-#ifdef __x86_64__
-    if constexpr (kSize >= 4) {
-        if (vector_bytes() == 64)
-            return move_chosen<kSize / 4, kCompresses>(to, from, mask, count, chosen);
-    }
-#endif
-    for_each_chosen(mask, count, chosen, [&](int64_t i, int64_t done, auto items) {
-        std::memcpy(to + (kCompresses ? done : i) * kSize, from + (kCompresses ? i : done) * kSize,
-                    items * kSize);
-    });
+    return rows / 4 * 4;
 }
 
 }  // namespace
@@ -127,25 +74,19 @@ void copy_box(char* to, const int64_t* to_strides, const char* from, const int64
     with_item_size(item_size, [&]<int kSize>() {
         box.for_each([&](const auto& at) {
             for (int64_t i = 0; i < row.extent; i += part) {
-                copy_rows<kSize>(to + at[0] + i * row.strides[0], row.strides[0], rows.strides[0],
-                                 from + at[1] + i * row.strides[1], row.strides[1], rows.strides[1],
-                                 std::min(part, row.extent - i), rows.extent);
+                char* const target = to + at[0] + i * row.strides[0];
+                const char* const source = from + at[1] + i * row.strides[1];
+                const int64_t count = std::min(part, row.extent - i);
+                const int64_t done =
+                    kSize == 8 && transposes && row.strides[0] == 8 && count % 4 == 0
+                        ? transpose_rows(target, rows.strides[0], source, row.strides[1], count,
+                                         rows.extent)
+                        : 0;
+                copy_rows<kSize>(target + done * rows.strides[0], row.strides[0], rows.strides[0],
+                                 source + done * rows.strides[1], row.strides[1], rows.strides[1],
+                                 count, rows.extent - done);
             }
         });
-    });
-}
-
-void compress(char* to, const char* from, const char* mask, int64_t count, int64_t chosen,
-              int item_size) {
-    with_item_size(item_size, [&]<int kSize>() {
-        move_chosen_items<kSize, true>(to, from, mask, count, chosen);
-    });
-}
-
-void expand(char* to, const char* from, const char* mask, int64_t count, int64_t chosen,
-            int item_size) {
-    with_item_size(item_size, [&]<int kSize>() {
-        move_chosen_items<kSize, false>(to, from, mask, count, chosen);
     });
 }
 

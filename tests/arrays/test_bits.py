@@ -187,3 +187,17 @@ def test_stretches_of_equal_inputs_keep_bits_and_warnings(dtype):
     z[100:200] = 0  # the loop runs again in this block, after it has raised the flag
     with pytest.warns(RuntimeWarning, match="divide by zero encountered in log"):
         sl.wait(np.log(z))
+
+
+@pytest.mark.parametrize("vector_bytes", [64, 32, 0])
+@pytest.mark.parametrize("dtype", ["i2", "f4", "f8", "c16", "clongdouble"])
+def test_masks_and_transposes_move_every_element(dtype, vector_bytes):
+    rng = numpy.random.default_rng(0)
+    plain = rng.integers(1, 999, (203, 171)).astype(dtype)
+    mask = rng.random(plain.shape) < numpy.linspace(-0.2, 1.2, 203)[:, None]
+    with tiny_tiles(1, 1024, 4096, 16, vector_bytes):
+        ours = np.array(plain)
+        assert numpy.array_equal(ours.T.copy(), plain.T)
+        for array in (ours, plain):
+            array[mask] = array[mask][::-1]
+        assert numpy.array_equal(ours, plain)
