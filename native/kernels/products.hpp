@@ -1,9 +1,10 @@
-// Matrix products in any mix of layouts, by BLAS or by strips.hpp.
+// Matrix products in any mix of layouts, by BLAS, strips.hpp or few_rows.hpp.
 #pragma once
 
 #include <atomic>
 
 #include "kernels/blas.hpp"
+#include "kernels/few_rows.hpp"
 
 #ifdef __x86_64__
 #include "kernels/strips.hpp"
@@ -42,6 +43,11 @@ void with_strips([[maybe_unused]] Call&& call) {
 template <class T>
 void gemm(RealOf<T> alpha, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
     if (!c.rows || !c.columns || !a.columns) return;
+    if constexpr (!kIsComplex<T>) {
+        if (suits_few_rows(b, c)) return gemm_few_rows<T>(alpha, a, b, c);
+        if (suits_few_rows(a.transposed(), c.transposed()))
+            return gemm_few_rows<T>(alpha, b.transposed(), a.transposed(), c.transposed());
+    }
     if (suits_strips(c.transposed(), b.transposed()))
         return gemm<T>(alpha, b.transposed(), a.transposed(), c.transposed());
     if (suits_strips(c, a))

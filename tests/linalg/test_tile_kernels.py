@@ -52,7 +52,8 @@ def assert_updates(tile, expected, kernel, transposed=False):
 
 
 def test_gemm(dtype):
-    for m, n, k in shapes(3):
+    few_rows = [(2, 256, 5), (12, 1100, 263), (300, 3, 20)]
+    for m, n, k in [*shapes(3), *few_rows]:
         a, b, c = integers(m, k, dtype), integers(n, k, dtype) + 1, integers(m, n, dtype)
         left, right, expected = framed(a), framed(b), c + 2 * a @ b.T
         assert_updates(c, expected, partial(gemm, 2.0, left, False, right, True))
