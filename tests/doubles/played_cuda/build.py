@@ -18,6 +18,8 @@ LIBRARIES = {
     "libcusparse.so.12": None,
     "libnvJitLink.so.13": None,
 }
+# Without the last, kernels of one name would share their parameters' sizes.
+KERNEL_FLAGS = ("-std=c++17", "-w", "-pipe", "-fno-gnu-unique")
 
 
 def package_folder(name):
@@ -62,9 +64,14 @@ def _build_driver(folder):
         compile_cpp("-std=c++20", "-c", source, "-o", made := folder / f"{source.stem}.o")
         return made
 
-    played = folder / "libplayed.so"
+    played, header = folder / "libplayed.so", SOURCES / "include" / "kernel.hpp"
     with ThreadPoolExecutor() as pool:
+        # Reading this header would be most of the time for each kernel.
+        precompiled = pool.submit(
+            compile_cpp, *KERNEL_FLAGS, "-xc++-header", header, "-o", folder / "kernel.hpp.gch"
+        )
         objects = list(pool.map(compile_one, SOURCES.glob("*.cpp")))
+    precompiled.result()
     compile_cpp("-shared", "-Wl,-Bsymbolic-functions", *objects, "-o", played)
     known = {name for *_, name in symbols(played, "-D", "--defined-only")}
     for soname, module in LIBRARIES.items():
@@ -90,8 +97,8 @@ def kernels(folder, source, options, expressions):
         for symbol, text in expressions.items()
     )
     flags = [option for option in options if option.startswith(("-I", "-D"))]
-    flags += ["-std=c++17", "-w", "-shared", "-Wl,-Bsymbolic", "-include", "kernel.hpp"]
-    flags.append("-fno-gnu-unique")  # or kernels of one name would share their parameters' sizes
+    flags += [*KERNEL_FLAGS, "-shared", "-Wl,-Bsymbolic", "-iquote", folder]
+    flags += ["-include", "kernel.hpp"]
     descriptor, path = tempfile.mkstemp(".so", "kernels-", folder)
     os.close(descriptor)
     played = folder / "libplayed.so"

@@ -19,13 +19,15 @@ struct Loaded {
     void* address;  // of a library, or of a Kernel in it
 };
 
-// The threads of a block take turns, each from one barrier to the next.
+// The threads of a block take turns, each from one barrier to the next. `swapcontext` would make a
+// system call for each turn, so a context only starts a fiber, which then serves every block.
+using Jump = void* [5];
 struct Fiber {
-    ucontext_t context;
-    bool ended;
+    Jump resume;
+    bool started, ended;
     char stack[32 << 10];
 };
-ucontext_t scheduler;
+Jump scheduler;
 Fiber* running;
 std::function<void()> thread_body;
 int running_gpu;
@@ -38,20 +40,37 @@ void for_each(Index size, Index& index, auto visit) {
     }
 }
 
+[[gnu::noinline]] void jump(Jump to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noinline]] void give_way() {
+    if (!__builtin_setjmp(running->resume)) jump(scheduler);
+}
+
+[[gnu::noinline]] void start_fiber() {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = running->stack, .ss_flags = 0, .ss_size = sizeof running->stack};
+    auto serve = [] {
+        for (;; give_way()) thread_body(), running->ended = true;
+    };
+    makecontext(&context, serve, 0);
+    running->started = true;
+    setcontext(&context);
+}
+
+[[gnu::noinline]] void take_turn() {
+    if (!__builtin_setjmp(scheduler)) running->started ? jump(running->resume) : start_fiber();
+}
+
 void run_block_with_barriers() {
     static Fiber fibers[1024];
-    for (Fiber& fiber : std::span(fibers, blockDim.x * blockDim.y * blockDim.z)) {
-        getcontext(&fiber.context);
-        fiber.context.uc_stack = {.ss_sp = fiber.stack, .ss_size = sizeof fiber.stack};
-        fiber.context.uc_link = &scheduler;
+    for (Fiber& fiber : std::span(fibers, blockDim.x * blockDim.y * blockDim.z))
         fiber.ended = false;
-        makecontext(&fiber.context, [] { thread_body(), running->ended = true; }, 0);
-    }
     for (bool ended = false; !ended;) {
         ended = true;
         running = fibers;
         for_each(blockDim, threadIdx, [&] {
-            if (!running->ended) swapcontext(&scheduler, &running->context);
+            if (!running->ended) take_turn();
             ended &= running++->ended;
         });
     }
@@ -76,7 +95,7 @@ CUcontext context_of(Gpu& gpu) { return reinterpret_cast<CUcontext>(&gpu); }
 
 }  // namespace
 
-void __syncthreads() { swapcontext(&running->context, &scheduler); }
+void __syncthreads() { give_way(); }
 void __trap() { machine().gpus[running_gpu].fault = cudaErrorLaunchFailure; }
 
 CUresult cuGetErrorName(CUresult status, const char** name) {
@@ -136,7 +155,10 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* path) {
-    void* library = dlopen(static_cast<const char*>(path), RTLD_NOW);
+    // One from a cache may be linked to an earlier build of this driver.
+    const std::string file = static_cast<const char*>(path);
+    void* library =
+        file.starts_with(std::getenv("PLAYED_CUDA")) ? dlopen(file.c_str(), RTLD_NOW) : nullptr;
     return api<CUresult>([&](Call&) {
         require(library, CUDA_ERROR_INVALID_IMAGE);
         *module = reinterpret_cast<CUmodule>(new Loaded{bound_gpu(), library});
