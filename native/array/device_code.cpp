@@ -36,7 +36,7 @@ class DeviceTranslator {
         }
         const int64_t header[kHeaderWords] = {0, boxes, box_size_, team_bits, gap_bits};
         std::ranges::copy(header, code_.words.begin());
-        code_.groups = divide_up(boxes, 1 << (kGroupBits - team_bits));
+        code_.set_boxes(boxes);
         code_.is_wide = boxes * box_size_ > DeviceCode::most_narrow;
         code_.suits_device &= code_.groups <= INT32_MAX;
     }
@@ -59,6 +59,7 @@ class DeviceTranslator {
             case Kind::Roll:
                 step = load(in[0]);
                 step.extra = add_axes(each.shifts);
+                if (!each.shifts[0]) code_.pointers.back().stride = in[0].strides[0];
                 return write(add(step));
             case Kind::Take:
                 step.code = Code::Take;
@@ -70,6 +71,8 @@ class DeviceTranslator {
                 step.code = Code::Reduce;
                 step.pointer = point_at(each, each.out, false, true);
                 step.word = add_axes(each.out.strides);
+                code_.pointers.back().stride = each.out.strides[0];
+                code_.pointers.back().is_by_box = true;
                 return void(call(step, *each.loop));
             default:
                 const bool expands = each.kind == Kind::Expand;
@@ -79,6 +82,7 @@ class DeviceTranslator {
                 step.pointer = point_at(each, compact, expands, !expands);
                 step.extra = point_at(each, in[2], true, false);
                 code_.suits_device &= box_size_ <= kLargestMaskedBox;
+                code_.is_divisible = false;
                 return expands ? write(add(step)) : void(add(step));
         }
     }
@@ -148,7 +152,8 @@ class DeviceTranslator {
         int64_t bits = operand.offset;
         for (int64_t stride : operand.strides) bits |= stride;
         code_.suits_device &= bits % std::min(operand.size, 8) == 0;
-        code_.pointers.push_back({memory, operand.offset});
+        code_.pointers.push_back(
+            {memory, operand.offset, operation.is_pointwise(operand) ? operand.strides[0] : 0});
         return code_.pointers.size() - 1;
     }
 
@@ -218,13 +223,18 @@ class DeviceTranslator {
 }  // namespace
 
 DeviceCode::DeviceCode(const Fusion& fusion, std::span<const Operation> log, const Plan& plan)
-    : ndim(fusion.first->ndim), has_teams(fusion.fixes_blocks) {
+    : ndim(fusion.first->ndim), has_teams(fusion.fixes_blocks), is_divisible(true) {
     steps.reserve(3 * fusion.operations.size());
     words.reserve(64 + fusion.operations.size());
     DeviceTranslator translator(*this, plan);
     translator.divide(fusion);
     for (uint32_t index : fusion.operations) translator.translate(log[index], plan.stays(index));
     translator.store();
+}
+
+void DeviceCode::set_boxes(int64_t boxes) {
+    words[kBoxes] = boxes;
+    groups = divide_up(boxes, 1 << (kGroupBits - words[kTeamBits]));
 }
 
 std::string DeviceCode::structure() const {

@@ -1,7 +1,9 @@
 import warnings
 
 import pytest
+from arrays.on_devices import forced
 from arrays.random_programs import tiny_tiles
+from device_tasks import require
 
 
 @pytest.fixture
@@ -15,3 +17,15 @@ def tiny():
 def quiet():
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         yield
+
+
+@pytest.fixture(params=["opencl", "cuda"])
+def kind(request, quiet):
+    require(request.param)
+    return request.param
+
+
+@pytest.fixture
+def failures(kind):
+    with forced(kind) as found:
+        yield found

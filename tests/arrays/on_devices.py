@@ -6,10 +6,11 @@
 import os
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 from arrays.random_programs import check_batch
+from device_tasks import runtime_with
 
 import starloom as sl
 from starloom._core import arrays as native
@@ -60,6 +61,10 @@ def late_warnings():
         yield shown
 
 
+def queue_class(kind):
+    return type(offload._queues[sl.devices.find(kind)[0]])
+
+
 def launches():
     sl.wait()
     return native.device_counts()[0]
@@ -74,7 +79,9 @@ def moved():
 def check_random_programs(kind, seeds):
     """The failures, and the number of kernels that the device ran."""
     check_batch(seeds)  # each loop is checked at its first use, by a kernel of its own
-    with only_exact_operations(), forced(kind):
+    # Every other batch has room for only a few arrays.
+    room = runtime_with(kind, cpus=2, device_memory=8 << 10) if seeds[0] % 2 else nullcontext()
+    with only_exact_operations(), forced(kind), room:
         return check_batch(seeds), launches()
 
 

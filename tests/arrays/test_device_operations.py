@@ -3,6 +3,7 @@
 import itertools
 import re
 import warnings
+from contextlib import suppress
 from unittest import mock
 
 import numpy
@@ -72,6 +73,25 @@ def expressions(code):
             yield f"a.astype({other!r})", True
 
 
+def mixed_expressions():
+    """Each pair of types, and each type with Python's scalars."""
+    real = CODES[:-2]
+    for a, b in itertools.combinations(range(len(real)), 2):
+        yield f"x{a} {'+-*'[(a + b) % 3]} x{b}[::-1]"
+        yield f"x{a}[::-1] < x{b}"
+        yield f"np.{('floor_divide', 'remainder', 'maximum', 'divide')[(a + b) % 4]}(x{b}, x{a})"
+        if b < 9:
+            with suppress(TypeError):  # uint64 and a signed type have no common one
+                numpy.left_shift.resolve_dtypes((numpy.dtype(real[a]), numpy.dtype(real[b]), None))
+                yield f"x{a} {'<<' if a % 2 else '>>'} x{b}[::-1]"
+    for at in range(len(CODES)):
+        yield from (f"x{at} + {scalar}" for scalar in ("True", "3", "0.1", "1j"))
+    for at in range(len(real)):
+        yield from (f"x{at} {rest}" for rest in ("// 0", "% 7", "/ 0", "> -1", "== 300", "< 1e40"))
+    for at, code in itertools.product((9, 10), "ILe"):  # these casts stay on the CPUs
+        yield f"x{at}.astype({code!r})"
+
+
 def assert_near(got, expected, text):
     assert (numpy.isnan(got) == numpy.isnan(expected)).all(), text
     is_finite = numpy.isfinite(expected)
@@ -121,6 +141,29 @@ def test_every_operation_gives_numpys_values_and_warnings(kind, code):
             with numpy.errstate(all="ignore"):
                 assert_near(ours, plain, text)
     assert got_warnings == expected_warnings
+
+
+@pytest.mark.parametrize("kind", ["cuda", "opencl"][:STRESS])
+def test_types_are_promoted_as_in_numpy(kind):
+    require(kind)
+    inputs = {f"x{at}": numpy.resize(samples(code), 59 * 31) for at, code in enumerate(CODES)}
+    texts = list(mixed_expressions())
+    expected, _ = evaluate(numpy, texts, inputs)
+    with tiny_tiles(block=64, tile=1024, window=1024):
+        _, on_cpus_warnings = evaluate(np, texts, inputs)
+    # One operation that the device lacks keeps its whole kernel on the CPUs.
+    lacking = [t for t in texts if re.search(r"astype|x[1357]\[::-1] < x8", t)]
+    others = [t for t in texts if t not in lacking]
+    got, got_warnings = {}, set()
+    with tiny_tiles(block=64, tile=1024, window=1024), forced(kind):
+        for some in [lacking, *(others[at : at + 40] for at in range(0, len(others), 40))]:
+            results, shown = evaluate(np, some, inputs)
+            got |= zip(some, results, strict=True)
+            got_warnings |= shown
+        assert sum(map(native.is_pending, got.values())) > 0.9 * len(others)
+    for text, plain in zip(texts, expected, strict=True):
+        assert (got[text].dtype, bits(got[text])) == (plain.dtype, bits(plain)), text
+    assert got_warnings == on_cpus_warnings
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ Compiling is what takes time here, so most tests share one kernel.
 import os
 import pickle
 import random
-import stat
 import threading
 from unittest import mock
 
@@ -19,6 +18,7 @@ from arrays.on_devices import (
     late_warnings,
     launches,
     moved,
+    queue_class,
 )
 from arrays.random_programs import bits, tiny_tiles
 from device_tasks import require, require_played_gpus, runtime_with
@@ -29,26 +29,12 @@ import starloom.numpy as np
 from starloom._core import arrays as native
 from starloom.arrays import device_times, offload, report
 from starloom.devices.kernels import source
-from starloom.devices.kernels.cache import KernelCache
 from starloom.devices.kernels.description import Code, Description, Step, Target, Unsupported
-from starloom.replay.simulate import replay
 
 N = 8192
 BYTES = 8 * N
 PLAIN = numpy.arange(N, dtype=float)
 thorough = pytest.mark.thorough
-
-
-@pytest.fixture(params=["opencl", "cuda"])
-def kind(request, quiet):
-    require(request.param)
-    return request.param
-
-
-@pytest.fixture
-def failures(kind):
-    with forced(kind) as found:
-        yield found
 
 
 def on_device(count=N):
@@ -58,10 +44,6 @@ def on_device(count=N):
     sl.wait()
     assert native.is_pending(x)
     return x
-
-
-def queue_class(kind):
-    return type(offload._queues[sl.devices.find(kind)[0]])
 
 
 def forked_sum(x):
@@ -112,16 +94,6 @@ def test_a_reader_sees_the_devices_values(failures, reader, tmp_path):
     assert READERS[reader](on_device(), tmp_path) == N
 
 
-def test_linear_algebra_takes_turns_with_the_device(failures):
-    plain = numpy.arange(1.0, 600 * 600 + 1).reshape(600, 600)
-    a = on_device(plain.size).reshape(plain.shape)
-    product = a @ np.eye(600)
-    flat = product.ravel()
-    flat += 1
-    assert launches() >= 2
-    assert numpy.array_equal(product, plain + 1)
-
-
 def test_the_device_sees_what_the_host_writes(failures):
     x, expected = on_device(), PLAIN + 1
     writers = [
@@ -166,6 +138,17 @@ def test_a_boundary_or_a_probe_moves_only_itself(failures):
     assert bits(x) == bits(plain)
 
 
+@thorough
+def test_a_mask_that_chooses_one_element_or_none_moves_no_array(failures):
+    x = on_device(8 * N)
+    for bound in (0, 2):
+        x[x < bound] = x[x < bound] - 5
+    with pytest.raises(ValueError, match="cannot assign 0 input values"):
+        on_device()[PLAIN < 2] = np.zeros(0)
+    assert (x[0], x[1]) == (-4, 2)
+    assert moved()[1] < 2 * BYTES
+
+
 def test_what_is_dead_or_overwritten_is_not_copied(failures):
     x, target = on_device(), np.arange(N, dtype=float)
     np.add(x, 1, out=target)
@@ -189,7 +172,7 @@ def test_more_and_larger_arrays_than_the_device_holds(kind):
             for i, each in enumerate([*arrays, large]):
                 each += i
                 sl.wait()
-        assert launches() == 18
+        assert launches() == 18 + 3 * 4  # the large one goes in pieces
         assert moved()[1] >= 12 * BYTES
     assert [bits(each) for each in arrays] == [bits(PLAIN + 3 * i) for i in range(6)]
     assert bits(large) == bits(numpy.arange(5.0 * N) + 18)
@@ -389,7 +372,7 @@ def test_reductions_masks_rolls_and_gathers_of_awkward_shapes(kind, failures, is
         b[mask] = a[mask][::-1].copy()
         yield b.tolist()
 
-    old = native.set_most_narrow(0 if is_wide else 1 << 28)
+    old = native.set_most_narrow(0 if is_wide else 1 << 30)
     try:
         with tiny_tiles(block=1024, tile=1024, window=1024):
             for shape in [(3, 2501), (2501, 3), (97, 101)][: 1 + STRESS]:
@@ -401,9 +384,10 @@ def test_reductions_masks_rolls_and_gathers_of_awkward_shapes(kind, failures, is
 
 @thorough
 def test_random_programs_agree(kind):
-    failures, count = check_random_programs(kind, range(3000, 3002))
-    assert failures == []
-    assert count > 5
+    size = 10 if kind == "cuda" else 1  # PoCL compiles several times as slowly
+    batches = [check_random_programs(kind, range(at, at + size)) for at in (3000, 3101)]
+    assert [failures for failures, _ in batches] == [[], []]
+    assert sum(count for _, count in batches) > 2 * size
 
 
 def test_compiling_does_not_hold_up_the_program(kind):
@@ -415,7 +399,11 @@ def test_compiling_does_not_hold_up_the_program(kind):
         raise Unsupported("anything")
 
     x = np.arange(8.0 * N)
-    with choosing(kind), mock.patch.object(offload.source, "generate", compile_slowly):
+    with (
+        choosing(kind),
+        mock.patch.object(offload.source, "generate", compile_slowly),
+        mock.patch.dict(offload._kernels, clear=True),
+    ):
         x *= 1
         sl.wait()
         offload.background.join()  # so it is open
@@ -433,7 +421,7 @@ def test_the_hosts_own_cores_are_no_device_unless_asked_for(quiet):
         pytest.skip("there is a real one")
     with (
         mock.patch("starloom.devices.built_in._has_driver", return_value=True),
-        mock.patch.object(native, "open_device") as open_device,
+        mock.patch.object(native, "open_device", return_value=False) as open_device,
     ):
         for is_asked in (False, True):
             offload.close()
@@ -510,42 +498,3 @@ def test_traces_and_explain_name_the_users_lines(kind, tmp_path):
     assert name in task["source"]
     assert trace.transfers["bytes"].to_pylist().count(BYTES) == 2
     assert name in str(sl.trace.explain(trace))
-    with pytest.raises(sl.trace.TraceError, match="array kernels on a device"):
-        replay(tmp_path / "trace")
-
-
-class CountingQueue:
-    identity = "one device"
-    compiled = 0
-
-    def compile(self, text):
-        self.compiled += 1
-        return text.encode()
-
-    def load(self, binary):
-        return binary
-
-
-def test_the_cache_is_private_and_keyed_by_source_and_device(tmp_path):
-    queue, folder = CountingQueue(), tmp_path / "kernels"
-    assert [KernelCache(folder).kernel(queue, text) for text in "aab"] == [b"a", b"a", b"b"]
-    assert queue.compiled == 2
-    queue.identity = "another compiler"
-    KernelCache(folder).kernel(queue, "a")
-    assert queue.compiled == len(files := list(folder.iterdir())) == 3
-    assert {stat.S_IMODE(path.stat().st_mode) for path in [folder, *files]} == {0o700, 0o600}
-
-
-@pytest.mark.parametrize("harm", ["cut", "changed", "shared", "no folder"])
-def test_a_doubtful_entry_is_compiled_again(tmp_path, harm):
-    queue, folder = CountingQueue(), tmp_path / "kernels"
-    KernelCache(folder).kernel(queue, "source")
-    (path,) = folder.iterdir()
-    if harm == "shared":
-        path.chmod(0o666)
-    elif harm == "no folder":
-        folder = path
-    else:
-        path.write_bytes(path.read_bytes()[:-1] + b"x" * (harm == "changed"))
-    assert KernelCache(folder).kernel(queue, "source") == b"source"
-    assert queue.compiled == 2

@@ -1,9 +1,10 @@
 #include "python/arrays/device.hpp"
 
-#include <cmath>
+#include <bit>
 #include <unordered_map>
 
 #include "array/items.hpp"
+#include "array/streaming.hpp"
 #include "python/arrays/device_copies.hpp"
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/settle.hpp"
@@ -19,42 +20,37 @@ using array::DeviceCode;
 // Importing a GPU's library and starting its driver take a second or two.
 constexpr double kWorkBeforeLookingNs = 0.25e9;
 constexpr Seconds kTimeBeforeLooking(1.0);
-constexpr size_t kMostPrograms = 4096;  // further kinds of kernel stay on the CPUs
-constexpr int kMostPartsFetched = 16;   // beyond that, the program is reading element by element
-
-// All kernels of one structure.
-struct Program {
-    nb::object compiled;  // a list, which gets the kernel or None when the compiler is done
-    bool has_failed = false;
-    int sightings = 0;
-    std::unordered_map<int, Costs> costs;  // by size, in four steps for each doubling
-
-    void forget() {
-        drop(compiled);
-        has_failed = false, sightings = 0;
-        for (auto& [size, each] : costs) each = {};
-    }
-};
+constexpr int kMostPartsFetched = 16;  // beyond that, the program is reading element by element
+constexpr double kDrainNs = 50e3;      // a download leaves the device idle for about so long
+constexpr double kShortestWaitNs = 1e6;
+constexpr size_t kLargestPiece = 256 << 20;
+constexpr double kStreamingShare = 0.8;  // of the CPUs' time, since the program waits for it
+constexpr size_t kMostRemembered = 1024;
 
 struct Held {
     std::unique_ptr<array::Launch> launch;
     DeviceCode code;
     OnCpus on_cpus;
+    Subject subject;
     double guess_ns;  // for one core
-    int64_t count;
     std::vector<array::Memory*> blank{};
     std::vector<Line*> lines{};  // if it is traced, or lines are being timed
-    bool is_placed = false;
+    bool is_known = false, is_forecast = false, is_placed = false;
     Program* program = nullptr;
     Costs* costs = nullptr;
-    nb::object kernel{};  // if it goes to the device
+    double shared_ns = 0, ahead_ns = 0;           // as in an offer
+    nb::object kernel{};                          // if it goes to the device
+    std::optional<array::Streaming> streaming{};  // if it goes there in pieces
+    Block piece_block{};
 };
 
 // The GIL guards all of it, and it is never destroyed.
 struct State {
     std::deque<Held> held;
-    std::unordered_map<std::string, Program> programs;
+    Programs programs;
     Learned cpu_over_guess;
+    // The memory of recent kernels that the device would speed up, and whether they wrote it.
+    std::unordered_map<const array::Memory*, bool> wanted_on_device;
     size_t capacity = 0;  // of the device
     size_t largest_buffer = 0;
     size_t allowance = 0;  // of the open runtime
@@ -67,16 +63,21 @@ struct State {
 class CpuSample final : public CpuTime {
   public:
     explicit CpuSample(const Held& held)
-        : costs_(*held.costs), cores_(held.on_cpus.cores), guess_ns_(held.guess_ns) {}
+        : costs_(*held.costs),
+          subject_(held.subject),
+          guess_ns_(held.guess_ns),
+          has_profile_(held.on_cpus.has_profile) {}
     ~CpuSample() override {
-        costs_.on_cpus.add(double(nanoseconds) / cores_);
+        costs_.on_cpus.add(double(nanoseconds) / subject_.cores);
+        if (!has_profile_) costs_.of_tiles.add(double(nanoseconds) / subject_.tiles);
         if (guess_ns_ >= array::limits.shared_ns) state.cpu_over_guess.add(nanoseconds / guess_ns_);
     }
 
   private:
     Costs& costs_;
-    const int cores_;
+    const Subject subject_;
     const double guess_ns_;
+    const bool has_profile_;
 };
 
 void set_capacity() {
@@ -101,81 +102,210 @@ nb::tuple description_of(const DeviceCode& code) {
                           code.words.size(), nb::tuple(steps));
 }
 
-// Null unless it is ready. What a program does only once is not worth compiling.
-nb::object kernel_for(Held& held) {
-    if (!held.code.suits_device) return {};
-    std::string structure = held.code.structure();
-    if (state.programs.size() >= kMostPrograms && !state.programs.contains(structure)) return {};
-    Program& program = *(held.program = &state.programs[std::move(structure)]);
-    held.costs = &program.costs[std::lround(4 * std::log2(held.count))];
-    if (!program.compiled && (program.sightings++ || is_preferred()))
-        program.compiled = queue.driver.attr("compile")(description_of(held.code));
-    if (!program.compiled || program.has_failed || !nb::len(program.compiled)) return {};
-    nb::object kernel = program.compiled[0];
-    return kernel.is_none() ? nb::object() : kernel;
+bool is_usable() { return copies.capacity && queue.fault.empty(); }
+
+// Finds its costs, and whether to compile it now. What a program does only once is not worth that.
+bool look_up(Held& held, std::string structure) {
+    if (!(held.program = state.programs.find(std::move(structure)))) return false;
+    held.costs = &held.program->costs_of(held.subject, queue.driver);
+    return !held.program->compiled &&
+           (held.program->sightings++ || is_preferred() || held.costs->has_run_before);
+}
+
+// For all that are held, so that the compilers have the later ones to go on with. Other threads
+// may add to them meanwhile.
+void look_up_held() {
+    for (size_t i = 0; i < state.held.size(); ++i) {
+        Held& held = state.held[i];
+        if (std::exchange(held.is_known, true) || !held.code.suits_device) continue;
+        if (look_up(held, held.code.structure()))
+            held.program->compiled = queue.driver.attr("compile")(description_of(held.code));
+    }
+}
+
+bool fits(const Copies::Needs& needs) {
+    return needs.all_bytes <= copies.capacity && needs.largest_bytes <= state.largest_buffer;
+}
+
+// A view with gaps spans more than it moves.
+int64_t bytes_moved(const Held& held, const Copies::Needs& needs) {
+    return std::min<double>(needs.touched_bytes,
+                            32.0 * held.subject.count * held.code.touches.size());
+}
+
+array::Placement::Offer offer_of(const Held& held, const Copies::Needs& needs) {
+    const double guess = held.guess_ns * state.cpu_over_guess.value_or(1) / held.subject.cores;
+    array::Placement::Offer offer{
+        .on_cpus = held.costs ? held.costs->on_cpus.value_or(guess) : guess,
+        .on_device = {},
+        .to_device = needs.upload_ns,
+        .to_cpus = needs.download_ns + (needs.download_ns ? kDrainNs : 0) + needs.later_ns,
+        .shared = held.shared_ns,
+        .ahead = held.ahead_ns,
+        .paid_before = held.costs ? held.costs->paid_before : 0};
+    if (held.program && fits(needs) && held.program->kernel()) {
+        offer.on_device =
+            std::max(queue.launch_ns(*held.costs, bytes_moved(held, needs)), Queue::kLaunchNs);
+    }
+    return offer;
+}
+
+// What it would gain if the work were on the device. One that is better left to the CPUs costs
+// transfers only for the arrays that it shares with the others.
+double forecast(Held& held) {
+    held.is_forecast = true;
+    auto& wanted = state.wanted_on_device;
+    if (wanted.size() > kMostRemembered) wanted.clear();
+    for (const array::Memory* memory : held.blank) wanted.erase(memory);
+    array::Placement::Offer offer = offer_of(held, copies.needs_of(held.code.touches));
+    if (offer.gain() > 0) {
+        for (const auto& touch : held.code.touches) wanted[touch.memory] |= touch.writes;
+        return offer.gain();
+    }
+    for (const auto& touch : held.code.touches) {
+        const auto found = wanted.find(touch.memory);
+        if (found == wanted.end() || !(found->second || touch.writes)) continue;
+        offer.shared += (found->second + touch.writes) * queue.transfer_ns(touch.range.size());
+        wanted.erase(found);
+    }
+    held.shared_ns = offer.shared;
+    return offer.gain();
+}
+
+void forecast_held() {
+    std::vector<double> gains;
+    for (Held& held : state.held) gains.push_back(forecast(held));
+    for (size_t i = gains.size(); i-- > 1;)
+        state.held[i - 1].ahead_ns = std::max(gains[i] + state.held[i].ahead_ns, 0.0);
+}
+
+Costs& costs_of_piece(Held& held, int64_t rows) {
+    const int64_t count = held.subject.count / held.streaming->rows() * rows;
+    return held.program->costs_of({held.subject.id, held.subject.line, count}, queue.driver);
+}
+
+// Every byte crosses the bus, so it pays only for a kernel that computes much.
+void try_streaming(Held& held, double on_cpus) {
+    const nb::object kernel = held.program ? held.program->kernel() : nb::object();
+    const size_t most = std::min({copies.capacity / 2, state.largest_buffer, kLargestPiece});
+    if (!kernel || !(held.streaming = array::Streaming::of(held.code, most))) return;
+    const array::Streaming::Piece piece = held.streaming->next();
+    const double pieces = double(held.streaming->rows()) / piece.rows;
+    const double computing =
+        pieces * (queue.launch_ns(costs_of_piece(held, piece.rows), piece.bytes) + kDrainNs);
+    double moving = 0;
+    for (const auto* transfers : {&piece.uploads, &piece.downloads}) {
+        for (const auto& each : *transfers) moving += pieces * queue.transfer_ns(each.range.size());
+    }
+    if (!state.is_forced && computing + moving > kStreamingShare * on_cpus)
+        return held.streaming.reset();
+    held.kernel = kernel;
+    queue.placement.charge(computing - on_cpus);
+}
+
+// It waits no longer than bringing the arrays back would take. A kernel that has run before is
+// probably in the cache, and is worth the CPUs' time as well.
+void await_compiler(Held& held, const Copies::Needs& needs) {
+    if (!held.program || !held.program->is_compiling()) return;
+    const array::Placement::Offer offer = offer_of(held, needs);
+    const bool is_expected = held.costs->has_run_before && (is_preferred() || offer.paid_before);
+    const double patience = offer.to_cpus + (is_expected ? offer.on_cpus : 0);
+    if (patience >= kShortestWaitNs) held.program->compiled.attr("wait")(patience * 1e-9);
+}
+
+void choose_side(Held& held, const Copies::Needs& needs) {
+    const array::Placement::Offer offer = offer_of(held, needs);
+    array::Placement::Regret none;
+    const bool was_preferred = is_preferred();
+    if (state.is_forced
+            ? offer.on_device.has_value()
+            : queue.placement.chooses_device(offer, held.costs ? held.costs->regret : none))
+        held.kernel = held.program->kernel();
+    if (was_preferred && !is_preferred()) copies.free_idle_blocks();
+    if (!fits(needs)) try_streaming(held, offer.on_cpus);
 }
 
 void place(Held& held) {
     held.is_placed = true;
     copies.forget_blank(held.blank);
-    if (!copies.capacity || !queue.fault.empty()) return;
+    if (!is_usable()) return;
+    if (!held.is_known) look_up_held();
     const Copies::Needs needs = copies.needs_of(held.code.touches);
-    if (needs.all_bytes <= copies.capacity && needs.largest_bytes <= state.largest_buffer)
-        held.kernel = kernel_for(held);
-    if (state.is_forced) return;
-
-    const Learned& ratio = state.cpu_over_guess;
-    array::Placement::Offer offer{
-        .on_cpus = held.costs && held.costs->on_cpus.samples
-                       ? held.costs->on_cpus.value
-                       : held.guess_ns * (ratio.samples ? ratio.value : 1) / held.on_cpus.cores,
-        .on_device = {},
-        .to_device = needs.upload_ns,
-        .to_cpus = needs.download_ns + needs.later_ns,
-        .round_trip = queue.transfer_ns(needs.touched_bytes)};
-    if (held.kernel) {
-        const Learned& measured = held.costs->on_device;
-        offer.on_device =
-            std::max(measured.samples ? measured.value : queue.guess_ns(needs.touched_bytes),
-                     Queue::kLaunchNs);
-    }
-    const bool was_preferred = is_preferred();
-    if (!queue.placement.chooses_device(offer)) held.kernel = {};
-    if (was_preferred && !is_preferred()) copies.free_idle_blocks();
+    await_compiler(held, needs);
+    if (!is_preferred() && !held.is_forecast) forecast_held();
+    choose_side(held, needs);
 }
 
-bool launch_on_device(Held& held, int64_t bytes) {
+void follow_trace(const Held& held) {
     if (!held.on_cpus.traced_in.is(state.traced_in))
         queue.driver.attr("trace_in")(or_none(state.traced_in = held.on_cpus.traced_in));
-    if (!copies.bring_to_device(held.code.touches, held.launch->number, held.blank)) return false;
-    std::vector<const Block*> blocks;
-    for (const auto& pointer : held.code.pointers) blocks.push_back(&pointer.memory->copy->block);
+}
+
+bool enqueue(Held& held, std::span<const Address> addresses, Costs& costs, int64_t bytes) {
     nb::object label = nb::none();
     if (!held.lines.empty()) {
         nb::list lines;
         for (Line* line : held.lines)
             lines.append(nb::make_tuple(or_none(line->code), line->instruction));
-        label = nb::make_tuple(lines, held.count, bytes);
+        label = nb::make_tuple(lines, held.subject.count, bytes);
     }
-    held.program->has_failed = !queue.launch(held.kernel, held.code, blocks, held.launch->number,
-                                             *held.costs, bytes, label);
+    held.program->has_failed =
+        !queue.launch(held.kernel, held.code, addresses, held.launch->number, costs, bytes, label);
     return !held.program->has_failed;
 }
 
-// False if it needs a transfer, which must wait for the tiles that are running.
+bool needs_transfers(const Copies::Needs& needs) {
+    return needs.upload_ns || copies.must_evict_for(needs);
+}
+
+bool launch_whole(Held& held, const Copies::Needs& needs) {
+    follow_trace(held);
+    if (!copies.bring_to_device(held.code.touches, held.launch->number, held.blank)) return false;
+    std::vector<Address> addresses;
+    for (const auto& pointer : held.code.pointers)
+        addresses.push_back({&pointer.memory->copy->block, pointer.offset});
+    if (!enqueue(held, addresses, *held.costs, bytes_moved(held, needs))) return false;
+    copies.note_device_writes(held.code.touches);
+    return true;
+}
+
+enum class Progress { Unfinished, Finished, Refused, Lost };
+
+Progress run_piece(Held& held) {
+    array::Streaming& streaming = *held.streaming;
+    const Progress failure = streaming.has_begun() ? Progress::Lost : Progress::Refused;
+    const array::Streaming::Piece piece = streaming.next();
+    Block& block = held.piece_block;
+    follow_trace(held);
+    if (!block.buffer) block = copies.take_block(piece.bytes, held.launch->number);
+    if (!block.buffer) return failure;
+    for (const auto& [memory, range, at] : piece.uploads) {
+        if (!queue.upload({&block, at}, *memory, range)) return failure;
+    }
+    std::vector<Address> addresses;
+    for (int64_t offset : piece.offsets) addresses.push_back({&block, offset});
+    Costs& costs = costs_of_piece(held, piece.rows);
+    streaming.advance();
+    if (!enqueue(held, addresses, costs, piece.bytes)) return failure;
+    for (const auto& [memory, range, at] : piece.downloads) {
+        if (!queue.download({&block, at}, *memory, range)) return Progress::Lost;
+    }
+    return streaming.has_ended() ? Progress::Finished : Progress::Unfinished;
+}
+
+// False if it must be called again once no tile is running. A transfer needs that, and between two
+// pieces a signal's handler gets its turn.
 bool start(Held& held) {
     if (!held.is_placed) place(held);
     const Copies::Touches touches = held.code.touches;
-    if (held.kernel && queue.fault.empty()) {
+    auto retire = [&] { return log.retire(std::move(held.launch)), true; };
+    auto lose_results = [&] {
+        return queue.give_up(), copies.note_device_writes(touches), retire();
+    };
+    if (held.kernel && !held.streaming && queue.fault.empty()) {
         const Copies::Needs needs = copies.needs_of(touches);
-        if ((needs.upload_ns || copies.must_evict_for(needs)) && has_running_tiles()) return false;
-        // A view with gaps spans more than it moves.
-        const int64_t bytes =
-            std::min<int64_t>(needs.touched_bytes, 32 * held.count * touches.size());
-        if (launch_on_device(held, bytes)) {
-            copies.note_device_writes(touches);
-            return log.retire(std::move(held.launch)), true;
-        }
+        if (needs_transfers(needs) && has_running_tiles()) return false;
+        if (launch_whole(held, needs)) return retire();
         held.kernel = {};
     }
     for (const auto& touch : touches) {
@@ -184,9 +314,15 @@ bool start(Held& held) {
             memory.copy->newer_on_device.within(touch.range).empty())
             continue;
         if (has_running_tiles()) return false;
-        if (copies.bring_to_host(*touch.memory, touch.range)) continue;
-        copies.note_device_writes(touches);  // so its results are lost too
-        return log.retire(std::move(held.launch)), true;
+        if (!copies.bring_to_host(*touch.memory, touch.range)) return lose_results();
+    }
+    if (held.streaming) {
+        if (has_running_tiles()) return false;
+        const Progress progress = run_piece(held);
+        if (progress == Progress::Unfinished) return false;
+        copies.give_back(std::move(held.piece_block));
+        if (progress == Progress::Lost) return lose_results();
+        if (progress == Progress::Finished) return copies.note_host_writes(touches), retire();
     }
     copies.note_host_writes(touches);
     held.on_cpus.start(std::move(held.launch),
@@ -247,12 +383,80 @@ void fetch_everything(bool drops) {
                  });
 }
 
+// Stacks of matrices of one type, as `out = a @ b`. The words are what the driver's products take.
+DeviceCode code_of_product(Array& a, Array& b, Array& out) {
+    constexpr int64_t kSide = 64;  // of the part of the result that a group computes
+    DeviceCode code;
+    code.words = {0, out.shape[0], out.shape[1], out.shape[2], a.shape[2]};
+    code.groups = out.shape[0] * array::divide_up(out.shape[1], kSide) *
+                  array::divide_up(out.shape[2], kSide);
+    for (Array* each : {&a, &b, &out}) {
+        array::Memory* memory = each->storage->buffer.memory;
+        const Layout layout = each->layout();
+        code.pointers.push_back({memory, each->offset});
+        code.touches.push_back({memory, {layout.start, layout.end()}, each != &out, each == &out});
+        for (int d = 0; d < 3; ++d) code.words.push_back(each->strides()[d] / each->item_size);
+    }
+    return code;
+}
+
+// False if it is better left to the CPUs, which would take about so long. `out` must be new.
+bool multiply(nb::handle left, nb::handle right, nb::handle result, double on_cpus_s) {
+    Array &a = lazy(left), &b = lazy(right), &out = lazy(result);
+    if (!is_open || !is_usable() || is_inside_task()) return false;
+    Line& line = current_line();
+    const array::Demand demands[] = {{&a.storage->buffer, false}, {&b.storage->buffer, false}};
+    while (demands[0].buffer->writes || demands[1].buffer->writes) flush({demands});
+    for (const auto& [buffer, for_writing] : demands) {
+        if (!buffer->memory || buffer->is_lost || buffer->split) return false;
+        buffer->note_read();
+    }
+    if (!out.storage->buffer.memory) make_room_for_allocation(), allocate(out);
+
+    uint64_t id = a.item_size;  // the proportions matter as much as the size does
+    for (int64_t length : {out.shape[1], out.shape[2], a.shape[2]})
+        id = (id + std::bit_width(uint64_t(length))) * 0x9e3779b97f4a7c15;
+    Held held{std::make_unique<array::Launch>(),
+              code_of_product(a, b, out),
+              {},
+              {id, &line, out.count * a.shape[2]},
+              0,
+              {out.storage->buffer.memory}};
+    when_started({}, [&] {
+        if (!is_usable()) return;
+        if (look_up(held, {a.dtype()->type}))
+            held.program->compiled = queue.driver.attr("compile_product")(a.item_size);
+        if (!held.costs) return;
+        held.costs->on_cpus = {on_cpus_s * 1e9, 1};
+        const Copies::Needs needs = copies.needs_of(held.code.touches);
+        await_compiler(held, needs);
+        if (!is_preferred()) forecast(held);
+        choose_side(held, needs);
+    });
+    if (!held.kernel) return false;
+
+    bool has_started = false;
+    when_started([&] { return needs_transfers(copies.needs_of(held.code.touches)); },
+                 [&] {
+                     if (!is_usable() || !held.kernel.is(held.program->kernel())) return;
+                     held.on_cpus.traced_in = state.traced_in;
+                     if (log.times_lines || state.traced_in) held.lines = {&line};
+                     log.number(*held.launch);
+                     has_started = launch_whole(held, copies.needs_of(held.code.touches));
+                 });
+    return has_started;
+}
+
+void look_now() {
+    work_to_go_ns = 0;
+    state.looks_from = Clock::time_point();
+}
+
 void start_counting() {
-    const char* choice = std::getenv("STARLOOM_ARRAY_DEVICE");
-    const bool is_chosen = choice && *choice;
-    work_to_go_ns = is_chosen ? 0 : kWorkBeforeLookingNs;
-    state.looks_from = is_chosen ? std::optional(Clock::time_point()) : std::nullopt;
+    work_to_go_ns = kWorkBeforeLookingNs;
+    state.looks_from.reset();
     state.has_asked = false;
+    if (const char* choice = std::getenv("STARLOOM_ARRAY_DEVICE"); choice && *choice) look_now();
 }
 
 // After a fault it stays open, since reading an array that was lost must still raise.
@@ -269,9 +473,9 @@ void close() {
                      queue.finish();
                      copies.fetch_all();
                      copies.drop_all_current();
+                     if (queue.driver) queue.driver.attr("close")();
                      if (!queue.fault.empty()) return;
-                     // A tile that has not been retired may still point at its costs.
-                     for (auto& [structure, program] : state.programs) program.forget();
+                     state.programs.forget();
                      std::exchange(queue, {});
                      drop(state.traced_in);
                      is_open = has_held();  // another thread's, which will run on the CPUs
@@ -305,8 +509,10 @@ void hold(std::unique_ptr<array::Launch> launch, const array::Fusion& fusion,
           const array::Plan& plan, OnCpus on_cpus) {
     const std::span operations = log.operations();
     const bool is_labelled = log.times_lines || on_cpus.traced_in;
+    const Subject subject{fusion.id, static_cast<Line*>(operations[fusion.operations.back()].site),
+                          fusion.count, on_cpus.tiles, on_cpus.cores};
     Held& held = state.held.emplace_back(std::move(launch), DeviceCode(fusion, operations, plan),
-                                         std::move(on_cpus), fusion.nanoseconds, fusion.count);
+                                         std::move(on_cpus), subject, fusion.nanoseconds);
     array::Memory::has_held_launches = true;
     for (const auto& touch : held.code.touches) {
         if (touch.memory->provided_for == held.launch->number) held.blank.push_back(touch.memory);
@@ -393,21 +599,31 @@ void bind(nb::module_& module) {
         return copies.drop(memory), true;
     };
     auto def = [&](const char* name, auto function) { module.def(name, function, locked); };
-    def("open_device",
-        [](nb::object driver, size_t capacity, size_t largest_buffer, bool is_forced) {
-            if (queue.driver) return;
-            queue.driver = std::move(driver);
-            state.capacity = capacity;
-            state.largest_buffer = largest_buffer;
-            state.is_forced = is_forced;
-            is_open = true;
-            set_capacity();
-        });
+    def("open_device", [](nb::object driver, size_t capacity, size_t largest_buffer,
+                          double link_bytes_per_s, bool is_forced) {
+        if (queue.driver) return false;
+        if (link_bytes_per_s) queue.link.add(1e9 / link_bytes_per_s);
+        queue.driver = std::move(driver);
+        state.capacity = capacity;
+        state.largest_buffer = largest_buffer;
+        state.is_forced = is_forced;
+        is_open = true;
+        set_capacity();
+        return true;
+    });
+    def("look_for_device", look_now);
+    def("has_device", [] { return is_open && is_usable(); });
+    def("multiply_on_device", multiply);
+    def("device_lessons", [] {
+        return nb::make_tuple(state.programs.take_samples(), queue.placement.gained() * 1e-9,
+                              queue.link.samples > 1 ? 1e9 / queue.link.value : 0);
+    });
+    def("device_busy_s", [] { return queue.counts.busy_ns * 1e-9; });
     def("is_on_device", [](nb::handle array) { return as_lazy(array) && has(lazy(array)); });
     def("close_device", close);
     def("fetch_from_device", fetch_everything);
     def("device_counts", [] {
-        const auto [launches, uploaded, downloaded] = queue.counts;
+        const auto [launches, uploaded, downloaded, busy_ns] = queue.counts;
         return nb::make_tuple(launches, uploaded, downloaded);
     });
     def("set_most_narrow",

@@ -31,7 +31,8 @@ struct CpuTime {
 };
 struct OnCpus {
     std::function<void(std::unique_ptr<array::Launch>, std::shared_ptr<CpuTime>)> start;
-    int cores;
+    int tiles, cores;
+    bool has_profile;      // so the engine stores what its tiles take
     nb::object traced_in;  // a session, or null
 };
 

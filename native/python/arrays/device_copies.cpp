@@ -50,7 +50,10 @@ Copies::Needs Copies::needs_of(Touches touches) const {
         }
         for (Range range : written.within(all_of(memory))) {
             needs.touched_bytes += range.size();
-            if (copy) needs.later_ns += queue.transfer_ns(range.size());
+            if (!copy) continue;
+            int64_t current = range.size();
+            for (Range part : copy->newer_on_host.within(range)) current -= part.size();
+            if (current) needs.later_ns += queue.transfer_ns(current);
         }
     }
     return needs;
@@ -72,11 +75,14 @@ void Copies::drop(Memory& memory) {
     DeviceCopy* copy = std::exchange(memory.copy, nullptr);
     memory.is_behind = false;
     if (!copy) return;
-    if (const size_t bytes = copy->block.bytes) {
-        used_ -= bytes, idle_bytes_ += bytes;
-        idle_.emplace(bytes, std::move(copy->block));
-    }
+    give_back(std::move(copy->block));
     copies_.erase(copy->entry);
+}
+
+void Copies::give_back(Block block) {
+    const size_t bytes = block.bytes;
+    used_ -= bytes, idle_bytes_ += bytes;
+    if (bytes) idle_.emplace(bytes, std::move(block));
 }
 
 void Copies::forget_blank(std::span<Memory* const> blank) {
@@ -132,7 +138,7 @@ bool Copies::bring_to_device(Touches touches, uint64_t launch, std::span<Memory*
         }
         if (!touch.needs_values) continue;
         for (Range part : memory.copy->newer_on_host.within(touch.range)) {
-            if (!queue.upload(memory.copy->block, memory, part)) return false;
+            if (!queue.upload({&memory.copy->block, part.begin}, memory, part)) return false;
             memory.copy->newer_on_host.remove(part);
         }
     }
@@ -143,7 +149,8 @@ bool Copies::bring_to_host(Memory& memory, Range range) {
     if (!memory.is_behind) return true;
     DeviceCopy& copy = *memory.copy;
     for (Range part : copy.newer_on_device.within(range)) {
-        if (!queue.fault.empty() || !queue.download(copy.block, memory, part)) return false;
+        if (!queue.fault.empty() || !queue.download({&copy.block, part.begin}, memory, part))
+            return false;
         copy.newer_on_device.remove(part);
     }
     memory.is_behind = !copy.newer_on_device.empty();

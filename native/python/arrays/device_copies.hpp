@@ -31,7 +31,7 @@ class Copies {
     // What running a kernel would take, with times in nanoseconds.
     struct Needs {
         double upload_ns = 0, download_ns = 0;
-        double later_ns = 0;  // to give the device what the CPUs would write
+        double later_ns = 0;  // to give the device again what the CPUs would overwrite
         int64_t touched_bytes = 0;
         size_t all_bytes = 0, missing_bytes = 0, largest_bytes = 0;  // of whole blocks
     };
@@ -50,6 +50,10 @@ class Copies {
     void note_device_writes(Touches touches);
     void note_host_writes(Touches touches);
 
+    // It may evict what the launch does not use, and so run Python. Empty if that fails.
+    Block take_block(size_t bytes, uint64_t launch);
+    void give_back(Block block);
+
     // Whatever is newer in it is given up. It runs no Python.
     void drop(array::Memory& memory);
     // These may run Python.
@@ -59,7 +63,6 @@ class Copies {
 
   private:
     array::DeviceCopy& copy_of(array::Memory& memory);
-    Block take_block(size_t bytes, uint64_t launch);
     // False if the memory has been destroyed meanwhile.
     bool fetch_unheld(array::DeviceCopy& copy);
 

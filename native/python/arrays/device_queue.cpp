@@ -56,8 +56,12 @@ nb::object Queue::attempt(const char* method, Arguments&&... arguments) {
 }
 
 // Until it has measured one it hopes for the best, so that the device gets its trial.
-double Queue::guess_ns(int64_t bytes) const {
-    return bytes * (kernels_.samples ? kernels_.value : 0.001);
+double Queue::launch_ns(const Costs& costs, int64_t bytes) const {
+    return costs.on_device.value_or(bytes * kernels_.value_or(0.001));
+}
+
+void Queue::give_up() {
+    if (fault.empty()) fault = why_;
 }
 
 Block Queue::allocate(size_t bytes) {
@@ -66,28 +70,26 @@ Block Queue::allocate(size_t bytes) {
     return {made[0], nb::cast<uint64_t>(made[1]), bytes};
 }
 
-bool Queue::copy(const char* method, const Block& block, const char* host, array::Range range) {
+bool Queue::copy(const char* method, Address address, const char* host, int64_t bytes) {
     const Clock::time_point start = Clock::now();
-    const auto address = reinterpret_cast<uintptr_t>(host + range.begin);
-    if (!attempt(method, block.buffer, range.begin, address, range.size())) return false;
-    if (!unfinished_ && range.size() >= kLargeBytes)
-        link_.add(double(nanoseconds(Clock::now()) - nanoseconds(start)) / range.size());
+    if (!attempt(method, address.block->buffer, address.offset, reinterpret_cast<uintptr_t>(host),
+                 bytes))
+        return false;
+    if (!unfinished_ && bytes >= kLargeBytes)
+        link.add(double(nanoseconds(Clock::now()) - nanoseconds(start)) / bytes);
     return true;
 }
 
-bool Queue::upload(const Block& block, const array::Memory& memory, array::Range range) {
-    if (!copy("upload", block, memory.data, range)) return false;
+bool Queue::upload(Address to, const array::Memory& memory, array::Range range) {
+    if (!copy("upload", to, memory.data + range.begin, range.size())) return false;
     counts.uploaded_bytes += range.size();
     placement.charge(transfer_ns(range.size()));
     return true;
 }
 
-bool Queue::download(const Block& block, const array::Memory& memory, array::Range range) {
+bool Queue::download(Address from, const array::Memory& memory, array::Range range) {
     finish();
-    if (!copy("download", block, memory.data, range)) {
-        if (fault.empty()) fault = why_;
-        return false;
-    }
+    if (!copy("download", from, memory.data + range.begin, range.size())) return give_up(), false;
     counts.downloaded_bytes += range.size();
     placement.charge(transfer_ns(range.size()));
     return true;
@@ -99,17 +101,16 @@ bool Queue::prepare_alarms(size_t count) {
     if (alarm_flags_.buffer) return true;
     const std::vector<char> zeros(4 * kMostAlarms);
     Block block = allocate(zeros.size());
-    if (!block.buffer || !copy("upload", block, zeros.data(), {0, int64_t(zeros.size())}))
-        return false;
+    if (!block.buffer || !copy("upload", {&block, 0}, zeros.data(), zeros.size())) return false;
     return alarm_flags_ = std::move(block), true;
 }
 
 void Queue::read_alarms() {
     const auto alarms = std::exchange(alarms_, {});
     std::vector<char> flags(4 * alarms.size());
-    const array::Range all{0, int64_t(flags.size())};
-    if (alarms.empty() || !copy("download", alarm_flags_, flags.data(), all) ||
-        std::ranges::count(flags, 0) == all.end)
+    const int64_t all = flags.size();
+    if (alarms.empty() || !copy("download", {&alarm_flags_, 0}, flags.data(), all) ||
+        std::ranges::count(flags, 0) == all)
         return;
     for (const char* flag = flags.data(); const auto& [site, name] : alarms) {
         const int raised = flag[0] * FE_DIVBYZERO | flag[1] * FE_OVERFLOW | flag[3] * FE_INVALID;
@@ -119,36 +120,38 @@ void Queue::read_alarms() {
         flag += 4;
     }
     std::ranges::fill(flags, 0);
-    if (!copy("upload", alarm_flags_, flags.data(), all)) alarm_flags_ = {};
+    if (!copy("upload", {&alarm_flags_, 0}, flags.data(), all)) alarm_flags_ = {};
 }
 
-bool Queue::launch(nb::handle kernel, array::DeviceCode& code, std::span<const Block* const> blocks,
+bool Queue::launch(nb::handle kernel, array::DeviceCode& code, std::span<const Address> addresses,
                    uint64_t number, Costs& costs, int64_t bytes, nb::handle label) {
     if (!prepare_alarms(code.alarms.size())) return false;
     code.words[0] = alarms_.size();
     std::vector<int64_t> parameters;
-    parameters.reserve(blocks.size() + 1 + code.words.size());
+    parameters.reserve(addresses.size() + 1 + code.words.size());
     nb::list buffers;
     auto point_into = [&](const Block& block, int64_t offset) {
         parameters.push_back(block.address + offset);
         if (!block.address) buffers.append(block.buffer);
     };
-    for (size_t i = 0; i < blocks.size(); ++i) point_into(*blocks[i], code.pointers[i].offset);
+    for (const auto& [block, offset] : addresses) point_into(*block, offset);
     point_into(alarm_flags_, 0);
     parameters.insert(parameters.end(), code.words.begin(), code.words.end());
 
     // A driver may still be preparing the kernel during its first launch.
     const uint64_t count = costs.launches + 1;
     const bool learns = count > 1 && (count <= kFirstTimed || count % kLaunchesPerSample == 0);
-    const bool is_timed = learns || !label.is_none();
+    const bool is_timed = learns || count == 1 || !label.is_none();
     if (!attempt("launch", kernel, code.groups, nb::bytes(parameters.data(), 8 * parameters.size()),
                  buffers, is_timed, label))
         return false;
     ++costs.launches, ++counts.launches;
     unfinished_ = number;
     alarms_.insert(alarms_.end(), code.alarms.begin(), code.alarms.end());
-    if (is_timed) samples_.push_back({learns ? &costs : nullptr, bytes});
-    unpaced_ns_ += kLaunchNs + (costs.on_device.samples ? costs.on_device.value : guess_ns(bytes));
+    const double expected_ns = launch_ns(costs, bytes);
+    if (is_timed) samples_.push_back({learns ? &costs : nullptr, bytes, expected_ns});
+    counts.busy_ns += expected_ns;
+    unpaced_ns_ += kLaunchNs + expected_ns;
     if (count == kFirstTimed && !costs.on_device.samples) finish();
     if (unpaced_ns_ > kPaceNs) wait("pace");
     return true;
@@ -157,15 +160,13 @@ bool Queue::launch(nb::handle kernel, array::DeviceCode& code, std::span<const B
 bool Queue::wait(const char* method) {
     unpaced_ns_ = 0;
     const nb::object durations = attempt(method);
-    if (!durations) {
-        if (fault.empty()) fault = why_;
-        return samples_.clear(), false;
-    }
+    if (!durations) return give_up(), samples_.clear(), false;
     for (nb::handle seconds : durations) {
-        const auto [costs, bytes] = samples_.front();
+        const auto [costs, bytes, counted_ns] = samples_.front();
         samples_.pop_front();
         const double ns = nb::cast<double>(seconds) * 1e9;
-        if (costs) costs->on_device.add(ns);
+        counts.busy_ns += ns - counted_ns;
+        if (costs) costs->on_device.add(ns), costs->of_launches.add(ns);
         if (costs && bytes >= kLargeBytes) kernels_.add(ns / bytes);
     }
     return true;

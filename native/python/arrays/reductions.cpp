@@ -181,7 +181,14 @@ bool write_masked(Array& array, Array& given, PyObject* value) {
     mask.array = &given;
     if (!array.is_writeable || !source.read(value)) return false;
     nb::object chosen;
-    if (source.array) {
+    if (source.array && source.array->ndim == 1 && source.array->count < 2 &&
+        is_same_type(source.type, array.type) && device::has(array)) {  // so that it stays there
+        if (!source.array->count) {
+            const nb::object offsets = find_offsets(mask);
+            return offsets && !total_in(lazy(offsets));
+        }
+        chosen = nb::borrow(source.array->object());
+    } else if (source.array) {
         if (source.array->ndim != 1 || source.array->count < 2) return false;
         chosen = expand(mask, source, array.type);
     } else if (array::Operand constant; set_constant(constant, value, array.type)) {

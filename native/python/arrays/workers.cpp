@@ -132,7 +132,7 @@ class Kinds {
             const Line& line = *kind.line;
             const nb::object number =
                 array_hook("describe_kernel")(session, kind.id, int64_t(std::exp2(kind.size / 4.0)),
-                                              or_none(line.code), line.instruction);
+                                              kind.count, or_none(line.code), line.instruction);
             Known known{nullptr, session_of(session).recording().number_of_site(line.code,
                                                                                 line.instruction)};
             if (!number.is_none())
@@ -171,7 +171,8 @@ class Kinds {
         Kind(const array::Fusion& fusion, int cpus)
             : id(fusion.id),
               line(static_cast<Line*>(log.operations()[fusion.operations.back()].site)),
-              size(std::lround(4 * std::log2(double(fusion.count) / tiles_for(fusion, cpus)))) {}
+              size(std::lround(4 * std::log2(double(fusion.count) / tiles_for(fusion, cpus)))),
+              count(fusion.count) {}
         uint64_t key() const {
             return (id ^ reinterpret_cast<uintptr_t>(line)) * 0x9e3779b97f4a7c15 + size;
         }
@@ -179,6 +180,7 @@ class Kinds {
         uint64_t id;
         Line* line;
         int size;  // of a tile, in four steps for each doubling
+        int64_t count;
     };
 
     std::unordered_map<uint64_t, Known> known_;
@@ -231,9 +233,9 @@ void commit(const array::Plan& plan, nb::handle session) {
         device::work_to_go_ns -= fusion.nanoseconds;
         if (!device::is_open) return start(std::move(launch), {});
         const bool is_traced = session && session_of(session).core().recorder();
-        device::hold(
-            std::move(launch), fusion, plan,
-            {start, std::min(tiles, cpus), is_traced ? nb::borrow(session) : nb::object()});
+        device::hold(std::move(launch), fusion, plan,
+                     {start, tiles, std::min(tiles, cpus), known.profile != nullptr,
+                      is_traced ? nb::borrow(session) : nb::object()});
     });
     if (device::is_open) device::start_held();
 }

@@ -117,9 +117,22 @@ def fail_at_exit() -> None: ...
 def is_private(array: object) -> bool:
     """Whether it is an sl.Array that neither tasks nor other code can reach."""
 
-def open_device(driver: object, capacity: int, largest_buffer: int, is_forced: bool, /) -> None:
-    """From now on kernels may run there. `driver` is a starloom.arrays.offload.Driver."""
+def open_device(
+    driver: object, capacity: int, largest_buffer: int, link_bytes_per_s: float, is_forced: bool, /
+) -> bool:
+    """For a starloom.arrays.offload.Driver. False if another is open."""
 
+def look_for_device() -> None:
+    """At the next flush, however little work there has been."""
+
+def has_device() -> bool: ...
+def multiply_on_device(a: Any, b: Any, out: Any, on_cpus_s: float, /) -> bool:
+    """For stacks of matrices. False if it is left to the CPUs."""
+
+def device_lessons() -> tuple[list[Any], float, float]:
+    """The kernels' new samples, the seconds gained so far, and the link's bytes per second or 0."""
+
+def device_busy_s() -> float: ...
 def is_on_device(array: Any) -> bool:
     """Whether it is large and probably there, so that NumPy's own code would cost a transfer."""
 

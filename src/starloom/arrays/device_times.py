@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Site = tuple[CodeType | None, int]
 Label = tuple[list[Site], int, int]  # each operation's site, and the elements and bytes
+Launch = tuple[Event, Event, Label, int]  # with the host's time when it was submitted
 
 # The engine counts its tasks, entries and sites up from zero.
 _FIRST_TASK, _FIRST_ENTRY = 1 << 40, 1 << 31
@@ -46,6 +47,7 @@ class Timeline:
         self._worker, self._memory = len(run.setup.workers()), 1 + len(run.setup.devices)
         self._entries: dict[tuple[Site, int], int] = {}
         self._known: tuple[Event, int] | None = None  # an event, and its time on the host's clock
+        self._previous = 0, 0  # the latest kernel's number and end
         kind = self._device.kind
         trace.declare("memory", id=self._memory, name=self._device.name, capacity=None)
         worker = {"name": f"{kind} arrays", "kind": kind, "memory": self._memory}
@@ -63,16 +65,23 @@ class Timeline:
         source, target = (0, self._memory) if is_upload else (self._memory, 0)
         trace.transfer(source, target, nbytes, start, time.monotonic_ns())
 
-    def add(self, launches: Sequence[tuple[Event, Event, Label]], latest: Event) -> None:
-        """They have finished, and so has `latest`."""
-        for start, end, label in launches:
+    def add(self, launches: Sequence[Launch], latest: Event, began: int, now: int) -> None:
+        """They have finished, and so has `latest`. The program has waited for it since `began`."""
+        trace = self._trace if self._trace and self._trace.active else None
+        for start, end, label, submitted in launches:
             seconds, sites = self._queue.seconds_between(start, end), label[0]
             for site in sites:
                 seconds_by_site[site] += seconds / len(sites)
-            if self._trace and self._trace.active:
-                self._record(self._trace, self._time_of(start), self._time_of(end), label)
-        if self._trace:  # the time between two events loses digits as it grows
-            self._known = latest, min(self._time_of(latest), time.monotonic_ns())
+            if trace:
+                first, last = (min(max(self._time_of(e), submitted), now) for e in (start, end))
+                self._record(trace, submitted, first, last, label)
+        if trace:
+            from starloom.trace.recording import layout
+
+            wait = layout.packer("waits").pack(began, now, layout.PROGRAM, layout.PROGRAM_WAIT)
+            trace.write_records("waits", wait)
+            # The time between two events loses digits as it grows.
+            self._known = latest, min(self._time_of(latest), now)
 
     def _time_of(self, event: Event) -> int:
         assert self._known is not None
@@ -80,7 +89,7 @@ class Timeline:
             round(self._queue.seconds_between(self._known[0], event) * 1e9), 0
         )
 
-    def _record(self, trace: "Writer", start: int, end: int, label: Label) -> None:
+    def _record(self, trace: "Writer", submitted: int, start: int, end: int, label: Label) -> None:
         from starloom.trace.recording import layout
 
         sites, elements, nbytes = label
@@ -92,9 +101,15 @@ class Timeline:
             trace.declare("entry", id=entry, **names, **sizes, cores=1)
             if code:
                 trace.declare("site", id=entry, where=source_line(code, instruction))
-        times, unknown = (start, start, start, start, end), float("nan")
+        task, (before, free) = next(_tasks), self._previous
+        self._previous = task, end
+        if before:  # the queue is in order
+            follows = layout.packer("accesses").pack(task << 3 | layout.AFTER, task - before)
+            trace.write_records("accesses", follows)
+        ready = min(max(submitted, free), start)
+        times, unknown = (submitted, ready, start, start, end), float("nan")
         where = entry, entry if code else 0, 0, self._worker
-        fields = next(_tasks), *times, 0, unknown, unknown, *where, layout.RAN, 0
+        fields = task, *times, 0, unknown, unknown, *where, layout.RAN, 0
         trace.write_records("tasks", layout.packer("tasks").pack(*fields))
 
 

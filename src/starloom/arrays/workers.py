@@ -5,6 +5,7 @@ from types import CodeType
 from starloom import _core
 from starloom._core import arrays as native
 from starloom.api import default_run
+from starloom.arrays.device_choice import look_if_it_paid
 from starloom.arrays.device_times import kernel_name
 from starloom.runtime.registry import active_run, open_runs
 
@@ -37,15 +38,21 @@ def cache_bytes() -> int:
 
 
 def describe_kernel(
-    session: _core.Session, structure: int, elements: int, code: CodeType | None, instruction: int
+    session: _core.Session,
+    structure: int,
+    in_tile: int,
+    elements: int,
+    code: CodeType | None,
+    instruction: int,
 ) -> int | None:
     """The profile for one tile of a fused kernel, which is named for the line that it ends on."""
     from starloom.models import Footprint
 
-    run = open_runs.get(session)
+    if (run := open_runs.get(session)) is None:
+        return None
     name = kernel_name(code, instruction)
-    footprint = Footprint((((elements,), "|u1"),))
-    return run.costs.describe_native(name, f"{structure:016x}", footprint) if run else None
+    look_if_it_paid(run, name, f"{structure:016x}", elements)
+    return run.costs.describe_native(name, f"{structure:016x}", Footprint((((in_tile,), "|u1"),)))
 
 
 def wait_for_tasks(session: _core.Session, view: object) -> None:

@@ -1,11 +1,12 @@
 """The matrix updates on OpenCL. Arrays arrive C-contiguous."""
 
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
 import pyopencl
+
+from starloom.devices.kernels.products import opencl_source
 
 cl: Any = pyopencl
 
@@ -43,9 +44,7 @@ def _kernel(
         "BLOCK": _BLOCK,
         "GROUP": _GROUP,
     }
-    source = files("starloom.linalg").joinpath("update.cl").read_text()
-    options = [f"-D{name}={value}" for name, value in settings.items()]
-    program = cl.Program(queue.context, source).build(options, [queue.device])
+    program = cl.Program(queue.context, opencl_source(**settings)).build([], [queue.device])
     kernel = cl.Kernel(program, "update")
     kernel.set_scalar_arg_dtypes([np.int32] * 3 + [dtype] + [None] * 3)
     return kernel

@@ -1,6 +1,6 @@
 """Gives a run its accelerators, and keeps their copies of arrays in step with the program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,7 @@ class DeviceMemory(Extension):
         self._counts, self._capacity, self._store = counts, capacity, store
         self._coherence = Coherence()
         self._workers: list[DeviceWorker] = []
+        self.array_queues: list[Callable[[Stats], Stats]] = []  # each adds the work of its kernels
 
     def configure(self, run: Run) -> None:
         _core.arrays.fetch_from_device(True)  # array kernels may have filled its memory
@@ -98,4 +99,7 @@ class DeviceMemory(Extension):
         for worker in self._workers:
             busy_s[worker.device.kind] += worker.busy_s
         moved = stats.bytes_moved + self._coherence.transfers.bytes_moved
-        return replace(stats, bytes_moved=moved, device_time_s=busy_s)
+        stats = replace(stats, bytes_moved=moved, device_time_s=busy_s)
+        for add in self.array_queues:
+            stats = add(stats)
+        return stats

@@ -12,6 +12,7 @@ IMPORTED = "imported"  # the `Key.code` of entries that another tool measured
 CORES = "CPU cores"  # among a footprint's scalars, if above one; no parameter can have this name
 QUANTITIES = ("time", "energy")
 SERIAL = "serial"  # an unlisted quantity beside a time; see starloom.costs.serial_times
+GAIN = "gain"  # another: the seconds that a device saved the latest run with an array kernel
 MAX_BYTES = 1 << 63  # of one array
 MAX_AMOUNT = 1e100  # of seconds or joules, so that sums of squares stay finite
 

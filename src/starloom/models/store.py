@@ -7,12 +7,13 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starloom.models.database import Damaged, Database
 from starloom.models.model import Entries, Model, cheapest_by_size
 from starloom.models.records import (
+    GAIN,
     IMPORTED,
     MAX_AMOUNT,
     QUANTITIES,
@@ -144,10 +145,26 @@ class Store:
 
         return self._database.read(work, [])
 
+    def keys_of(self, implementations: Sequence[str]) -> list[Key]:
+        """Of the models with one of these labels, the most recently updated first."""
+
+        def work(db: Connection) -> list[Key]:
+            rows = db.execute(
+                f"SELECT {_COLUMNS} FROM models"
+                f" WHERE implementation IN ({', '.join('?' * len(implementations))})"
+                " ORDER BY updated DESC, id DESC",
+                tuple(map(_text, implementations)),
+            ).fetchall()
+            if not all(isinstance(name, str) for row in rows for name in row):
+                raise Damaged("a model has no name")
+            return [Key(*row) for row in rows]
+
+        return self._database.read(work, [])
+
     def delete(self, keys: Iterable[Key]) -> None:
         """Forget these models."""
         rows = [_row(key) for key in keys]
-        rows += [(*row[:-1], SERIAL) for row in rows if row[-1] == "time"]
+        rows += [(*row[:-1], own) for row in rows if row[-1] == "time" for own in (SERIAL, GAIN)]
 
         def work(db: Connection) -> None:
             query = f"SELECT id FROM models WHERE {_IS_KEY}"

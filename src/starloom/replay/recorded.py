@@ -23,7 +23,7 @@ from starloom.trace.source import Source
 
 
 def one_rank(path: Path) -> tuple[Recording, list[str]] | None:
-    """The file and its notes, if this is Starloom's trace of a run on one rank and one node."""
+    """The file and its notes, if this is Starloom's trace of calls on one rank and one node."""
     files, note = latest_run(sorted(path.iterdir())) if path.is_dir() else ([path], None)
     ours = [f for f in files if f.is_file() and Source(f).head.startswith(layout.MAGIC)]
     if not ours:
@@ -33,6 +33,8 @@ def one_rank(path: Path) -> tuple[Recording, list[str]] | None:
         return None
     if len(ours) > 1:
         raise TraceError(f"The folder {path} holds several traces. Name one of its files.")
+    if any(each.get("runs_arrays") for each in file.declared("worker").values()):
+        return None  # those kernels were no calls, so only the graph has them
     return file, [note.message] if note else []
 
 
@@ -62,11 +64,6 @@ class RecordedRun:
             raise TraceError(f"{path} holds no finished task, so there is nothing to replay.")
         self.ran = own[own["outcome"] <= layout.FAILED]
         self.makespan_s = int(own["end"].max() - own["submitted"].min()) / 1e9
-        if any(each.get("runs_arrays") for each in file.declared("worker").values()):
-            raise TraceError(
-                f"{path} has array kernels on a device, which can't be replayed. "
-                "Record it with STARLOOM_ARRAY_DEVICE=none."
-            )
         if not set(np.unique(self.ran["entry"]).tolist()) <= {0, *file.declared("way")}:
             raise TraceError(f"{path} does not say where its tasks could run. Record it again.")
 

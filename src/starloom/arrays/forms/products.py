@@ -25,6 +25,8 @@ def tiled_product(a: Any, b: Any) -> Any:
     if a.ndim == b.ndim == 2 and b.shape[1] == 1 and is_lazy(a) and not native.is_stored(a):
         column = tiled_product(a, b[:, 0])
         return column if column is NotImplemented else native.as_owner(column[:, None])
+    if native.has_device() and (result := _on_device(a, b)) is not NotImplemented:
+        return result
     if a.ndim == b.ndim == 2 and is_for_library(a, b):
         return _leave_to_library()
     is_usual = is_lazy(a) and is_lazy(b) and a.dtype == b.dtype and a.dtype.char in "fdFD"
@@ -40,6 +42,21 @@ def tiled_product(a: Any, b: Any) -> Any:
         if vector.ndim == 1 and is_large and not native.is_stored(matrix):
             return reduce(np.add, matrix * vector, 1)
     return _leave_to_library() if is_for_library(a, b) else by_tiles("matmul", a, b)
+
+
+def _on_device(a: Any, b: Any) -> Any:
+    from starloom.arrays import device_products
+
+    if a.ndim == b.ndim == 1:
+        return NotImplemented
+    if a.ndim + b.ndim == 3 and a.shape[-1] == len(b) and a.dtype == b.dtype:
+        matrix, vector = (a, b) if a.ndim == 2 else (b.T, a)
+        # It is bound by memory, and so is best fused with its neighbours.
+        if a.dtype.char in "fdFD" and native.is_on_device(matrix):
+            return reduce(np.add, matrix * vector, 1)
+        if is_lazy(matrix) and not native.is_stored(matrix):
+            return NotImplemented
+    return device_products.product(a, b)
 
 
 def _leave_to_library() -> Any:

@@ -1,7 +1,9 @@
 """Array kernels on a CUDA device, through CuPy's bindings of NVRTC and the driver."""
 
 import ctypes
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import cupy
 import numpy as np
@@ -11,12 +13,14 @@ from starloom.devices import cuda_bodies
 from starloom.devices.base import Buffer, Event
 from starloom.devices.cuda_context import Context, Resource
 from starloom.devices.kernels.description import GROUP, Target
+from starloom.devices.kernels.products import blas_layout
 from starloom.devices.kernels.queue import Kernel, Queue
 from starloom.devices.kernels.source import NAME
 
 # `cupy.RawKernel` would add -ftz=true, which loses denormals.
 OPTIONS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "-w")
 _LARGEST_STAGED = 64 << 10
+_LONG_PARAMETERS = 32764  # bytes, from CUDA 12.1 and compute capability 7.0 on
 
 
 def compile_for(architecture: str, source: str) -> bytes:
@@ -25,16 +29,56 @@ def compile_for(architecture: str, source: str) -> bytes:
     return bytes(binary)
 
 
+class _Product:
+    """cuBLAS is column-major, so it sees each matrix transposed, and the factors swap sides."""
+
+    def __init__(self, item_size: int, stream: Any) -> None:
+        from cupy_backends.cuda.libs import cublas
+
+        letter = "d" if item_size == 8 else "s"
+        self._one, self._stack = (
+            getattr(cublas, f"{letter}gemm{n}") for n in ("", "StridedBatched")
+        )
+        self._operations = cublas.CUBLAS_OP_N, cublas.CUBLAS_OP_T
+        self._scalars = np.array([1, 0], f"f{item_size}")
+        self._handle, self._stream = cublas.create(), stream
+
+    def launch(self, words: bytes) -> None:
+        a, b, c, _, _, count, rows, columns, depth, *strides = struct.unpack("18q", words)
+        left = blas_layout(rows, depth, *strides[1:3])
+        right = blas_layout(depth, columns, *strides[4:6])
+        assert left is not None
+        assert right is not None
+        operations = (self._operations[each.is_transposed] for each in (right, left))
+        one = self._scalars.ctypes.data
+        problem = self._handle, *operations, columns, rows, depth, one
+        first, second = (b, right.leading), (a, left.leading)
+        result = one + self._scalars.itemsize, c, columns
+        previous = cupy.cuda.get_current_stream()
+        self._stream.use()  # CuPy's wrappers give the handle the current stream
+        try:
+            if count == 1:
+                self._one(*problem, *first, *second, *result)
+            else:
+                self._stack(
+                    *problem, *first, strides[3], *second, strides[0], *result, strides[6], count
+                )
+        finally:
+            previous.use()
+
+
 class CudaQueue(Queue):
     """It calls the driver itself, for which a thread must push even the first GPU's context."""
-
-    target = Target("cuda")
 
     def __init__(self, name: str, context: Context) -> None:
         self._context = context
         with context:
-            self._stream = runtime.streamCreateWithFlags(runtime.streamNonBlocking)
+            self._cupy_stream = cupy.cuda.Stream(non_blocking=True)
+            self._stream = self._cupy_stream.ptr
             self._architecture = cupy.cuda.Device(context.ordinal).compute_capability
+            is_new = nvrtc.getVersion() >= (12, 1) and runtime.driverGetVersion() >= 12010
+        takes_more = is_new and int(self._architecture) >= 70
+        self.target = Target("cuda", _LONG_PARAMETERS) if takes_more else Target("cuda")
         self.identity = repr((name, self._architecture, nvrtc.getVersion(), OPTIONS))
         self._parameter = ctypes.c_char_p()
         self._parameters = ctypes.addressof(self._parameter)
@@ -47,6 +91,10 @@ class CudaQueue(Queue):
         """The module is never unloaded, since its kernel may be in the queue."""
         with self._context:
             return driver.moduleGetFunction(driver.moduleLoadData(binary), NAME)
+
+    def product(self, item_size: int, build: Callable[[str], Kernel]) -> Kernel:
+        with self._context:
+            return _Product(item_size, self._cupy_stream)
 
     def allocate(self, nbytes: int) -> tuple[Buffer, int]:
         with self._context:
@@ -73,6 +121,8 @@ class CudaQueue(Queue):
     def launch(self, kernel: Kernel, groups: int, words: bytes, buffers: Sequence[Buffer]) -> None:
         self._parameter.value = words
         with self._context:
+            if type(kernel) is _Product:
+                return kernel.launch(words)
             driver.launchKernel(
                 kernel, groups, 1, 1, GROUP, 1, 1, 0, self._stream, self._parameters, 0
             )

@@ -1,6 +1,6 @@
 """Array kernels on an OpenCL device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyopencl
 
 from starloom.devices.base import Buffer, Event
 from starloom.devices.kernels.description import GROUP, Target
+from starloom.devices.kernels.products import opencl_source_for_arrays
 from starloom.devices.kernels.queue import Kernel, Queue
 from starloom.devices.kernels.source import NAME
 from starloom.devices.opencl_events import OpenCLEvents
@@ -40,6 +41,9 @@ class OpenCLQueue(OpenCLEvents, Queue):
     def load(self, binary: bytes) -> Kernel:
         program = cl.Program(self._context, [self._device], [binary]).build(self._options)
         return cl.Kernel(program, NAME)
+
+    def product(self, item_size: int, build: Callable[[str], Kernel]) -> Kernel:
+        return build(opencl_source_for_arrays(item_size, self.target))
 
     def allocate(self, nbytes: int) -> tuple[Buffer, int]:
         try:

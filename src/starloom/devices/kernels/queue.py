@@ -1,7 +1,7 @@
 """What array kernels need of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from starloom.devices.base import Buffer, Event
@@ -11,7 +11,7 @@ Kernel = Any
 
 
 class Queue(ABC):
-    """It works in order. `compile` and `load` are for any thread, the rest for one at a time."""
+    """It works in order. Any thread may make kernels. The rest is for one thread at a time."""
 
     target: Target
     identity: str  # of the device, the compiler and its options: all but the source of a binary
@@ -21,6 +21,10 @@ class Queue(ABC):
 
     @abstractmethod
     def load(self, binary: bytes) -> Kernel: ...
+
+    @abstractmethod
+    def product(self, item_size: int, build: Callable[[str], Kernel]) -> Kernel:
+        """For real matrices. `build` compiles and loads a source. Raises Unsupported."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> tuple[Buffer, int]:
