@@ -4,6 +4,7 @@ import pytest
 from arrays.on_devices import forced
 from arrays.random_programs import tiny_tiles
 from device_tasks import require
+from support import STRESS
 
 
 @pytest.fixture
@@ -29,3 +30,9 @@ def kind(request, quiet):
 def failures(kind):
     with forced(kind) as found:
         yield found
+
+
+@pytest.fixture
+def _many_kernels(kind):
+    if kind == "opencl" and STRESS == 1:
+        pytest.skip("PoCL compiles for too long; STARLOOM_TEST_STRESS=2 runs it")

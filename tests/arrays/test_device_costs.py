@@ -149,7 +149,7 @@ def test_costs_decide_whether_a_large_kernel_goes_in_pieces(kind, cpu_s, pieces)
 
 
 @pytest.mark.thorough
-def test_a_script_that_gained_before_looks_for_its_gpu_early(quiet, home):
+def test_a_script_that_gained_before_looks_for_cuda_early(quiet, home):
     require_played_gpus()
     learn("cuda", add)
     script = f"""

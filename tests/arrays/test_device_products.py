@@ -49,14 +49,24 @@ def to_device(plain):
     return x
 
 
-@pytest.mark.parametrize(
-    "text", [*PLAIN, *(pytest.param(t, marks=pytest.mark.thorough) for t in WITH_OTHER_KERNELS)]
-)
+@pytest.mark.parametrize("text", PLAIN)
 def test_a_product_stays_on_the_device(failures, text):
+    check(text)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("_many_kernels")
+@pytest.mark.parametrize("text", WITH_OTHER_KERNELS)
+def test_so_does_one_that_needs_a_copy_or_a_sum(failures, text):
+    check(text)
+
+
+def check(text):
     a, b = whole_numbers(*CASES[text])
     with tiny_tiles(block=64):
         ours = {"np": np, "a": to_device(a.ravel()).reshape(a.shape)}
         ours["b"] = to_device(b.ravel()).reshape(b.shape)
+        eval(text, ours)  # each loop is checked at its first use, on the host
         before = moved()
         got = eval(text, ours)
         assert moved() == before
@@ -66,6 +76,7 @@ def test_a_product_stays_on_the_device(failures, text):
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("_many_kernels")
 def test_a_network_trains_without_a_transfer(failures):
     def train(np, x, y, first, second, step):
         hidden = np.maximum(x @ first, 0)
@@ -85,6 +96,7 @@ def test_a_network_trains_without_a_transfer(failures):
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("_many_kernels")
 def test_products_alone_can_move_the_work_there(kind):
     (plain,) = whole_numbers((300, 300))
     with choosing(kind):

@@ -52,6 +52,7 @@ def test_kernels_go_in_pieces_or_stay_on_the_cpus(kind):
 
 
 @pytest.mark.parametrize("mode", ["", ":always"])
+@pytest.mark.usefixtures("_many_kernels")
 def test_a_loop_whose_arrays_take_turns(kind, mode):
     """Two fit at a time, and the last does not fit at all."""
 
@@ -71,6 +72,7 @@ def test_a_loop_whose_arrays_take_turns(kind, mode):
         sl.wait()
 
 
+@pytest.mark.usefixtures("_many_kernels")
 def test_a_device_that_fails_between_two_pieces(kind):
     """Some of the array has been updated, so the CPUs can take over only before the first."""
     run_python(

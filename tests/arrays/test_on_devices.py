@@ -139,6 +139,7 @@ def test_a_boundary_or_a_probe_moves_only_itself(failures):
 
 
 @thorough
+@pytest.mark.usefixtures("_many_kernels")
 def test_a_mask_that_chooses_one_element_or_none_moves_no_array(failures):
     x = on_device(8 * N)
     for bound in (0, 2):
