@@ -201,3 +201,11 @@ def test_masks_and_transposes_move_every_element(dtype, vector_bytes):
         for array in (ours, plain):
             array[mask] = array[mask][::-1]
         assert numpy.array_equal(ours, plain)
+
+
+def test_an_output_between_the_elements_of_its_input_keeps_numpys_bits(tiny):
+    plain = numpy.random.default_rng(0).normal(size=(99, 200)).astype("f4").view("c8")
+    ours = np.array(plain)
+    for z in (ours, plain):
+        np.square(z[:, 99], out=z[50, :99])
+    assert bits(ours) == bits(plain)

@@ -26,6 +26,16 @@ bool is_same_view(const Array& a, const Array& b) {
 
 bool spans_meet(const Layout& a, const Layout& b) { return a.start < b.end() && b.start < a.end(); }
 
+// Whether the input has gaps along the output's rows, in which such a row could lie.
+bool straddles_rows(const Array& input, const Array& out) {
+    for (int own = input.ndim, d = out.ndim; own-- > 0 && d-- > 0;) {
+        if (out.strides()[d] == out.item_size && input.shape[own] > 1 &&
+            std::abs(input.strides()[own]) > input.item_size)
+            return true;
+    }
+    return false;
+}
+
 // NumPy reads all of an input before it writes, so one that overlaps the output is copied first.
 // With `is_delicate`, what NumPy does for an input near the output can't be matched.
 // Two storages can have the same memory only if it came from a plain array.
@@ -38,7 +48,8 @@ bool separate(Argument& input, Array& out, bool is_delicate) {
         return !spans_meet(array->layout(a->data), out.layout(b->data));
     }
     const Layout read = array->layout(), written = out.layout();
-    if (!overlap(read, written)) return true;
+    if (!overlap(read, written))
+        return !(is_delicate && spans_meet(read, written) && straddles_rows(*array, out));
     if (is_delicate) return false;
     nb::object copy = copy_of(*array, array->type, 'K');
     return copy && (input.replace(std::move(copy)), true);
