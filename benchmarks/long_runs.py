@@ -103,7 +103,32 @@ def child(program: str, way: str, n: int, budget: int) -> None:
     print(json.dumps({"seconds": seconds, "peak": peak, "read": read, "check": check}))
 
 
+def rank(way: str, n: int, budget: int) -> None:
+    """One of two, each with half the budget. Rank 0 reports its own memory."""
+    import starloom as sl
+    import starloom.numpy as np
+
+    if way != "in memory":
+        cache = 0 if way == "uncached" else 1 << 60
+        sl._core.set_memory_budget(budget // 2, True, [b"/var/tmp"], False, cache)
+    start = time.perf_counter()
+    result = stencil(np, n, "")
+    result[0, 0]  # every rank has finished
+    seconds, peak = time.perf_counter() - start, status("status", "VmHWM") / 1024
+    read, digest = status("io", "read_bytes") / MIB, hashlib.sha1()
+    for first in range(0, n, 256):
+        digest.update(result[first : first + 256].tobytes())
+    if (os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"]) == "0":
+        check = digest.hexdigest()
+        print(json.dumps({"seconds": seconds, "peak": peak, "read": read, "check": check}))
+
+
 def run(program: str, way: str, n: int, budget: int = 0) -> dict[str, Any]:
+    if program == "ranks":
+        import mpi_jobs
+
+        job = [*mpi_jobs.mpiexec(), "-n", 2, sys.executable, __file__, "--rank", way, n, budget]
+        return dict(mpi_jobs.run(job))
     command = [sys.executable, __file__, "--child", program, way, str(n), str(budget)]
     found: dict[str, Any] = json.loads(subprocess.check_output(command))
     return found
@@ -115,7 +140,10 @@ def compare(name: str, n: int, budget: int, rounds: int) -> dict[str, dict[str, 
     from harness import require
 
     ways = {way: (name, way) for way in ("plain", "in memory", "spilled", "uncached")}
-    ways["dask.array"] = (f"{name}, dask", "plain")
+    if name == "ranks":
+        ways["plain"] = ("stencil", "plain")
+    else:
+        ways["dask.array"] = (f"{name}, dask", "plain")
     runs = [{key: run(*way, n, budget) for key, way in ways.items()} for _ in range(rounds)]
     require(len({each["check"] for turn in runs for each in turn.values()}) == 1, name)
     print(f"\n{name}, n = {n}, with a budget of {budget // MIB} MiB")
@@ -172,6 +200,12 @@ def main() -> None:
         targets.at_most("stencil: time against NumPy's in memory", ratio, 2)
         beyond = max(found[way]["peak"] for way in ("spilled", "uncached")) - budget / MIB
         targets.at_most("stencil: resident MiB beyond the budget", beyond, 200)
+    if wanted("ranks") and not chosen.smoke:
+        found = compare("ranks", n, budget, chosen.rounds)
+        ratio = found["spilled"]["seconds"] / found["plain"]["seconds"]
+        targets.at_most("two ranks: time against NumPy's in memory", ratio, 2)
+        beyond = max(found[way]["peak"] for way in ("spilled", "uncached")) - budget / 2 / MIB
+        targets.at_most("two ranks: resident MiB beyond a rank's budget", beyond, 200)
     if wanted("cholesky") and not chosen.smoke:
         found = compare("cholesky", n, budget, chosen.rounds)
         share = found["in memory"]["seconds"] / found["spilled"]["seconds"]
@@ -189,5 +223,7 @@ def main() -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--child"]:
         child(sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))
+    elif sys.argv[1:2] == ["--rank"]:
+        rank(sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
     else:
         main()

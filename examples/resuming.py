@@ -5,7 +5,6 @@ Under Slurm, `sbatch resuming.sbatch` runs it until it is done.
 
 import argparse
 import tempfile
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,16 +27,14 @@ def grow(state: State) -> None:
     state.step += 1
 
 
-def run(folder: str, size: int, steps: int, save_every_s: float) -> float:
+def run(folder: str, size: int, steps: int, save_every: int) -> float:
     checkpoint = sl.Checkpoint(folder)
     state = checkpoint.load() or State(0, np.zeros((size, size)), np.random.default_rng(0))
     print(f"starting at step {state.step}")
-    saved_at = time.monotonic()
     while state.step < steps:
         grow(state)
-        if time.monotonic() - saved_at > save_every_s:
+        if state.step % save_every == 0:  # steps, unlike seconds, are the same on all ranks
             checkpoint.save(state)
-            saved_at = time.monotonic()
     checkpoint.save(state).result()
     return float(state.height.std())
 
@@ -47,7 +44,7 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", help="without one, it shows a small run in two parts")
     parser.add_argument("--size", type=int, default=2000)
     parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--save-every", type=float, default=60, metavar="SECONDS")
+    parser.add_argument("--save-every", type=int, default=1000, metavar="STEPS")
     chosen = parser.parse_args()
     if chosen.folder:
         print(f"roughness {run(chosen.folder, chosen.size, chosen.steps, chosen.save_every)}")

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "array/sparse_memory.hpp"
+#include "engine/layout.hpp"
 #include "pool/host_pool.hpp"
 
 namespace starloom::array {
@@ -26,10 +26,32 @@ char* aligned(char* data, size_t alignment) {
     return data + (-reinterpret_cast<uintptr_t>(data) & (alignment - 1));
 }
 
+size_t next_stagger() {
+    static size_t offset = 0;
+    return (offset += kStaggerStep) % kStagger;
+}
+
+Memory* allocate_part(size_t bytes, bool zeroed, Part part) {
+    const size_t start = next_stagger();
+    std::vector<Extent> ranges;
+    for (size_t at = start; at < start + bytes; at += part.period)
+        ranges.push_back({at + part.begin, at + part.end});
+    Memory* memory = Memory::adopt(nullptr, bytes, nullptr);
+    try {
+        memory->sparse = &HostPool::shared().allocate_sparse(bytes + kStagger, ranges, zeroed);
+    } catch (const std::bad_alloc&) {
+        memory->destroy();
+        throw;
+    }
+    memory->data = memory->sparse->data() + start;
+    memory->part = part;
+    return memory;
+}
+
 }  // namespace
 
 Memory* Memory::allocate(size_t bytes, bool zeroed, Part part) {
-    if (part.period) return sparse::allocate(bytes, part, zeroed);
+    if (part.period) return allocate_part(bytes, zeroed, part);
     if (bytes < HostPool::kSmallest) {  // one call serves both this and the elements
         const size_t alignment = bytes < kSmallestAligned ? alignof(std::max_align_t) : kCacheLine;
         const size_t size = sizeof(Memory) + alignment + bytes;
@@ -48,8 +70,7 @@ Memory* Memory::allocate(size_t bytes, bool zeroed, Part part) {
         memory->destroy();
         throw std::bad_alloc();
     }
-    static size_t offset = 0;
-    memory->data = aligned(memory->pooled, kCacheLine) + (offset += kStaggerStep) % kStagger;
+    memory->data = aligned(memory->pooled, kCacheLine) + next_stagger();
     return memory;
 }
 
@@ -59,8 +80,32 @@ Memory* Memory::adopt(char* data, size_t bytes, void* owner) {
     return new (block) Memory{data, bytes, owner};
 }
 
+void Memory::provide(const Layout& view) {
+    if (!sparse || !part.period || view.empty()) return;
+    Layout flat = view;  // without the axes that only go from plane to plane
+    while (flat.axis_count && flat.axes[flat.axis_count - 1].stride % part.period == 0)
+        --flat.axis_count;
+    if (const int64_t at = flat.start % part.period;
+        part.begin <= at && at + flat.extent() <= part.end)
+        return;
+    std::vector<Extent> ranges;
+    const size_t start = data - sparse->data();
+    view.without_gaps_under(kStagger).any_run([&](int64_t begin, int64_t end) {
+        return ranges.push_back({start + begin, start + end}), false;
+    });
+    std::ranges::sort(ranges, {}, &Extent::begin);
+    HostPool::shared().provide(*sparse, ranges);
+}
+
+void Memory::give_back(size_t begin, size_t end) {
+    const size_t start = data - sparse->data();
+    HostPool::shared().give_back(
+        *sparse, {begin ? start + begin : 0, end < bytes ? start + end : sparse->size()});
+}
+
 void Memory::expire() const {
-    if (pooled && !owner && !has_held_launches) HostPool::shared().spill().expire(data, bytes);
+    if ((pooled || sparse) && !owner && !has_held_launches)
+        HostPool::shared().spill().expire(data, bytes);
 }
 
 void* Memory::destroy() {
@@ -68,7 +113,7 @@ void* Memory::destroy() {
     void* const kept_by = owner;
     if (pooled) HostPool::shared().release(pooled, recurs ? bytes + kStagger + kCacheLine : 0);
     if (pooled && !recurs) given_back[given_back_count++ % std::size(given_back)] = bytes;
-    if (mapping) sparse::release(*this);
+    if (sparse) HostPool::shared().release(sparse->data(), sparse->size());
     std::free(this);
     return kept_by;
 }

@@ -5,9 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace starloom::split {
+namespace starloom {
+class SparseBlock;
+struct Layout;
+namespace split {
 struct Record;
 }
+}  // namespace starloom
 
 namespace starloom::array {
 
@@ -41,9 +45,8 @@ struct Memory {
     size_t bytes;
     void* owner;  // if set, something of the driver's that has the allocation
     char* pooled = nullptr;
-    void* mapping = nullptr;  // if it is sparse
+    SparseBlock* sparse = nullptr;  // if it was made for a part
     Part part{};
-    bool has_large_copies = false;  // of what lies outside its part
     bool has_buffer = true;
     bool recurs = false;    // so the pool should keep it
     uint32_t launches = 0;  // that have not been retired
@@ -62,6 +65,11 @@ struct Memory {
     // Both throw std::bad_alloc.
     static Memory* allocate(size_t bytes, bool zeroed = false, Part part = {});
     static Memory* adopt(char* data, size_t bytes, void* owner);
+    // Sparse memory has all the addresses of its buffer, so that views work as they do in one
+    // process. But it holds only its part, and the views that have been provided before they were
+    // written. This throws std::bad_alloc.
+    void provide(const Layout& view);
+    void give_back(size_t begin, size_t end);
     // Nothing will read what the launches so far leave in it.
     void expire() const;
     // Returns the owner, for the driver to release.

@@ -167,6 +167,8 @@ void Log::provide_memory(const Fusion& fusion) {
             }
         }
         provide_memory(result);
+        if (!operation.defines && result.memory && result.memory->sparse)
+            result.memory->provide(operation.layout_of(operation.out));
         for (const Operand& input : operation.inputs()) {
             if (input.buffer) provide_memory(*input.buffer);
         }

@@ -44,6 +44,19 @@ struct Layout {
     // Saturates instead of overflowing.
     int64_t run_count() const;
     bool operator==(const Layout& other) const;
+    // A superset with fewer runs: along its inner axes, gaps of under so many bytes are filled.
+    Layout without_gaps_under(int64_t bytes) const {
+        Layout wide = *this;
+        wide.axis_count = 0;
+        for (int d = 0; d < axis_count; ++d) {
+            if (wide.axis_count || axes[d].stride - wide.run >= bytes) {
+                wide.axes[wide.axis_count++] = axes[d];
+            } else {
+                wide.run += (axes[d].count - 1) * axes[d].stride;
+            }
+        }
+        return wide;
+    }
 
     // Calls `visit(begin, end)` for each run until it returns true; returns whether it did.
     template <class Visit>

@@ -22,6 +22,8 @@ namespace {
 
 constexpr size_t kSlackDivisor = 32;  // a block may be about 3% larger than the request
 
+constexpr size_t kSparseSlackDivisor = 4;  // an idle sparse one may hold a quarter in vain
+
 // The part of a budget that is kept for the resident pages of spilled blocks.
 size_t least_window(size_t budget) {
     return std::min<size_t>(budget / 2, std::max<size_t>(budget / 16, 256 << 20));
@@ -135,18 +137,72 @@ void HostPool::release(void* data, size_t size) noexcept {
     Lock lock(mutex_);
     Block block = take_in_use(data).value_or(Block{.data = static_cast<char*>(data)});
     try {
-        if (block.capacity && block.size == size && !users_.empty()) {
+        const bool is_on_disk = block.sparse && block.sparse->has_spilled();
+        if (block.capacity && block.size == size && !is_on_disk && !users_.empty()) {
             block.idle_since = Clock::now();
             start_timer();
             idle_.push_back(block);
             idle_bytes_ += block.capacity;
-            ASAN_POISON_MEMORY_REGION(block.data, block.capacity);
+            ASAN_POISON_MEMORY_REGION(block.data, block.sparse ? 0 : block.capacity);
             return enforce_limit(lock, false);
         }
     } catch (const std::exception&) {  // out of threads or memory, so the block is not kept
     }
     lock.unlock();
     destroy(block);
+}
+
+SparseBlock& HostPool::allocate_sparse(size_t size, SparseBlock::Ranges ranges, bool zeroed) {
+    Lock lock(mutex_);
+    Block block = (zeroed ? std::nullopt : take_idle_sparse(size, ranges)).value_or(Block{});
+    // With room to spare, it can later serve an array that is a little larger.
+    std::unique_ptr<SparseBlock> sparse(
+        block.sparse ? block.sparse : new SparseBlock(spill_, size + size / kSlackDivisor));
+    in_use_[sparse->data()] = {.data = sparse->data(),
+                               .size = sparse->size(),
+                               .sparse = sparse.get(),
+                               .is_counted = counts_};
+    SparseBlock& made = *sparse.release();
+    count_again(made);
+    lock.unlock();
+    try {
+        fill(made, ranges, true, zeroed);
+    } catch (const std::bad_alloc&) {
+        release(made.data(), 0);
+        throw;
+    }
+    return made;
+}
+
+void HostPool::provide(SparseBlock& block, SparseBlock::Ranges ranges) {
+    fill(block, ranges, false, false);
+}
+
+void HostPool::fill(SparseBlock& block, SparseBlock::Ranges ranges, bool is_new, bool zeroed) {
+    const size_t missing = block.bytes_in(ranges).missing;
+    if (!missing) return;
+    Lock lock(mutex_);
+    const bool spills = missing >= kSmallest && !fits_budget(lock, missing);
+    if (!spills && missing >= kSmallest) make_room(lock, missing);
+    lock.unlock();
+    if (spills && !block.spill(ranges, zeroed)) throw std::bad_alloc();
+    block.keep(ranges, is_new);
+    lock.lock();
+    count_again(block);
+}
+
+void HostPool::give_back(SparseBlock& block, Extent range) {
+    block.give_back(range);
+    Lock lock(mutex_);
+    count_again(block);
+}
+
+void HostPool::count_again(const SparseBlock& sparse) {
+    Block& block = in_use_.at(sparse.data());
+    const size_t before = std::exchange(block.capacity, sparse.bytes_in_memory());
+    in_use_bytes_ += block.capacity - before;
+    counted_bytes_ += block.is_counted * (block.capacity - before);
+    peak_bytes_ = std::max(peak_bytes_, bytes_with_pages());
 }
 
 uint64_t HostPool::add_user(size_t workers, bool any_size) {
@@ -232,11 +288,12 @@ HostPool::Block HostPool::make(size_t size, bool zeroed) {
     } else {
         block.data = static_cast<char*>(zeroed ? std::calloc(size, 1) : std::malloc(size));
     }
-    if (block.data) pages::prefer_huge(block.data, block.capacity);
+    if (block.data && size >= 2 * pages::kHugePage) pages::prefer_huge(block.data, block.capacity);
     return block;
 }
 
 void HostPool::destroy(const Block& block) {
+    if (block.sparse) return delete block.sparse;
     block.mapping ? pages::unmap(block.mapping, block.capacity) : std::free(block.data);
 }
 
@@ -251,9 +308,26 @@ std::optional<HostPool::Block> HostPool::take_in_use(void* data) {
 // The latest is the likeliest to be in the cache.
 std::optional<HostPool::Block> HostPool::take_idle(size_t size) {
     const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Block& block) {
-        return block.capacity >= size && block.capacity - size <= size / kSlackDivisor;
+        return !block.sparse && block.capacity >= size &&
+               block.capacity - size <= size / kSlackDivisor;
     });
-    if (found == idle_.rend()) return std::nullopt;
+    return found == idle_.rend() ? std::nullopt : std::optional(take_idle(found));
+}
+
+std::optional<HostPool::Block> HostPool::take_idle_sparse(size_t size, SparseBlock::Ranges ranges) {
+    const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Block& block) {
+        if (!block.sparse || block.size < size) return false;
+        // Its ends may have been rounded to huge pages.
+        const auto [useful, missing] = block.sparse->bytes_in(ranges);
+        const size_t allowed = useful / kSparseSlackDivisor;
+        return missing <= allowed &&
+               block.capacity - useful <=
+                   allowed + std::min(useful, pages::kHugePage * ranges.size());
+    });
+    return found == idle_.rend() ? std::nullopt : std::optional(take_idle(found));
+}
+
+HostPool::Block HostPool::take_idle(std::deque<Block>::reverse_iterator found) {
     const Block block = *found;
     idle_.erase(found.base() - 1);
     idle_bytes_ -= block.capacity;
@@ -270,7 +344,7 @@ void HostPool::free_idle_while(Lock& lock, bool discard_pages, Condition&& holds
         idle_bytes_ -= block.capacity;
         lock.unlock();
         ASAN_UNPOISON_MEMORY_REGION(block.data, block.capacity);
-        if (discard_pages) pages::discard(block.data, block.capacity);
+        if (discard_pages && !block.sparse) pages::discard(block.data, block.capacity);
         destroy(block);
         lock.lock();
     }

@@ -15,6 +15,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "pool/sparse_block.hpp"
 #include "pool/spill.hpp"
 
 namespace starloom {
@@ -53,6 +54,13 @@ class HostPool {
     void* resize(void* data, size_t size) noexcept;
     void release(void* data, size_t size) noexcept;
 
+    // A sparse block has `size` addresses, and memory or disk only for the ranges. Only those count
+    // against the budget. Call `provide` before a write anywhere else. One thread at a time may use
+    // a block here, and `release` frees it. The first two throw std::bad_alloc.
+    SparseBlock& allocate_sparse(size_t size, SparseBlock::Ranges ranges, bool zeroed);
+    void provide(SparseBlock& block, SparseBlock::Ranges ranges);
+    void give_back(SparseBlock& block, Extent range);
+
     // Allows idle blocks for so many workers, until `remove_user` is given the result. Pass
     // `any_size` only if the workers allocate nearly everything here, so that the peak is a bound.
     uint64_t add_user(size_t workers, bool any_size = false);
@@ -75,8 +83,9 @@ class HostPool {
     struct Block {
         char* data = nullptr;
         size_t capacity = 0;
-        size_t size = 0;          // as requested
-        void* mapping = nullptr;  // null if it came from malloc
+        size_t size = 0;                // as requested
+        void* mapping = nullptr;        // null if it came from malloc
+        SparseBlock* sparse = nullptr;  // if set, the capacity is what that has in memory
         bool is_reserved = false, is_counted = false;
         Clock::time_point idle_since{};
     };
@@ -90,6 +99,10 @@ class HostPool {
     static void destroy(const Block& block);
     std::optional<Block> take_in_use(void* data);
     std::optional<Block> take_idle(size_t size);
+    std::optional<Block> take_idle_sparse(size_t size, SparseBlock::Ranges ranges);
+    Block take_idle(std::deque<Block>::reverse_iterator found);
+    void fill(SparseBlock& block, SparseBlock::Ranges ranges, bool is_new, bool zeroed);
+    void count_again(const SparseBlock& block);
     size_t bytes_with_pages() const;
     size_t spill_window() const;
     // These unlock while they free blocks, oldest first.

@@ -26,6 +26,15 @@ void advise(char* data, size_t bytes, int advice) {
     if (first < data + bytes) madvise(first, (data + bytes - first) / kPage * kPage, advice);
 }
 
+void* map_unreserved(char* at, size_t bytes) {
+    void* mapping =
+        mmap(at, bytes, kReadWrite, kAnonymous | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
+#ifdef MADV_NOHUGEPAGE  // a few bytes must not take a huge page
+    if (mapping != MAP_FAILED) madvise(mapping, bytes, MADV_NOHUGEPAGE);
+#endif
+    return mapping;
+}
+
 }  // namespace
 
 size_t rounded_up(size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; }
@@ -33,6 +42,16 @@ size_t rounded_up(size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; }
 char* map(size_t bytes, void*& mapping) {
     mapping = mmap(nullptr, bytes + kHugePage, kReadWrite, kAnonymous, -1, 0);
     return mapping == MAP_FAILED ? nullptr : aligned_up(static_cast<char*>(mapping), kHugePage);
+}
+
+char* reserve(size_t bytes, void*& mapping) {
+    mapping = map_unreserved(nullptr, bytes + kHugePage);
+    return mapping == MAP_FAILED ? nullptr : aligned_up(static_cast<char*>(mapping), kHugePage);
+}
+
+// If the old pages stayed, later writes would reach a part of a file that is now another block's.
+void reserve_again(char* data, size_t bytes) {
+    if (map_unreserved(data, bytes) == MAP_FAILED) std::abort();
 }
 
 void unmap(void* mapping, size_t bytes) { munmap(mapping, bytes + kHugePage); }
@@ -50,10 +69,11 @@ size_t shared_resident_bytes() {
 
 #ifdef __linux__
 
-void prefer_huge(char* data, size_t bytes) {
+bool prefer_huge(char* data, size_t bytes) {
     static const char* const setting = std::getenv("NUMPY_MADVISE_HUGEPAGE");
-    if (bytes >= 2 * kHugePage && !(setting && std::string_view(setting) == "0"))
-        advise(data, bytes, MADV_HUGEPAGE);
+    if (bytes < kHugePage || (setting && std::string_view(setting) == "0")) return false;
+    advise(data, bytes, MADV_HUGEPAGE);
+    return true;
 }
 
 bool are_absent(char* data, size_t bytes) {
@@ -79,7 +99,7 @@ void move(char* from, char* to, size_t bytes) {
 
 #else
 
-void prefer_huge(char*, size_t) {}
+bool prefer_huge(char*, size_t) { return false; }
 bool are_absent(char*, size_t) { return false; }
 void move(char*, char*, size_t) {}
 

@@ -37,7 +37,7 @@ bool Spill::has_folder() {
     return folder();
 }
 
-void* Spill::allocate(size_t size, bool zeroed) noexcept {
+void* Spill::allocate(size_t size, bool zeroed, char* alias) noexcept {
     Lock lock(mutex_);
     const std::string* where = folder();
     if (!where) {
@@ -49,17 +49,20 @@ void* Spill::allocate(size_t size, bool zeroed) noexcept {
         char* block = nullptr;
         for (const auto& file : files_) {
             if (!block && file->folder == *where && !file->is_inherited())
-                block = file->allocate(size, zeroed);
+                block = file->allocate(size, zeroed, alias);
         }
         if (!std::exchange(is_watched_, true)) std::thread([this] { watch(); }).detach();
         if (!block) {
             const auto file = std::make_shared<File>(*where, size);
-            block = file->allocate(size, zeroed);
+            block = file->allocate(size, zeroed, alias);
             files_.push_back(file);
         }
         File& file = *file_of(block);
         while (file.chunks.size() * kChunk < file.extent())
             file.chunks.emplace_back(file, file.base() + file.chunks.size() * kChunk);
+        for (size_t done = 0; alias && done < size; done += kChunk)
+            file.chunks[(block + done - file.base()) / kChunk].alias = alias + done;
+        if (alias) aliases_[alias + size] = {block, size};
         totals_.used_bytes += file.size_of(block);
         is_in_use_ = true;
         failure_.clear();
@@ -78,7 +81,7 @@ std::shared_ptr<Spill::File> Spill::file_of(const void* data) const {
 }
 
 template <class Visit>
-void Spill::for_each_chunk(char* data, size_t bytes, Visit&& visit) {
+void Spill::for_each_chunk_in_file(char* data, size_t bytes, Visit&& visit) {
     const std::shared_ptr<File> file = file_of(data);
     if (!file || file->is_inherited()) return;
     for (size_t i = (data - file->base()) / kChunk; i < file->chunks.size(); ++i) {
@@ -90,9 +93,27 @@ void Spill::for_each_chunk(char* data, size_t bytes, Visit&& visit) {
     }
 }
 
+template <class Visit>
+void Spill::for_each_chunk(char* data, size_t bytes, Visit&& visit) {
+    for_each_chunk_in_file(data, bytes, visit);
+    for (auto at = aliases_.upper_bound(data); at != aliases_.end(); ++at) {
+        const auto& [block, size] = at->second;
+        const char* alias = at->first - size;
+        if (alias >= data + bytes) break;
+        const size_t begin = std::max<ptrdiff_t>(data - alias, 0);
+        const size_t end = std::min<size_t>(data + bytes - alias, size);
+        for_each_chunk_in_file(block + begin, end - begin,
+                               [&](ChunkRef chunk, char* in_file, size_t count) {
+                                   char* used = chunk->alias + (in_file - chunk->data);
+                                   visit(std::move(chunk), used, count);
+                               });
+    }
+}
+
 bool Spill::contains(const void* data) {
     Lock lock(mutex_);
-    return bool(file_of(data));
+    const auto alias = aliases_.upper_bound(static_cast<const char*>(data));
+    return file_of(data) || (alias != aliases_.end() && data >= alias->first - alias->second.size);
 }
 
 size_t Spill::size_of(const void* block) {
@@ -110,12 +131,15 @@ bool Spill::release(void* block) noexcept {
     const size_t size = file->size_of(block);
     const bool was_last = file->used_bytes() == size;
     bool was_resident = false;
-    for_each_chunk(static_cast<char*>(block), size,
-                   [&](const ChunkRef& chunk, char*, size_t bytes) {
-                       if (bytes < kChunk || chunk->pins) return;
-                       was_resident |= chunk->is_resident.exchange(false);
-                       chunk->has_data = chunk->is_changed = chunk->is_cached = false;
-                   });
+    if (const char* alias = file->chunks[(static_cast<char*>(block) - file->base()) / kChunk].alias)
+        aliases_.erase(alias + size);
+    for_each_chunk_in_file(static_cast<char*>(block), size,
+                           [&](const ChunkRef& chunk, char*, size_t bytes) {
+                               chunk->alias = nullptr;
+                               if (bytes < kChunk || chunk->pins) return;
+                               was_resident |= chunk->is_resident.exchange(false);
+                               chunk->has_data = chunk->is_changed = chunk->is_cached = false;
+                           });
     auto is_gone = [&](const ChunkRef& chunk) { return was_last && &chunk->file == file.get(); };
     if (was_resident || was_last)
         std::erase_if(resident_, [&](auto& each) { return !each->is_resident || is_gone(each); });
@@ -289,6 +313,10 @@ void Spill::make_room(Lock& lock, size_t window) {
             !chunk.is_resident && std::exchange(chunk.is_cached, false))
             stale.push_back(cached_.front());
     }
+    // An alias is valid only under the lock.
+    for (const ChunkRef& chunk : leaving) {
+        if (chunk->alias) chunk->file.unmap_pages(chunk->alias, kChunk);
+    }
     clear(lock, dead);
     lock.unlock();
     for (const ChunkRef& chunk : leaving) chunk->file.unmap_pages(chunk->data, kChunk);
@@ -314,6 +342,18 @@ void Spill::read_ahead(Lock& lock, size_t window) {
     lock.lock();
 }
 
+void Spill::unmap_unannounced_aliases() {
+    for (const auto& [end, alias] : aliases_) {
+        char* first = const_cast<char*>(end) - alias.size;
+        size_t bytes = 0;
+        for_each_chunk_in_file(alias.block, alias.size, [&](const ChunkRef& chunk, char*, size_t) {
+            if (!chunk->is_resident) return void(bytes += kChunk);
+            pages::discard(std::exchange(first, chunk->alias + kChunk), std::exchange(bytes, 0));
+        });
+        pages::discard(first, bytes);
+    }
+}
+
 // Code that is no task, such as NumPy's own, brings in pages unannounced. This thread unmaps them.
 void Spill::watch() {
     const size_t libraries = pages::shared_resident_bytes();
@@ -335,6 +375,7 @@ void Spill::watch() {
                 runs.back().second += kChunk;
             }
         }
+        if (is_over) unmap_unannounced_aliases();
         const size_t announced = std::max(resident_.size() * kChunk, window);
         lock.unlock();
         for (const auto& [first, bytes] : runs) first->file.unmap_pages(first->data, bytes);

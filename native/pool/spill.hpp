@@ -50,8 +50,9 @@ class Spill {
     bool is_in_use() const { return is_in_use_.load(std::memory_order_relaxed); }
     bool has_folder();
 
-    // Null if it fails, and then `failure` says why.
-    void* allocate(size_t size, bool zeroed) noexcept;
+    // Null if it fails, and then `failure` says why. A block with an `alias` is whole chunks, and
+    // is used only at that address. The result then serves only to release it.
+    void* allocate(size_t size, bool zeroed, char* alias = nullptr) noexcept;
     bool contains(const void* data);
     // Zero for a block that is not spilled, which `release` leaves alone.
     size_t size_of(const void* block);
@@ -83,6 +84,7 @@ class Spill {
 
         File& file;
         char* const data;
+        char* alias = nullptr;  // once that is released, it may be the address of anything
         // The even numbers are unfinished claims. At an odd one, its contents expire.
         std::vector<uint64_t> uses;
         uint64_t last_use = 0;
@@ -97,8 +99,16 @@ class Spill {
         std::deque<Chunk> chunks;
     };
 
+    struct Alias {
+        char* block;
+        size_t size;
+    };
+
     const std::string* folder() const;
     std::shared_ptr<File> file_of(const void* data) const;
+    template <class Visit>
+    void for_each_chunk_in_file(char* data, size_t bytes, Visit&& visit);
+    // It also finds those that have an alias in the range.
     template <class Visit>
     void for_each_chunk(char* data, size_t bytes, Visit&& visit);
     bool overflows_cache(size_t window) const;
@@ -106,6 +116,7 @@ class Spill {
     void make_room(Lock& lock, size_t window);
     void clear(Lock& lock, std::span<const ChunkRef> dead);
     void read_ahead(Lock& lock, size_t window);
+    void unmap_unannounced_aliases();
     void watch();
 
     const std::function<size_t()> window_;
@@ -114,6 +125,7 @@ class Spill {
     std::unique_ptr<std::condition_variable> cleared_ = std::make_unique<std::condition_variable>();
     Settings settings_;
     std::vector<std::shared_ptr<File>> files_;
+    std::map<const char*, Alias> aliases_;  // by their ends
     std::vector<ChunkRef> resident_;
     std::deque<ChunkRef> cached_;         // in the order that they left
     std::map<uint64_t, Claim*> waiting_;  // that have not begun

@@ -112,17 +112,26 @@ bool SpillFile::is_on_disk(const std::string& folder) {
 #endif
 }
 
-char* SpillFile::allocate(size_t size, bool zeroed) {
+char* SpillFile::allocate(size_t size, bool zeroed, char* alias) {
     require_space(file_, size);
     size = pages::rounded_up(size);
-    const auto gap = std::ranges::find_if(gaps_, [&](auto& each) { return each.second >= size; });
+    auto padding = [&](size_t offset) { return alias ? -offset % pages::kHugePage : 0; };
+    const auto gap = std::ranges::find_if(
+        gaps_, [&](auto& each) { return each.second >= padding(each.first) + size; });
     if (gap == gaps_.end()) return nullptr;
-    const auto [offset, room] = *gap;
+    const size_t before = padding(gap->first);
+    const size_t offset = gap->first + before, room = gap->second - before;
     int error;
     while ((error = reserve(file_, offset, size)) == EINTR) {
     }
+    if (!error && alias &&
+        mmap(alias, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_, offset) ==
+            MAP_FAILED)
+        error = errno;
     if (error) punch(file_, offset, size), fail(error);
-    gaps_.erase(gap);
+    if (alias) aliases_[offset] = alias, pages::prefer_huge(alias, size);
+    gap->second = before;
+    if (!before) gaps_.erase(gap);
     if (room > size) gaps_[offset + size] = room - size;
     blocks_[offset] = size;
     used_bytes_ += size;
@@ -134,6 +143,7 @@ char* SpillFile::allocate(size_t size, bool zeroed) {
 void SpillFile::release(void* block) {
     size_t offset = offset_of(block), size = blocks_.extract(offset).mapped();
     used_bytes_ -= size;
+    if (const auto alias = aliases_.extract(offset)) unmap_pages(alias.mapped(), size);
     unmap_pages(base_ + offset, size);  // a network library that has registered them sees this
     if (is_inherited_) return;
     gaps_are_zero_ &= punch(file_, offset, size);
@@ -187,9 +197,13 @@ void SpillFile::after_fork(bool is_child) {
     const Copy copy = std::exchange(for_child_, Copy::NotAskedFor);
     if (!is_child || std::exchange(is_inherited_, true)) return;
     const int access = copy == Copy::Failed ? PROT_NONE : PROT_READ | PROT_WRITE;
-    if (mmap(base_, capacity_, access, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-             copy == Copy::Made ? copy_ : file_, 0) == MAP_FAILED)
-        mprotect(base_, capacity_, PROT_NONE);
+    auto make_private = [&](char* data, size_t bytes, size_t offset) {
+        if (mmap(data, bytes, access, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+                 copy == Copy::Made ? copy_ : file_, offset) == MAP_FAILED)
+            mprotect(data, bytes, PROT_NONE);
+    };
+    make_private(base_, capacity_, 0);
+    for (const auto& [offset, alias] : aliases_) make_private(alias, blocks_.at(offset), offset);
     for (int* file : {&file_, &copy_}) {
         if (*file >= 0) close(std::exchange(*file, -1));
     }

@@ -23,7 +23,9 @@ class SpillFile {
 
     // The owner guards these. A block has its space on the disk from the start, so that no write
     // can find the disk full. Null if no addresses are left. Throws std::system_error.
-    char* allocate(size_t size, bool zeroed);
+    // With an `alias`, the block's bytes also appear at that address, in place of what was there.
+    // It and the size are multiples of a huge page. Its owner unmaps it after `release`.
+    char* allocate(size_t size, bool zeroed, char* alias);
     size_t size_of(const void* block) const { return blocks_.at(offset_of(block)); }
     void release(void* block);
     size_t used_bytes() const { return used_bytes_; }
@@ -55,6 +57,7 @@ class SpillFile {
     char* base_ = nullptr;
     size_t capacity_ = 0;
     std::map<size_t, size_t> blocks_, gaps_;  // sizes by offset
+    std::map<size_t, char*> aliases_;         // by offset
     size_t used_bytes_ = 0, extent_ = 0;
     bool gaps_are_zero_ = true;
 

@@ -72,22 +72,35 @@ bool Network::advance() {
 }
 
 void Network::send(int peer, uint64_t exchange, const char* data, const Layout& view) {
+    bool is_beyond = false;
     poll_until([&] {
         const std::lock_guard lock(mutex_);
-        if (sending_bytes_ < kMostSendingBytes) return true;
-        advance();
-        return sending_bytes_ < kMostSendingBytes || sends_.front().exchange == exchange;
+        if (sending_bytes_ >= kMostSendingBytes) advance();
+        is_beyond = sending_bytes_ >= kMostSendingBytes;
+        return !is_beyond || sends_.front().exchange == exchange;
     });
     Transfer transfer{peer, bytes_in(view), exchange};
-    transfer.copy.reset(new char[transfer.bytes]);
-    pack(transfer.copy.get(), data, view);
+    try {
+        is_beyond ? void(transfer.pooled_copy = HostBuffer(transfer.bytes))
+                  : transfer.copy.reset(new char[transfer.bytes]);
+    } catch (const std::bad_alloc&) {
+        halt_for_memory();
+    }
+    char* const copy = is_beyond ? transfer.pooled_copy.data() : transfer.copy.get();
+    pack(copy, data, view);
     ++messages_sent, bytes_sent += transfer.bytes;
     const std::lock_guard lock(mutex_);
-    watch.require(mpi.isend(transfer.copy.get(), transfer.bytes, mpi.byte, peer, kData, mpi.comm,
-                            &transfer.request));
+    watch.require(
+        mpi.isend(copy, transfer.bytes, mpi.byte, peer, kData, mpi.comm, &transfer.request));
     sending_bytes_ += transfer.bytes;
     sends_.push_back(std::move(transfer));
     advance();
+}
+
+void Network::halt_for_memory() {
+    const std::string failure = HostPool::shared().spill().failure();
+    watch.halt(Watch::Cause::Exception, "has run out of memory for its arrays" +
+                                            (failure.empty() ? "" : ": " + failure) + ".");
 }
 
 void Network::expect(int peer, int64_t bytes) {

@@ -11,6 +11,7 @@
 #include <span>
 
 #include "engine/layout.hpp"
+#include "pool/host_pool.hpp"
 #include "split/watch.hpp"
 
 namespace starloom::split {
@@ -30,6 +31,9 @@ class Network {
     // Waits for the oldest one that was announced.
     void receive(char* data, const Layout& view);
 
+    // Ends the job, since the other ranks count on this one's messages.
+    [[noreturn]] void halt_for_memory();
+
     // These are collective.
     void find_maxima(std::span<int64_t> values);
     void combine_bits(const char* own, char* all, int bytes);
@@ -45,6 +49,7 @@ class Network {
         int64_t bytes;
         uint64_t exchange = 0;
         std::unique_ptr<char[]> copy{};
+        HostBuffer pooled_copy{};  // instead, for the sends that are beyond the usual limit
         Mpi::Handle request = 0;
         bool has_ended = false;
     };

@@ -118,6 +118,18 @@ def test_the_sample_of_version_1_opens():
     assert_is_whole_state(sl.Checkpoint(SAMPLE).load())
 
 
+def test_the_sample_of_version_2_opens_and_each_part_is_verified(checkpoint):
+    """Two ranks wrote it, each a part of the one file."""
+    shutil.copytree(SAMPLE.with_name("version-2"), checkpoint.path)
+    assert (checkpoint.load()["a"] == np.arange(210.0).reshape(30, 7)).all()
+    (file,) = checkpoint.path.glob("*/*.npy")
+    whole = file.read_bytes()
+    for damaged in (whole[:-8], whole[:-1] + b"?", whole[:200] + b"?" + whole[201:], b"?" + whole[1:]):
+        file.write_bytes(damaged)
+        with pytest.raises(sl.CheckpointError, match="not as it was written"):
+            checkpoint.load()
+
+
 def test_classes_and_shared_objects_come_back(checkpoint):
     shared = np.zeros(3)
     checkpoint.save([Settings("a", [Point(1.0), Phase.WARM]), shared, {"again": shared}])
@@ -193,8 +205,8 @@ def test_a_damaged_save_gives_the_one_before_or_an_error(checkpoint, name, damag
 def test_a_later_version_is_refused(checkpoint):
     shutil.copytree(SAMPLE, checkpoint.path)
     (manifest,) = checkpoint.path.glob("*/*.json")
-    manifest.write_text(manifest.read_text().replace('{"version": 1', '{"version": 2', 1))
-    with pytest.raises(sl.CheckpointError, match="has version 2"):
+    manifest.write_text(manifest.read_text().replace('{"version": 1', '{"version": 3', 1))
+    with pytest.raises(sl.CheckpointError, match="has version 3"):
         checkpoint.load()
 
 

@@ -5,10 +5,12 @@ import concurrent.futures
 import os
 import sys
 import threading
+import time
 import uuid
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from starloom import _core
 from starloom._core import arrays as native
@@ -26,6 +28,7 @@ class _Saving(concurrent.futures.Future[None]):
     def __init__(self) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
+        self.guard = ExitStack()  # against SIGTERM
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
@@ -44,6 +47,16 @@ class _Saving(concurrent.futures.Future[None]):
             self.result()
 
 
+class _Share(NamedTuple):
+    """What one process writes of a save."""
+
+    snapshot: Snapshot
+    parts: dict[str, Any]  # of split arrays
+    rank: int
+    ranks: int
+
+
+_OTHERS_PATIENCE_S = 30.0  # by default, Slurm's SIGKILL comes so long after its SIGTERM
 _latest: dict[Path, _Saving] = {}
 
 
@@ -60,49 +73,49 @@ class Checkpoint:
 
         It first waits for the save before, and raises that one's error if nobody has seen it.
         """
-        self._begin("save")
+        is_split = self._begin("save")
         saving = _Saving()
         if simulating():  # no array has values
             saving.set_result(None)
             return saving
         snapshot = Snapshot(state)
-        if native.splits_here():
-            self._save_now(saving, snapshot)
-        else:
-            self._start(saving, snapshot, *self._new_save())
+        if not is_split:
+            snapshot.gather()
+            save, token = self._new_save()
+            self._start(saving, _Share(snapshot, {}, snapshot.rank, snapshot.ranks), save, token)
+            return saving
+        from starloom.checkpoint import split
+
+        share = _Share(snapshot, split.own_parts(snapshot.split), *split.place())
+        self._start(saving, share, *split.new_save(self.path))
+        split.read_until(saving)
         return saving
 
     def load(self, default: Any = None) -> Any:
         """The newest whole state, or `default` if none was ever saved."""
-        self._begin("load")
-        return default if simulating() else loading.load(self.path, default)
+        is_split = self._begin("load")
+        return default if simulating() else loading.load(self.path, default, is_split)
 
     def __repr__(self) -> str:
         return f"<starloom.Checkpoint {self.path}>"
 
-    def _begin(self, method: str) -> None:
+    def _begin(self, method: str) -> bool:
+        """Returns whether the ranks of a job that splits its arrays share this folder."""
         if _core.in_task():
             raise RuntimeError(f"Checkpoint.{method}() is for the program, and not for a task")
+        if native.splits_here():
+            from starloom.checkpoint import split
+
+            if split.shares(self.path, method, self._finish_earlier):
+                return True
+        self._finish_earlier()
+        return False
+
+    def _finish_earlier(self) -> None:
         if earlier := _latest.get(self.path):
             earlier.raise_if_unseen()
+            earlier.guard.close()
             _latest.pop(self.path, None)
-
-    def _save_now(self, saving: _Saving, snapshot: Snapshot) -> None:
-        """Only the program's own thread can reach arrays that are split among ranks."""
-        from starloom.checkpoint import split
-
-        _latest[self.path] = saving
-        try:
-            if split.shares(self.path, "save"):
-                split.write(self.path, snapshot)
-            else:
-                _write(snapshot, *self._new_save())
-        except BaseException as error:
-            saving.set_exception(error)
-            if not isinstance(error, Exception):
-                raise
-        else:
-            saving.set_result(None)
 
     def _new_save(self) -> tuple[folder.Save, str]:
         if not (cluster := active_cluster()):
@@ -117,18 +130,20 @@ class Checkpoint:
         return folder.Save(self.path, number), token
 
     @shielded
-    def _start(self, saving: _Saving, snapshot: Snapshot, save: folder.Save, token: str) -> None:
+    def _start(self, saving: _Saving, share: _Share, save: folder.Save, token: str) -> None:
         def write() -> None:
-            with guard:
-                try:
-                    _write(snapshot, save, token)
-                except BaseException as error:
-                    saving.set_exception(error)
-                else:
-                    saving.set_result(None)
+            try:
+                _write(share, save, token)
+            except BaseException as error:
+                saving.set_exception(error)
+                saving.guard.close()
+            else:
+                saving.set_result(None)
+                if share.ranks == 1:
+                    saving.guard.close()
 
-        guard = ExitStack()
-        guard.callback(before_sigterm(saving.wait, is_slow=True))
+        # Once one rank has ended, the launcher kills the others, so each waits for all shares.
+        saving.guard.callback(before_sigterm(partial(_wait_until_whole, saving, save), is_slow=True))
         _latest[self.path] = saving
         if threading.main_thread().is_alive():
             threading.Thread(target=write, name="starloom-checkpoint", daemon=False).start()
@@ -136,15 +151,31 @@ class Checkpoint:
             write()
 
 
-def _write(snapshot: Snapshot, save: folder.Save, token: str) -> None:
+def _wait_until_whole(saving: _Saving, save: folder.Save) -> None:
+    if concurrent.futures.Future.exception(saving):
+        return
+    deadline = time.monotonic() + _OTHERS_PATIENCE_S
+    while save.path.exists() and not save.manifest_paths() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _write(share: _Share, save: folder.Save, token: str) -> None:
+    snapshot, parts, rank, ranks = share
     try:
-        if snapshot.rank == 0:
+        if rank == 0:
             folder.remove_unfinished(before=save)
-        files = {name: save.write_array(name, array) for name, array in snapshot.arrays()}
-        state = {} if snapshot.rank else {"state": snapshot.tree}
-        save.commit(snapshot.rank, snapshot.ranks, {"id": token, "files": files, **state})
+        # In a job that splits its arrays, every rank's snapshot has all the others.
+        arrays = snapshot.arrays() if rank == snapshot.rank else ()
+        files = {name: save.write_array(name, array) for name, array in arrays}
+        content: folder.Manifest = {"id": token, "files": files}
+        for name in [*parts]:
+            own = parts.pop(name)
+            written = save.write_parts(name, own.header() + own.elements())
+            content.setdefault("parts", {})[name] = written
+        save.commit(rank, ranks, content if rank else content | {"state": snapshot.tree})
     except BaseException as error:
-        if snapshot.ranks == 1:
+        parts.clear()
+        if ranks == 1:
             save.remove()
         if isinstance(error, OSError):
             error.filename = error.filename or str(save.path)

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,12 +19,14 @@ from numpy.typing import NDArray
 
 from starloom.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2
+_AT_ONCE = 1 << 22  # bytes
 _KEPT = 2  # so that one is left if the newest is damaged later
 _SAVE = re.compile(r"save-(\d{8,18})", re.ASCII)
 _MANIFEST = re.compile(r"rank-\d+-of-([1-9]\d{0,8})\.json", re.ASCII)
 
 Manifest = dict[str, Any]
+Part = tuple[int, int | None, int]  # a position, a length or None for the rest, and a checksum
 
 
 class DamagedError(Exception):
@@ -45,8 +47,21 @@ class Save:
             np.lib.format.write_array(summed := _Summed(file), array, version, allow_pickle=False)
         return summed.checksum
 
+    def write_parts(self, name: str, parts: Iterable[tuple[int, memoryview]]) -> list[Part]:
+        """Each has its position in a file, of which other ranks write the rest."""
+        written = []
+        with _durable(self.path_of(name), is_shared=True) as file:
+            for start, data in parts:
+                file.seek(start)
+                summed = _Summed(file)
+                for at in range(0, len(data), _AT_ONCE):
+                    summed.write(data[at : at + _AT_ONCE])
+                written.append((start, len(data), summed.checksum))
+        return written
+
     def commit(self, rank: int, ranks: int, content: Manifest) -> None:
-        manifest = {"version": VERSION, "crc32": _checksum(content), "content": content}
+        version = VERSION if "parts" in content else 1  # which earlier releases can load too
+        manifest = {"version": version, "crc32": _checksum(content), "content": content}
         name = self.path / f"rank-{rank}-of-{ranks}.json"
         with _durable(draft := name.with_suffix(".draft")) as file:
             file.write(json.dumps(manifest).encode())
@@ -67,18 +82,16 @@ class Save:
     def manifests(self) -> list[Manifest]:
         return [*map(_read_manifest, self.manifest_paths())]
 
-    def checksum_of(self, array: str) -> int:
-        checksum = 0
-        with self.path_of(array).open("rb") as file:
-            while part := file.read(1 << 22):
-                checksum = zlib.crc32(part, checksum)
-        return checksum
-
-    def verify(self, array: str, expected: int) -> None:
-        with _reading(path := self.path_of(array)):
-            checksum = self.checksum_of(array)
-        if checksum != expected:
-            raise DamagedError(f"{path} is not as it was written")
+    def verify(self, array: str, parts: Iterable[Part]) -> None:
+        with _reading(path := self.path_of(array)), path.open("rb") as file:
+            for start, length, expected in parts:
+                left = os.fstat(file.fileno()).st_size if length is None else length
+                checksum = 0
+                file.seek(start)
+                while data := file.read(min(left, _AT_ONCE)):
+                    checksum, left = zlib.crc32(data, checksum), left - len(data)
+                if left or checksum != expected:
+                    raise DamagedError(f"{path} is not as it was written")
 
     def remove(self) -> None:
         """Without a manifest, what is left after a crash counts as unfinished, and not damaged."""
@@ -121,14 +134,15 @@ class _Summed:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.checksum = file, 0
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         self.checksum = zlib.crc32(data, self.checksum)
         return self._file.write(data)
 
 
 @contextmanager
-def _durable(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("xb") as file:
+def _durable(path: Path, is_shared: bool = False) -> Iterator[IO[bytes]]:
+    handle = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if is_shared else os.O_EXCL), 0o666)
+    with open(handle, "wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())

@@ -29,7 +29,7 @@ def _read(path: str, data: Out) -> None:
     data[...] = np.load(path, allow_pickle=False)
 
 
-def load(root: Path, default: object) -> Any:
+def load(root: Path, default: object, is_split: bool) -> Any:
     """Under MPI, the ranks share the checking and agree on each step."""
     cluster, problems = active_cluster(), list[str]()
     rank, ranks = (cluster.rank, cluster.size) if cluster else (0, 1)
@@ -37,11 +37,10 @@ def load(root: Path, default: object) -> Any:
         cluster.allgather if cluster else lambda value: {0: value}
     )
     owners = ranks
-    if native.splits_here():
+    if is_split:
         from starloom.checkpoint import split
 
-        if split.shares(root, "load"):
-            (rank, ranks), from_all = split.place(), split.from_all
+        (rank, ranks), from_all = split.place(), split.from_all
     if cluster:
         cluster.return_inputs("Checkpoint.load()", None)  # now no rank is still saving
     for number in from_all([save.number for save in saves_in(root) if save.manifest_paths()])[0]:
@@ -66,9 +65,10 @@ def _verified(save: Save, rank: int, ranks: int) -> list[Manifest]:
         raise DamagedError(f"rank {rank} does not find {save.path}")
     if len({each["id"] for each in manifests}) > 1:
         raise DamagedError(f"{save.path} has parts of different saves")
-    files = [pair for each in manifests for pair in each["files"].items()]
-    for name, checksum in files[rank::ranks]:
-        save.verify(name, checksum)
+    files = [(name, [(0, None, crc)]) for each in manifests for name, crc in each["files"].items()]
+    shares = [each.get("parts", {}) for each in manifests[rank::ranks]]
+    for name, parts in files[rank::ranks] + [pair for share in shares for pair in share.items()]:
+        save.verify(name, parts)
     return manifests
 
 

@@ -40,6 +40,7 @@ class Snapshot:
         self.rank, self.ranks = (cluster.rank, cluster.size) if cluster else (0, 1)
         self._count = self._expected = 0
         self._copies: queue.SimpleQueue[tuple[str, str, list[Any]]] = queue.SimpleQueue()
+        self.split: dict[str, Any] = {}  # copies of the arrays that are split among ranks
         self._checksum = 0  # of the data that all ranks have
         self.tree = Encoder(self._store, self._settle).encode(state)
         if cluster:
@@ -53,14 +54,19 @@ class Snapshot:
                     " rank 0. Put what differs by rank in sl.empty data with an owner."
                 )
 
-    def arrays(self, keeps_split: bool = False) -> Iterator[tuple[str, NDArray[Any]]]:
+    def arrays(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """This rank's share, by name, as it becomes ready. Another thread may call it, once."""
         for _ in range(self._expected):
             name, where, copies = self._copies.get()
             if not copies:
                 raise CheckpointError(f"{where} has no value, since a task failed or was cancelled")
-            stays = keeps_split and native.is_split(copies[0])
-            yield name, copies.pop() if stays else np.asarray(copies.pop())
+            yield name, np.asarray(copies.pop())
+
+    def gather(self) -> None:
+        """For ranks that each save to a folder of their own."""
+        for name in sorted(self.split):
+            self._expected += 1
+            self._copies.put((name, name, [np.asarray(self.split.pop(name))]))
 
     def _held(self, value: object) -> AbstractContextManager[Any]:
         """All ranks have the same plain data, so each can wait for its own."""
@@ -90,6 +96,11 @@ class Snapshot:
 
         if kind is native.Array and self.ranks == 1:
             copy = value.copy(order="K")  # recorded, so nothing waits here
+            if native.is_split(copy):
+                self.split[name] = copy
+                return ["array", name, "lazy"]
+            if native.splits_here():  # the program's own thread does all that may need a message
+                copy = np.asarray(copy)
         else:
             with self._held(np.asarray(value)) as current:
                 copy = pool.call(np.array, current)

@@ -1,44 +1,40 @@
-"""Checkpoints while arrays are split among MPI ranks. The files are those of one process."""
+"""Checkpoints while arrays are split among MPI ranks. Each writes its parts of the files."""
 
 import uuid
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from starloom._core import arrays as native
 from starloom.arrays.functions import function_for
 from starloom.arrays.ranks import npy
 from starloom.arrays.ranks.files import changing, is_shared
-from starloom.arrays.ranks.job import job, on_first
+from starloom.arrays.ranks.job import job, on_each, on_first
 from starloom.checkpoint import folder
-from starloom.checkpoint.snapshot import Snapshot
 
 
-def shares(root: Path, method: str) -> bool:
-    return is_shared(f"Checkpoint.{method}", str(root))
+def shares(root: Path, method: str, finish_earlier: Callable[[], None]) -> bool:
+    """If they do, all ranks have finished the save before, and all get any one's error."""
+    if is_same := is_shared(what := f"Checkpoint.{method}", str(root)):
+        on_each(what, finish_earlier)
+    return is_same
 
 
-def write(root: Path, snapshot: Snapshot) -> None:
-    """Each rank writes its part of the split arrays, and rank 0 writes the rest."""
-    arrays = dict(snapshot.arrays(keeps_split=True))
+def read_until(saving: Future[None]) -> None:
+    """A thread reads this rank's parts until that is done."""
+    job.readers.add(saving)
 
-    def commit() -> None:
-        save.commit(0, 1, {"id": uuid.uuid4().hex, "files": files, "state": snapshot.tree})
-        folder.remove_old(newest=save)
 
+def new_save(root: Path) -> tuple[folder.Save, str]:
     with changing():
-        save = on_first("Checkpoint.save", partial(folder.new_save, root))
-        on_first("Checkpoint.save", partial(folder.remove_unfinished, before=save))
-        files = {}
-        for name in sorted(arrays):
-            if native.is_split(array := arrays.pop(name)):
-                npy.write(str(save.path_of(name)), array, syncs=True)
-                files[name] = on_first("Checkpoint.save", partial(save.checksum_of, name))
-            else:
-                files[name] = on_first("Checkpoint.save", partial(save.write_array, name, array))
-        on_first("Checkpoint.save", commit)
+        return on_first("Checkpoint.save", lambda: (folder.new_save(root), uuid.uuid4().hex))
+
+
+def own_parts(arrays: dict[str, Any]) -> dict[str, npy.Share]:
+    """It empties the dict. Any thread may then read the parts."""
+    return {name: npy.Share(arrays.pop(name)) for name in sorted(arrays)}
 
 
 def from_all(value: object) -> dict[int, Any]:

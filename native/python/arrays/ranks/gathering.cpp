@@ -1,7 +1,5 @@
 #include "python/arrays/ranks/gathering.hpp"
 
-#include "array/sparse_memory.hpp"
-#include "pool/pages.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
 #include "split/pieces.hpp"
@@ -86,14 +84,21 @@ void gather_view(Array& array, const Layout& view, const char* cause) {
     job->mix(kGather), job->mix(record.number), job->mix_view(view);
     job->end_step();
     settle_here(array, true, cause);  // what waits to run may read older copies
-    job->meet();
-    if (room_for(view) >= kGatheredAtOnce) array::sparse::free_idle();
+    bool has_room = true;
+    try {
+        buffer.memory->provide(view);
+    } catch (const std::bad_alloc&) {
+        has_room = false;
+    }
+    if (*job->meet(!has_room)) {
+        set_out_of_memory("another rank has no room for its copy of a split array");
+        throw nb::python_error();
+    }
     copy_to_all(buffer.memory->data, view, record.home);
     if (record.everywhere.size() == kMostViewsEverywhere)
         record.everywhere.erase(record.everywhere.begin());
     record.everywhere.push_back(view);
     record.copied_bytes += room_for(view);
-    buffer.memory->has_large_copies |= room_for(view) >= kGatheredAtOnce;
     note_gathered(cause, split::bytes_in(view));
 }
 
@@ -113,6 +118,7 @@ void give_back_pages(Array& array) {
     record.copied_bytes = 0;
     if (!buffer.part.period) return;
     settle_here(array, true, "its copies are dropped");
+    if (!buffer.memory->sparse) return;
     std::vector<split::Range> kept{{int64_t(buffer.bytes), int64_t(buffer.bytes)}};
     auto keep = [&](const Layout& view) { kept.push_back({view.start, view.end()}); };
     for (int64_t at = 0; at < int64_t(buffer.bytes); at += buffer.part.period)
@@ -122,7 +128,7 @@ void give_back_pages(Array& array) {
     std::ranges::sort(kept, {}, &split::Range::begin);
     int64_t end = 0;
     for (const split::Range& range : kept) {
-        if (range.begin > end) pages::discard(buffer.memory->data + end, range.begin - end);
+        if (range.begin > end) buffer.memory->give_back(end, range.begin);
         end = std::max(end, range.end);
     }
 }

@@ -8,7 +8,7 @@
 namespace starloom::arrays::ranks {
 namespace {
 
-constexpr int64_t kHashedAtOnce = 16 << 10, kLargestHalo = 1 << 20;  // bytes
+constexpr int64_t kHashedAtOnce = 16 << 10;  // bytes
 
 // The sign of a NaN depends on how a rank happened to fuse its operations.
 void clear_signs_of_nans(std::span<uint32_t> words) {
@@ -159,9 +159,6 @@ void Job::prepare(array::Kernel& kernel, const array::Operation& operation) {
     } else if (is_sent) {
         kernel.message = [=, this] { network.send(message.peer, message.exchange, data, view); };
     } else {
-        memory->has_large_copies |=
-            split::room_for(view) >
-            std::max<int64_t>(kLargestHalo, memory->part.of(memory->bytes) / 16);
         network.expect(message.peer, split::bytes_in(view));
         kernel.message = [=, this] { network.receive(data, view); };
     }
@@ -169,7 +166,7 @@ void Job::prepare(array::Kernel& kernel, const array::Operation& operation) {
 
 void Job::on_no_memory() {
     if (!is_open_) std::abort();
-    network.watch.halt(split::Watch::Cause::Exception, "has run out of memory for its arrays.");
+    network.halt_for_memory();
 }
 
 }  // namespace starloom::arrays::ranks

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, ModuleType
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from starloom._core import arrays as native
 from starloom.data.arguments.origins import is_own_frame
@@ -25,6 +26,7 @@ class _Job:
     rank: int = 0
     size: int = 1
     mpi4py: dict[str, ModuleType] = field(default_factory=dict)  # hidden from `sys.modules`
+    readers: WeakSet[Any] = field(default_factory=WeakSet)  # futures of threads that read parts
     on_leaving: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -61,6 +63,15 @@ def meet(what: str, vote: int = 0, place: str | None = None) -> int | None:
     if (largest := native.meet(place, vote)) is None:
         leave()
     return largest
+
+
+def make_all_whole(cause: str, must: bool) -> None:
+    """Gathering overwrites a rank's own part for a moment, so no thread may be reading that."""
+    if job.readers:
+        import concurrent.futures
+
+        concurrent.futures.wait([*job.readers])
+    native.make_all_whole(cause, must)
 
 
 def leave() -> None:

@@ -20,7 +20,7 @@ from threadpoolctl import ThreadpoolController
 from starloom._core import arrays as native
 from starloom.api import default_run
 from starloom.arrays.ranks import files, forms, seeds
-from starloom.arrays.ranks.job import describe, hide_mpi4py, job, leave, meet
+from starloom.arrays.ranks.job import describe, hide_mpi4py, job, leave, make_all_whole, meet
 from starloom.data import budget
 from starloom.mpi import launch, resources
 
@@ -154,14 +154,14 @@ class _MpiWatcher:
 
     def exec_module(self, module: ModuleType) -> None:
         if native.splits_here() and meet("importing mpi4py") is not None:
-            native.make_all_whole("a program that uses mpi4py has whole arrays on each rank", True)
+            make_all_whole("a program that uses mpi4py has whole arrays on each rank", True)
             leave()
         sys.modules.update(job.mpi4py)
 
 
 def _prepare_for_child() -> None:
     if native.splits_here() and meet("forking") is not None:
-        native.make_all_whole("a child process may read it", False)
+        make_all_whole("a child process may read it", False)
 
 
 def _report(

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 from starloom._core import arrays as native
 from starloom.arrays.functions import wrap
 from starloom.arrays.ranks.files import changing, is_shared, path_of
-from starloom.arrays.ranks.job import is_same_on_all, on_each, on_first
+from starloom.arrays.ranks.job import is_same_on_all, job, on_each, on_first
 from starloom.arrays.ranks.parts import Runs, as_bytes, large_shape
 
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -62,37 +62,38 @@ def save(*args: Any, **options: Any) -> Any:
     if not (is_usual and path and native.is_split(array) and large_shape(array.shape)):  # type: ignore[union-attr]
         return _save_gathered(*args, **options)
     path = path if path.endswith(".npy") else f"{path}.npy"
-    return write(path, array) if is_shared("save", path) else NotImplemented
+    return _write(path, Share(array)) if is_shared("save", path) else NotImplemented
 
 
-def write(path: str, array: Any, syncs: bool = False) -> None:
-    is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
-    described = {"descr": array.dtype.str, "fortran_order": is_fortran, "shape": array.shape}
-    npy.write_array_header_1_0(header := io.BytesIO(), described)
-    runs = Runs(array.T if is_fortran else array, writes=False)
+class Share:
+    """What this rank writes of a split array's file, in pieces with their positions."""
 
-    def finish(file: io.BufferedRandom) -> None:
-        if syncs:
-            file.flush()
-            os.fsync(file.fileno())
+    def __init__(self, array: Any) -> None:
+        is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+        described = {"descr": array.dtype.str, "fortran_order": is_fortran, "shape": array.shape}
+        npy.write_array_header_1_0(header := io.BytesIO(), described)
+        self._header = header.getvalue()
+        self._runs = Runs(array.T if is_fortran else array, writes=False)
 
-    def write_own_part() -> None:
+    def header(self) -> list[tuple[int, memoryview]]:
+        return [] if job.rank else [(0, memoryview(self._header))]
+
+    def elements(self) -> list[tuple[int, memoryview]]:
+        return [(len(self._header) + at * run.itemsize, as_bytes(run)) for at, run in self._runs]
+
+
+def _write(path: str, share: Share) -> None:
+    def write(pieces: list[tuple[int, memoryview]]) -> None:
         with open(path, "r+b") as file:
-            for first, run in runs:
-                file.seek(header.tell() + first * run.itemsize)
-                file.write(as_bytes(run))
-            finish(file)
-
-    def write_header() -> None:
-        with open(path, "r+b") as file:
-            file.write(header.getvalue())
-            finish(file)
+            for start, data in pieces:
+                file.seek(start)
+                file.write(data)
 
     # The header comes last, so that a job which dies leaves no file that seems whole.
     with changing():
         on_first("save", lambda: open(path, "wb").close())
-        on_each("save", write_own_part)
-        on_first("save", write_header)
+        on_each("save", partial(write, share.elements()))
+        on_first("save", partial(write, share.header()))
 
 
 def load(file: Any = None, mmap_mode: Any = None, *_: Any, **__: Any) -> Any:
