@@ -11,6 +11,7 @@ from starloom.arrays.forms.basics import as_array, empty, is_lazy
 from starloom.arrays.functions import wrap
 from starloom.arrays.ranks.job import job
 from starloom.arrays.ranks.parts import Rows
+from starloom.data import pool
 
 _PANEL_TILES = 32
 
@@ -91,6 +92,6 @@ def in_batches(function: Callable[[Any], Any], a: Any, across: int, none: Any, t
     moved = np.moveaxis(a, across, 0)
     source = Rows(moved.shape, a.dtype, moved)
     target = Rows((len(moved), *none.shape[:kept], *none.shape[kept + 1 :]), none.dtype)
-    values = function(np.moveaxis(source.own(), 0, across))
+    values = pool.call(function, np.moveaxis(source.own(), 0, across))
     target.own(writes=True)[...] = np.moveaxis(values, kept, 0)
     return np.moveaxis(target.array, 0, kept).copy() if kept else target.array

@@ -13,6 +13,7 @@ from starloom.arrays.forms.basics import empty, is_integer, is_lazy
 from starloom.arrays.functions import wrap
 from starloom.arrays.ranks.job import job
 from starloom.arrays.ranks.parts import Rows, as_bytes
+from starloom.data import pool
 
 # It gathers only the elements of a view, and exposes nothing.
 _copy_of = wrap(np.array, only_reads=1, gives_plain=True)
@@ -133,10 +134,10 @@ class _Choice:
         ours, theirs = native.own_part(array, False), native.own_part(mask, False)
         self.copy: Rows | None = None
         if ours and theirs and ours[1] == theirs[1] == 0 and ours[4] == theirs[4]:
-            self.mask = theirs[0][theirs[2] : theirs[3]].copy()
+            self.mask = pool.call(theirs[0][theirs[2] : theirs[3]].copy)
         else:
             rows = Rows([mask.size], bool, mask.ravel())
-            self.mask = rows.own().copy()
+            self.mask = pool.call(rows.own().copy)
             shape = (mask.size, *self.row)
             self.copy = Rows(shape, array.dtype, array.reshape(shape))
         self._array = array
@@ -169,7 +170,7 @@ class _Choice:
 
 def _read_masked(array: Any, mask: Any) -> Any:
     choice = _Choice(array, mask)
-    values = choice.own_rows(writes=False)[choice.mask]
+    values = pool.call(choice.own_rows(writes=False).__getitem__, choice.mask)
     if not choice.is_large:
         return native.adopt(_combined(choice.shape, choice.own_range, values))
     table, result = choice.table(), empty(choice.shape, array.dtype)
