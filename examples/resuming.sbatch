@@ -7,5 +7,5 @@
 # Two minutes before the time limit, the job goes back into the queue. Slurm then sends SIGTERM, on
 # which a save in progress finishes.
 trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
-srun python resuming.py "checkpoints-$SLURM_JOB_ID" "$@" &
+srun --kill-on-bad-exit python resuming.py "checkpoints-$SLURM_JOB_ID" "$@" &
 wait $!

@@ -3,6 +3,10 @@
 // Every rank keeps the whole directory, and it follows from the calls alone. So an owner knows what
 // a reader has evicted without being told. For that reason the death of an object, which ranks see
 // at different times, frees memory but changes no decision.
+//
+// While calls are pruned, only a reader and an owner see the same ones. So each such pair then has
+// a cache of its own. An outdated copy keeps its place there, since the reader may never learn of
+// the write.
 #pragma once
 
 #include <list>
@@ -18,15 +22,25 @@ namespace starloom::mpi {
 class Directory;
 struct DataEntry;
 
+struct Cache;
+
 struct Copy {
     DataEntry* datum;  // null once that has died
+    Cache* cache;
     int rank;
     int64_t charge;
     uint64_t last_call;
     nb::object local;      // the array that tasks get, on `rank` only
     bool exposed = false;  // the program has seen its array, so that is never reused
+    bool is_outdated = false;
 };
 using CopyList = std::list<Copy>;
+
+struct Cache {
+    CopyList copies;  // least recently used first
+    int64_t budget;
+    int64_t used = 0;
+};
 
 // The directory's entry for an sl.Data that has an owner. A whole keeps its own in a field, and
 // that keeps those of its slices, so equal slices share one however many objects the program makes.
@@ -49,7 +63,8 @@ struct DataEntry {
     }
 
     uint64_t router = 0;        // the run that the other fields belong to
-    uint64_t id = kUnnumbered;  // for a whole, in the order of first use
+    uint64_t id = kUnnumbered;  // for a whole: from its name, or in the order of first use
+    bool is_named = false;      // of a whole: calls on it may be pruned
     int owner = 0;
     nb::object shape, dtype;
     int64_t bytes = 0;
@@ -85,6 +100,11 @@ class Directory {
         clear();
     }
 
+    // It drops all copies if that is a change.
+    void set_by_pairs(bool is_by_pairs);
+    bool is_by_pairs() const { return is_by_pairs_; }
+
+    bool has_current(const DataEntry& datum, int rank) const;
     // Makes it the most recently used, and safe from eviction during this call.
     Copy* touch(DataEntry& datum, int rank, uint64_t call);
     // Evicts to make room.
@@ -98,16 +118,13 @@ class Directory {
     std::vector<Released> released;
 
   private:
-    struct Cache {
-        CopyList copies;  // least recently used first
-        int64_t budget;
-        int64_t used = 0;
-    };
-
+    Cache& cache_for(int owner, int reader);
     void remove(CopyList::iterator copy);
     void release(Copy& copy);
 
     std::vector<Cache> caches_;
+    std::map<std::pair<int, int>, Cache> pairs_;  // by owner and reader
+    bool is_by_pairs_ = false;
 };
 
 }  // namespace starloom::mpi

@@ -52,7 +52,7 @@ void Mailbox::send(nb::handle source, int peer, int64_t key) {
     const int64_t length = size;
     Lock guard = lock();
     if (cause_ || !peers_.at(peer).present) return;
-    ++messages_sent;
+    ++messages_sent, ++posted_;
     bytes_sent += length;
     if (size <= kLargestInline && peers_[peer].credit > 0) {
         peers_[peer].credit -= length + kOverhead;
@@ -88,6 +88,7 @@ void Mailbox::expect(Receipt receipt, int64_t key) {
 void Mailbox::send_failure(nb::bytes cause, int peer, int64_t key) {
     saw_failure = true;
     Lock guard = lock();
+    ++posted_;
     if (!cause_) post_in_parts(peer, Kind::Failure, key, cause);
 }
 
@@ -155,6 +156,7 @@ void Mailbox::open(const Header& header) {
     auto body = [&] {
         return std::string_view(reinterpret_cast<const char*>(&header + 1), header.size);
     };
+    opened_ += header.kind <= Kind::Accept || header.kind == Kind::Failure;
     switch (header.kind) {
         case Kind::Inline:
             return arrive(header, body());
@@ -222,6 +224,7 @@ void Mailbox::deliver(Receipt receipt, const Header& header, std::string_view bo
     if (header.kind == Kind::Offer) {
         wire_.start({receipt.ticket, receipt.target, receipt.task, header.sender, header.key, true,
                      result.is_valid(), strided});
+        ++posted_;
         return wire_.post(header.sender, {Kind::Accept, rank_, header.key, 0});
     }
     std::ranges::copy(body, PyArray_BYTES(target));
@@ -237,6 +240,15 @@ void Mailbox::deliver(Receipt receipt, const Header& header, std::string_view bo
 void Mailbox::record(const char* event, int peer, int64_t key, int64_t size, int64_t time,
                      nb::handle task) {
     if (trace_) trace_.attr(event)(peer, key, size, time, task);
+}
+
+nb::object Mailbox::activity() {
+    Lock guard = lock();
+    if (wire_.moves_data()) return nb::none();
+    auto is_pruned = [](const auto& each) { return bool(each.first & kPrunedKey); };
+    return nb::make_tuple(
+        posted_, opened_,
+        std::ranges::any_of(expected_, is_pruned) || std::ranges::any_of(offers_, is_pruned));
 }
 
 bool Mailbox::finished() {

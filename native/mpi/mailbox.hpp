@@ -46,6 +46,9 @@ class Mailbox {
     bool moving() const { return wire_.moving(); }
     // Whether any task is waiting to send or receive.
     bool due() const { return moving() || !expected_.empty() || !offers_.empty(); }
+    // For finding a deadlock: the envelopes about data that it has posted and opened, and whether a
+    // pruned call's message is due. None while a large one is under way.
+    nb::object activity();
     bool finished();
     void free();
 
@@ -95,6 +98,7 @@ class Mailbox {
     std::vector<Peer> peers_;
     int present_;
     bool in_burst_ = false;
+    int64_t posted_ = 0, opened_ = 0;
     nb::object trace_, on_control_, defer_, running_id_, clock_;
     nb::object cause_;  // set once this rank has said goodbye
     std::unordered_map<int64_t, Receipt> expected_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "mpi/wire.hpp"
 #include "python/calls/callable.hpp"
 
 namespace starloom::mpi {
@@ -31,6 +32,11 @@ nb::object pinned_for_all_ranks(nb::handle object, const Description& descriptio
     pinned.pinned_implementation = body.first_of_kind[kCpuKind];
     pinned.allowed_places = place_bit(kHost);
     return copy;
+}
+
+bool writes_holder(const Description& description) {
+    return std::ranges::any_of(
+        description.nodes, [](const Node& node) { return node.is_mutable() && node.is_written(); });
 }
 
 nb::object id_of(nb::handle object) { return checked(PyLong_FromVoidPtr(object.ptr())); }
@@ -77,12 +83,14 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
     if (local_thread && local_thread == PyThread_get_thread_ident()) {
         return submit_(object, args, kwargs);
     }
+    if (is_pruning) {
+        if (nb::object future = route_pruned(object, args, kwargs)) return future;
+        nb::object(meet).operator()();
+    }
     CallScope scope(*this);
     journal.catch_up();
     const Callable& callable = *nb::inst_ptr<Callable>(object);
-    const Survey call = checked_survey(surveyor->call(session_.ptr(), object.ptr(), args.ptr(),
-                                                      kwargs.is_none() ? nullptr : kwargs.ptr(),
-                                                      plain_.known_captures(callable)));
+    const Survey call = survey_call(object, args, kwargs);
     const Description& description = call->description;
     const Placement placement = uses_.add_call(description);
     const int runner = placement.rank;
@@ -97,10 +105,7 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
     journal.add(mix(uses_.commit() + name_hash, runner), site, plain_.hashes,
                 std::move(plain_.finish));
     // A body may keep what it is given in a holder that it writes.
-    exposes_copies_ = (runner == kEverywhere || plain_.has_local) &&
-                      std::ranges::any_of(description.nodes, [](const Node& node) {
-                          return node.is_mutable() && node.is_written();
-                      });
+    exposes_copies_ = (runner == kEverywhere || plain_.has_local) && writes_holder(description);
 
     nb::object future = carry_out(runner, [&] {
         if (runner == kEverywhere || plain_.has_local) plain_.note_writes(description);
@@ -117,10 +122,101 @@ nb::object Router::route(nb::handle object, nb::handle args, nb::handle kwargs) 
                                                          journal.stamp());
     });
     if (!future) future = future_elsewhere();
-    as_future(future)->origin = origin_of(journal.count(), runner);
+    as_future(future)->origin = origin_of(calls(), runner);
     as_future(future)->must_run = is_shared;
     if (PyList_GET_SIZE(holds.ptr())) note_if_blocked(call, callable, future);
     return future;
+}
+
+Survey Router::survey_call(nb::handle object, nb::handle args, nb::handle kwargs) {
+    return checked_survey(surveyor->call(session_.ptr(), object.ptr(), args.ptr(),
+                                         kwargs.is_none() ? nullptr : kwargs.ptr(),
+                                         plain_.known_captures(*nb::inst_ptr<Callable>(object))));
+}
+
+// Null if all ranks must make the call. So they must inside an acquire, to see what that blocks.
+nb::object Router::route_pruned(nb::handle object, nb::handle args, nb::handle kwargs) {
+    CallScope scope(*this);
+    if (PyList_GET_SIZE(holds.ptr())) return {};
+    const Callable& callable = *nb::inst_ptr<Callable>(object);
+    const Survey call = survey_call(object, args, kwargs);
+    const Description& description = call->description;
+    const Placement placement = uses_.add_call(description, true);
+    const int runner = placement.rank;
+    if (callable.after) {
+        for (nb::handle future : callable.after) uses_.add_after(future);
+    }
+    if (!uses_.can_be_pruned(runner)) return {};
+    uses_.require_written(description);
+
+    directory_.set_by_pairs(true);
+    const uint64_t fingerprint = uses_.commit(true);
+    const bool concerns =
+        runner == rank_ || std::ranges::any_of(uses_.data, [&](const DataUse& use) {
+            return use.datum->owner == rank_;
+        });
+    const uint64_t name_hash = hash_of_text(callable.body->name);
+    if (concerns || !reducing_.empty())
+        pruned_site_ = journal.site_of_call(callable.body->name, name_hash);
+    if (concerns) {
+        plain_.hash_call(call, callable, name_hash);
+        note_for_pairs(mix(fingerprint + name_hash, runner), runner);
+        exposes_copies_ = plain_.has_local && writes_holder(description);
+    }
+    if (!pruned_calls++) unchecked_from = calls() + 1;
+
+    nb::object future = carry_out(runner, [&] {
+        if (plain_.has_local) plain_.note_writes(description);
+        wrote_local |=
+            plain_.has_local && std::ranges::any_of(description.nodes, [](const Node& node) {
+                return node.has(kLocal) && node.is_written();
+            });
+        for (const int32_t node : placement.fixed)
+            add_substitute(description.nodes[node].object, nb::none());
+        return submit_(object, args, kwargs, substitutes(), nb::none(), true);
+    });
+    if (!future) future = future_elsewhere();
+    as_future(future)->origin = origin_of(calls() + pruned_calls, runner);
+    return future;
+}
+
+// The entry also says which of the owner's data the runner has current copies of. The two differ
+// on that if the runner has left out a write.
+void Router::note_for_pairs(uint64_t fingerprint, int runner) {
+    const auto& uses = uses_.data;
+    for (auto first = uses.begin(); first != uses.end(); ++first) {
+        const int owner = first->datum->owner;
+        auto is_owners = [&](const DataUse& use) { return use.datum->owner == owner; };
+        if (owner == runner || !follows(*first, runner) ||
+            std::any_of(uses.begin(), first, is_owners))
+            continue;
+        uint64_t copies = 0;
+        for (auto use = first; use != uses.end(); ++use) {
+            if (is_owners(*use))
+                copies = mix(copies, 1 + directory_.has_current(*use->datum, runner));
+        }
+        const ValueHash versions{copies, journal.site(0, [] { return hook("VERSIONS"); }), false};
+        plain_.hashes.push_back(versions);
+        journal.pair(rank_, runner == rank_ ? owner : runner)
+            .add(fingerprint, pruned_site_, plain_.hashes, plain_.finish);
+        plain_.hashes.pop_back();
+    }
+}
+
+nb::tuple Router::end_stretch() {
+    CallScope scope(*this);
+    directory_.set_by_pairs(false);
+    directory_.clear();
+    recycle_released();
+    ++journal.stretch;
+    return nb::make_tuple(std::exchange(pruned_calls, 0),
+                          std::exchange(first_written_, nb::list()));
+}
+
+void Router::pass_stretch(uint64_t calls) {
+    skipped += calls;
+    unchecked_from = 0;
+    wrote_local = false;
 }
 
 bool Router::may_return(nb::handle object) {
@@ -184,6 +280,7 @@ nb::tuple Router::prepare_access(nb::str name, nb::handle value, nb::handle mode
 
 nb::object Router::perform(nb::str name, nb::str site, int rank, nb::handle value, nb::handle mode,
                            nb::handle action) {
+    if (is_pruning) nb::object(meet).operator()();
     CallScope scope(*this);
     const Survey survey = survey_value(session_, name, value, mode);
     const Description& description = survey->description;
@@ -252,9 +349,9 @@ void Router::prepare(int runner) {
     const int last = runner == kEverywhere ? ranks_ - 1 : runner;
     for (int rank = first; rank <= last && !uses_.data.empty(); ++rank) {
         // What the call already has there must not be evicted for what it lacks.
-        for (DataUse& use : uses_.data) directory_.touch(*use.datum, rank, journal.count());
+        for (DataUse& use : uses_.data) directory_.touch(*use.datum, rank, calls() + pruned_calls);
         for (DataUse& use : uses_.data) {
-            if (use.datum->owner == rank) continue;
+            if (use.datum->owner == rank || !follows(use, rank)) continue;
             if (use.reduction) {
                 contribute(use, rank);
             } else if (use.is_aliased) {
@@ -273,12 +370,10 @@ void Router::prepare(int runner) {
 // values.
 void Router::provide(DataUse& use, int runner) {
     DataEntry& datum = *use.datum;
-    Copy* copy = directory_.touch(datum, runner, journal.count());
-    const bool is_new = !copy;
-    if (is_new) {
-        copy = &directory_.admit(datum, runner, journal.count());
-        if (runner == rank_) copy->local = allocate(use);
-    }
+    Copy* copy = directory_.touch(datum, runner, calls() + pruned_calls);
+    const bool is_new = !copy || std::exchange(copy->is_outdated, false);
+    if (!copy) copy = &directory_.admit(datum, runner, calls() + pruned_calls);
+    if (is_new && runner == rank_) copy->local = allocate(use);
     copy->exposed |= exposes_copies_;
     if (runner == rank_) use.local = copy->local;
     if (is_new) fetch(use, runner);
@@ -295,11 +390,16 @@ void Router::provide_aliased(DataUse& use, int runner, std::map<DataEntry*, nb::
     fetch(use, runner);
 }
 
+// The runner of a pruned call can't tell whether there are values yet, so it always gets some.
 void Router::fetch(const DataUse& use, int runner) {
-    if (!use.datum->whole->written) return;
-    const uint64_t message = key(position_of(use), Phase::Fetch, runner);
+    const bool is_written = use.datum->whole->written;
+    if (!is_written && !directory_.is_by_pairs()) return;
+    const uint64_t message = key(*use.datum, position_of(use), Phase::Fetch, runner);
     if (runner == rank_) receive(use.local, message);
-    if (use.datum->owner == rank_) send(use.data, runner, message);
+    if (use.datum->owner != rank_) return;
+    send(is_written ? nb::borrow(use.data)
+                    : transfers_.attr("zeros")(use.data.attr("shape"), use.data.attr("dtype")),
+         runner, message);
 }
 
 // Gives the runner an array for its own share of a reduction.
@@ -320,10 +420,15 @@ void Router::combine(DataEntry& datum) {
     const nb::object partial = std::move(datum.partial), reduction = std::move(datum.reduction);
     const std::vector<int> contributors = std::exchange(datum.contributors, {});
     const nb::object data = reducing_.extract(datum.id).mapped().first;
-    if (partial) send(partial, datum.owner, key(datum.id, Phase::Combine, rank_));
+    auto key_for = [&](int rank) {
+        if (directory_.is_by_pairs())
+            journal.pair(rank_, rank == rank_ ? datum.owner : rank).add(datum.id, pruned_site_);
+        return key(datum, 0, Phase::Combine, rank);
+    };
+    if (partial) send(partial, datum.owner, key_for(rank_));
     if (datum.owner != rank_) return;
     nb::list keys;
-    for (int rank : contributors) keys.append(key(datum.id, Phase::Combine, rank));
+    for (int rank : contributors) keys.append(key_for(rank));
     transfers_.attr("combine")(data, reduction, keys);
 }
 
@@ -332,13 +437,17 @@ void Router::conclude(int runner) {
     for (DataUse& use : uses_.data) {
         if (!writes(use.mode)) continue;
         DataEntry& datum = *use.datum;
-        datum.whole->written = true;
+        if (!directory_.is_by_pairs()) {
+            datum.whole->written = true;
+        } else if (datum.owner == rank_ && !std::exchange(datum.whole->written, true)) {
+            first_written_.append(member_field.of(whole_of(use.data)));
+        }
         const bool goes_back = runner != kEverywhere && runner != datum.owner && !use.reduction;
         directory_.invalidate(datum, goes_back && !use.is_aliased ? runner : kNowhere);
-        if (!goes_back) continue;
-        if (runner == rank_)
-            send(use.local, datum.owner, key(position_of(use), Phase::Return, runner));
-        if (datum.owner == rank_) receive(use.data, key(position_of(use), Phase::Return, runner));
+        if (!goes_back || !follows(use, runner)) continue;
+        const uint64_t message = key(datum, position_of(use), Phase::Return, runner);
+        if (runner == rank_) send(use.local, datum.owner, message);
+        if (datum.owner == rank_) receive(use.data, message);
     }
     if (std::ranges::any_of(uses_.futures, &FutureUse::writes)) {
         transfers_.attr("futures").attr("write_back")(future_uses_for(runner), runner,
@@ -404,11 +513,17 @@ nb::object Router::future_elsewhere() const {
     return nb::steal(future->object());
 }
 
-// Names one message. Ranks whose programs have differed get different keys, so no rank ever takes
-// data that was meant for another call.
-uint64_t Router::key(uint64_t subject, Phase phase, int peer) const {
-    return mix(mix(journal.stamp(), subject), uint64_t{1} * peer << 2 | static_cast<int>(phase)) >>
-           1;
+// Names one message between a datum's owner and `peer`, by the datum and its version. That is a
+// hash of the calls so far that both must see. So ranks whose programs have differed get different
+// keys, and no rank ever takes data that was meant for another call.
+uint64_t Router::key(const DataEntry& datum, uint64_t position, Phase phase, int peer) {
+    const bool is_pruned = directory_.is_by_pairs();
+    const uint64_t version = is_pruned
+                                 ? journal.pair(rank_, peer == rank_ ? datum.owner : peer).stamp()
+                                 : journal.stamp();
+    const uint64_t subject = mix(mix(version, datum.id), position);
+    return mix(subject, uint64_t{1} * peer << 2 | static_cast<int>(phase)) >> 2 |
+           (is_pruned ? kPrunedKey : 0);
 }
 
 void Router::drop_copies() {
@@ -423,8 +538,10 @@ void Router::close() {
     for (const auto& [id, target] : std::exchange(reducing_, {})) target.second->partial.reset();
     std::ignore = std::exchange(directory_.released, {});
     plain_.close();
-    journal.drop_unfinished();
-    for (nb::object* held : {&transfers_, &session_, &send_, &receive_, &spares_}) drop(*held);
+    journal.close();
+    is_pruning = false;
+    for (nb::object* held : {&meet, &transfers_, &session_, &send_, &receive_, &spares_})
+        drop(*held);
     stop(hook("closed"));
 }
 

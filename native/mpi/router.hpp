@@ -1,6 +1,10 @@
 // Gets every call of one rank's program, and turns it into that rank's share: sends, receives, the
 // task itself, or nothing. All ranks take the same decisions in the same order, without talking.
 //
+// While `is_pruning`, a call on named data concerns only its runner and the owners of that data.
+// Each owner compares it with the runner, and other ranks may leave it out. Before any other step,
+// all ranks meet; see starloom.mpi.meetings.
+//
 // Whatever it submits goes through the Python object `transfers`; see starloom.mpi.transfers.
 #pragma once
 
@@ -32,6 +36,15 @@ class Router {
     bool blocks_own_future(nb::handle future) const {
         return any_own_hold([&](const BlockedCalls& hold) { return hold.blocks_future(future); });
     }
+    // Ends the stretch of pruned calls. Returns how many this rank has made, and the families and
+    // places of its data that they were the first to write.
+    nb::tuple end_stretch();
+    // The ranks have met, and this is the most calls that any made in the stretch.
+    void pass_stretch(uint64_t calls);
+    // The number of the latest call that all ranks make. It is above those of all earlier ones.
+    uint64_t calls() const { return journal.count() + skipped; }
+    uint64_t serial() const { return uses_.router(); }
+    int rank() const { return rank_; }
     int ranks() const { return ranks_; }
     void forget_hashes(bool is_settled) { plain_.forget(is_settled); }
     void drop_copies();
@@ -42,6 +55,12 @@ class Router {
     Journal journal;
     nb::list holds;                  // a BlockedCalls for each open acquire
     unsigned long local_thread = 0;  // this thread's calls bypass the router
+    bool is_pruning = false;
+    nb::object meet;              // it is called before a step that all ranks take, while pruning
+    uint64_t skipped = 0;         // the numbers that went to pruned calls
+    uint64_t pruned_calls = 0;    // in this stretch
+    uint64_t unchecked_from = 0;  // the first of those, until the ranks have met; or zero
+    bool wrote_local = false;     // one of those may have written what only this rank has
 
   private:
     class CallScope;
@@ -54,6 +73,13 @@ class Router {
             if (hold.thread == PyThread_get_thread_ident() && test(hold)) return true;
         }
         return false;
+    }
+    nb::object route_pruned(nb::handle callable, nb::handle args, nb::handle kwargs);
+    void note_for_pairs(uint64_t fingerprint, int runner);
+    Survey survey_call(nb::handle callable, nb::handle args, nb::handle kwargs);
+    // While calls are pruned, a rank knows nothing of what passes between two others.
+    bool follows(const DataUse& use, int runner) const {
+        return !directory_.is_by_pairs() || runner == rank_ || use.datum->owner == rank_;
     }
     template <class Submit>
     nb::object carry_out(int runner, Submit&& submit);
@@ -76,7 +102,7 @@ class Router {
     void recycle_released();
     nb::object future_elsewhere() const;
     nb::object future_uses_for(int runner) const;
-    uint64_t key(uint64_t subject, Phase phase, int peer) const;
+    uint64_t key(const DataEntry& datum, uint64_t position, Phase phase, int peer);
     uint64_t position_of(const DataUse& use) const { return &use - uses_.data.data(); }
     bool runs_here(int runner) const { return runner == rank_ || runner < 0; }
 
@@ -90,7 +116,9 @@ class Router {
     nb::object transfers_, session_, submit_, send_, receive_, spares_;
     nb::object empty_array_, not_here_, elsewhere_;
     nb::object refusal_;
-    nb::object substitutes_;  // for this call; see Opener::substitute
+    nb::object substitutes_;    // for this call; see Opener::substitute
+    nb::list first_written_;    // in this stretch
+    uint32_t pruned_site_ = 0;  // of this call
     bool busy_ = false;
     bool exposes_copies_ = false;  // the program may keep the copies that this call gets
 };

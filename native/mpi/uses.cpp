@@ -20,10 +20,41 @@ void Uses::clear() {
     data.clear();
     futures.clear();
     ++calls_;
+    may_prune_ = false;
+    unwritten_ = nullptr;
 }
 
-Placement Uses::add_call(const Description& description) {
+Placement Uses::add_call(const Description& description, bool may_prune) {
+    may_prune_ = may_prune;
     return place_call(description, [&](const Node& node) { return add(description, node, true); });
+}
+
+bool Uses::can_be_pruned(int runner) const {
+    return runner != kEverywhere &&
+           std::ranges::all_of(data,
+                               [](const DataUse& use) { return use.datum->whole->is_named; }) &&
+           std::ranges::all_of(futures, [&](const FutureUse& use) { return use.home == runner; });
+}
+
+void Uses::require_written(const Description& description) const {
+    if (unwritten_) raise(hook("never_written")(name_in(description, *unwritten_)));
+}
+
+// Takes in what all ranks have agreed about its family: its name, and what pruned calls wrote.
+void Uses::read_family(nb::handle value, DataEntry& whole) const {
+    const nb::handle member = member_field.of(value);
+    if (member.is_none()) return;
+    static Name router("router"), number("number"), written("written");
+    const nb::handle family = PyTuple_GET_ITEM(member.ptr(), 0),
+                     place = PyTuple_GET_ITEM(member.ptr(), 1);
+    const uint64_t named_by = nb::cast<uint64_t>(family.attr(router.get()));
+    if (!whole.written)
+        whole.written =
+            PySet_Contains(nb::object(family.attr(written.get())).ptr(), place.ptr()) > 0;
+    if (whole.is_named || named_by != router_) return;
+    whole.is_named = true;
+    if (whole.id == DataEntry::kUnnumbered)
+        whole.id = mix(nb::cast<uint64_t>(family.attr(number.get())), hash_of_constant(place));
 }
 
 void Uses::add_values(const Description& description, bool checked) {
@@ -46,7 +77,11 @@ bool Uses::add(const Description& description, const Node& node, bool checked) {
         return true;
     }
     DataEntry& whole = entry_of_whole(description, node);
-    if (checked && reads(node.mode) && !whole.written) {
+    if (may_prune_ ? !whole.is_named : !whole.written || whole.id == DataEntry::kUnnumbered)
+        read_family(whole_of(node.object), whole);
+    if (may_prune_ && whole.is_named) {
+        if (owner == rank_ && reads(node.mode) && !whole.written && !unwritten_) unwritten_ = &node;
+    } else if (checked && reads(node.mode) && !whole.written) {
         if (node.has(kDirect)) raise(hook("never_written")(name_in(description, node)));
         return false;  // as in one process, the body gets the sl.Data itself
     }
@@ -76,7 +111,7 @@ DataEntry& Uses::entry_of_whole(const Description& description, const Node& node
     datum.elements = elements_of(value);
     datum.fingerprint =
         mix(hash_of_constant(datum.shape) + hash_of_text(nb::object(datum.dtype.attr("str"))),
-            datum.owner * 2 + datum.written);
+            datum.owner);
     if (datum.owner != rank_) {
         data_field::written.set(value, Py_False);
         data_field::array.set(value, Py_None);
@@ -122,20 +157,23 @@ void Uses::find_aliases() {
     }
 }
 
-uint64_t Uses::commit() {
+uint64_t Uses::commit(bool is_pruned) {
     uint64_t hash = 0;
     bool has_slices = false;
     for (DataUse& use : data) {
         DataEntry &datum = *use.datum, &whole = *datum.whole;
         if (whole.id == DataEntry::kUnnumbered) whole.id = next_id_++;
         if (datum.is_slice()) datum.id = mix(whole.id, datum.fingerprint), has_slices = true;
-        hash = mix(hash + (datum.id << 3) + int(use.mode), datum.fingerprint);
+        hash = mix(hash + (datum.id << 3) + int(use.mode),
+                   datum.fingerprint + (!is_pruned && whole.written));
     }
     if (has_slices && data.size() > 1) find_aliases();
     // A set of futures has another order in each process.
     std::ranges::stable_sort(futures, {}, origin_in);
-    for (const FutureUse& use : futures)
-        hash = mix(hash + 2 * use.writes + use.signal_only, origin_in(use));
+    // Each rank numbers the pruned calls that it makes by itself.
+    for (const FutureUse& use : futures) {
+        if (!is_pruned) hash = mix(hash + 2 * use.writes + use.signal_only, origin_in(use));
+    }
     return hash;
 }
 

@@ -14,6 +14,9 @@ namespace starloom::mpi {
 // With its header, within what MPI libraries send without a handshake.
 constexpr size_t kLargestInline = 4000;
 
+// Set in the keys of the messages that pruned calls cause, and in no others.
+constexpr int64_t kPrunedKey = int64_t{1} << 62;
+
 struct Header {
     enum class Kind : int32_t { Inline, Offer, Accept, Refund, Part, Control, Failure, Goodbye };
 
@@ -53,6 +56,7 @@ class Wire {
     bool advance(std::vector<std::shared_ptr<Bulk>>& ended);
 
     bool moving() const { return !bulks_.empty() || !outgoing_.empty(); }
+    bool moves_data() const { return !bulks_.empty(); }
     void free() { standing_.attr("Free")(); }
 
   private:

@@ -32,6 +32,7 @@ class Router:
     def __init__(self, run: Run, changes: CallerChanges, fetch: Fetch | None) -> None:
         self.session = session = run.session
         self.ranks = getattr(session.router, "ranks", None)  # `sl.empty` asks the router
+        self.rank = getattr(session.router, "rank", None)
         self._submit = session.router or session.submit_here
         self._cpus, self._devices, self._has_ranks = run.cpus, run.devices, run.is_distributed
         self._changes, self._fetch, self._pacer = changes, fetch, Pacer(run)

@@ -17,7 +17,7 @@ from starloom._core import arrays as native
 from starloom.checkpoint import folder, loading
 from starloom.checkpoint.snapshot import Snapshot
 from starloom.mpi.copying import simulating
-from starloom.mpi.scattering import active_cluster
+from starloom.mpi.scattering import active_cluster, without_pruning
 from starloom.signals import shielded
 from starloom.termination import before_sigterm
 
@@ -78,7 +78,8 @@ class Checkpoint:
         if simulating():  # no array has values
             saving.set_result(None)
             return saving
-        snapshot = Snapshot(state)
+        with without_pruning():
+            snapshot = Snapshot(state)
         if not is_split:
             snapshot.gather()
             save, token = self._new_save()
@@ -94,7 +95,8 @@ class Checkpoint:
     def load(self, default: Any = None) -> Any:
         """The newest whole state, or `default` if none was ever saved."""
         is_split = self._begin("load")
-        return default if simulating() else loading.load(self.path, default, is_split)
+        with without_pruning():
+            return default if simulating() else loading.load(self.path, default, is_split)
 
     def __repr__(self) -> str:
         return f"<starloom.Checkpoint {self.path}>"

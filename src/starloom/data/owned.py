@@ -19,6 +19,18 @@ MAX_RANKS = 2**24 - 1
 _NO_MEMORY = np.empty(0, np.dtype([]))  # its elements have no bytes, so any strides are safe
 
 
+class Family:
+    """Data that the ranks name together, so that none needs to see every call on it."""
+
+    def __init__(self, written: Iterable[tuple[int, ...]] = ()) -> None:
+        self.router = 0  # that has given it the number
+        self.number = 0
+        self.written = set(written)  # the places that pruned calls have written
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Family, (self.written,)  # a copy is other data, and needs a name of its own
+
+
 @final
 class Data:
     """An array for tasks. Make one with `sl.empty`, and read it with `rt.acquire` or `rt.gather`.
@@ -39,6 +51,7 @@ class Data:
         "_base",
         "_dtype",
         "_entry",
+        "_member",
         "_offset",
         "_owner",
         "_shape",
@@ -62,6 +75,7 @@ class Data:
         self._written = False  # a write to some part of it has been submitted
         self._zeroed = False
         self._entry: object = None  # in the MPI directory of copies
+        self._member: tuple[Family, tuple[int, ...]] | None = None  # with its place there
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -223,6 +237,13 @@ def packed_like(data: Data, allocate: Callable[[Data], NDArray[Any]]) -> NDArray
         span *= shape[axis]
     packed = Data((span,), data.dtype)
     return packed._slice(shape, tuple(strides), offset)._select(allocate(packed))
+
+
+def family_of(data: Data, otherwise: Family, place: tuple[int, ...]) -> Family:
+    """Data that has no family yet joins the given one."""
+    whole = data._base or data
+    whole._member = whole._member or (otherwise, place)
+    return whole._member[0]
 
 
 def real_ranks() -> int | None:

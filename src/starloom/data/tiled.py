@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from starloom import _core
 from starloom.data.arguments.kinds import Kind, Rule
 from starloom.data.arguments.registry import register
-from starloom.data.owned import Data, real_ranks
+from starloom.data.owned import Data, Family, family_of, real_ranks
 
 Index = tuple[int, ...]
 
@@ -54,6 +54,7 @@ class TiledArray:
             raise ValueError(f"a grid of {self.grid} needs more ranks than this run's {ranks}")
         self.tiles = tuple(-(-n // step) for n, step in zip(self.shape, self.tile, strict=True))
         self._made: dict[Index, Any] = {}  # each tile is made at its first use
+        self._family = Family()
 
     def __getitem__(self, index: int | Index) -> Any:
         try:
@@ -67,7 +68,8 @@ class TiledArray:
             ):
                 shape.append(min(step, size - at * step))
                 owner = owner * ranks + at % ranks
-            self._made.setdefault(position, Data(tuple(shape), self.dtype, owner))
+            family_of(tile := Data(tuple(shape), self.dtype, owner), self._family, position)
+            self._made.setdefault(position, tile)
         return self._made[position]
 
     def __setitem__(self, index: int | Index, tile: object) -> None:
@@ -85,6 +87,16 @@ class TiledArray:
     def indices(self) -> Iterator[Index]:
         """Every tile's index, in C order."""
         return itertools.product(*map(range, self.tiles))
+
+    def own_indices(self) -> Iterator[Index]:
+        """The indices of this rank's tiles, in C order. Without MPI, that is all of them."""
+        session = _core.active_session()
+        if (rank := getattr(session and session.router, "rank", None)) is None:
+            return self.indices()
+        if rank >= math.prod(self.grid):
+            return iter(())
+        firsts = map(int, np.unravel_index(rank, self.grid)) if self.ndim else ()
+        return itertools.product(*map(range, firsts, self.tiles, self.grid))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         """Joins the tiles where they are arrays, as in a task or in `rt.acquire`."""
@@ -115,6 +127,10 @@ class TiledArray:
 
 def tiles_of(array: TiledArray) -> list[Any]:
     return [array[index] for index in array.indices()]
+
+
+def family_of_tiles(array: TiledArray) -> Family:
+    return array._family
 
 
 def _with_tiles(array: TiledArray, tiles: Sequence[Any]) -> TiledArray:

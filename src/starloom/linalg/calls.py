@@ -17,7 +17,7 @@ from starloom.linalg.algorithms.householder import OutOfRangeError
 from starloom.linalg.on_ranks import OnRanks
 from starloom.linalg.problem import Problem
 from starloom.mpi.copying import simulating
-from starloom.mpi.scattering import active_cluster, scatter
+from starloom.mpi.scattering import active_cluster, scatter, without_pruning
 from starloom.runtime.registry import active_run
 from starloom.runtime.routine import Routine, routine_in
 from starloom.signals import interruptible, shielded_contextmanager
@@ -99,7 +99,7 @@ def _on_tiled_arrays(describe: Describe, operands: Sequence[Any], tile: int | No
         raise ValueError(
             f"a TiledArray keeps its own tiles of {first.tile}, so leave out tile={tile}"
         )
-    with routine() as call:
+    with without_pruning(), routine() as call:
         tiled = [a if isinstance(a, TiledArray) else scatter(a, first.tile[-1]) for a in operands]
         problem = describe(*tiled)
         if problem is None or problem.batch:

@@ -7,6 +7,7 @@ from starloom.data.arguments.wrappers import local
 from starloom.data.tiled import TiledArray
 from starloom.mpi.errors import DivergenceError, RankError, RemoteResultError
 from starloom.mpi.launch import world
+from starloom.mpi.pruned import pruning
 from starloom.mpi.scattering import scatter
 
 TiledMatrix = TiledArray
@@ -17,6 +18,7 @@ __all__ = [
     "RemoteResultError",
     "TiledMatrix",
     "local",
+    "pruning",
     "scatter",
     "world",
 ]

@@ -16,7 +16,7 @@ from starloom.devices.discovery import Counts
 from starloom.errors import DependencyError
 from starloom.mpi import clocks, hooks, resources, shutdown
 from starloom.mpi._ranks import NOWHERE, Router, install
-from starloom.mpi.errors import LEFT_WITH, EarlyEnd, RankError, Report, summary
+from starloom.mpi.errors import LEFT_WITH, PATIENCE_S, EarlyEnd, RankError, Report, summary
 from starloom.mpi.operations import ClusterOperations
 from starloom.mpi.progress import ProgressThread
 from starloom.mpi.transfers import Transfers
@@ -25,9 +25,6 @@ from starloom.runtime.stats import Stats
 from starloom.signals import interruptible
 
 install(hooks, Data, Future, _core.state_lock, _core.surveyor)
-
-# How long a rank that leaves with an exception waits to see whether all do.
-PATIENCE_S = 5.0
 
 
 class Cluster(Extension):
@@ -163,7 +160,7 @@ class Cluster(Extension):
 
     def _release(self, ended_early: bool, at_exit: bool) -> None:
         self.operations.router.close()
-        del self.operations.transfers
+        del self.operations.transfers, self.operations.meetings
         if not ended_early:
             return self._comm.Free()
         shutdown.note_departure(self._comm)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 _LONGEST_TEXT = 4000
 _LARGEST_PICKLE = 1 << 20
 LEFT_WITH = "left the block with "  # how the journal describes a rank's exception
+PATIENCE_S = 5.0  # how long a rank that leaves with an exception waits to see whether all do
 
 
 class RankError(RuntimeError):

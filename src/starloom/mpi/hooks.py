@@ -12,6 +12,7 @@ from starloom.mpi.canonical import canonical_constant as canonical_constant
 from starloom.mpi.canonical import canonical_foreign as canonical_foreign
 from starloom.mpi.canonical import canonical_generator as canonical_generator
 from starloom.mpi.canonical import without_padding as without_padding
+from starloom.mpi.divergence import VERSIONS as VERSIONS
 from starloom.mpi.errors import RemoteResultError
 from starloom.mpi.results import may_return as may_return
 from starloom.runtime.hooks import Cause

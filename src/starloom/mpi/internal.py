@@ -27,13 +27,13 @@ def internal_task(
 
 def message_key(stamp: int, position: int, receiver: int) -> int:
     """Names one message of a call. `stamp` is the hash of all calls up to that one."""
-    return (stamp + (position << 24) + receiver) % 2**63
+    return (stamp + (position << 24) + receiver) % 2**62  # the next bit is for pruned calls
 
 
 class RemoteCause(Cause):
     """A cause that came from another rank, and is passed on as it came."""
 
-    call: int  # the number of the one that failed, or 0
+    call: int  # the origin of the one that failed, or 0
     report: Report | None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,11 +51,11 @@ def call_number(future: Future[Any]) -> int:
 
 
 def failed_call(cause: Cause, session: Session) -> int:
-    """The number of the call that failed; 0 if there is none, or this rank has seen its failure."""
+    """The origin of the call that failed; 0 if there is none, or this rank has seen its failure."""
     if isinstance(cause, RemoteCause):
         return cause.call
     future = session.failed_with(cause)
-    return 0 if future is None else call_number(future)
+    return 0 if future is None else _core.origin_of(future)
 
 
 def for_other_ranks(cause: Cause, rank: int, session: Session) -> RemoteCause:

@@ -21,6 +21,7 @@ from starloom.mpi._ranks import EVERYWHERE, NOWHERE, BlockedCalls, Router
 from starloom.mpi.copying import assign
 from starloom.mpi.errors import RankError, Report
 from starloom.mpi.internal import call_number, failed_call, internal_task, program_line
+from starloom.mpi.meetings import Meetings
 from starloom.mpi.progress import ProgressThread
 from starloom.mpi.transfers import Transfers
 from starloom.runtime.extension import Run
@@ -50,6 +51,7 @@ class ClusterOperations:
         self.rank, self.size, self.finish = progress.rank, progress.size, finish
         self.router, self.progress, self.transfers = router, progress, transfers
         self._session, self._local = run.session, LocalOperations(run)
+        self.meetings = Meetings(router, progress, transfers)
         # The calls whose failures the program has been given: here, and as far as all ranks know.
         self._newly_handled: list[int] = []
         self._handled: set[int] = set()
@@ -74,6 +76,8 @@ class ClusterOperations:
     @contextmanager
     def acquire(self, data: object, mode: Mode) -> Iterator[Any]:
         has_owner, blocked = self.router.prepare_access("acquire()", data, mode)
+        if not has_owner and self.router.wrote_local:
+            raise self._unchecked("what a pruned call has written")
         with ExitStack() as stack:
 
             def hold(substitutes: Substitutes) -> tuple[Any, DependencyError | None]:
@@ -110,11 +114,13 @@ class ClusterOperations:
         """Copy the tiles to or from an array that only `root` has."""
         name, mode = ("gather()", MODES["In"]) if gathers else ("scatter()", MODES["Out"])
         copies = []
-        for index in tiled.indices():
-            where: Any = (*tiled.slices(*index), ...)
-            tile, part = tiled[index], None if whole is None else whole[where]
-            action = partial(self._submit, _COPY_TILE, (tile, part) if gathers else (part, tile))
-            copies.append(self.step(name, root, tile, mode, action))
+        with self.meetings.paused():
+            for index in tiled.indices():
+                where: Any = (*tiled.slices(*index), ...)
+                tile, part = tiled[index], None if whole is None else whole[where]
+                args = (tile, part) if gathers else (part, tile)
+                action = partial(self._submit, _COPY_TILE, args)
+                copies.append(self.step(name, root, tile, mode, action))
         self.barrier(lambda: [each.result() for each in copies if each is not None])
 
     def finish_routine(self, written: list[Data], first_call: int) -> None:
@@ -204,7 +210,7 @@ class ClusterOperations:
                 failed = self._session.failed_futures()
                 own = next((each for each in failed if call_number(each) >= failures_from), None)
             if own is not None:
-                task = call_number(own), Report.of(_core.outcome_of(own), self.rank)
+                task = _core.origin_of(own), Report.of(_core.outcome_of(own), self.rank)
             step = None if blocked is None else Report.of(blocked, self.rank)
             found = self.progress.allgather((task, step)).values()
         if forgives:  # what now counts as good may differ from rank to rank
@@ -214,7 +220,7 @@ class ClusterOperations:
         steps = sorted(step for _, step in found if step)
         if tasks and (steps or not only_if_blocked):
             call, report = tasks[0]
-            if own is None or call_number(own) != call:
+            if own is None or _core.origin_of(own) != call:
                 raise report.exception()
             original = own.exception()
             assert original is not None
@@ -242,7 +248,7 @@ class ClusterOperations:
         for _, calls in news.values():
             self._handled.update(calls)
         for future in self._session.failed_futures() if self._handled else ():
-            if call_number(future) in self._handled:
+            if _core.origin_of(future) in self._handled:
                 self._session.mark_seen(future)
         any_failed = any(failed for failed, _ in news.values())
         if all_done:
@@ -270,11 +276,21 @@ class ClusterOperations:
         if call > self.progress.verified and not self.router.blocks_own_calls:
             self.progress.verify(call, alone, timeout_s)
 
+    def _unchecked(self, what: str) -> BaseException:
+        if early_end := self.progress.early_end:
+            return early_end.exception()
+        return RuntimeError(
+            f"{what} can't be read until the ranks have compared their calls. Read it after "
+            "sl.mpi.pruning() has ended, or after rt.wait() or rt.drain()."
+        )
+
     def _before_outcome(self, future: Future[Any], timeout_s: float | None) -> None:
         if self.router.blocks_own_future(future):
             raise deadlock(False, timeout_s is not None)
+        if 0 < self.router.unchecked_from <= call_number(future):
+            raise self._unchecked("the outcome of a pruned call")
         # The other hashes are part of the messages' keys, so no data came from a rank that differs.
-        call = min(call_number(future), self.router.last_with_contents)
+        call = min(call_number(future) - self.router.skipped, self.router.last_with_contents)
         if call > self.progress.verified:
             _core.wait_for(future, timeout_s)
             self._verify(call, True, timeout_s)

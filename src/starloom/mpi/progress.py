@@ -13,6 +13,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
@@ -20,7 +21,8 @@ from mpi4py import MPI
 
 from starloom._core import Session
 from starloom.mpi._ranks import Mailbox, Router
-from starloom.mpi.divergence import Comparison
+from starloom.mpi.deadlocks import CircleWatch
+from starloom.mpi.divergence import PRUNING_RULE, Comparison, Pairs
 from starloom.mpi.errors import LEFT_WITH, EarlyEnd, summary
 from starloom.runtime.hooks import Cause
 
@@ -34,6 +36,7 @@ _IDLE_SLEEP_S, _IDLE_AFTER_S = 25e-3, 1.0
 # A worker with nothing to run polls without a pause for this long.
 _SPIN_S = 5e-3
 _ATTEMPTS = 16  # in one poll, while the caches are warm
+_LARGEST = -1  # in place of a rank, for a value of which only the largest is wanted
 
 Round = tuple[int, int]  # names an allgather: the hash of all calls so far, and its own number
 
@@ -55,6 +58,8 @@ class ProgressThread:
         self._children = range(comm.size)[comm.rank * _FAN_OUT + 1 :][:_FAN_OUT]
         self._parent = (comm.rank - 1) // _FAN_OUT
         self._comparison = Comparison(comm.rank, self._children)
+        self._pairs = Pairs(self._comparison.own)
+        self._when_pairs_agree: Callable[[], None] | None = None
         self.verified = 0  # the calls up to this one are known to be the same on all ranks
         self._wanted = 0  # some rank is waiting for that to be true of this one
         self._asked = 0  # and the whole tree has been told of that
@@ -67,6 +72,7 @@ class ProgressThread:
 
     def start(self, router: Router) -> None:
         self._router = router
+        self._circles = CircleWatch(self._session, router, self.mailbox, self._tell)
         self._thread.start()
         self._session.set_poll(self._poll_on_worker)
 
@@ -75,10 +81,34 @@ class ProgressThread:
 
         Ranks whose programs differ never meet here. They wait until the journals show why.
         """
+        self._request(self._joining(value, {}))
+        return self._await_round(timeout_s)
+
+    def meet(
+        self, value: object, count: int, failure: EarlyEnd | None, timeout_s: float | None
+    ) -> tuple[dict[int, Any], int]:
+        """As `allgather`, after a stretch of pruned calls. It also gives the largest count.
+
+        A rank joins once its peers have agreed. `failure` is why it may have left calls out.
+        """
+        join, stretch = self._joining(value, {_LARGEST: count}), self._router.stretch - 1
+
+        def close() -> None:
+            self._pass_journal()
+            self._pairs.close(stretch, failure)
+            self._when_pairs_agree, self._is_awaited = join, True
+            self._compare_pairs()
+
+        self._request(close)
+        gathered = self._await_round(timeout_s)
+        return gathered, gathered.pop(_LARGEST)
+
+    def _joining(self, value: object, others: dict[int, Any]) -> Callable[[], None]:
         self._round_count += 1
         round_id = (self._router.stamp, self._round_count)
-        values = {} if value is None else {self.rank: value}
-        self._request(lambda: self._join(round_id, values))
+        return partial(self._join, round_id, others if value is None else others | {self.rank: value})
+
+    def _await_round(self, timeout_s: float | None) -> dict[int, Any]:
         try:
             gathered = None if self.early_end else self._gathered.get(timeout=timeout_s)
         except Empty:
@@ -161,6 +191,7 @@ class ProgressThread:
         now = time.monotonic()
         if now >= self._journal_due or self._wanted > self._comparison.agreed_calls:
             self._pass_journal()
+            self._circles.look(now)
         if active:
             self._last_event = now
         sleep_s = 2 * _USUAL_SLEEP_S if worker_polls else 0 if active else self._sleep_s(now)
@@ -209,6 +240,12 @@ class ProgressThread:
         if topic == "journal":
             self._comparison.children[content[0]].extend(*content[1:])
             self._pass_journal()
+        elif topic == "pair":
+            self._pairs.add_theirs(*content)
+            self._compare_pairs()
+        elif topic == "circle":
+            if early_end := self._circles.read(*content):
+                self.end(early_end)
         elif topic == "wanted":
             self._want(content)
         elif topic == "verified":
@@ -222,20 +259,35 @@ class ProgressThread:
 
     def _pass_journal(self) -> None:
         self._journal_due = time.monotonic() + _JOURNAL_INTERVAL_S
+        pairs = self._router.take_pairs()  # first, so that their sites come too
         entries, sites = self._router.take_journal()
         if self.early_end:
             return
         comparison = self._comparison
         comparison.own.extend(entries, sites)
-        if entries:
+        if entries or pairs:
             self._last_event = time.monotonic()
+        for stretch, peer, own in pairs:
+            described = self._pairs.add_own(stretch, peer, own)
+            self._tell(peer, "pair", (stretch, self.rank, own, described))
+        if pairs and (early_end := self._pairs.advance()):
+            return self.end(early_end)
         if early_end := comparison.advance():
+            if self._router.stretch and early_end.rank is None:
+                early_end = early_end._replace(text=f"{early_end.text} {PRUNING_RULE}")
             return self.end(early_end)
         entries, sites = comparison.take_agreed()
         if entries and self.rank:
             self._tell(self._parent, "journal", (self.rank, entries, sites))
         elif entries:
             self._set_verified(comparison.agreed_calls)
+
+    def _compare_pairs(self) -> None:
+        if early_end := self.early_end or self._pairs.advance():
+            self.end(early_end)
+        elif self._when_pairs_agree and self._pairs.agree():
+            join, self._when_pairs_agree = self._when_pairs_agree, None
+            join()
 
     def _await_verification(self, call: int, alone: bool, done: threading.Lock) -> None:
         self._verifiers.append((call, done))
@@ -275,9 +327,10 @@ class ProgressThread:
         self._pass_journal()
         if self.early_end:
             return
-        merged = {
-            rank: value for part in self._rounds.pop(round_id) for rank, value in part.items()
-        }
+        parts = self._rounds.pop(round_id)
+        merged = {rank: value for part in parts for rank, value in part.items()}
+        if _LARGEST in merged:
+            merged[_LARGEST] = max(part[_LARGEST] for part in parts)
         if self.rank:
             self._tell(self._parent, "arrival", (round_id, merged))
         else:

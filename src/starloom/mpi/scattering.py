@@ -1,6 +1,7 @@
 """`sl.mpi.scatter`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def scatter(
         return _scatter_from(cluster, cluster.require_rank("root", root), array, tile, grid)
     if root not in (None, 0):
         raise ValueError(f"root={root!r} is not a rank of this run, which has only rank 0")
-    with routine_in(active_run()) as call:
+    with without_pruning(), routine_in(active_run()) as call:
         whole = _as_array(array)
         tiled = TiledArray(whole.shape, tile, whole.dtype, grid)
         for index in tiled.indices():
@@ -71,6 +72,12 @@ def active_cluster() -> "ClusterOperations | None":
 
     cluster = run.find(Cluster)
     return cluster.operations if cluster else None
+
+
+def without_pruning() -> AbstractContextManager[None]:
+    """For a library routine, whose calls all ranks make. They then meet once, and not for each."""
+    cluster = active_cluster()
+    return cluster.meetings.paused() if cluster else nullcontext()
 
 
 def _as_array(array: object) -> NDArray[Any]:
