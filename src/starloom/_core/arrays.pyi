@@ -157,6 +157,14 @@ def line_times() -> list[tuple[CodeType, int, int, list[tuple[str, int, int, int
 def set_alarm(seconds: float, text: str, exits: bool) -> Callable[[], None]:
     """Unless the result is called by then, a thread that needs no GIL writes the text."""
 
+def watch_new_libraries(watches: bool) -> None:
+    """Says whether the file handler sees the calls of the libraries that are new since last time."""
+
+def set_file_handler(
+    handler: Callable[[str, bytes, bytes | None, int, int], int | None] | None, with_reads: bool
+) -> None:
+    """It gets a C function's name, one or two paths, flags and a mode, on any thread of Python's."""
+
 def join_ranks(
     mpi: dict[str, int], room: int, describe: Callable[[CodeType | None, int], str]
 ) -> None:

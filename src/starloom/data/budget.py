@@ -74,20 +74,33 @@ def limit_bytes() -> int:
     return _apply()
 
 
-def _apply() -> int:
+def scratch_folder() -> str | None:
+    """For other large files of this process alone."""
+    return next((each for each in _folders(_in_force().folder) if os.access(each, os.W_OK)), None)
+
+
+def _in_force() -> Budget:
     size, folder, sharers, applies = _from_environment()
     for each in _imposed.copy().values():
         size, folder = each.bytes or size, each.folder or folder
         sharers, applies = max(each.sharers, sharers), each.applies
+    return Budget(size, folder, sharers, applies)
+
+
+def _folders(chosen: str | None) -> list[str]:
+    usual = [os.environ.get("TMPDIR"), "/var/tmp", "/tmp", os.environ.get("HOME")]
+    return [chosen] if chosen else [os.path.abspath(each) for each in usual if each]
+
+
+def _apply() -> int:
+    size, folder, sharers, applies = _in_force()
     limit = cgroups.usable_memory() // sharers
     chosen = size or max(limit - max(limit // 8, _LEAST_LEFT), limit // 2)
-    usual = [os.environ.get("TMPDIR"), "/var/tmp", "/tmp", os.environ.get("HOME")]
-    folders = [folder] if folder else [os.path.abspath(each) for each in usual if each]
     cache_bytes = max(limit - chosen, 0) // 2
     _core.set_memory_budget(
         chosen if applies else None,
         bool(size),
-        [*map(os.fsencode, folders)],
+        [*map(os.fsencode, _folders(folder))],
         not folder,
         cache_bytes,
     )

@@ -8,6 +8,7 @@
 
 #include <future>
 
+#include "python/arrays/ranks/file_calls.hpp"
 #include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/settle.hpp"
@@ -118,6 +119,7 @@ nb::object split_empty(const std::vector<intptr_t>& shape, nb::handle dtype, boo
 
 void bind(nb::module_& module) {
     auto def = [&](const char* name, auto function) { module.def(name, function, locked); };
+    bind_file_calls(module);
     def("set_alarm", set_alarm);
     def("join_ranks", join);
     def("leave_ranks", [] { job->close(); });

@@ -1,51 +1,73 @@
-"""Has rank 0 alone change the files that the program names, as one process would.
+"""Has rank 0 alone change the program's files, as one process would.
 
-A library's own files, such as caches, are left to each rank, since not all may come to them.
+The C library's functions call `_on_call` for Python and for all compiled code. The other ranks get
+the null device for a file that they only write, and a private copy of one that they may read back.
+Names appear and vanish only while all ranks meet, so in between all see the same ones.
 """
 
-import builtins
-import io
+import _imp
+import ctypes
+import errno
+import fcntl
 import os
 import shutil
-import stat
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
+from contextlib import contextmanager, suppress
+from functools import partial, wraps
 from types import FrameType
-from typing import Any
+from typing import IO, Any
 
 from starloom._core import arrays as native
 from starloom.arrays.ranks.job import is_same_on_all, job, meet, on_each, on_first
-from starloom.data.arguments.origins import is_own_frame
+from starloom.arrays.ranks.naming import is_programs, path_of
+from starloom.data import budget
 
-_CHANGERS = {
-    os: ("mkdir", "makedirs", "remove", "unlink", "rename", "replace", "rmdir", "symlink"),
+# These look before they change, or change many names, so rank 0 alone runs all of them.
+_ROUTINES = {
+    os: ("makedirs",),
     shutil: ("copy", "copy2", "copyfile", "copytree", "move", "rmtree"),
 }
+_CHANGES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
-_open = io.open
 _written: set[str] = set()  # rank 0 may still be writing these
+_updated: dict[str, os.stat_result] = {}  # the program has these open for reading and writing
+_copies: dict[str, IO[bytes]] = {}  # of those, on the other ranks
 _changing: list[None] = []  # not empty while a change is under way
 
 
+@contextmanager
+def leaving_new_libraries_alone() -> Iterator[None]:
+    """For loading MPI, whose own files must never lead to a meeting of the ranks."""
+    native.watch_new_libraries(True)
+    try:
+        yield
+    finally:
+        native.watch_new_libraries(False)
+
+
 def install() -> None:
-    builtins.open = io.open = _open_once
-    os.fsync = _sync_unless_unused(os.fsync)
-    for module, names in _CHANGERS.items():
+    for module, names in _ROUTINES.items():
         for name in names:
             setattr(module, name, _once(getattr(module, name)))
+    _imp.create_dynamic = _watching_after(_imp.create_dynamic)
+    ctypes.CDLL.__init__ = _watching_after(ctypes.CDLL.__init__)  # type: ignore[method-assign]
+    native.set_file_handler(_on_call, False)
 
 
-def path_of(file: object) -> str | None:
-    if not isinstance(file, str | bytes | os.PathLike):
-        return None
-    return os.path.abspath(os.fsdecode(file))
+def uninstall() -> None:
+    native.set_file_handler(None, False)
 
 
 def is_shared(what: str, *paths: object) -> bool:
     """Whether all ranks name the same files. If so, all have finished with what those held."""
-    return native.splits_here() and not _changing and is_same_on_all(what, paths)
+    if not (native.splits_here() and not _changing and is_same_on_all(what, paths)):
+        return False
+    if what != "open":
+        for path in paths:
+            _forget(path)
+    return True
 
 
 @contextmanager
@@ -58,32 +80,14 @@ def changing() -> Iterator[None]:
         _changing.pop()
 
 
-def _is_named(path: str, caller: FrameType) -> bool:
-    """Whether the program gave this path to the library that now uses it."""
-    frame: FrameType | None = caller
-    called = None
-    while frame and not is_own_frame(frame):
-        if frame.f_code.co_name == "<module>":
-            return False
-        frame, called = frame.f_back, frame
-    if called is None or frame is None:
-        return frame is not None
-    given: list[object] = []
-    for value in called.f_locals.values():
-        kind = type(value)
-        given += value[:8] if kind is tuple else [*value.values()][:8] if kind is dict else [value]
-    names = (path_of(each) for each in given if type(each) is str or _is_path_object(each))
-    return any(path == name or path.startswith(f"{name}.") for name in names)
+def _watching_after(load: Callable[..., Any]) -> Any:
+    @wraps(load)
+    def call(*args: Any, **options: Any) -> Any:
+        loaded = load(*args, **options)
+        native.watch_new_libraries(True)
+        return loaded
 
-
-def _is_path_object(value: object) -> bool:
-    return hasattr(type(value), "__fspath__")
-
-
-def _is_programs(path: str | None, caller: FrameType) -> bool:
-    if not path or _changing or not native.splits_here() or path.startswith("/dev/"):
-        return False
-    return _is_named(path, caller)
+    return call
 
 
 def _once(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,61 +96,119 @@ def _once(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         paths = [*map(path_of, args[:2])] or [None]
-        if not _is_programs(paths[0], sys._getframe(1)) or not is_shared(name, *paths):
+        if not (paths[0] and is_programs(paths[0], sys._getframe(1)) and is_shared(name, *paths)):
             return function(*args, **options)
         with changing():
             return on_first(name, lambda: function(*args, **options))
 
-    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if function in supported:
-            supported.add(call)
     return call
 
 
-class _Opener:
-    """Like the built-in function, it does not become a method when a class keeps it."""
-
-    __name__ = __qualname__ = "open"
-    __wrapped__ = staticmethod(_open)
-
-    def __call__(self, file: Any, mode: Any = "r", *args: Any, **options: Any) -> Any:
-        if not isinstance(mode, str) or "r" in mode:
-            return _open(file, mode, *args, **options)
-        path, caller = path_of(file), sys._getframe(1)
-        may_read_back = "+" in mode and not is_own_frame(caller)
-        if may_read_back or not _is_programs(path, caller) or not is_shared("open", path):
-            return _open(file, mode, *args, **options)
-        if job.rank:
-            file, mode = os.devnull, mode.replace("x", "w")
-        with changing():
-            opened = on_each("open", lambda: _open(file, mode, *args, **options))
-        _watch_readers()
-        _written.add(str(path))
-        return opened
-
-    def __reduce__(self) -> str:
-        return "open"
-
-
-_open_once = _Opener()
-_open_once.__module__ = "builtins"
+def _on_call(name: str, given: bytes, other: bytes | None, flags: int, mode: int) -> int | None:
+    """Gives the call's result, or the negative of its error's number. None lets it go ahead."""
+    try:
+        path, caller = str(path_of(given)), sys._getframe().f_back
+        if not native.splits_here():
+            return _refuse_if_unsafe(path, flags, caller)
+        if _changing or not given:
+            return None
+        if name == "stat" or (name == "open" and not flags & _CHANGES):
+            return _look_at(path, name == "open") if path in _written else None
+        second = path_of(other) if name == "rename" else None
+        if not any(p and (p in _written or is_programs(p, caller)) for p in (path, second)):
+            return None
+        if not is_shared(name, path, second):
+            return None
+        if name == "open":
+            return _open(path, flags, mode)
+        arguments = {"mkdir": (given, mode), "rename": (given, other)}.get(name)
+        on_first(name, partial(getattr(os, name), *arguments or filter(None, (other, given))))
+        if second and path in _written:
+            _written.add(second)
+        return 0
+    except OSError as error:
+        return -(error.errno or errno.EIO)
 
 
-@cache
-def _watch_readers() -> None:
-    def wait_for_writer(event: str, args: tuple[Any, ...]) -> None:
-        is_ours = event == "open" and not _changing and native.splits_here()
-        if is_ours and path_of(args[0]) in _written:
-            meet("reading a file")
+def _open(path: str, flags: int, mode: int) -> int:
+    opened: list[int] = []
+    _forget_closed()
+    try:
+        own = partial(_open_stand_in, path, flags) if job.rank else partial(os.open, path, flags, mode)
+        on_each("open", lambda: opened.append(own()))
+    except BaseException:
+        for file in opened:
+            os.close(file)
+        if path not in _updated:
+            _forget(path)
+        raise
+    os.set_inheritable(opened[0], not flags & os.O_CLOEXEC)
+    _written.add(path)
+    if flags & os.O_RDWR:
+        _updated[path] = os.fstat(opened[0])
+    native.watch_new_libraries(True)  # libraries load plug-ins by themselves
+    native.set_file_handler(_on_call, True)
+    return opened[0]
 
-    sys.addaudithook(wait_for_writer)
+
+def _open_stand_in(path: str, flags: int) -> int:
+    """Rank 0 opens the file meanwhile, but writes nothing until all ranks have returned."""
+    flags &= os.O_ACCMODE | os.O_TRUNC | os.O_APPEND
+    if path not in _copies and not flags & os.O_RDWR:
+        return os.open(os.devnull, flags)
+    if path not in _copies:
+        copy = tempfile.TemporaryFile(dir=budget.scratch_folder())  # noqa: SIM115
+        if not flags & os.O_TRUNC and os.path.isfile(path):
+            with changing():
+                shutil.copyfile(path, _name_of(copy))
+        _copies[path] = copy
+    return os.open(_name_of(_copies[path]), flags)
 
 
-def _sync_unless_unused(usual: Callable[..., None]) -> Callable[..., None]:
-    @wraps(usual)
-    def fsync(fd: Any) -> None:
-        number = fd if isinstance(fd, int) else fd.fileno()
-        if not (job.rank and stat.S_ISCHR(os.fstat(number).st_mode)):  # it has the null device
-            usual(fd)
+def _look_at(path: str, opens: bool) -> int | None:
+    """While the program updates a file, each rank sees its own. Afterwards all wait for rank 0."""
+    _forget_closed()
+    if path not in _updated:
+        meet("reading a file")
+    if not (copy := _copies.get(path)):
+        return None
+    return os.open(_name_of(copy), os.O_RDONLY) if opens else copy.fileno()
 
-    return fsync
+
+def _name_of(file: IO[bytes]) -> str:
+    return f"/proc/self/fd/{file.fileno()}"
+
+
+def _forget_closed() -> None:
+    if not _updated:
+        return
+    open_files, ours = [], {copy.fileno() for copy in _copies.values()}
+    for number in {*map(int, os.listdir("/proc/self/fd"))} - ours:
+        with suppress(OSError):
+            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_RDWR:
+                open_files.append(os.fstat(number))
+    for path, status in [*_updated.items()]:
+        if not any(os.path.samestat(status, each) for each in open_files):
+            _forget(path)
+
+
+def _forget(path: object) -> None:
+    _updated.pop(str(path), None)
+    if copy := _copies.pop(str(path), None):
+        copy.close()
+
+
+def _refuse_if_unsafe(path: str, flags: int, caller: FrameType | None) -> int | None:
+    """Only the main thread can meet the other ranks. Elsewhere, every rank opens the file itself.
+
+    Writing it whole then gives the same bytes several times, but updates would get mixed.
+    """
+    if not flags & (os.O_RDWR | os.O_APPEND) or flags & os.O_EXCL or not is_programs(path, caller):
+        return None
+    print(
+        f"Starloom: all {job.size} ranks would update {path} at once, since it is opened by a task, "
+        "another thread or a forked child. Open it on the program's main thread. To run each rank "
+        "as a program of its own, set STARLOOM_SPLIT=0.",
+        file=sys.stderr,
+    )
+    return -errno.EPERM

@@ -27,6 +27,8 @@ class _Job:
     size: int = 1
     mpi4py: dict[str, ModuleType] = field(default_factory=dict)  # hidden from `sys.modules`
     readers: WeakSet[Any] = field(default_factory=WeakSet)  # futures of threads that read parts
+    # The first are called whenever the ranks part, and the others only if the program goes on.
+    on_parting: list[Callable[[], object]] = field(default_factory=list)
     on_leaving: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -76,6 +78,8 @@ def make_all_whole(cause: str, must: bool) -> None:
 
 def leave() -> None:
     """Call it straight after a meeting. Each rank then goes on as a process of its own."""
+    for action in job.on_parting:
+        action()
     native.leave_ranks()
     while job.on_leaving:
         job.on_leaving.pop()()

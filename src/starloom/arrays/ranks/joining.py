@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 
 from starloom._core import arrays as native
 from starloom.api import default_run
-from starloom.arrays.ranks import files, forms, seeds
+from starloom.arrays.ranks import children, files, forms, seeds
 from starloom.arrays.ranks.job import describe, hide_mpi4py, job, leave, make_all_whole, meet
 from starloom.data import budget
 from starloom.mpi import launch, resources
@@ -56,7 +56,7 @@ def _find_world() -> Any:
     if is_child or threading.current_thread() is not threading.main_thread():
         return None
     try:
-        with _saying_why_it_waits():
+        with _saying_why_it_waits(), files.leaving_new_libraries_alone():
             world = launch.world()
         if world and (mpi := launch.load_mpi()).Query_thread() < mpi.THREAD_MULTIPLE:
             raise RuntimeError("this MPI library does not offer MPI_THREAD_MULTIPLE")
@@ -102,6 +102,8 @@ def _start(world: Any) -> bool:
     native.join_ranks(given | {"rank": job.rank, "ranks": job.size}, room, describe)
     forms.install()
     files.install()
+    children.install()
+    job.on_parting += [files.uninstall, children.finish]
     hide_mpi4py()
     sys.meta_path.insert(0, _MpiWatcher())
     sys.excepthook = partial(_report, sys.excepthook)
@@ -180,6 +182,7 @@ def _finish() -> None:
     if not native.splits_here():
         return
     job.on_leaving.clear()
+    files.uninstall()
     try:
         if meet("the end", place="the end of the program") is not None:
             leave()
