@@ -25,10 +25,13 @@ void Directory::set_by_pairs(bool is_by_pairs) {
 }
 
 // On a grid of ranks, each reads from about a row and a column of others.
+int64_t Directory::pair_shares() const {
+    return std::clamp<int64_t>(caches_.size() - 1, 1, 3 * std::sqrt(caches_.size()));
+}
+
 Cache& Directory::cache_for(int owner, int reader) {
     if (!is_by_pairs_) return caches_[reader];
-    const int64_t shares = std::min<int64_t>(caches_.size() - 1, 3 * std::sqrt(caches_.size()));
-    return pairs_.try_emplace({owner, reader}, Cache{{}, caches_[reader].budget / shares})
+    return pairs_.try_emplace({owner, reader}, Cache{{}, caches_[reader].budget / pair_shares()})
         .first->second;
 }
 

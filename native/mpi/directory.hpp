@@ -102,6 +102,8 @@ class Directory {
 
     // It drops all copies if that is a change.
     void set_by_pairs(bool is_by_pairs);
+    // A pair's cache has one of so many shares of the reader's budget.
+    int64_t pair_shares() const;
     bool is_by_pairs() const { return is_by_pairs_; }
 
     bool has_current(const DataEntry& datum, int rank) const;

@@ -99,6 +99,7 @@ NB_MODULE(_ranks, module) {
         .def_ro("pruned_calls", &Router::pruned_calls)
         .def_ro("unchecked_from", &Router::unchecked_from)
         .def_ro("wrote_local", &Router::wrote_local)
+        .def_prop_ro("pair_shares", &Router::pair_shares)
         .def_prop_ro("serial", &Router::serial)
         .def_prop_ro("calls", &Router::calls)
         .def_prop_ro("stamp", [](Router& self) { return self.journal.stamp(); })

@@ -44,6 +44,7 @@ class Router {
     // The number of the latest call that all ranks make. It is above those of all earlier ones.
     uint64_t calls() const { return journal.count() + skipped; }
     uint64_t serial() const { return uses_.router(); }
+    int64_t pair_shares() const { return directory_.pair_shares(); }
     int rank() const { return rank_; }
     int ranks() const { return ranks_; }
     void forget_hashes(bool is_settled) { plain_.forget(is_settled); }

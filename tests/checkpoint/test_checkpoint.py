@@ -124,7 +124,12 @@ def test_the_sample_of_version_2_opens_and_each_part_is_verified(checkpoint):
     assert (checkpoint.load()["a"] == np.arange(210.0).reshape(30, 7)).all()
     (file,) = checkpoint.path.glob("*/*.npy")
     whole = file.read_bytes()
-    for damaged in (whole[:-8], whole[:-1] + b"?", whole[:200] + b"?" + whole[201:], b"?" + whole[1:]):
+    for damaged in (
+        whole[:-8],
+        whole[:-1] + b"?",
+        whole[:200] + b"?" + whole[201:],
+        b"?" + whole[1:],
+    ):
         file.write_bytes(damaged)
         with pytest.raises(sl.CheckpointError, match="not as it was written"):
             checkpoint.load()

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -30,7 +31,9 @@ def random_program(seed, rt, ranks, steps):
     readers, reducers = defaultdict(set), defaultdict(set)
 
     def call(choice, chosen, parts, step):
-        args = [pool[at][part] if part else pool[at] for at, part in zip(chosen, parts, strict=True)]
+        args = [
+            pool[at][part] if part else pool[at] for at, part in zip(chosen, parts, strict=True)
+        ]
         if not rt:
             return choice[0](*args, step)
         owners = {at % ranks for at in chosen}
@@ -261,3 +264,32 @@ def test_an_exception_on_one_rank_is_named_on_all(comm):
         with pytest.raises(ZeroDivisionError), sl.mpi.pruning(a := ring(comm)):
             fill(a[comm.rank], 1), 1 / 0
         assert read(rt, a[2])[0] == 1
+
+
+@on_ranks(4)
+def test_products_and_cholesky_leave_calls_out(comm):
+    plain = np.random.default_rng(0).random((95, 95))
+    plain = plain @ plain.T + 95 * np.eye(95)
+    with runtime(comm) as rt:
+        a, router = sl.mpi.scatter(plain, 8), sl._core.active_session().router
+        product = sl.linalg.matmul(a, sl.mpi.scatter(plain[:, :50], 8))
+        assert 0 < router.skipped < 0.8 * 12 * 13 * 7  # the most calls that any rank has made
+        lower, upper = sl.linalg.cholesky(a), sl.linalg.cholesky(a, upper=True)
+        found = [rt.gather(each) for each in (product, lower, upper)]
+        own = np.zeros(1)
+        with rt.acquire(own, sl.In) if comm.rank else nullcontext():
+            skipped, again = router.skipped, sl.linalg.cholesky(a, overwrite=True)
+        assert router.skipped == skipped
+        found.append(rt.gather(again))
+    factor = np.linalg.cholesky(plain)
+    expected = [plain @ plain[:, :50], factor, factor.T, factor]
+    assert comm.rank or all(map(np.allclose, found, expected))
+
+
+@on_ranks(2)
+def test_checking_works_beside_it(comm):
+    with runtime(comm, check=True) as rt, sl.mpi.pruning(a := ring(comm)):
+        for (i,) in a.own_indices():
+            fill(a[i], i + 1)
+        add(a[0], a[1])
+        assert read(rt, a[1])[0] == 3

@@ -50,9 +50,7 @@ def mixed(np):
 """
 
 
-@pytest.mark.parametrize(
-    ("size", "is_cached"), [(2, False), pytest.param(3, True, marks=thorough)]
-)
+@pytest.mark.parametrize(("size", "is_cached"), [(2, False), pytest.param(3, True, marks=thorough)])
 def test_a_program_keeps_numpys_bits_and_shows_its_disk_time(command, tmp_path, size, is_cached):
     uncached = "sl._core.set_memory_budget(8 << 20, True, [folder.encode()], False, 0)\n"
     script = MIXED + uncached * (not is_cached) + "np.save(f'{folder}/u', mixed(np))\n"

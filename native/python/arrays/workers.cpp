@@ -97,7 +97,8 @@ nb::object choose_session(double nanoseconds) {
                                !active->core().executor().this_thread_holds();
         return is_usable ? nb::borrow(active->object()) : nb::object();
     }
-    if (!fallback && !is_trace_asked_for() && !is_worth_opening(nanoseconds)) return {};
+    if (!fallback && !is_trace_asked_for() && !always_shares && !is_worth_opening(nanoseconds))
+        return {};
     start_default_workers();
     return fallback.is_none() ? nb::object() : fallback;
 }
@@ -305,7 +306,7 @@ void flush(const array::Request& request) {
         const array::Plan& plan = log.plan(request);
         const bool is_shared =
             !plan.fusions().empty() &&
-            (is_running() || is_traced() ||
+            (is_running() || is_traced() || always_shares ||
              std::ranges::any_of(plan.fusions(), [](const array::Fusion& fusion) {
                  return fusion.nanoseconds >= limits.shared_ns;
              }));

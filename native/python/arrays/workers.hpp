@@ -5,6 +5,10 @@
 
 namespace starloom::arrays {
 
+// Even short kernels go to the workers. One that the caller runs keeps the GIL, also while it waits
+// for another rank, and that rank may be waiting for a thread of this one.
+inline bool always_shares = false;
+
 // Opens the runtime that serves while the program has none.
 void start_default_workers();
 // Plans and starts. It may run Python before it does so.

@@ -158,12 +158,12 @@ def set_alarm(seconds: float, text: str, exits: bool) -> Callable[[], None]:
     """Unless the result is called by then, a thread that needs no GIL writes the text."""
 
 def watch_new_libraries(watches: bool) -> None:
-    """Says whether the file handler sees the calls of the libraries that are new since last time."""
+    """Says whether the file handler sees the calls of the libraries loaded since last time."""
 
 def set_file_handler(
     handler: Callable[[str, bytes, bytes | None, int, int], int | None] | None, with_reads: bool
 ) -> None:
-    """It gets a C function's name, one or two paths, flags and a mode, on any thread of Python's."""
+    """It gets a C function's name, one or two paths, flags and a mode, on any Python thread."""
 
 def join_ranks(
     mpi: dict[str, int], room: int, describe: Callable[[CodeType | None, int], str]
@@ -173,6 +173,9 @@ def join_ranks(
 
 def leave_ranks() -> None:
     """Collective, and straight after `meet`."""
+
+def let_threads_run(lets: bool) -> None:
+    """While this is on, no wait for another rank keeps the GIL."""
 
 def splits_here() -> bool:
     """Whether this thread's new arrays may be split."""

@@ -145,7 +145,9 @@ class Checkpoint:
                     saving.guard.close()
 
         # Once one rank has ended, the launcher kills the others, so each waits for all shares.
-        saving.guard.callback(before_sigterm(partial(_wait_until_whole, saving, save), is_slow=True))
+        saving.guard.callback(
+            before_sigterm(partial(_wait_until_whole, saving, save), is_slow=True)
+        )
         _latest[self.path] = saving
         if threading.main_thread().is_alive():
             threading.Thread(target=write, name="starloom-checkpoint", daemon=False).start()

@@ -49,7 +49,7 @@ class Save:
 
     def write_parts(self, name: str, parts: Iterable[tuple[int, memoryview]]) -> list[Part]:
         """Each has its position in a file, of which other ranks write the rest."""
-        written = []
+        written: list[Part] = []
         with _durable(self.path_of(name), is_shared=True) as file:
             for start, data in parts:
                 file.seek(start)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -17,14 +18,18 @@ from starloom.linalg.kernels import Kernels
 from starloom.linalg.problem import Problem
 from starloom.linalg.tiling import Tiling
 from starloom.linalg.windows import Matrix, Window
-from starloom.linalg.workspace import DType, Workspace, kernels_for
+from starloom.linalg.workspace import DType, OwnLines, Workspace, kernels_for
 from starloom.mpi.copying import simulating
+from starloom.mpi.pruned import pruning
 from starloom.mpi.scattering import active_cluster
 from starloom.runtime.registry import active_run
 from starloom.runtime.routine import Routine
 from starloom.signals import interruptible
 from starloom.tasks.decorator import task
 from starloom.tasks.task import Task
+
+_FEWEST_TO_PRUNE = 4  # with fewer ranks, most calls concern each of them
+_FEWEST_CALLS = 1000  # pruning costs three meetings, and the ranks' copies
 
 
 class OnRanks(Workspace):
@@ -91,6 +96,18 @@ class OnRanks(Workspace):
     def suits(self, a: Matrix, dtype: DType, in_columns: bool = False) -> bool:
         return bool(a.dtype == dtype and (a.tile[0] >= a.shape[0] or not in_columns))
 
+    @contextmanager
+    def pruning(self, *matrices: Matrix) -> Iterator[list[OwnLines]]:
+        """It suits an algorithm in whose steps a rank reads a row and a column of tiles."""
+        arrays, cluster = [each.array for each in matrices], self._cluster
+        if not (cluster and _are_worth_pruning(arrays, cluster)):
+            yield [OwnLines()] * len(matrices)
+            return
+        with ExitStack() as stack:
+            interruptible(stack.enter_context)(pruning(*arrays))
+            yield [_own_lines(each, cluster.rank) for each in matrices]
+            interruptible(stack.close)()
+
     def pieces(self, *matrices: Matrix) -> Iterator[tuple[slice, slice]]:
         def cuts(axis: int) -> list[slice]:
             edges = itertools.chain(*(a.edges(axis) for a in matrices))
@@ -138,6 +155,32 @@ class OnRanks(Workspace):
             with self._run.operations.acquire(array, MODES["In"]) as tiles:
                 whole[...] = tiles
         return whole
+
+
+def _are_worth_pruning(arrays: list[TiledArray], cluster: Any) -> bool:
+    grid = arrays[0].grid
+    if len(grid) != 2 or not _FEWEST_TO_PRUNE <= math.prod(grid) == cluster.size:
+        return False
+    calls = math.prod(arrays[0].tiles) * arrays[-1].tiles[-1]
+    if calls < _FEWEST_CALLS or any(each.grid != grid for each in arrays):
+        return False
+    line_bytes = max(
+        -(-count // ranks) * math.prod(each.tile) * each.dtype.itemsize
+        for each in arrays
+        for count, ranks in zip(each.tiles, grid, strict=True)
+    )
+    return bool(interruptible(cluster.can_prune)(math.lcm(*grid) + max(grid), 2 * line_bytes))
+
+
+def _own_lines(window: Window, rank: int) -> OwnLines:
+    order, grid = -1 if window.is_transposed else 1, window.array.grid
+    grid, place = grid[::order], divmod(rank, grid[1])[::order]
+
+    def along(axis: int, first: int) -> Callable[[slice], bool]:
+        step, ranks, own = window.tile[axis], grid[axis], place[axis]
+        return lambda block: (first + block.start) // step % ranks == own
+
+    return OwnLines(along(0, window.rows.start), along(1, window.columns.start))
 
 
 @cache

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,13 @@ DType = np.dtype[Any]
 _BLAS_INT_MAX = 2**31 - 1
 _COPIED_AT_ONCE = 1 << 18  # elements
 _CACHE_LINE = 64
+
+
+class OwnLines(NamedTuple):
+    """Say whether a block of a matrix's rows, or of its columns, has any of this rank's tiles."""
+
+    row: Callable[[slice], bool] = lambda _: True
+    column: Callable[[slice], bool] = lambda _: True
 
 
 class Workspace:
@@ -114,6 +121,11 @@ class Workspace:
             )
             yield matrix
             self.copy(matrix, target)
+
+    @contextmanager
+    def pruning(self, *matrices: Matrix) -> Iterator[list[OwnLines]]:
+        """In the block, a call may be left out if it has none of this rank's tiles."""
+        yield [OwnLines()] * len(matrices)
 
     def pieces(self, *matrices: Matrix) -> Iterator[tuple[slice, slice]]:
         """Cuts matrices of one shape into pieces that a task can move."""

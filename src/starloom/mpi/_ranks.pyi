@@ -75,6 +75,7 @@ class Router:
     pruned_calls: Final[int]
     unchecked_from: Final[int]
     wrote_local: Final[bool]
+    pair_shares: Final[int]
     serial: Final[int]
     rank: Final[int]
     ranks: Final[int]

@@ -82,7 +82,9 @@ class Cluster(Extension):
         transfers = Transfers(session, progress, self._budgets[self.rank])
         router = session.router = Router(self.rank, self._budgets, transfers)
         progress.start(router)
-        self.operations = ClusterOperations(run, router, progress, transfers, self._finish)
+        self.operations = ClusterOperations(
+            run, router, progress, transfers, self._finish, min(self._budgets)
+        )
 
     def wrap(self, inner: Operations) -> Operations:
         self._inner = inner

@@ -99,7 +99,7 @@ def _judge(states: dict[int, _Idle | None]) -> EarlyEnd | None:
     if (
         len(idle) < len(states)
         or len({state.stretch for state in idle.values()}) > 1
-        or sum(state.posted - state.opened for state in idle.values())
+        or sum(state.posted - state.opened for state in idle.values()) != 0
         or not any(state.awaits_pruned for state in idle.values())
     ):
         return None

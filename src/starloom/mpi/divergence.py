@@ -23,9 +23,9 @@ _PLAIN_DATA = (
     "makes. If it is meant to differ, mark it with sl.mpi.local()."
 )
 PRUNING_RULE = (
-    "Inside sl.mpi.pruning(), a rank must make each call that uses data which it owns, and the next "
-    "use of data that it has reduced into. Every rank must make a call that has owned data which "
-    "pruning() was not given."
+    "Inside sl.mpi.pruning(), a rank must make each call that uses data which it owns, and the "
+    "next use of data that it has reduced into. Every rank must make a call that has owned data "
+    "which pruning() was not given."
 )
 
 
@@ -148,7 +148,9 @@ class Pairs:
     def advance(self) -> EarlyEnd | None:
         for (stretch, peer), pair in [*self._pairs.items()]:
             if size := min(len(pair.own), len(pair.theirs)):
-                own, other = (np.frombuffer(each[:size], _ENTRY) for each in (pair.own, pair.theirs))
+                own, other = (
+                    np.frombuffer(each[:size], _ENTRY) for each in (pair.own, pair.theirs)
+                )
                 at = _first_difference(own, other)
                 if len(calls := (sites := own["site"][:at])[sites < _IS_HASH]):
                     pair.last_call = int(calls[-1])
@@ -181,7 +183,11 @@ class Pairs:
             what = f"{argument} differs between {ranks}, in {call}. {_PLAIN_DATA}"
         else:
             what = f"the next call that joins {ranks} is {ours}"
-            what += ", but with different data" if ours == theirs else f" on one, and {theirs} on the other"
+            what += (
+                ", but with different data"
+                if ours == theirs
+                else f" on one, and {theirs} on the other"
+            )
             what += f". {PRUNING_RULE} The calls must come in the same order on all ranks."
         return EarlyEnd(None, f"the ranks' programs diverged: {what}")
 

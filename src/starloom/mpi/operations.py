@@ -47,7 +47,9 @@ class ClusterOperations:
         progress: ProgressThread,
         transfers: Transfers,
         finish: Callable[[BaseException | None, bool], None],
+        least_budget: int,
     ) -> None:
+        self._least_budget = least_budget
         self.rank, self.size, self.finish = progress.rank, progress.size, finish
         self.router, self.progress, self.transfers = router, progress, transfers
         self._session, self._local = run.session, LocalOperations(run)
@@ -129,6 +131,17 @@ class ClusterOperations:
         own = [data for data in written if data.owner == self.rank]
         wait = partial(self._local.wait_for, own, MODES["InOut"])
         self.barrier(wait, failures_from=first_call, only_if_blocked=True)
+
+    def can_prune(self, peers: int, bytes_from_each: int) -> bool:
+        """For a library routine: whether pruning would keep the copies that a rank needs at once.
+
+        No rank may be inside an acquire either, since it must then see every call.
+        """
+        shares = self.router.pair_shares
+        fits = (
+            min(peers, self.size - 1) <= shares and bytes_from_each * shares <= self._least_budget
+        )
+        return fits and not self.allgather(len(self.router.holds) or None)
 
     def return_inputs(self, name: str, inputs: object) -> None:
         """For a library routine that has read plain data. It raises if that differs by rank."""

@@ -106,7 +106,9 @@ class ProgressThread:
     def _joining(self, value: object, others: dict[int, Any]) -> Callable[[], None]:
         self._round_count += 1
         round_id = (self._router.stamp, self._round_count)
-        return partial(self._join, round_id, others if value is None else others | {self.rank: value})
+        return partial(
+            self._join, round_id, others if value is None else others | {self.rank: value}
+        )
 
     def _await_round(self, timeout_s: float | None) -> dict[int, Any]:
         try:

@@ -12,6 +12,7 @@
 #include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/settle.hpp"
+#include "python/arrays/workers.hpp"
 
 namespace starloom::arrays::ranks {
 namespace {
@@ -123,6 +124,7 @@ void bind(nb::module_& module) {
     def("set_alarm", set_alarm);
     def("join_ranks", join);
     def("leave_ranks", [] { job->close(); });
+    def("let_threads_run", [](bool lets) { always_shares = lets; });
     def("splits_here", splits_here);
     def("is_split", [](nb::handle array) { return as_lazy(array) && is_split(lazy(array)); });
     def("smallest_split", [] { return split::smallest_split(usable_job().ranks); });

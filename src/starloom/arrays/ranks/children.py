@@ -65,7 +65,7 @@ def finish() -> None:
 
 
 def _is_programs(command: Any, caller: FrameType) -> bool:
-    """A library's own commands, such as a compiler, are each rank's. Not so one that gets a path."""
+    """A library's own commands, such as a compiler, are each rank's, unless given a path."""
     if not native.splits_here() or (frames := library_frames(caller)) is None:
         return False
     words = [*map(str, command)] if isinstance(command, list | tuple) else [str(command)]
@@ -91,7 +91,7 @@ def _popen(usual: Callable[..., None]) -> Any:
     @wraps(usual)
     def start(process: "subprocess.Popen[Any]", *args: Any, **options: Any) -> None:
         global _started
-        command = args[0] if args else options.get("args")
+        command: Any = args[0] if args else options.get("args")
         if not _is_programs(command, sys._getframe(1)):
             return usual(process, *args, **options)
         with changing():
@@ -109,7 +109,9 @@ def _popen(usual: Callable[..., None]) -> Any:
         os.close(feed)
         process.args = command
         thread = threading.Thread(target=_feed, args=(into, _started % _TAGS), daemon=True)
-        _stand_ins[thread] = process
+        with _lock:
+            _stand_ins[thread] = process
+            native.let_threads_run(True)
         return thread.start()
 
     return start
@@ -117,15 +119,22 @@ def _popen(usual: Callable[..., None]) -> Any:
 
 def _pass_on(process: "subprocess.Popen[Any]", tag: int) -> None:
     """Puts a thread between each of the child's pipes and the program."""
-    _running.add(tag)
+    with _lock:
+        _running.add(tag)
+        native.let_threads_run(True)
     threads = []
     for stream, pipe in ((1, process.stdout), (2, process.stderr)):
         if pipe:
             source, (programs, target) = os.dup(pipe.fileno()), os.pipe()
             os.dup2(programs, pipe.fileno(), inheritable=False)
             os.close(programs)
-            threads.append(threading.Thread(target=_copy, args=(source, target, stream, tag), daemon=True))
-    for thread in [*threads, threading.Thread(target=_end, args=(process, [*threads], tag), daemon=True)]:
+            threads.append(
+                threading.Thread(target=_copy, args=(source, target, stream, tag), daemon=True)
+            )
+    for thread in [
+        *threads,
+        threading.Thread(target=_end, args=(process, [*threads], tag), daemon=True),
+    ]:
         thread.start()
 
 
@@ -154,10 +163,11 @@ def _send(tag: int, stream: int, number: int, data: bytes = b"") -> None:
     with _lock:
         if tag not in _running:
             return
-        if not stream:
-            _running.remove(tag)
         for rank in range(1, job.size):
             job.comm.send(_HEADER.pack(stream, number) + data, rank, tag)
+        if not stream:
+            _running.remove(tag)
+            native.let_threads_run(bool(_running))
 
 
 def _feed(into: int, tag: int) -> None:
@@ -171,4 +181,6 @@ def _feed(into: int, tag: int) -> None:
             while data:
                 data = data[os.write(into, data) :]
     os.close(into)
-    del _stand_ins[threading.current_thread()]
+    with _lock:
+        del _stand_ins[threading.current_thread()]
+        native.let_threads_run(bool(_stand_ins))

@@ -134,7 +134,11 @@ def _open(path: str, flags: int, mode: int) -> int:
     opened: list[int] = []
     _forget_closed()
     try:
-        own = partial(_open_stand_in, path, flags) if job.rank else partial(os.open, path, flags, mode)
+        own = (
+            partial(_open_stand_in, path, flags)
+            if job.rank
+            else partial(os.open, path, flags, mode)
+        )
         on_each("open", lambda: opened.append(own()))
     except BaseException:
         for file in opened:
@@ -206,9 +210,9 @@ def _refuse_if_unsafe(path: str, flags: int, caller: FrameType | None) -> int | 
     if not flags & (os.O_RDWR | os.O_APPEND) or flags & os.O_EXCL or not is_programs(path, caller):
         return None
     print(
-        f"Starloom: all {job.size} ranks would update {path} at once, since it is opened by a task, "
-        "another thread or a forked child. Open it on the program's main thread. To run each rank "
-        "as a program of its own, set STARLOOM_SPLIT=0.",
+        f"Starloom: all {job.size} ranks would update {path} at once, since it is opened by a "
+        "task, another thread or a forked child. Open it on the program's main thread. To run each "
+        "rank as a program of its own, set STARLOOM_SPLIT=0.",
         file=sys.stderr,
     )
     return -errno.EPERM

@@ -50,7 +50,9 @@ def is_given(paths: Iterable[str], called: FrameType) -> bool:
         given += value[:8] if kind is tuple else [*value.values()][:8] if kind is dict else [value]
     names = [str(path_of(each)) for each in given if _may_be_path(each)]
     return any(
-        path == name or path.startswith((f"{name}.", f"{name}/")) for path in paths for name in names
+        path == name or path.startswith((f"{name}.", f"{name}/"))
+        for path in paths
+        for name in names
     )
 
 

@@ -13,8 +13,8 @@ from numpy.lib import format as npy
 from starloom._core import arrays as native
 from starloom.arrays.functions import wrap
 from starloom.arrays.ranks.files import changing, is_shared
-from starloom.arrays.ranks.naming import path_of
 from starloom.arrays.ranks.job import is_same_on_all, job, on_each, on_first
+from starloom.arrays.ranks.naming import path_of
 from starloom.arrays.ranks.parts import Runs, as_bytes, large_shape
 
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}

@@ -56,6 +56,8 @@ def factorise(work: Workspace, source: Matrix | None, a: Matrix, passes_nan: boo
 
     def update(j: slice, terms: list[slice], is_last: bool) -> None:
         """Subtract these terms from a column of tiles, and then perhaps finish it."""
+        if not any(map(own.column, (j, *terms))):
+            return
         # The next column to be finished goes first, so that other ranks get it in good time.
         kernels = work.kernels(a.dtype, t.kinds, urgency=(n - j.start) // t.size + 1)
         pivot, below = a[j, j], blocks(j.stop, n, t.height)
@@ -70,7 +72,7 @@ def factorise(work: Workspace, source: Matrix | None, a: Matrix, passes_nan: boo
         # A fused update can't start before the pivot is done, so short columns would idle workers.
         fused = terms.pop() if is_last and terms and len(below) >= t.fuse_from else None
         rights = [a[j, k] for k in terms]
-        for i in below:
+        for i in below if own.row(j) else filter(own.row, below):
             block = a[i, j]
             for k, right in zip(terms, rights, strict=True):
                 kernels.gemm(-1.0, a[i, k], False, right, True, block)
@@ -79,9 +81,11 @@ def factorise(work: Workspace, source: Matrix | None, a: Matrix, passes_nan: boo
             elif is_last:
                 kernels.trsm(pivot, True, block, False, True, False)
 
-    for sweep in blocks(0, n, t.sweep):
-        for j in blocks(sweep.start, n, t.size):
-            update(j, blocks(sweep.start, min(j.start, sweep.stop), t.depth), j.start < sweep.stop)
+    with work.pruning(a) as (own,):
+        for sweep in blocks(0, n, t.sweep):
+            for j in blocks(sweep.start, n, t.size):
+                terms = blocks(sweep.start, min(j.start, sweep.stop), t.depth)
+                update(j, terms, j.start < sweep.stop)
     if not simulating():
         work.check(partial(_require_positive, passes_nan=passes_nan), work.diagonal(a, t.size))
     return t.size

@@ -19,10 +19,14 @@ def matmul(work: Workspace, a: Matrix, b: Matrix, product: Matrix, *, dtype: DTy
     t = tiling.for_product(work.call, t, m, n) if has_blas(dtype) else t._replace(depth=t.size)
     kernels = work.kernels(dtype, t.kinds)
     a, b = work.usable(a, dtype), work.usable(b, dtype)
-    with work.working_on(product, dtype) as c:
+    columns = blocks(0, n, t.width)
+    with work.working_on(product, dtype) as c, work.pruning(a, b, c) as (own_a, own_b, own_c):
         for sweep in blocks(0, terms, t.sweep) or [slice(0, 0)]:
+            of_b = [*filter(own_b.column, columns)] if own_b.row(sweep) else []
+            of_both = [j for j in columns if own_c.column(j) or (of_b and own_b.column(j))]
             for i in blocks(0, m, t.height):
-                for j in blocks(0, n, t.width):
+                has_left = own_a.row(i) and own_a.column(sweep)
+                for j in columns if has_left else of_both if own_c.row(i) else of_b:
                     block = c[i, j]
                     if not sweep.start:
                         kernels.clear(block)
