@@ -29,7 +29,7 @@ def test_compiled_code_writes_one_right_file(run, size):
     h5py = module("h5py")
     job = run(
         """
-        import ctypes, h5py, sqlite3
+        import h5py, sqlite3, time
         from starloom._core import arrays
         with h5py.File("out.h5", "w") as file:
             file.create_dataset("steps", (0, 700), float, maxshape=(None, 700), compression="gzip")
@@ -61,6 +61,13 @@ def test_compiled_code_writes_one_right_file(run, size):
                 database.execute("insert into runs values (?)", [float(u.sum())])
         assert len(database.execute("select * from runs").fetchall()) == 2
         database.close()
+
+        for mode, end in [("wb", 1 << 20), ("ab", 2 << 20)]:
+            with open("stream", mode) as file:
+                file.write(bytes(1 << 20)), file.flush(), os.fsync(file)
+                assert file.tell() == end
+                while not (status := os.fstat(file.fileno())).st_nlink and status.st_blocks > 8:
+                    time.sleep(0.01)  # the other ranks keep none of it
 
         with open("draft", "a+") as file:
             file.write("once")

@@ -25,6 +25,10 @@ thread_local bool is_inside = false;
 std::optional<int> ask(const char* name, const char* path, const char* other = nullptr,
                        int flags = 0, int mode = 0) {
     if (!is_on || is_inside || !path || !PyGILState_GetThisThreadState()) return {};
+    // A child that has yet to call `exec` may open one of these, and must run no Python.
+    for (const std::string_view system : {"/dev/", "/proc/", "/sys/"}) {
+        if (std::string_view(path).starts_with(system)) return {};
+    }
     const int error_before = errno;
     std::optional<int> result;
     is_inside = true;
@@ -144,21 +148,6 @@ int on_symlink(const char* target, const char* path) {
     return result ? *result : symlinkat(target, AT_FDCWD, path);
 }
 
-// The null device stands in for a file that is only written, and it refuses these.
-int unless_null_device(int file, int result) {
-    if (!result || errno != EINVAL || !is_on) return result;
-    struct stat own, null;
-    const bool is_null = !fstat(file, &own) && !fstatat(AT_FDCWD, "/dev/null", &null, 0) &&
-                         S_ISCHR(own.st_mode) && own.st_rdev == null.st_rdev;
-    errno = EINVAL;
-    return is_null ? 0 : result;
-}
-
-int on_fsync(int file) { return unless_null_device(file, fsync(file)); }
-int on_ftruncate(int file, off_t length) {
-    return unless_null_device(file, ftruncate(file, length));
-}
-
 std::map<std::string_view, void*> replacements() {
     std::map<std::string_view, void*> all;
     auto add = [&](auto* function, auto... names) {
@@ -179,8 +168,6 @@ std::map<std::string_view, void*> replacements() {
     add(on_rename, "rename");
     add(on_link, "link");
     add(on_symlink, "symlink");
-    add(on_fsync, "fsync", "fdatasync");
-    add(on_ftruncate, "ftruncate", "ftruncate64");
     return all;
 }
 

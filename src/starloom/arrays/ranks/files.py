@@ -1,28 +1,26 @@
 """Has rank 0 alone change the program's files, as one process would.
 
 The C library's functions call `_on_call` for Python and for all compiled code. The other ranks get
-the null device for a file that they only write, and a private copy of one that they may read back.
+a sink for a file that they only write, and a private copy of one that they may read back.
 Names appear and vanish only while all ranks meet, so in between all see the same ones.
 """
 
 import _imp
 import ctypes
 import errno
-import fcntl
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial, wraps
 from types import FrameType
 from typing import IO, Any
 
 from starloom._core import arrays as native
+from starloom.arrays.ranks import stand_ins
 from starloom.arrays.ranks.job import is_same_on_all, job, meet, on_each, on_first
 from starloom.arrays.ranks.naming import is_programs, path_of
-from starloom.data import budget
 
 # These look before they change, or change many names, so rank 0 alone runs all of them.
 _ROUTINES = {
@@ -158,15 +156,13 @@ def _open(path: str, flags: int, mode: int) -> int:
 def _open_stand_in(path: str, flags: int) -> int:
     """Rank 0 opens the file meanwhile, but writes nothing until all ranks have returned."""
     flags &= os.O_ACCMODE | os.O_TRUNC | os.O_APPEND
+    keeps = not flags & os.O_TRUNC and os.path.isfile(path)
     if path not in _copies and not flags & os.O_RDWR:
-        return os.open(os.devnull, flags)
+        return stand_ins.open_sink(os.path.getsize(path) if keeps else 0, flags)
     if path not in _copies:
-        copy = tempfile.TemporaryFile(dir=budget.scratch_folder())  # noqa: SIM115
-        if not flags & os.O_TRUNC and os.path.isfile(path):
-            with changing():
-                shutil.copyfile(path, _name_of(copy))
-        _copies[path] = copy
-    return os.open(_name_of(_copies[path]), flags)
+        with changing():
+            _copies[path] = stand_ins.copy_of(path if keeps else None)
+    return stand_ins.reopen(_copies[path], flags)
 
 
 def _look_at(path: str, opens: bool) -> int | None:
@@ -176,21 +172,14 @@ def _look_at(path: str, opens: bool) -> int | None:
         meet("reading a file")
     if not (copy := _copies.get(path)):
         return None
-    return os.open(_name_of(copy), os.O_RDONLY) if opens else copy.fileno()
-
-
-def _name_of(file: IO[bytes]) -> str:
-    return f"/proc/self/fd/{file.fileno()}"
+    return stand_ins.reopen(copy, os.O_RDONLY) if opens else copy.fileno()
 
 
 def _forget_closed() -> None:
     if not _updated:
         return
-    open_files, ours = [], {copy.fileno() for copy in _copies.values()}
-    for number in {*map(int, os.listdir("/proc/self/fd"))} - ours:
-        with suppress(OSError):
-            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_RDWR:
-                open_files.append(os.fstat(number))
+    ours = {copy.fileno() for copy in _copies.values()}
+    open_files = [each for number, each in stand_ins.open_files(os.O_RDWR) if number not in ours]
     for path, status in [*_updated.items()]:
         if not any(os.path.samestat(status, each) for each in open_files):
             _forget(path)

@@ -179,10 +179,10 @@ def _report(
 
 
 def _finish() -> None:
+    files.uninstall()
     if not native.splits_here():
         return
     job.on_leaving.clear()
-    files.uninstall()
     try:
         if meet("the end", place="the end of the program") is not None:
             leave()

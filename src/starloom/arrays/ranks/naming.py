@@ -34,15 +34,15 @@ def is_programs(path: str, caller: FrameType | None) -> bool:
     """Whether the program itself uses the path, has given it, or has it in its working folder."""
     if path.startswith(_SYSTEM) or (frames := library_frames(caller)) is None:
         return False
+    if any(str(each.f_globals.get("__name__")).startswith("starloom.") for each in frames):
+        return is_given([path], frames[-1], ".")  # each rank has its own files in a trace's folder
     if not frames or is_given([path], frames[-1]):
         return True
-    if any(str(each.f_globals.get("__name__")).startswith("starloom.") for each in frames):
-        return False
     parts = os.path.relpath(path).split(os.sep)
     return not any(part.startswith(".") or part in _LIBRARIES for part in parts)
 
 
-def is_given(paths: Iterable[str], called: FrameType) -> bool:
+def is_given(paths: Iterable[str], called: FrameType, marks: str = "./") -> bool:
     """Whether the call has one of them as an argument, with or without a suffix, or its folder."""
     given: list[object] = []
     for value in called.f_locals.values():
@@ -50,7 +50,7 @@ def is_given(paths: Iterable[str], called: FrameType) -> bool:
         given += value[:8] if kind is tuple else [*value.values()][:8] if kind is dict else [value]
     names = [str(path_of(each)) for each in given if _may_be_path(each)]
     return any(
-        path == name or path.startswith((f"{name}.", f"{name}/"))
+        path == name or path.startswith(tuple(name + mark for mark in marks))
         for path in paths
         for name in names
     )
