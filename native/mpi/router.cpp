@@ -141,6 +141,18 @@ nb::object Router::route_pruned(nb::handle object, nb::handle args, nb::handle k
     const Callable& callable = *nb::inst_ptr<Callable>(object);
     const Survey call = survey_call(object, args, kwargs);
     const Description& description = call->description;
+    auto numbered = [&](nb::object future, int runner) {
+        as_future(future)->origin = origin_of(calls() + pruned_calls, runner);
+        return future;
+    };
+    auto count = [&] {
+        if (!pruned_calls++) unchecked_from = calls() + 1;
+    };
+    // Before the first pruned call, the directory is still that of all ranks.
+    if (directory_.is_by_pairs() && reducing_.empty() && !callable.after) {
+        if (const int runner = uses_.runner_if_foreign(description); runner != kEverywhere)
+            return count(), numbered(future_elsewhere(), runner);
+    }
     const Placement placement = uses_.add_call(description, true);
     const int runner = placement.rank;
     if (callable.after) {
@@ -163,7 +175,7 @@ nb::object Router::route_pruned(nb::handle object, nb::handle args, nb::handle k
         note_for_pairs(mix(fingerprint + name_hash, runner), runner);
         exposes_copies_ = plain_.has_local && writes_holder(description);
     }
-    if (!pruned_calls++) unchecked_from = calls() + 1;
+    count();
 
     nb::object future = carry_out(runner, [&] {
         if (plain_.has_local) plain_.note_writes(description);
@@ -175,9 +187,7 @@ nb::object Router::route_pruned(nb::handle object, nb::handle args, nb::handle k
             add_substitute(description.nodes[node].object, nb::none());
         return submit_(object, args, kwargs, substitutes(), nb::none(), true);
     });
-    if (!future) future = future_elsewhere();
-    as_future(future)->origin = origin_of(calls() + pruned_calls, runner);
-    return future;
+    return numbered(future ? future : future_elsewhere(), runner);
 }
 
 // The entry also says which of the owner's data the runner has current copies of. The two differ

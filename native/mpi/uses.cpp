@@ -29,6 +29,23 @@ Placement Uses::add_call(const Description& description, bool may_prune) {
     return place_call(description, [&](const Node& node) { return add(description, node, true); });
 }
 
+int Uses::runner_if_foreign(const Description& description) const {
+    bool is_foreign = true;
+    const Placement placement = place_call(description, [&](const Node& node) {
+        const nb::handle entry =
+            node.kind == Kind::Data ? data_field::entry.of(whole_of(node.object)) : Py_None;
+        const DataEntry* whole = entry.is_none() ? nullptr : nb::inst_ptr<DataEntry>(entry);
+        is_foreign &= whole && whole->router == router_ && whole->is_named && whole->owner != rank_;
+        if (!is_foreign || !writes(node.mode)) return true;
+        is_foreign =
+            whole->copies.empty() && std::ranges::all_of(whole->slices, [](const auto& each) {
+                return each.second->copies.empty();
+            });
+        return true;
+    });
+    return is_foreign ? placement.rank : kEverywhere;
+}
+
 bool Uses::can_be_pruned(int runner) const {
     return runner != kEverywhere &&
            std::ranges::all_of(data,

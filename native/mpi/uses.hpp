@@ -36,6 +36,9 @@ class Uses {
 
     // If it `may_prune`, named data counts as written, since only its owner can tell.
     Placement add_call(const Description& description, bool may_prune = false);
+    // The runner of a call that can be pruned and changes nothing that this rank knows of, or else
+    // kEverywhere. It may also give that for such a call, if the data is new to this rank.
+    int runner_if_foreign(const Description& description) const;
     // Whether only the runner and the owners of its data need to see the call.
     bool can_be_pruned(int runner) const;
     // For a pruned call: raises if it reads data of this rank's that nothing has written.

@@ -24,6 +24,10 @@ constexpr size_t kSlackDivisor = 32;  // a block may be about 3% larger than the
 
 constexpr size_t kSparseSlackDivisor = 4;  // an idle sparse one may hold a quarter in vain
 
+// Sparse blocks seldom suit another shape. With none to spare, a step whose arrays have several
+// shapes would clear fresh pages for most of them.
+constexpr size_t kSparseBeyondPeak = 96 << 20;
+
 // The part of a budget that is kept for the resident pages of spilled blocks.
 size_t least_window(size_t budget) {
     return std::min<size_t>(budget / 2, std::max<size_t>(budget / 16, 256 << 20));
@@ -357,8 +361,13 @@ size_t HostPool::bytes_with_pages() const {
 
 void HostPool::make_room(Lock& lock, size_t fresh_bytes) {
     peak_bytes_ = std::max(peak_bytes_, bytes_with_pages());
-    free_idle_while(lock, false,
-                    [&] { return bytes_with_pages() + idle_bytes_ + fresh_bytes > peak_bytes_; });
+    free_idle_while(lock, false, [&] {
+        if (bytes_with_pages() + idle_bytes_ + fresh_bytes <= peak_bytes_) return false;
+        size_t sparse = 0;
+        for (const Block& block : idle_) sparse += block.sparse ? block.capacity : 0;
+        const size_t counted = idle_bytes_ - std::min(sparse, kSparseBeyondPeak);
+        return counted && bytes_with_pages() + counted + fresh_bytes > peak_bytes_;
+    });
 }
 
 void HostPool::enforce_limit(Lock& lock, bool discard_pages) {

@@ -22,7 +22,8 @@ namespace starloom {
 
 // Any thread may call any method, with or without the GIL. Idle blocks are bounded in four ways:
 // - by what the pool's users allow, so that none is kept while it has no user;
-// - a request for fresh memory first frees those that would take the total above its peak;
+// - a request for fresh memory first frees those that would take the total above its peak,
+//   but for some sparse ones;
 // - a block that has been idle for `keep_for` is freed;
 // - all are freed before a request fails, or is spilled because it would pass the budget.
 class HostPool {

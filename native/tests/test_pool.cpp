@@ -154,6 +154,47 @@ TEST_CASE("threads that allocate, resize and free never share a block") {
     CHECK(pool.usage().in_use_bytes + pool.usage().idle_bytes == 0);
 }
 
+TEST_CASE("a sparse block counts only what it holds, and the rest of that goes to the disk") {
+    constexpr size_t kMiB = 1 << 20;
+    static HostPool& pool = *new HostPool(1h);  // the spill's thread outlives the test
+    const uint64_t user = pool.add_user(1);
+    pool.spill().configure({{"/var/tmp"}, false, 0});
+    pool.set_budget(16 * kMiB, true);
+    const Extent own[] = {{100 * kMiB, 104 * kMiB}}, copy[] = {{103 * kMiB + 5, 140 * kMiB}};
+    SparseBlock& block = pool.allocate_sparse(4096 * kMiB, own, true);
+    char* const data = block.data();
+    CHECK(pool.usage().in_use_bytes == 4 * kMiB);
+    data[own[0].end - 1] = 7;
+
+    pool.provide(block, copy);
+    CHECK(pool.usage().in_use_bytes == 4 * kMiB);
+    CHECK(pool.spill().totals().used_bytes == 36 * kMiB);
+    for (int turn = 0; turn < 2; ++turn) {
+        for (size_t at = 104 * kMiB; at < copy[0].end; at += 4 * kMiB) {
+            const Spill::Range range{data + at, 4 * kMiB, true, true};
+            auto claim = pool.spill().claim({&range, 1});
+            REQUIRE(claim);
+            pool.spill().begin(*claim);
+            CHECK(data[at]++ == turn);
+            pool.spill().end(std::move(claim));
+        }
+    }
+    CHECK(pool.spill().totals().resident_bytes <= 12 * kMiB);
+
+    pool.give_back(block, {own[0].end, block.size()});
+    CHECK(!pool.spill().is_in_use());
+    CHECK(data[own[0].end - 1] == 7);
+    CHECK(data[own[0].end] == 0);
+    pool.release(data, block.size());
+    const Extent nearly[] = {{100 * kMiB - 4096, 104 * kMiB - 8192}}, other[] = {{0, 2 * kMiB}};
+    for (const auto& [ranges, is_reused] : {std::pair(nearly, true), std::pair(other, false)}) {
+        SparseBlock& next = pool.allocate_sparse(4095 * kMiB, {ranges, 1}, false);
+        CHECK((next.data()[own[0].end - 1] == 7) == is_reused);
+        pool.release(next.data(), next.size());
+    }
+    pool.remove_user(user);
+}
+
 #ifdef __SANITIZE_ADDRESS__
 TEST_CASE("AddressSanitizer sees an idle block as freed") {
     HostPool pool(1h);

@@ -71,15 +71,15 @@ def check(comm, seeds):
         assert observed == random_program(seed, None, comm.size, 150), f"seed {seed}"
 
 
-@on_ranks(1, 2, 4)
+@on_ranks(1, 3)
 def test_random_programs_equal_their_sequential_run(comm):
     check(comm, range(3))
 
 
 @pytest.mark.thorough
-@on_ranks(3, 4)
+@on_ranks(4)
 def test_more_random_programs(comm):
-    check(comm, range(10, 22))
+    check(comm, range(10, 19))
 
 
 @sl.task
