@@ -66,7 +66,6 @@ def test_a_program_keeps_numpys_bits_and_shows_its_disk_time(command, tmp_path, 
 def test_a_rank_keeps_to_its_budget_through_files_and_a_restart(command, tmp_path):
     checkpoint = "checkpoint = sl.Checkpoint(f'{folder}/state')\n"
     first = """
-        before = peak()
         u = np.arange(4000.0)[:, None] + np.arange(8000.0)
         u[1:] += u[:-1]
         np.save(f"{folder}/u", u)
@@ -76,13 +75,12 @@ def test_a_rank_keeps_to_its_budget_through_files_and_a_restart(command, tmp_pat
         assert budget.traffic().spilled_bytes > 100 << 20
         """
     second = """
-        before = peak()
         state = checkpoint.load()
         assert (state["u"] == np.load(f"{folder}/u.npy")).all()
         assert state["planes"].min() == 2
         print(state["u"][-1, -1], state["u"][1, 0])
         """
-    within = "assert peak() - before < 100 << 20, peak() - before"
+    within = "assert peak() < (24 + 200) << 20, peak()"
     for size, script in [(2, first), (3, second)]:
         script = checkpoint + textwrap.dedent(script) + within
         job = run_job(size, *command(script, "--memory=24MiB"))
