@@ -273,6 +273,10 @@ def checkpoints(folder):
     assert (state["a"] == plain + 1 + 1).all()
     assert (state["row"] == state["a"][3]).all()
     assert len(os.listdir(checkpoint.path)) == 2
+    with mock.patch("os.fsync", side_effect=OSError(28, "full") if RANK == 1 else None):
+        checkpoint.save({"a": a, "step": 3})
+        assert "full" in raises(OSError, checkpoint.load)
+    assert checkpoint.load()["step"] == 2
 
 
 @sl.task

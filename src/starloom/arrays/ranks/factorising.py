@@ -48,7 +48,8 @@ class _Dealt:
         starts = range(len(array) - rest, len(array), self._band)
         bands = [array[start : start + self._band] for start in starts]
         pairs = [(band, own[rank, rounds, : len(band)]) for rank, band in enumerate(bands)]
-        return [*pairs, (whole.swapaxes(0, 1), own[:, :rounds])]
+        # An assignment of no elements would be NumPy's to do, and so would gather the rows.
+        return [*pairs, (whole.swapaxes(0, 1), own[:, :rounds])] if rounds else pairs
 
     def lend(self, writes: bool) -> Any:
         return local(opaque([self._rows.own(writes)[0]]))
