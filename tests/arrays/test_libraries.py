@@ -150,6 +150,16 @@ def test_h5py(tmp_path):
 
 
 @pytest.mark.thorough
+def test_netcdf(tmp_path):
+    with module("netCDF4").Dataset(tmp_path / "fields.nc", "w") as file:
+        axes = [file.createDimension(name, n) for name, n in zip("yx", EXPECTED.shape, strict=True)]
+        field = file.createVariable("field", "f8", axes)
+        field[:] = pending()
+        field[0] = pending()[1]
+        assert field[np.arange(2)].tolist() == [EXPECTED[1].tolist()] * 2
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("signature", [(), ("f8[:](f8[:, :])",)])
 def test_numba(signature):
     @module("numba").njit(*signature)

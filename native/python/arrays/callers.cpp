@@ -61,8 +61,12 @@ void bind_callers(nb::module_& module) {
     });
     module.def("replace_method", [](nb::type_object kind, nb::str name, nb::handle method) {
         auto* type = reinterpret_cast<PyTypeObject*>(kind.ptr());
-        if (PyDict_SetItem(type->tp_dict, name.ptr(), method.ptr()) < 0) throw nb::python_error();
-        PyType_Modified(type);
+        // Unlike a change to its dict, this also reaches the slot of an operator.
+        const auto immutable = type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE;
+        type->tp_flags ^= immutable;
+        const int status = PyType_Type.tp_setattro(kind.ptr(), name.ptr(), method.ptr());
+        type->tp_flags |= immutable;
+        if (status < 0) throw nb::python_error();
     });
 }
 

@@ -17,6 +17,7 @@ _STRICT = {
     "h5py": [
         f"Dataset.{name}" for name in ("__getitem__", "__setitem__", "read_direct", "write_direct")
     ],
+    "netCDF4": ["Variable.__setitem__"],
     "numpy.random": ["Generator.shuffle", "RandomState.shuffle", "shuffle"],
     "scipy.sparse.linalg": ["SuperLU.solve"],
 }
