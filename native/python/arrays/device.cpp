@@ -402,6 +402,9 @@ DeviceCode code_of_product(Array& a, Array& b, Array& out) {
 
 // False if it is better left to the CPUs, which would take about so long. `out` must be new.
 bool multiply(nb::handle left, nb::handle right, nb::handle result, double on_cpus_s) {
+    for (nb::handle each : {left, right, result}) {
+        if (!as_lazy(each) || lazy(each).ndim != 3) return false;
+    }
     Array &a = lazy(left), &b = lazy(right), &out = lazy(result);
     if (!is_open || !is_usable() || is_inside_task()) return false;
     Line& line = current_line();
