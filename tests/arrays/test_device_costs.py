@@ -107,7 +107,7 @@ def test_a_second_run_moves_at_once(kind):
 def test_each_kernel_goes_by_its_own_costs(kind):
     learn(kind, add, scale)
     plant(add, cpu_s=1, device_s=1e-6, gain_s=9)
-    plant(scale, cpu_s=1e-6, device_s=100, gain_s=9)
+    plant(scale, cpu_s=1, device_s=100, gain_s=9)
     with choosing(kind):
         open_now()
         x, y = np.zeros(N), np.ones(N)
