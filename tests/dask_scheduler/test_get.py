@@ -166,8 +166,10 @@ def test_results_are_freed_in_dasks_order(chunks):
     for name in ("first", "second"):
         graph |= {(name, i): (len, ("load", i)) for i in range(chunks)}
         graph[name] = (sum, [(name, i) for i in range(chunks)])
-    assert get(graph, ["first", "second"], num_workers=2) == (50_000 * chunks,) * 2
-    assert max(most) <= max(20, chunks // 8)  # a stalled thread frees them late
+    # Under `auto`, loads may overtake consumers that wait in the serial queue, as timing has it.
+    with sl.Runtime(2, 0, 0, scheduler="ws"):
+        assert get(graph, ["first", "second"]) == (50_000 * chunks,) * 2
+    assert max(most) <= 20
     assert not alive
 
 

@@ -71,13 +71,13 @@ def no_locks(home):
 def test_runs_without_locks_merge_into_a_store_of_version_1(start, number):
     shutil.copy(HERE / "samples" / "store-v1.sqlite", Store().path)
     before = Store().entries(KEY)
-    program = "[add() for _ in range(15)]; sl.Runtime(1, 0, 0).open(); total(np.ones(2))"
-    for child in [start(program, LOCK_ERRNO=number) for _ in range(3)]:
+    # Each has a size of its own, since a run that finds an earlier sample may leave its first out.
+    program = "[add() for _ in range(15)]; sl.Runtime(1, 0, 0).open(); total(np.ones({}))"
+    for child in [start(program.format(size), LOCK_ERRNO=number) for size in (2, 3, 4)]:
         output(child)
     assert counts() == [45, 45]
     assert before.items() <= Store().entries(KEY).items()
-    # A run that finds an earlier one's sample may leave its own first call out.
-    assert [listing.samples for listing in Store().models("total")] in ([1], [2], [3])
+    assert [listing.samples for listing in Store().models("total")] == [3]
     assert sorted(os.listdir(Store().home)) == ["models.sqlite", "models.sqlite.no-locks"]
 
 
