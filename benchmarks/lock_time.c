@@ -1,5 +1,5 @@
-// Preloaded by lock_time.py, to time each hold of the executor's mutex. No other mutex of the
-// process is taken with pthread_mutex_trylock, which is how it is recognised.
+// Preloaded by lock_time.py, to time each hold of the mutexes that all workers share. No others
+// in the process are taken with pthread_mutex_trylock, which is how they are recognised.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
@@ -20,14 +20,18 @@ static void* find(const char* name) {
         real ? real : (real = find(#name)); \
     })
 
-enum { kMostHolds = 1 << 23 };
-// In nanoseconds; negative if the thread was preempted since its last hold.
-int32_t holds[kMostHolds];
-int32_t hold_count;
+enum { kMostMutexes = 2, kMostHolds = 1 << 22, kMostNested = 64 };
+// In nanoseconds; negative if the thread was preempted since its last hold. The executor's mutex is
+// the first that is taken, and that of the ready queues is the first within it.
+int32_t holds[kMostMutexes][kMostHolds];
+// The counts have a cache line to themselves, or reading the rest would miss within each hold.
+_Alignas(64) int32_t hold_counts[16];
+_Alignas(64) pthread_mutex_t* watched[kMostMutexes];
 int32_t timing;
 
-static pthread_mutex_t* watched;
-static __thread int64_t since;
+static __thread int64_t since[kMostMutexes];
+static __thread int32_t* unchecked[kMostNested];
+static __thread int unchecked_count;
 static __thread long preemptions;
 
 static int64_t now(void) {
@@ -37,30 +41,40 @@ static int64_t now(void) {
 }
 
 static int taken(pthread_mutex_t* mutex, int status) {
-    if (timing && mutex == watched) since = now();
+    for (int i = 0; timing && i < kMostMutexes; ++i) {
+        if (mutex == watched[i]) since[i] = now();
+    }
     return status;
 }
 
-// Under the mutex, which guards the count too.
-static int32_t* record(pthread_mutex_t* mutex) {
-    if (mutex != watched || !since || hold_count == kMostHolds) return NULL;
-    const int64_t held = now() - since;
-    since = 0;
-    holds[hold_count] = held;
-    return &holds[hold_count++];
+// Under the mutex, which guards its count too.
+static void record(pthread_mutex_t* mutex) {
+    for (int i = 0; i < kMostMutexes; ++i) {
+        if (mutex != watched[i] || !since[i]) continue;
+        const int64_t held = now() - since[i];
+        since[i] = 0;
+        if (hold_counts[i] == kMostHolds) return;
+        holds[i][hold_counts[i]] = held;
+        if (unchecked_count < kMostNested) unchecked[unchecked_count++] = &holds[i][hold_counts[i]];
+        ++hold_counts[i];
+    }
 }
 
-static void mark_if_preempted(int32_t* hold) {
+// The system call waits until this thread holds none of them.
+static void mark_if_preempted(void) {
     struct rusage usage;
-    if (!hold || getrusage(RUSAGE_THREAD, &usage)) return;
-    if (usage.ru_nivcsw != preemptions) *hold = -1;
+    if (!unchecked_count || since[0] || since[1] || getrusage(RUSAGE_THREAD, &usage)) return;
+    for (; unchecked_count; --unchecked_count) {
+        if (usage.ru_nivcsw != preemptions) *unchecked[unchecked_count - 1] = -1;
+    }
     preemptions = usage.ru_nivcsw;
 }
 
 int pthread_mutex_trylock(pthread_mutex_t* mutex) {
     const int status = REAL(pthread_mutex_trylock)(mutex);
     if (status) return status;
-    if (timing && watched != mutex) watched = mutex;
+    if (timing && !watched[0]) watched[0] = mutex;
+    if (timing && !watched[1] && since[0]) watched[1] = mutex;
     return taken(mutex, 0);
 }
 
@@ -69,20 +83,22 @@ int pthread_mutex_lock(pthread_mutex_t* mutex) {
 }
 
 int pthread_mutex_unlock(pthread_mutex_t* mutex) {
-    int32_t* hold = record(mutex);
+    record(mutex);
     const int status = REAL(pthread_mutex_unlock)(mutex);
-    mark_if_preempted(hold);
+    mark_if_preempted();
     return status;
 }
 
 int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex) {
-    mark_if_preempted(record(mutex));
+    record(mutex);
+    mark_if_preempted();
     return taken(mutex, REAL(pthread_cond_wait)(condition, mutex));
 }
 
 int pthread_cond_clockwait(pthread_cond_t* condition, pthread_mutex_t* mutex, clockid_t clock,
                            const struct timespec* until) {
-    mark_if_preempted(record(mutex));
+    record(mutex);
+    mark_if_preempted();
     return taken(mutex, REAL(pthread_cond_clockwait)(condition, mutex, clock, until));
 }
 

@@ -1,8 +1,9 @@
-"""Time under the executor's mutex for each task, with 128 workers, and the cores that it allows.
+"""Time under each shared lock for a task, with 128 workers, and the cores that it allows.
 
-lock_time.c times every hold of the mutex, by any thread. Bodies are native, and declared to take
-100 µs. With a backlog, a window's worth of tasks is pending, and bodies spin for a tenth of that
-time. Without, they sleep for all of it, so workers keep up with the program and have to be woken.
+lock_time.c times every hold of the executor's mutex and of the ready queues', by any thread. Bodies
+are native, and declared to take 100 µs. With a backlog, a window's worth of tasks is pending, and
+bodies spin for a tenth of that time. Without, they sleep for all of it, so workers keep up with the
+program and have to be woken.
 """
 
 import ctypes
@@ -23,6 +24,7 @@ import starloom as sl
 WORKERS = 128
 TASK_US = 100
 BACKLOG = 8000
+MOST_HOLDS = 1 << 22  # as in lock_time.c
 
 Calls = Iterator[tuple[int, int, int]]  # two tiles to read, and one to update
 
@@ -48,20 +50,22 @@ def cholesky(n: int = 84) -> Calls:
 class Timer:
     def __init__(self, path: str) -> None:
         self.library = ctypes.CDLL(path)
-        self._count = ctypes.c_int32.in_dll(self.library, "hold_count")
+        self._counts = (ctypes.c_int32 * 2).in_dll(self.library, "hold_counts")
+        self._watched = (ctypes.c_void_p * 2).in_dll(self.library, "watched")
         self._timing = ctypes.c_int32.in_dll(self.library, "timing")
         self.start()
         self.library.hold_for_nothing(10_000)
-        self.own_us = np.nanmedian(self.stop())
+        self.own_us = np.nanmedian(self.stop()[0])
 
     def start(self) -> None:
-        self._count.value, self._timing.value = 0, 1
+        self._counts[:], self._watched[:], self._timing.value = (0, 0), (None, None), 1
 
-    def stop(self) -> np.ndarray:
-        """Microseconds of each hold, or NaN where its thread may have been preempted."""
+    def stop(self) -> list[np.ndarray]:
+        """Microseconds of each hold of each mutex; NaN where its thread may have been preempted."""
         self._timing.value = 0
-        holds = np.array((ctypes.c_int32 * self._count.value).in_dll(self.library, "holds"))
-        return np.where(holds < 0, np.nan, holds / 1e3)
+        rows = (ctypes.c_int32 * MOST_HOLDS * 2).in_dll(self.library, "holds")
+        holds = [np.asarray(row)[:count] for row, count in zip(rows, self._counts, strict=True)]
+        return [np.where(each < 0, np.nan, each / 1e3) for each in holds]
 
 
 def measure(timer: Timer, calls: list[tuple[int, int, int]], backlog: bool) -> list[float]:
@@ -83,10 +87,10 @@ def measure(timer: Timer, calls: list[tuple[int, int, int]], backlog: bool) -> l
                 task(us, tiles[a], tiles[b], tiles[c])
             timer.library.open_gate(gated)
             runtime.drain()
-        holds = timer.stop() - timer.own_us
+        holds, queues = (each - timer.own_us for each in timer.stop())
     require(len(holds) >= 2 * len(calls), "the mutex was not found")
-    per_task = np.nanmean(holds) * len(holds) / len(calls)
-    return [per_task, *np.nanpercentile(holds, [99.9, 100]), 100 * np.isnan(holds).mean()]
+    per_task = [np.nanmean(each) * len(each) / len(calls) for each in (holds, queues)]
+    return [*per_task, *np.nanpercentile(holds, [99.9, 100]), 100 * np.isnan(holds).mean()]
 
 
 def run_again_with_the_timer() -> int:
@@ -102,12 +106,12 @@ def main() -> None:
         sys.exit(run_again_with_the_timer())
     chosen = options(__doc__, rounds=5)
     timer, targets = Timer(os.environ["LD_PRELOAD"]), Targets(enforced=not chosen.smoke)
-    columns = ("µs a task", "99.9% µs", "longest µs", "% preempted", "cores")
+    columns = ("executor µs", "queues µs", "99.9% µs", "longest µs", "% preempted", "cores")
     print(f"\n{f'{WORKERS} workers':<22}" + "".join(f"{column:>13}" for column in columns))
     for backlog, graph in itertools.product((True, False), (chains, stencil, cholesky)):
         calls = list(itertools.islice(graph(), 1000 if chosen.smoke else 80_000))
         figures = np.median([measure(timer, calls, backlog) for _ in range(chosen.rounds)], axis=0)
-        name, cores = f"{graph.__name__}{', backlog' * backlog}", TASK_US / figures[0]
+        name, cores = f"{graph.__name__}{', backlog' * backlog}", TASK_US / max(figures[:2])
         print(f"  {name:<20}" + "".join(f"{x:>13.2f}" for x in (*figures, cores)))
         targets.at_least(f"{name}: cores at {TASK_US} µs a task", cores, WORKERS)
     targets.report()

@@ -13,6 +13,7 @@ import plain_loop
 
 import starloom as sl
 from starloom.devices import discovery
+from starloom.devices.cpu import usable_cores
 from starloom.replay.simulate import replay
 
 
@@ -31,7 +32,7 @@ def double(x: sl.InOut) -> None:
 
 
 def contending_programs(smoke: bool) -> dict[str, plain_loop.Program]:
-    n, scale = (384, 1) if smoke else (1536, 10)
+    n, scale = (384, 1) if smoke else (1536, 20)
     return {
         **{f"tiles of {t}": plain_loop.stencil(n, t, 2 + scale // 2) for t in (32, 64, 128)},
         "conjugate gradients": plain_loop.conjugate_gradients(10_000, 100 * scale),
@@ -51,7 +52,9 @@ def predictions(program: plain_loop.Program) -> dict[str, float]:
         return rt.stats().makespan_s
 
     with tempfile.TemporaryDirectory() as folder:
-        traces = {cpus: Path(folder, str(cpus)) for cpus in (2, 1, 4)}
+        # A replay gives each worker a core, so a real run with fewer is no test of it.
+        counts = (2, 1, 4) if usable_cores() >= 4 else (2, 1)
+        traces = {cpus: Path(folder, str(cpus)) for cpus in counts}
         real = {cpus: seconds(cpus, trace=trace) for cpus, trace in traces.items()}
         ratios = {
             f"replay on {cpus}": replay(traces[2], cpus=cpus).stats.makespan_s / real[cpus]
@@ -107,10 +110,13 @@ def main() -> None:
             offload, 1, device_memory=3 * large[0].nbytes
         )
     harness.show("Replayed makespan / recorded makespan", figures)
+    targets = harness.Targets(enforced=not options.smoke)
     for name, program in contending_programs(options.smoke).items():
         rounds = [predictions(program) for _ in range(options.rounds)]
         medians = {key: statistics.median(one[key] for one in rounds) for key in rounds[0]}
         harness.show(f"Predicted / real makespan: {name}", medians)
+        targets.at_most(f"{name}: largest error", max(abs(x - 1) for x in medians.values()), 0.2)
+    targets.report()
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ constexpr int kMostRefusals = 128;
 constexpr double kShareSpentWaiting = 0.05;
 constexpr double kLongestWaitS = 10e-3;
 constexpr double kQuickToMeasureS = 20e-3;
+constexpr double kAlreadyOverdue = -kNever;
 
 Option* counterpart(const Option& option, const Profile& wide) {
     for (Option* other : wide.options) {
@@ -131,7 +132,7 @@ void CoreBudget::decide_loan(Task& task, size_t ready) {
     std::erase_if(claims_, [&](const Claim& claim) { return claim.task == &task; });
     if (task.cores > 1) {
         const CoreUse& use = task.chosen_from->core_use;
-        double firm_until_s = 0;
+        double firm_until_s = use.verdict == Use::Ignores ? 0 : kAlreadyOverdue;
         if (platform_.is_simulated) {
             firm_until_s = kNever;
             move_sample(task, *use.wide);
@@ -148,7 +149,8 @@ void CoreBudget::decide_loan(Task& task, size_t ready) {
 
 bool CoreBudget::judge_loan(Task& task, bool kept_them_busy) {
     CoreUse& use = task.chosen_from->core_use;
-    if (!claim_of(task)) {  // it had them for a part of its time, which fits neither profile
+    // If it had them for a part of its time, that fits neither profile.
+    if (const Claim* claim = claim_of(task); !claim || claim->is_recalled) {
         if (use.verdict == Use::Uses) task.seconds = kUnknown;
         return false;
     }
@@ -175,11 +177,26 @@ void CoreBudget::move_sample(Task& task, Profile& wide) {
         task.option = option;
 }
 
-void CoreBudget::end_overdue_loans() {
+bool CoreBudget::has_overdue_loans() const {
+    return std::ranges::any_of(claims_, [&](const Claim& claim) {
+        return claim.firm_until_s && claim.firm_until_s < platform_.now();
+    });
+}
+
+void CoreBudget::recall_overdue_loans() {
     const double now_s = platform_.now();
-    for (Claim& claim : claims_) {
-        if (claim.firm_until_s < now_s) claim.firm_until_s = 0;
-    }
+    for (Claim& claim : claims_)
+        claim.is_recalled |= claim.firm_until_s && claim.firm_until_s < now_s;
+    update();
+}
+
+void CoreBudget::end_recalled_loans(bool were_used) {
+    std::erase_if(claims_, [&](const Claim& claim) {
+        if (!claim.is_recalled) return false;
+        Use& verdict = claim.task->chosen_from->core_use.verdict;
+        if (!were_used && verdict == Use::Unknown) verdict = Use::Ignores;
+        return true;
+    });
     update();
 }
 
@@ -222,7 +239,7 @@ void CoreBudget::update() {
             claim.has_begun = !waiting_ && in_use + claim.cores <= cpus;
             claim.has_begun ? in_use += claim.cores : ++waiting_;
         }
-        if (claim.has_begun) fewest = std::min(fewest, claim.cores);
+        if (claim.has_begun) fewest = std::min(fewest, claim.is_recalled ? 1 : claim.cores);
     }
     is_plain_ = claims_.empty() && set_aside_.empty();
     if (on_change) on_change(fewest > cpus ? 1 : fewest);

@@ -17,8 +17,9 @@ namespace starloom {
 // starve.
 //
 // A *loan* is for a long task that does not say, and gets its share of the idle cores. If its kind
-// is known to use them, later tasks wait for it, until it is overdue. Otherwise the first task that
-// needs a core ends the loan.
+// is known to ignore them, the first task that needs a core ends the loan. If it is known to use
+// them, later tasks wait until it is overdue. Then, or if nothing is known, the loan is *recalled*:
+// new calls into libraries get one thread, and the driver ends the loan once the cores are free.
 class CoreBudget {
   public:
     // `Task::cores` from its start until `decide_loan`.
@@ -62,7 +63,9 @@ class CoreBudget {
 
     // Whether some task waits for cores, given that others are `ready`.
     bool holds_back(bool ready) const { return waiting_ || (ready && room_ == 0); }
-    void end_overdue_loans();
+    bool has_overdue_loans() const;
+    void recall_overdue_loans();
+    void end_recalled_loans(bool were_used);
     // The task is waiting for something, perhaps for those that it keeps from starting.
     void set_aside(const Task& task);
 
@@ -75,6 +78,7 @@ class CoreBudget {
         int cores;
         bool has_begun;
         double firm_until_s;  // later tasks wait for it until then; zero if they do not
+        bool is_recalled = false;
 
         int extra() const { return cores - 1; }
     };

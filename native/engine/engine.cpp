@@ -27,7 +27,10 @@ bool occupies_worker(const Task& task) {
 }  // namespace
 
 void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after,
-                    const void* after_readers_of) {
+                    const void* after_readers_of, const RegionTable::Found* found) {
+    unfinished_.wait_until_unpinned();
+    if (found && task.profile && !task.profile->published_s.load(std::memory_order_relaxed))
+        task.profile->publish(platform_.seconds(task, kHost));
     task.sequence = next_sequence_++;
     ++platform_.submissions;
     unfinished_.add(task);
@@ -45,7 +48,8 @@ void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task
     // itself.
     SmallVector<Region*, 8> regions;
     for (const Access& access : accesses) {
-        Region& region = regions_.use(access.layout, writes(access.mode));
+        Region* known = found ? regions_.still_there(*found, regions.size()) : nullptr;
+        Region& region = regions_.use(access.layout, writes(access.mode), known);
         regions.push_back(&region);
         wait_for_conflicts(task, region, access);
     }
@@ -54,6 +58,36 @@ void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task
     task.weight = 1 + task.unmet / kEdgesPerWeight;
     backlog_.note_submission(task);
     if (task.unmet == 0) make_ready(task, kNoWorker);
+}
+
+void Engine::start_at_once(Task& task, int worker) {
+    unfinished_.wait_until_unpinned();
+    task.sequence = next_sequence_++;
+    ++platform_.submissions;
+    unfinished_.add(task);
+    task.weight = task.threads = 1;
+    task.past_policy = true;
+    backlog_.note_submission(task);
+    if (on_ready) on_ready(task);
+    begin(task, worker);
+}
+
+void Engine::add_accesses(Task& started, std::span<const Access> accesses) {
+    unfinished_.wait_until_unpinned();
+    for (const Access& access : accesses)
+        join_group(started, regions_.use(access.layout, writes(access.mode)), access);
+    if (started.commutes) claim_commuted_regions(started);
+}
+
+bool Engine::conflict(const Task& task, std::span<const Access> accesses) {
+    for (const Group* group : task.groups) {
+        for (const Access& access : accesses) {
+            if ((writes(group->mode) || writes(access.mode)) &&
+                overlap(*group->region->layout, access.layout))
+                return true;
+        }
+    }
+    return false;
 }
 
 void Engine::wait_for_conflicts(Task& task, Region& region, const Access& access) {
@@ -103,13 +137,14 @@ void Engine::make_ready(Task& task, int worker) {
         return;
     }
     if (on_ready) on_ready(task);
-    if (worker != kNoWorker && is_native(task)) {
+    if (worker != kNoWorker && is_native(task) && followers_.empty()) {
         for (const Group* group : task.groups) prefetch(group, sizeof(Group));
     }
     enqueue(task, worker);
 }
 
 void Engine::enqueue(Task& task, int worker) {
+    unfinished_.wait_until_unpinned(task);
     task.move_to(Task::State::Ready);
     if (task.urgent) return urgent_.push_back(&task);
     if (serial_.accepts(task)) return serial_.push(task);
@@ -204,7 +239,7 @@ Task* Engine::take(int worker) {
 
 Task& Engine::begin(Task& task, int worker) {
     start(task);
-    prefetch_after(task);
+    followers_.empty() ? prefetch_after(task) : note_followers(task, worker);
     task.worker = worker;
     ++under_way_;
     backlog_.note_start(task);
@@ -234,6 +269,38 @@ void Engine::prefetch_after(const Task& task) const {
         prefetch(later, platform_.task_bytes);
 }
 
+void Engine::note_followers(const Task& task, int worker) {
+    Followers& followers = followers_[worker];
+    followers.count = 0;
+    for (const Group* group : task.groups) {
+        for (const Task* next : group->waiting) {
+            if (followers.count == std::ssize(followers.tasks)) return;
+            followers.tasks[followers.count++] = next;
+        }
+    }
+}
+
+// It reads only what is constant from a task's submission until it finishes.
+void Engine::prefetch_to_finish(const Task& task) const {
+    const Followers& followers = followers_[task.worker];
+    const std::span next_tasks(followers.tasks, followers.count);
+    prefetch(&task, sizeof(Task));
+    for (const Task* next : next_tasks) prefetch(next, sizeof(Task));
+    for (const Group* group : task.groups) prefetch(group, sizeof(Group));
+    for (const Task* next : next_tasks) {
+        for (const Group* group : next->groups) __builtin_prefetch(group);
+    }
+    for (const Group* group : task.groups) prefetch(group->region, 64);
+    for (const Task* next : next_tasks) {
+        for (const Group* group : next->groups) __builtin_prefetch(&group->region->last_worker);
+    }
+}
+
+void Engine::prefetch_shared_state() const {
+    prefetch(&under_way_, 1), prefetch(&queued_native_, 1), prefetch(&groups_, 1);
+    prefetch(&backlog_, 1), prefetch(cores_.data(), sizeof(CoreBudget) / 2);
+}
+
 void Engine::reprofile(Task& task, Profile& actual) {
     task.profile->likely = &actual;
     if (task.option) task.option->withdraw();
@@ -255,6 +322,7 @@ void Engine::record_cost(Task& task) {
 // Conflicting accesses run in program order, so the damage that a task finds when it starts is
 // what the sequential program would have left there, whatever the timing.
 void Engine::start(Task& task) {
+    unfinished_.wait_until_unpinned(task);
     task.move_to(Task::State::Running);
     if (damage_.empty()) return;
     for (Group* group : task.groups) {
@@ -273,6 +341,7 @@ void Engine::record_damage(const Task& task, const Fault& fault) {
 }
 
 void Engine::finish(Task& task, int worker, const Outcome& outcome) {
+    unfinished_.wait_until_unpinned(task);
     backlog_.note_stop(task);
     if (!outcome.in_flight) record_cost(task);
     if (occupies_worker(task)) free_worker(task, outcome.in_flight);
@@ -305,6 +374,7 @@ void Engine::free_worker(Task& task, bool in_flight) {
 }
 
 void Engine::defer(Task& task) {
+    unfinished_.wait_until_unpinned(task);
     if (task.worker != kNoWorker) free_worker(task, false);
     under_way_ -= task.worker != kNoWorker;
     backlog_.note_stop(task);

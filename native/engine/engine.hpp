@@ -1,4 +1,5 @@
-// The dependency graph. It takes events (submit, take, finish) and has no threads, lock or clock.
+// The dependency graph. It takes events (submit, take, finish) and has no threads or clock.
+// The driver guards it with one lock.
 #pragma once
 
 #include <deque>
@@ -33,9 +34,11 @@ class Engine {
     Engine(Platform& platform, Policy& policy)
         : platform_(platform),
           policy_(policy),
+          regions_(platform.is_crowded()),
           backlog_(platform.workers()),
           serial_(platform.has_serial_queue, platform.cpus),
-          cores_(platform.nodes, CoreBudget(platform)) {
+          cores_(platform.nodes, CoreBudget(platform)),
+          followers_(platform.is_crowded() ? platform.workers() : 0) {
         platform.unfinished = &unfinished_;
     }
 
@@ -45,7 +48,16 @@ class Engine {
     // Orders the task after every conflicting access and after the tasks in `after`.
     // With `after_readers_of`, it also follows the current readers of that identity.
     void submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after = {},
-                const void* after_readers_of = nullptr);
+                const void* after_readers_of = nullptr, const RegionTable::Found* found = nullptr);
+    // On a crowded platform, the driver may call these two before it takes its lock for `submit`
+    // and for `finish`.
+    void look_up(std::span<const Access> accesses, RegionTable::Found& found) {
+        regions_.look_up(accesses, found);
+        unfinished_.wait_until_unpinned();
+    }
+    void prefetch_to_finish(const Task& task) const;
+    // And this as soon as it has the lock, since another core has just written all that is shared.
+    void prefetch_shared_state() const;
 
     // The next task for a worker, or null. A task that reads bad data comes with its `fault` set.
     // It and a cancelled task still pass through a worker, so that all order is kept.
@@ -62,6 +74,25 @@ class Engine {
         task->threads = 1;
         return &begin(*task, worker);
     }
+    // For a serial task that follows no unfinished one: submits and starts it, past the graph.
+    // Before any other task is submitted, the driver must `finish` it or give it its accesses.
+    bool can_start_at_once(const Task& task) {
+        return serial_.is_idle() && serial_.runs_alone(task) && cores().room() && damage_.empty() &&
+               !backlog_.is_active();
+    }
+    void start_at_once(Task& task, int worker);
+    void add_accesses(Task& started, std::span<const Access> accesses);
+    // While no task is unfinished: whether a call of this profile may run without becoming one.
+    bool allows_quick_call(const Profile& profile) const {
+        return profile.contention.needs_no_decision() && !serial_.is_on_trial() && damage_.empty();
+    }
+    void record_quick_call(Profile& profile, double seconds) {
+        profile.contention.note_duration(seconds);
+        profile.contention.add_to_measurement(seconds);
+        platform_.cost_jumps += profile.record(*profile.options[0], seconds, false);
+    }
+    // Whether a task with these accesses would have to wait for that one.
+    static bool conflict(const Task& task, std::span<const Access> accesses);
     void finish(Task& task, int worker, const Outcome& outcome = {});
     // Frees the task's worker. The task keeps its data until a later `finish`.
     void defer(Task& task);
@@ -162,6 +193,7 @@ class Engine {
     void release_commuted_regions(Task& task, int worker);
     void start(Task& task);
     void prefetch_after(const Task& task) const;
+    void note_followers(const Task& task, int worker);
     void choose_option(Task& task, Profile& profile);
     void record_cost(Task& task);
     void free_worker(Task& task, bool in_flight);
@@ -179,6 +211,12 @@ class Engine {
     Damage damage_;
     std::deque<Task*> urgent_;
     std::vector<Task*> granted_;
+    // By worker, on a crowded platform: some tasks that were waiting for its task as that started.
+    struct alignas(64) Followers {
+        const Task* tasks[7];
+        int count = 0;
+    };
+    std::vector<Followers> followers_;
     uint64_t next_sequence_ = 1;
     uint64_t ordered_until_ = 0;  // by `keep_program_order`
     size_t under_way_ = 0;        // on a worker, or in flight

@@ -60,7 +60,7 @@ struct Platform {
     std::function<double()> now = [] { return 0.0; };  // seconds, from the driver's clock
 
     // Kept by the engine, so that a policy can tell when what it worked out is stale.
-    const Unfinished* unfinished = nullptr;
+    Unfinished* unfinished = nullptr;
     uint64_t submissions = 0;  // and so the newest task's sequence number
     uint64_t cost_jumps = 0;
     uint32_t era = 1;  // a region last placed in an earlier one is in host memory alone
@@ -71,6 +71,8 @@ struct Platform {
         return platform;
     }
 
+    // With fewer workers they seldom meet at the driver's lock, and further locks would only cost.
+    bool is_crowded() const { return cpus > 4 && !is_simulated; }
     int devices() const { return static_cast<int>(places.size()) - 1; }
     int node_workers() const { return cpus + devices(); }
     int workers() const { return nodes * node_workers(); }

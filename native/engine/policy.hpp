@@ -24,6 +24,13 @@ class Policy {
     // that is on its NUMA node, and otherwise 2.
     virtual int distance_to_work(int /*worker*/) { return 0; }
 
+    // On a crowded platform where no worker is idle, the driver lets the policy do most of its work
+    // outside the lock. A CPU worker makes these calls in order, around a hold in which it finishes
+    // a task and takes the next. Only the second is under the lock, as the last thing there.
+    virtual void before_lock(int /*worker*/) {}
+    virtual void before_unlock(int /*worker*/) {}
+    virtual void after_unlock(int /*worker*/) {}
+
     // Whether it has tasks for which the driver must choose a worker.
     virtual bool awaits_decision() const { return false; }
 

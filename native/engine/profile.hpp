@@ -1,6 +1,7 @@
 // What calls cost, and which ways of running them are worth trying.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <limits>
 #include <map>
@@ -64,6 +65,14 @@ class Profile {
 
     Contention contention;
     CoreUse core_use;
+
+    // A recent `planning_seconds` on the CPUs, for threads that lack the driver's lock.
+    std::atomic<float> published_s = 0;
+    void publish(float seconds) {
+        const float old = published_s.load(std::memory_order_relaxed);
+        if (std::abs(seconds - old) > 0.02f * old)
+            published_s.store(seconds, std::memory_order_relaxed);
+    }
 
     // Scratch space for whoever counts pending calls.
     uint32_t tally = 0;

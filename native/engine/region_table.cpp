@@ -34,7 +34,26 @@ std::pair<Region*, bool> RegionTable::intern(const Layout& layout) {
     return {latest_ = &region, is_new};
 }
 
-Region& RegionTable::use(const Layout& layout, bool writing) {
+void RegionTable::look_up(std::span<const Access> accesses, Found& found) {
+    const std::lock_guard guard(mutex_);
+    found.retirements = retirements_;
+    for (const Access& access : accesses) {
+        Region* region = find(access.layout);
+        found.regions.push_back(region);
+        if (!region) continue;
+        prefetch(region, sizeof(Region));
+        if (region->links.size() > kCrowd) continue;
+        for (const Region::Link& link : region->links) prefetch(&link.other->reads, 1);
+    }
+}
+
+Region& RegionTable::use(const Layout& layout, bool writing, Region* known) {
+    if (known && (known->written || !writing) && known->links.size() <= kCrowd) {
+        ++known->users;
+        known->recently_used = true;
+        return *known;
+    }
+    const auto guard = lock_to_change();
     if (regions_.size() >= sweep_at_) sweep();
     const auto [found, is_new] = intern(layout);
     Region& region = *found;
@@ -70,6 +89,7 @@ std::vector<Region*> RegionTable::overlapping(const Layout& memory) const {
 }
 
 void RegionTable::forget(const Layout& memory, const std::function<void(Region&)>& visit) {
+    const auto guard = lock_to_change();
     std::vector<Region*> found;
     if (Region* whole = find(memory); whole && whole->written) {  // it is linked to all the others
         found.push_back(whole);
@@ -119,6 +139,7 @@ void RegionTable::retire(Region& region) {
         (region.written ? written_ : only_read_).erase(region);
     }
     regions_.erase(layout);
+    ++retirements_;
 }
 
 // A region that was used only once is usually a temporary array, and goes. But a strided one is a

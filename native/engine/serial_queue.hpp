@@ -32,6 +32,8 @@ class SerialQueue {
         const Contention& contention = task.profile->resolved().contention;
         return contention.is_serial() || (trial_ == Trial::Serial && contention.is_candidate());
     }
+    bool runs_alone(const Task& task) const { return trial_ != Trial::Parallel && accepts(task); }
+    bool is_idle() const { return !size_ && !running_; }
 
     void push(Task& task) { ready_.push(task), ++size_; }
     size_t size() const { return size_; }
@@ -70,10 +72,10 @@ class SerialQueue {
     // A driver with a real clock calls these for each task that `applies_to`.
     void note_start(const Task& task, double now_s);
     void note_end(const Task& task, double now_s, Usage usage);
-    // The program has taken the interpreter's lock from the running task, which spoils its sample.
-    void note_disturbance() {
-        if (running_) starts_[running_->worker].is_sample = false;
-    }
+    // The program has taken the interpreter's lock from the running tasks, which spoils their
+    // samples.
+    void note_disturbance() { ++disturbances_; }
+    bool is_on_trial() const { return trial_ != Trial::None; }
     // Lets the others run if the running task takes so long that it may be waiting for them.
     bool give_way_if_overdue(double now_s);
 
@@ -88,11 +90,14 @@ class SerialQueue {
         double share_clock_s;
         bool contends;  // it is among `contenders_`
         bool is_sample;
+        uint32_t disturbances;
+        const Contention* contention;  // null once it has ended
     };
 
-    bool runs_alone(const Task& task) const { return trial_ != Trial::Parallel && accepts(task); }
     void advance(double now_s);
     void begin_trial(Contention& owner, Trial trial);
+    void abandon_trial_if_lonely();
+    double take_shares_of_stalled(const Contention& contention, double seconds);
 
     const bool enabled_;
     Trial trial_ = Trial::None;
@@ -106,7 +111,9 @@ class SerialQueue {
     int on_trial_ = 0;           // those that are from this queue, but run in parallel
     double now_s_ = 0;
     double share_clock_s_ = 0;  // it runs slower by the number of contenders
-    const Contention* trial_owner_ = nullptr;
+    uint32_t disturbances_ = 0;
+    Contention* trial_owner_ = nullptr;
+    int lonely_calls_ = 0;     // in a parallel trial, less a share of the others
     double trial_ends_s_ = 0;  // on the share clock
 };
 

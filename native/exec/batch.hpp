@@ -12,11 +12,12 @@ namespace starloom {
 class Batch {
   public:
     // Returns whether to pause the queue. `is_behind` says that an earlier task has yet to finish.
-    bool add(double seconds, bool is_behind, bool for_caller) {
+    bool add(double seconds, bool is_behind, bool for_caller, bool is_trial) {
         ++events_;
         seconds_ += seconds;
-        for_caller_ &= for_caller;
-        if (++tasks_ >= (for_caller_ ? kMostForCaller : kMostForWorker) || seconds_ >= kLongestS)
+        for_caller_ &= for_caller && !is_trial;
+        if (++tasks_ >= (for_caller_ ? kMostForCaller : kMostForWorker) ||
+            seconds_ >= (is_trial ? kLongestInTrialS : kLongestS))
             set_full(true);
         return pauses_ |= is_behind;
     }
@@ -50,6 +51,7 @@ class Batch {
     static constexpr int kMostForWorker = 512;
     static constexpr int kMostForCaller = 32;
     static constexpr double kLongestS = 20e-3;
+    static constexpr double kLongestInTrialS = 3e-3;
     static constexpr int kMostTicks = 8;
 
     void set_full(bool is_full) { is_full_.store(is_full, std::memory_order_relaxed); }

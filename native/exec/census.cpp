@@ -15,6 +15,7 @@ constexpr size_t kMostBlockers = 8;
 
 std::optional<uint64_t> Census::progress(Executor& executor) {
     auto guard = executor.lock();
+    executor.complete_graph();
     if (!executor.pending_) return {};
     return nanoseconds(executor.last_progress_);
 }
@@ -30,6 +31,7 @@ Census::Who Census::who_is(Executor& executor, const Task& task) {
 
 std::vector<Census::Entry> Census::take(Executor& executor, Origin (*origin_of)(const Work&)) {
     auto guard = executor.lock();
+    executor.complete_graph();
     std::vector<const Task*> tasks;
     executor.engine_.unfinished().for_each([&](const Task& task) {
         if (!task.on_host || !static_cast<const Hold&>(task).abandoned) tasks.push_back(&task);

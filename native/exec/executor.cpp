@@ -3,31 +3,23 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/spinning_lock.hpp"
 #include "exec/thread_heap.hpp"
 #include "exec/wait.hpp"
 #include "pool/host_pool.hpp"
 
 namespace starloom {
-namespace {
-
-void relax_cpu() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-}
-
-}  // namespace
 
 Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
     : recorder_(recorder),
       assigns_to_workers_(policy.assigns_to_workers()),
       cpus_(platform.cpus),
+      is_crowded_(platform.is_crowded()),
       spill_(HostPool::shared().spill()),
       workers_(platform.workers()),
-      engine_(platform, policy),
-      searching_(cpus_) {
+      spreader_(platform.workers()),
+      searching_(cpus_),
+      engine_(platform, policy) {
     counts_.ran.resize(platform.places.size());
     for (size_t i = 0; i < workers_.size(); ++i) workers_[i].place = place_of(i);
     platform.missing_bytes = [](const Task& task) {
@@ -89,14 +81,7 @@ void Executor::stop() {
     notify_waits(nullptr);
 }
 
-// The mutex is held for well under a microsecond, far less than a sleep in the kernel costs.
-Executor::Lock Executor::lock() {
-    for (int attempt = 0; attempt < 100; ++attempt) {
-        if (mutex_.try_lock()) return Lock(mutex_, std::adopt_lock);
-        for (int i = 0; i < 4; ++i) relax_cpu();
-    }
-    return Lock(mutex_);
-}
+Executor::Lock Executor::lock() { return lock_spinning(mutex_); }
 
 void Executor::announce_attached() {
     ++attached_;
@@ -109,15 +94,25 @@ uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
     if (spill_.is_in_use() && host_ && work.touches_data && !work.urgent)
         claim_pages(work, accesses);
     if (recorder_) work.submitted_ns = nanoseconds(now());
+    RegionTable::Found found;
+    const bool looks_up = is_crowded_ && !work.runs_at_call;
+    if (looks_up) engine_.look_up(accesses, found);
     Lock guard = lock();
     if (work.counted && counts_.submitted++ == 0) {
         first_submission_ = recorder_ ? time_point(work.submitted_ns) : now();
     }
     event_ns_ = work.submitted_ns;
-    engine_.submit(work, accesses, after, after_readers_of);
+    complete_graph();
+    if (work.runs_at_call && (work.runs_at_call = start_at_call(work, accesses))) {
+        if (recorder_) complete_graph(), recorder_->submitted(work, producers);
+        ++pending_;
+        return pending_weight_ += work.weight;
+    }
+    engine_.submit(work, accesses, after, after_readers_of, looks_up ? &found : nullptr);
     if (recorder_) recorder_->submitted(work, producers);
     ++pending_;
     pending_weight_ += work.weight;
+    if (work.joins_batch) engine_.serial().note_disturbance();
     const bool is_batched = work.joins_batch && engine_.serial().accepts(work);
     if (is_batched) add_to_batch(work);
     const uint64_t weight = pending_weight_;
@@ -206,6 +201,7 @@ void Executor::complete_launches(std::vector<Work*>& launches) {
 bool Executor::complete_deferred(Work& work, Fault fault) {
     const Clock::time_point end = Clock::now();
     Lock guard = lock();
+    engine_.unfinished().wait_until_unpinned(work);
     work.fault = std::move(fault);
     if (work.state() == Task::State::Running) work.move_to(Task::State::CompletedEarly);
     // It may also have finished, if its body raised after asking to be deferred.
@@ -240,15 +236,19 @@ void Executor::set_polling(bool wanted) {
     wake_workers();
 }
 
-void Executor::note_finished(Work& work, Clock::time_point end, bool launched) {
-    --running_;
-    --pending_;
-    pending_weight_ -= work.weight;
+void Executor::count_finished(const Work& work, Clock::time_point end) {
     last_progress_ = std::max(last_progress_, end);
     if (work.counted) {
         ++counts_.finished;
         counts_.makespan_s = Seconds(last_progress_ - first_submission_).count();
     }
+}
+
+void Executor::note_finished(Work& work, Clock::time_point end, bool launched) {
+    --running_;
+    --pending_;
+    pending_weight_ -= work.weight;
+    count_finished(work, end);
     if (recorder_) {
         if (!work.start_ns) work.start_ns = work.end_ns = std::max(work.taken_ns, nanoseconds(end));
         work.ready_ns = std::min(work.ready_ns, work.taken_ns);
@@ -295,6 +295,7 @@ Hold& Executor::request(std::span<const Access> accesses) {
     hold->owner_handle = pthread_self();
     Lock guard = lock();
     holds_.push_back(hold);
+    complete_graph();
     engine_.submit(*hold, accesses);
     notify_waits(nullptr);
     return *hold;
@@ -370,6 +371,7 @@ void Executor::wake_collector() {
 
 uint64_t Executor::pending_weight() {
     Lock guard = lock();
+    complete_graph();
     return pending_weight_;
 }
 

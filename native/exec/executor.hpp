@@ -1,7 +1,8 @@
 // Drives the engine with threads.
 //
-// One mutex guards the engine, the policy and the recorder. The interpreter's lock may be held
-// while taking it, never the other way round, so no Host method is called under it.
+// One mutex guards the engine, the policy and the recorder; Policy says what is done outside it.
+// The interpreter's lock may be held while taking it, never the other way round, so no Host method
+// is called under it.
 #pragma once
 
 #include <pthread.h>
@@ -16,6 +17,7 @@
 #include "engine/engine.hpp"
 #include "exec/batch.hpp"
 #include "exec/recorder.hpp"
+#include "exec/spreader.hpp"
 #include "exec/work.hpp"
 
 namespace starloom {
@@ -89,6 +91,8 @@ class Executor {
     void stop();
 
     // Returns the weight of all unfinished work. `producers` is for the recorder.
+    // If `runs_at_call` is still set afterwards, the work has started as from `take_for_caller`,
+    // and `accesses` must last until `finish_for_caller`.
     uint64_t submit(Work& work, std::span<const Access> accesses, std::span<Task* const> after = {},
                     const void* after_readers_of = nullptr,
                     std::span<const uint64_t> producers = {});
@@ -107,6 +111,13 @@ class Executor {
     // worker. It is about to wait for `target`, or with null for all work before that number.
     Work* take_for_caller(const Task* target, uint64_t before);
     bool finish_for_caller(Work& work, Outcome& outcome);
+    // While nothing is pending, a thread of the program may run a short serial call between these
+    // two, which only count and time it. The first gives the worker that it stands in for, or
+    // kNoWorker if it may not. `accesses` must last until the work has finished.
+    int begin_quick_call(Work& work, std::span<const Access> accesses);
+    // False if the call has become a task, as from `take_for_caller`. It does so if another thread
+    // has had to know of it meanwhile, or else without `is_over`.
+    bool end_quick_call(Work& work, bool is_over);
     // If so, the program should now wait for Wait::For::Batch.
     bool has_full_batch() const { return batch_.is_full(); }
     // A CPU worker calls this before the body of work that has more than one in `cores`, which is
@@ -161,6 +172,8 @@ class Executor {
     template <class Call>
     auto with_engine(Call&& call) {
         auto guard = lock();
+        engine_.unfinished().wait_until_unpinned();
+        complete_graph();
         return call(engine_);
     }
 
@@ -183,6 +196,7 @@ class Executor {
         bool parked = false;
         uint64_t watched_task = 0;  // with the next, as `review_cores` last saw them
         double watched_cpu_s = 0;
+        bool has_told_policy = false;  // of this hold; it belongs to the worker's own thread
         // For the recorder. They belong to the worker's own thread.
         int64_t idle_since = 0;
         int64_t interpreter_asked = 0;
@@ -199,6 +213,14 @@ class Executor {
     void assign(Work& work, int index, Clock::time_point just_read);
     void note_taken(Work& work);
     // executor_serial.cpp
+    bool start_at_call(Work& work, std::span<const Access> accesses);
+    bool is_independent(std::span<const Access> accesses) const;
+    void complete_graph() {
+        if (outside_graph_) [[unlikely]]
+            enter_graph();
+    }
+    void enter_graph();
+    void borrow_worker(Work& work, std::thread::id caller = std::this_thread::get_id());
     void add_to_batch(const Work& work);
     void end_batch();
     void note_body_starts(Work& work, Clock::time_point just_read);
@@ -208,6 +230,12 @@ class Executor {
     // executor_cores.cpp
     bool waits_for_cores() { return engine_.cores().holds_back(engine_.anything_ready()); }
     void review_cores();
+    void review_loans();
+    struct CoreReading {
+        Clock::time_point time;
+        double workers_s = 0, others_s = 0;  // as in CpuTimes
+    };
+    CoreReading read_cores() const;
     // executor_spill.cpp
     void claim_pages(Work& work, std::span<const Access> accesses);
     void bring_in_pages(Work& work, int worker, Host::Interpreter& interpreter);
@@ -217,15 +245,18 @@ class Executor {
     // A worker is back from the body. False if the work has not finished yet.
     bool apply_outcome(Work& work, int index, Outcome& outcome, Clock::time_point end);
     void note_finished(Work& work, Clock::time_point end, bool launched);
+    void count_finished(const Work& work, Clock::time_point end);
     bool needs_poller() const { return deferred_ && polling_wanted_ && !polling_; }
     bool needs_decider() { return !deciding_ && engine_.policy().awaits_decision(); }
     Worker& nearest_parked();
     void wake(Worker& worker);
     void defer_retirement(Work& work);
+    Lock lock_to_finish(Worker& worker, const Work& work);
+    void unlock(Lock& guard, Worker* worker);
     void park(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void sleep(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void wake_workers();
-    void wake_workers_and_unlock(Lock& guard);
+    void wake_workers_and_unlock(Lock& guard, Worker* self = nullptr);
     void collect();
     void finish_hold(Hold& hold, bool used);
     void notify_waits(const Task* settled);
@@ -237,27 +268,44 @@ class Executor {
     std::function<Clock::time_point()> virtual_now_;
     const bool assigns_to_workers_;
     const int cpus_;
+    const bool is_crowded_;
     Spill& spill_;
     clockid_t program_clock_{};  // of the CPU time of the thread that started the executor
     std::vector<Worker> workers_;
+    Spreader spreader_;
 
     // They belong to the thread that starts and stops the executor.
     std::thread collector_;
     std::thread reviewer_;
 
     // The mutex guards every field from here on that is not atomic.
-    std::mutex mutex_;
+    // Every task writes those before the engine, so they share few cache lines.
+    alignas(64) std::mutex mutex_;
+    Clock::time_point just_read_;  // if set, it saves the policy a look at the clock
+    int64_t event_ns_ = 0;         // when the tasks that now become ready did so, if recording
+    size_t searching_ = 0;         // CPU workers that will look at the queue before they park
+    size_t running_ = 0;           // tasks that have started and not finished
+    SmallVector<Worker*, 8>* notify_later_ = nullptr;
+    uint64_t pending_ = 0;
+    uint64_t pending_weight_ = 0;
+    Clock::time_point last_progress_;
+    Counts counts_;
+    std::vector<Work*> unretired_;
+    std::atomic<size_t> unretired_count_{0};
+
     Engine engine_;
     Batch batch_;
     uint64_t serial_starts_ = 0;
+    // Work that runs at its call has usually ended before anyone asks what it accesses. So the
+    // engine is told only if someone does.
+    Work* outside_graph_ = nullptr;
+    std::span<const Access> accesses_;  // of that work
+    std::thread::id
+        quick_caller_;  // set if that is a quick call, of which the engine knows nothing
     bool deciding_ = false;
-    Clock::time_point just_read_;  // if set, it saves the policy a look at the clock
-    int64_t event_ns_ = 0;         // when the tasks that now become ready did so, if recording
-    std::vector<Worker*> parked_;  // CPU workers
-    size_t searching_ = 0;         // CPU workers that will look at the queue before they park
-    size_t running_ = 0;           // tasks that have started and not finished
+    std::vector<Worker*> parked_;           // CPU workers
+    std::atomic<bool> any_parked_ = false;  // a hint for those without the mutex
     size_t deferred_ = 0;
-    SmallVector<Worker*, 8>* notify_later_ = nullptr;
     bool polling_wanted_ = false;
     bool polling_ = false;
     std::atomic<int> interpreter_waiters_{0};
@@ -267,13 +315,9 @@ class Executor {
 
     std::vector<Wait*> waits_;
     std::vector<Hold*> holds_;
-    uint64_t pending_ = 0;
-    uint64_t pending_weight_ = 0;
     uint64_t cancel_before_ = 0;  // a sequence number
 
     std::condition_variable collector_wakeup_;
-    std::vector<Work*> unretired_;
-    std::atomic<size_t> unretired_count_{0};
     bool collector_idle_ = false;
     bool collection_requested_ = false;
     uint64_t collections_started_ = 0;
@@ -283,13 +327,13 @@ class Executor {
     int shared_threads_ = 1;
     uint64_t sequence_at_loan_ = 0;
     Clock::time_point cores_watched_at_;
+    CoreReading loans_watched_;
+    Clock::time_point recalled_at_;  // zero unless a recalled loan is still in use
 
     std::condition_variable reviewer_wakeup_;
     bool reviewer_idle_ = false;
 
-    Counts counts_;
     Clock::time_point first_submission_;
-    Clock::time_point last_progress_;
 };
 
 }  // namespace starloom

@@ -9,6 +9,14 @@ namespace {
 constexpr Seconds kWatchedFor{0.5};
 constexpr double kAsleepShare = 0.05;
 constexpr int kMostLooksAtProgram = 4;
+// Linux adds up the time of a thread that we can't name only at its ticks, which may be this rare.
+constexpr Seconds kLongestTick{10e-3};
+constexpr Seconds kShortestReading{0.5e-3};
+// Threads that were in use may only be waiting for the interpreter's lock, or for their turn.
+constexpr Seconds kLongestLull{0.1};
+constexpr double kLeastUseS = 1e-3;
+// A body could keep its threads busy until a later task tells it to stop.
+constexpr Seconds kLongestRecall{20};
 
 // Zero once that thread has ended.
 double cpu_seconds(clockid_t clock) {
@@ -47,6 +55,8 @@ bool Executor::await_cores(Work& work, Host::Interpreter& interpreter) {
     auto patience_s = [&] { return budget.patience_with_tasks(work, engine_.rivals_of(work)); };
     wait(patience_s(), [&] { return !patience_s(); });
     budget.decide_loan(work, engine_.rivals_of(work));
+    if (budget.has_overdue_loans() && !waits_for_cores())
+        loans_watched_ = read_cores(), recalled_at_ = {};
     return budget.runs_alone();
 }
 
@@ -61,12 +71,43 @@ Executor::CpuTimes Executor::cpu_times(int worker, bool is_alone) const {
     return {own_s, cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - known_s};
 }
 
+Executor::CoreReading Executor::read_cores() const {
+    CoreReading reading{Clock::now()};
+    for (int index = 0; index < cpus_; ++index)
+        reading.workers_s += cpu_seconds(workers_[index].clock);
+    const double program_s = cpu_seconds(program_clock_);
+    reading.others_s = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - reading.workers_s - program_s;
+    return reading;
+}
+
+// A call into a library keeps its threads, so the cores of a recalled loan are free only once those
+// have stopped. Threads that are busy beside a sleeping borrower are not its own.
+void Executor::review_loans() {
+    CoreBudget& budget = engine_.cores();
+    if (!budget.has_overdue_loans()) return void(recalled_at_ = {});
+    budget.recall_overdue_loans();
+    const CoreReading now = read_cores();
+    if (recalled_at_ == Clock::time_point()) recalled_at_ = now.time;
+    const Seconds elapsed = now.time - loans_watched_.time;
+    if (elapsed < kShortestReading) return;
+    const bool is_first = loans_watched_.time < recalled_at_;
+    const bool is_asleep =
+        is_first && now.workers_s - loans_watched_.workers_s < kAsleepShare * elapsed.count();
+    if (!is_asleep && elapsed < (is_first ? kLongestTick : kLongestLull)) return;
+    const bool is_in_use = now.workers_s - loans_watched_.workers_s > kLeastUseS &&
+                           now.others_s - loans_watched_.others_s > kLeastUseS;
+    loans_watched_ = now;
+    if (is_in_use && now.time - recalled_at_ < kLongestRecall) return;
+    budget.end_recalled_loans(is_in_use);
+    recalled_at_ = {};
+}
+
 // The reviewer calls this, so that a task which holds cores can't wait for ever for one that
 // needs them.
 void Executor::review_cores() {
-    if (!waits_for_cores()) return;
+    if (!waits_for_cores()) return void(recalled_at_ = {});
     CoreBudget& budget = engine_.cores();
-    budget.end_overdue_loans();
+    review_loans();
     const Seconds elapsed = Clock::now() - cores_watched_at_;
     if (elapsed < kWatchedFor) return;
     cores_watched_at_ = Clock::now();

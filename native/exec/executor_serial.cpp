@@ -27,10 +27,9 @@ bool leads_to(const Task& task, const Task& target) {
 
 void Executor::add_to_batch(const Work& work) {
     SerialQueue& serial = engine_.serial();
-    serial.note_disturbance();
     const bool is_behind = serial.running() || serial.size() > (work.state() == Task::State::Ready);
     const bool pauses = batch_.add(work.profile->resolved().contention.expected_s(), is_behind,
-                                   work.caller_runs == CallerRuns::Always);
+                                   work.caller_runs == CallerRuns::Always, serial.is_on_trial());
     if (pauses && waits_.empty()) serial.paused = true;
 }
 
@@ -46,7 +45,7 @@ void Executor::note_body_starts(Work& work, Clock::time_point just_read) {
     const bool is_picked = !is_exempt || work.sequence * 0x9e3779b97f4a7c15 >> 61 == 0;
     work.reads_usage |= !work.serial && is_picked && cpus_ > 1 && work.option &&
                         !(work.option->predicted_s() < Contention::kLongS);
-    serial_starts_ += work.serial;
+    serial_starts_ += work.serial && !work.runs_at_call;
     engine_.serial().note_start(
         work, seconds_of(just_read == Clock::time_point() ? Clock::now() : just_read));
 }
@@ -69,11 +68,82 @@ void Executor::review_serial_tasks() {
         notify_waits(nullptr);
 }
 
+bool Executor::start_at_call(Work& work, std::span<const Access> accesses) {
+    if (parked_.empty() || !waits_.empty() || !holds_.empty() || !engine_.can_start_at_once(work) ||
+        !work.profile->resolved().contention.stays_short() || !is_independent(accesses))
+        return false;
+    engine_.start_at_once(work, parked_.back() - workers_.data());
+    borrow_worker(work);
+    outside_graph_ = &work;
+    accesses_ = accesses;
+    return true;
+}
+
+// It gives up unless the unfinished tasks are few, and all on workers.
+bool Executor::is_independent(std::span<const Access> accesses) const {
+    constexpr uint64_t kMostCompared = 4;
+    if (pending_ > kMostCompared || pending_ != running_) return false;
+    uint64_t unseen = pending_;
+    for (auto worker = workers_.begin(); unseen && worker != workers_.end(); ++worker) {
+        if (worker->running && Engine::conflict(*worker->running, accesses)) return false;
+        unseen -= worker->running != nullptr;
+    }
+    return !unseen;
+}
+
+int Executor::begin_quick_call(Work& work, std::span<const Access> accesses) {
+    if (spill_.is_in_use()) return kNoWorker;
+    Lock guard = lock();
+    if (pending_ || outside_graph_ || parked_.empty() || !waits_.empty() || !holds_.empty() ||
+        !engine_.allows_quick_call(*work.profile))
+        return kNoWorker;
+    ++counts_.submitted;
+    outside_graph_ = &work;
+    accesses_ = accesses;
+    quick_caller_ = std::this_thread::get_id();
+    return parked_.back() - workers_.data();
+}
+
+bool Executor::end_quick_call(Work& work, bool is_over) {
+    Lock guard = lock();
+    if (!is_over) complete_graph();
+    if (outside_graph_ != &work) return false;
+    outside_graph_ = nullptr;
+    quick_caller_ = {};
+    engine_.record_quick_call(*work.profile, work.seconds);
+    ++counts_.ran[kHost];
+    count_finished(work, time_point(work.end_ns));
+    return true;
+}
+
+// No worker can have been woken since a quick call began, as that takes a submission.
+void Executor::enter_graph() {
+    Work& work = *std::exchange(outside_graph_, nullptr);
+    if (quick_caller_ != std::thread::id()) {
+        engine_.start_at_once(work, parked_.back() - workers_.data());
+        borrow_worker(work, std::exchange(quick_caller_, {}));
+        engine_.serial().note_disturbance();
+        ++pending_;
+        pending_weight_ += work.weight;
+    }
+    engine_.add_accesses(work, accesses_);
+}
+
+// The work has been started on the last worker to park.
+void Executor::borrow_worker(Work& work, std::thread::id caller) {
+    Worker& worker = *parked_.back();
+    parked_.pop_back();
+    worker.parked = false;
+    worker.lender = std::exchange(worker.id, caller);
+    ++searching_;
+    assign(work, work.worker, {});
+    if (recorder_) record_pauses(work.worker, false);
+}
+
 Work* Executor::take_for_caller(const Task* target, uint64_t before) {
     Lock guard = lock();
     if (parked_.empty() || !waits_.empty() || (target && target->has_started())) return nullptr;
-    Worker& worker = *parked_.back();
-    const int index = &worker - workers_.data();
+    const int index = parked_.back() - workers_.data();
     auto* work = static_cast<Work*>(engine_.take_serial(index, [&](const Task& task) {
         const CallerRuns when = static_cast<const Work&>(task).caller_runs;
         const bool is_short = task.profile->resolved().contention.expected_s() < Contention::kLongS;
@@ -82,12 +152,7 @@ Work* Executor::take_for_caller(const Task* target, uint64_t before) {
                (task.sequence < before && (!target || leads_to(task, *target)));
     }));
     if (!work) return nullptr;
-    parked_.pop_back();
-    worker.parked = false;
-    worker.lender = std::exchange(worker.id, std::this_thread::get_id());
-    ++searching_;
-    assign(*work, index, {});
-    if (recorder_) record_pauses(index, false);
+    borrow_worker(*work);
     batch_.end();
     engine_.serial().paused = true;
     wake_workers();
@@ -99,6 +164,8 @@ bool Executor::finish_for_caller(Work& work, Outcome& outcome) {
     Lock guard = lock();
     const int index = work.worker;
     Worker& worker = workers_[index];
+    if (outcome.fault || outcome.deferred) complete_graph();
+    if (outside_graph_ == &work) outside_graph_ = nullptr;
     const bool finished = apply_outcome(work, index, outcome, end);
     if (recorder_) record_pauses(index, true);
     --searching_;

@@ -58,10 +58,11 @@ void Executor::work(int index) {
             park(guard, self, *interpreter);
             continue;
         }
-        wake_workers_and_unlock(guard);
+        wake_workers_and_unlock(guard, &self);
 
         if (finished) host_->retire(*std::exchange(finished, nullptr));
         if (next && next->is_spilled) bring_in_pages(*next, index, *interpreter);
+        if (next && next->interpreted && !next->serial && !on_device) spreader_.arrive(index);
         if (!lock_first && !(next && (next->interpreted || on_device))) {
             interpreter->set_locked(false);
         } else if (!interpreter->locked()) {
@@ -89,7 +90,7 @@ void Executor::work(int index) {
             ended = end;
         }
 
-        guard = lock();
+        guard = is_crowded_ && !on_device ? lock_to_finish(self, *next) : lock();
         if (!apply_outcome(*next, index, outcome, end)) continue;
         if (interpreter->locked()) {
             finished = next;
@@ -98,7 +99,27 @@ void Executor::work(int index) {
         }
     }
     if (recorder_) record_pauses(index, false);
+    unlock(guard, &self);
+}
+
+Executor::Lock Executor::lock_to_finish(Worker& worker, const Work& work) {
+    engine_.prefetch_to_finish(work);
+    // Beside idle workers the mutex is no bottleneck, and the policy must see all ready tasks to
+    // say which of them to wake.
+    worker.has_told_policy = !any_parked_.load(std::memory_order_relaxed);
+    if (worker.has_told_policy) engine_.policy().before_lock(&worker - workers_.data());
+    Lock guard = lock();
+    prefetch(&mutex_, reinterpret_cast<char*>(&engine_) - reinterpret_cast<char*>(&mutex_));
+    engine_.prefetch_shared_state();
+    return guard;
+}
+
+void Executor::unlock(Lock& guard, Worker* worker) {
+    if (!worker || !std::exchange(worker->has_told_policy, false)) return guard.unlock();
+    const int index = worker - workers_.data();
+    engine_.policy().before_unlock(index);
     guard.unlock();
+    engine_.policy().after_unlock(index);
 }
 
 void Executor::lock_interpreter(Worker& worker, Host::Interpreter& interpreter) {
@@ -137,7 +158,7 @@ bool Executor::decide(Lock& guard, Worker& worker, Host::Interpreter& interprete
 void Executor::poll(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
     polling_ = true;
     --searching_;
-    guard.unlock();
+    unlock(guard, &worker);
     std::this_thread::yield();
     lock_interpreter(worker, interpreter);
     host_->poll();
@@ -174,12 +195,12 @@ void Executor::wake_workers() {
 
 // Waking a sleeper is a system call, which takes several times as long as all else under the mutex.
 // The flag is still set under it, so the wake-up is not lost; at worst it finds the worker awake.
-void Executor::wake_workers_and_unlock(Lock& guard) {
+void Executor::wake_workers_and_unlock(Lock& guard, Worker* self) {
     SmallVector<Worker*, 8> woken;
     notify_later_ = &woken;
     wake_workers();
     notify_later_ = nullptr;
-    guard.unlock();
+    unlock(guard, self);
     for (Worker* worker : woken) worker->wakeup.notify_one();
 }
 
@@ -198,6 +219,7 @@ Executor::Worker& Executor::nearest_parked() {
 void Executor::wake(Worker& worker) {
     if (worker.place == kHost) {
         parked_.erase(std::find(parked_.rbegin(), parked_.rend(), &worker).base() - 1);
+        if (parked_.empty()) any_parked_.store(false, std::memory_order_relaxed);
         ++searching_;
     }
     worker.parked = false;
@@ -208,13 +230,15 @@ void Executor::wake(Worker& worker) {
 void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
     if (worker.place == kHost) {
         --searching_;
+        if (parked_.empty()) any_parked_.store(true, std::memory_order_relaxed);
         parked_.push_back(&worker);
     }
     worker.parked = true;
     worker.woken.store(false, std::memory_order_relaxed);
     auto woken = [&] { return worker.woken.load(std::memory_order_relaxed); };
 
-    guard.unlock();
+    unlock(guard, &worker);
+    spreader_.leave(&worker - workers_.data());
     const Clock::time_point parked_at = Clock::now();
     while (!woken() && Clock::now() - parked_at < kSpinBeforeSleep) std::this_thread::yield();
     guard = lock();
@@ -286,7 +310,9 @@ void Executor::review() {
             reviewer_wakeup_.wait(guard);
             continue;
         }
-        const double longest_s = watches_serial ? kSerialReviewS : kLongestReviewWaitS;
+        const bool watches_loans = waits_for_cores() && engine_.cores().has_overdue_loans();
+        const double longest_s =
+            watches_serial || watches_loans ? kSerialReviewS : kLongestReviewWaitS;
         reviewer_wakeup_.wait_for(guard, Seconds(std::min(policy_s, longest_s)));
         if (policy_s <= longest_s || (policy_s != kNever && !watches_serial))
             engine_.policy().review();

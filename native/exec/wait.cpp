@@ -8,6 +8,7 @@ namespace starloom {
 Wait::Wait(Executor& executor, For what, Task* target, uint64_t weight)
     : executor_(executor), what_(what), target_(target) {
     auto guard = executor.lock();
+    executor.complete_graph();
     if (what == For::Room) {
         limit_ = weight;
     } else if (what == For::Collection) {

@@ -32,6 +32,7 @@ struct Work : Task {
     bool skipped = false;               // set by the host if it did not run the body
     bool joins_batch = false;  // the program submitted it, and can wait once the batch is full
     CallerRuns caller_runs = CallerRuns::Never;
+    bool runs_at_call = false;   // the submitter offers to run it at once; see Executor::submit
     bool reads_usage = false;    // so `cpu_s` and `sleeps` are filled in
     bool is_cancellable = true;  // false if nothing could tell the program that it did not run
     bool counted = true;         // the user's own, not the runtime's bookkeeping

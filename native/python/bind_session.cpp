@@ -160,7 +160,7 @@ void bind_measurements(SessionClass& session) {
         .def("is_serial",
              [](Session& self, size_t profile) {
                  return with_engine(self, [&](Engine&) {
-                     return self.profiles().contention(profile).is_serial();
+                     return self.profiles().contention(profile).takes_turns();
                  });
              })
         .def("take_records", via(&Session::recording, &Recording::take_records))

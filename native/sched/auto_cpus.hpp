@@ -5,10 +5,11 @@
 // ready tasks are running out. Tiny tasks are not worth ranking.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "engine/policy.hpp"
-#include "sched/cpu_queues.hpp"
+#include "sched/concurrent_queues.hpp"
 #include "sched/rank_sweep.hpp"
 #include "sched/spilled_queue.hpp"
 
@@ -28,29 +29,42 @@ class AutoOnCpus final : public Policy {
     void push(Task& task, int worker) override {
         if (task.is_spilled && !task.priority) return spilled_.push(task);
         const double seconds = platform_.workers() == 1 ? 0 : platform_.seconds(task, kHost);
+        if (task.profile) task.profile->publish(seconds);
         if (seconds < kTinyOnCpuS) {
             task.urgency = 0;
             return tiny_.push(task, worker);
         }
         typical_s_ = typical_s_ ? typical_s_ + (seconds - typical_s_) / 16 : seconds;
-        task.urgency = urgency_of(task);
+        task.urgency = urgency_of(ranks_->rank(task), scarce_, ranks_->work_s());
         ranked_.push(task, worker);
     }
 
     Task* pop(int worker) override {
-        auto can_wait = [](StealingQueues& others) {
-            return !others.size() || others.top_priority() < 0;
+        auto can_wait = [&](ConcurrentQueues& others) {
+            return !others.size() || others.top_priority(worker) < 0;
         };
         if (spilled_.size() && can_wait(tiny_) && can_wait(ranked_)) return &spilled_.pop();
         if (!ranked_.size()) return tiny_.size() ? &tiny_.pop(worker) : nullptr;
-        if (tiny_.size() && tiny_.top_priority() >= ranked_.top_priority()) {
+        if (tiny_.size() && tiny_.top_priority(worker) >= ranked_.top_priority(worker)) {
             return &tiny_.pop(worker);
         }
-        if (ranked_.size() > 1) refresh();
+        if (ranked_.size() > 1) {
+            earn_credit();
+            if (!ranked_.is_open(worker)) refresh(kNoWorker);
+        }
         Task& task = ranked_.pop(worker);
         ranks_->note_start(task);
         return &task;
     }
+
+    void before_lock(int worker) override {
+        tiny_.before_lock(worker), ranked_.before_lock(worker);
+    }
+    void before_unlock(int worker) override {
+        tiny_.before_unlock(worker), ranked_.before_unlock(worker);
+        if (ranked_.size() > 1) refresh(worker);
+    }
+    void after_unlock(int worker) override;
 
     size_t available(int) override { return tiny_.size() + ranked_.size() + spilled_.size(); }
     int distance_to_work(int worker) override {
@@ -61,43 +75,41 @@ class AutoOnCpus final : public Policy {
 
   private:
     static constexpr size_t kScarcePerWorker = 8;
-    // Ranking keeps other workers from the engine, so it may take only this share of the time.
+    // Ranking keeps other threads from the tasks, so it may take only this share of the time.
     static constexpr double kRankingShare = 0.1;
     static constexpr double kFewestVisits = 32;  // at a time, so that prefetching pays
 
-    float urgency_of(Task& task) {
-        const float rank = ranks_->rank(task);
-        return scarce_ || 2 * rank >= ranks_->work_s() ? rank : 0;
+    static float urgency_of(float rank, bool scarce, double work_s) {
+        return scarce || 2 * rank >= work_s ? rank : 0;
     }
-
     // Each task that starts pays for a share of the time until the next one does. So ranks are
     // fresh while workers are idle or tasks are long, and lag when the engine is the bottleneck.
-    void refresh() {
-        const double earned = kRankingShare * typical_s_ / (running_ + 1) / RankSweep::kVisitS;
-        credit_ += std::min(earned, 1e9);
-        if (credit_ < kFewestVisits) return;
-        int64_t visits = static_cast<int64_t>(std::exchange(credit_, 0));
-        if (!ranked_.is_reordering()) visits = ranks_->advance(visits);
-        if (ranks_->is_under_way() && !ranked_.is_reordering()) return;
-        const bool scarce = ranked_.size() <= (scarce_ ? 2 : 1) * kScarcePerWorker * platform_.cpus;
-        if (!ranked_.is_reordering() && (scarce != scarce_ || sweeps_ != ranks_->sweeps_ended())) {
-            scarce_ = scarce;
-            sweeps_ = ranks_->sweeps_ended();
-            ranked_.begin_reordering();
-        }
-        ranked_.reorder_some(visits, [this](Task& task) { return urgency_of(task); });
+    void earn_credit() {
+        credit_ += std::min(kRankingShare * typical_s_ / (running_ + 1) / RankSweep::kVisitS, 1e9);
     }
+    // With a worker, it leaves the work to that one's `after_unlock`.
+    void refresh(int worker);
+    void reorder();
 
     const Platform& platform_;
     std::shared_ptr<RankSweep> ranks_;
-    StealingQueues tiny_;
-    StealingQueues ranked_;
+    ConcurrentQueues tiny_;
+    ConcurrentQueues ranked_;
     SpilledQueue spilled_;
     int running_ = 0;
     double typical_s_ = 0;  // of the latest ranked tasks
     double credit_ = 0;     // in visits
     uint32_t sweeps_ = 0;
     bool scarce_ = true;
+
+    // The one worker that is ranking outside the lock, or kNoWorker. It owns `step_` meanwhile.
+    alignas(64) std::atomic<int> ranker_ = kNoWorker;
+    struct {
+        bool is_reordering = false;  // over several steps
+        bool begins = false;
+        int64_t visits = 0;
+        double work_s = 0;
+    } step_;
 };
 
 }  // namespace starloom

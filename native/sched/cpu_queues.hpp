@@ -17,6 +17,9 @@ class SharedQueue {
     void push(Task& task, int) { queue_.push(task), ++size_; }
     Task& pop(int) { return --size_, queue_.pop(); }
     int distance_to_work(int) const { return 0; }
+    void before_lock(int) {}
+    void before_unlock(int) {}
+    void after_unlock(int) {}
 
   private:
     ReadyQueue queue_;
@@ -36,20 +39,38 @@ class StealingQueues {
           heads_(unplaced_) {}
     size_t size() const { return size_; }
 
-    void push(Task& task, int worker) {
+    void push(Task& task, int worker) { push_at(task, home_of(task, worker)); }
+    Task& pop(int worker) { return *pop_near(topology_.position_of(worker)).task; }
+
+    // The same in steps, for ConcurrentQueues.
+    struct Placed {
+        Task* task;
+        int queue;
+    };
+    int home_of(const Task& task, int worker) const {
         int home = last_writer(task);
         if (home == kNoWorker || home >= workers_) home = worker;
-        push_to(home == kNoWorker || home >= workers_ ? unplaced_ : topology_.position_of(home),
-                task);
-        ++size_;
+        return home == kNoWorker || home >= workers_ ? unplaced_ : topology_.position_of(home);
     }
-
-    Task& pop(int worker) {
-        const int queue = choose(topology_.position_of(worker));
+    void push_at(Task& task, int queue) { push_to(queue, task), ++size_; }
+    Placed pop_near(int position) {
+        const int queue = choose(position);
         Task& task = queues_[queue].pop();
         note_change(queue);
         --size_;
-        return task;
+        return {&task, queue > unplaced_ ? reordering_ : queue};
+    }
+    // Whether a worker at that position takes the first of the two before the second.
+    bool prefers(int position, const Placed& one, const Placed& other) const {
+        auto head = [](const Placed& placed) {
+            const Task& task = *placed.task;
+            return Head{task.priority, task.urgency, placed.queue, task.sequence};
+        };
+        auto is_own = [&](const Head& it) { return it.queue == position || it.queue == unplaced_; };
+        const Head a = head(one), b = head(other);
+        const bool is_earlier = &Tournament::earlier(a, b) == &a;
+        if (is_own(a) == is_own(b)) return is_earlier;
+        return is_own(a) ? will_do(a, b) : !will_do(b, a);
     }
 
     // Some queue must have a task.
@@ -88,18 +109,22 @@ class StealingQueues {
     using Head = Tournament::Head;
     static constexpr float kClearlyMoreUrgent = 1.02f;
 
+    // Whether a task that is near may go before a rival.
+    static bool will_do(const Head& near, const Head& rival) {
+        if (near.empty() || near.priority != rival.priority)
+            return !near.empty() && near.priority > rival.priority;
+        return near.urgency * kClearlyMoreUrgent >= rival.urgency;
+    }
+
     int choose(int position) const {
         const Head anyones = shared();
         const Head& first = Tournament::earlier(heads_.first(), anyones);
-        auto will_do = [&](const Head& near) {
-            return !near.empty() && near.priority >= first.priority &&
-                   near.urgency * kClearlyMoreUrgent >= first.urgency;
-        };
         const Head& own = Tournament::earlier(heads_.first_of(position), anyones);
-        if (will_do(own)) return own.queue;
+        if (will_do(own, first)) return own.queue;
         if (!topology_.size()) return first.queue;
         for (Topology::Range range : {topology_.cache_at(position), topology_.node_at(position)}) {
-            if (const Head near = heads_.first_among(range); will_do(near)) return near.queue;
+            if (const Head near = heads_.first_among(range); will_do(near, first))
+                return near.queue;
         }
         return first.queue;
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/policy.hpp"
-#include "sched/cpu_queues.hpp"
+#include "sched/concurrent_queues.hpp"
 #include "sched/device_queues.hpp"
 
 namespace starloom {
@@ -29,6 +29,10 @@ class Modelless final : public Policy {
     }
 
     int distance_to_work(int worker) override { return cpus_.distance_to_work(worker); }
+
+    void before_lock(int worker) override { cpus_.before_lock(worker); }
+    void before_unlock(int worker) override { cpus_.before_unlock(worker); }
+    void after_unlock(int worker) override { cpus_.after_unlock(worker); }
 
     void started(Task&, int worker) override { devices_.set_busy(devices_.place_of(worker), true); }
     void finished(Task&, int worker, bool) override {

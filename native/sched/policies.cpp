@@ -22,7 +22,7 @@ std::vector<std::unique_ptr<Policy>> make_policies(std::string_view name,
         }
         if (name == "auto") return std::make_unique<AutoOnCpus>(platform, sweep);
         if (name == "eager") return std::make_unique<Modelless<SharedQueue>>(platform);
-        if (name == "ws") return std::make_unique<Modelless<StealingQueues>>(platform);
+        if (name == "ws") return std::make_unique<Modelless<ConcurrentQueues>>(platform);
         if (name == "dmda") return std::make_unique<Dmda>(platform, node, false);
         if (name == "dmdas") return std::make_unique<Dmda>(platform, node, true);
         if (name == "heteroprio") return std::make_unique<HeteroPrio>(platform, node);

@@ -19,6 +19,13 @@ class RankSweep {
 
     // Continues the sweep, or starts one if enough has changed. Returns how many visits are left.
     int64_t advance(int64_t visits);
+    // The same in three steps, of which only the second does much, and that needs no lock. The
+    // first pins some tasks, and returns false if it has dealt with the visits itself. The third is
+    // for any thread, once they are unpinned, and returns how many visits are left.
+    bool begin_slice(int64_t& visits);
+    void visit_slice();
+    int64_t end_slice();
+    bool has_slice() const { return slice_.end; }
     bool is_under_way() const { return next_; }
     uint32_t sweeps_ended() const { return epoch_ - is_under_way(); }
 
@@ -30,13 +37,23 @@ class RankSweep {
     double work_s() const { return work_s_; }
 
   private:
+    // What some visits add to the totals below.
+    struct Sums {
+        double work_s = 0, swept_work_s = 0;
+        uint64_t tasks = 0;
+    };
+
     bool is_due() const;
-    int64_t visit(Task& task);
-    void count_work(Task& task, float seconds);
+    bool begin_if_due();
+    void prefetch_before(uint64_t sequence, uint64_t first) const;
+    int64_t visit(Task& task, float seconds, Sums& sums) const;
+    void count_work(Task& task, float seconds, Sums& sums) const;
+    void add(const Sums& sums);
 
     const Platform& platform_;
     uint32_t epoch_ = 0;
     uint64_t next_ = 0;    // the sweep has yet to visit the tasks before this number
+    uint64_t lowest_ = 0;  // of the tasks that it has visited
     uint64_t oldest_ = 0;  // no unfinished task has a lower number
     double work_s_ = 0;
     double swept_work_s_ = 0;  // of the tasks that are marked with this epoch
@@ -47,6 +64,12 @@ class RankSweep {
     uint64_t cost_jumps_ = 0;
     uint64_t starts_since_ = 0;
     double time_ = -kNever;
+
+    struct alignas(64) {
+        uint64_t begin = 0, end = 0;
+        uint64_t lowest = 0;  // of the tasks that were there
+        Sums sums;
+    } slice_;  // it belongs to its thread while the tasks are pinned
 };
 
 }  // namespace starloom

@@ -28,6 +28,8 @@ constexpr std::chrono::seconds kLongestDelay(5);
 
 PyObject* get_handler;  // `signal.getsignal` and `signal.signal`, without their slow enums
 PyObject* set_handler;
+PyObject* signal_names;  // the dict of `_signal`, where `signal.signal` looks for `set_handler`
+PyObject* set_handler_and_note;
 thread_local std::optional<bool> is_main_thread;
 
 struct State {
@@ -38,6 +40,7 @@ struct State {
     Clock::time_point due_since[NSIG];
     PyObject* raised = nullptr;  // by a handler that ran while it was being swapped
     bool anything_due = false;
+    bool lingers = false;  // all handlers are swapped, and the program has set none since
 } state;
 
 bool on_main_thread() {
@@ -108,8 +111,31 @@ void swap_handlers() {
     }
 }
 
+void replace_setter(PyObject* expected, PyObject* replacement) {
+    if (PyDict_GetItemString(signal_names, "signal") != expected) return;
+    if (PyDict_SetItemString(signal_names, "signal", replacement) < 0) PyErr_Clear();
+}
+
+PyObject* note_new_handler(PyObject*, PyObject* args) {
+    PyObject* result = PyObject_Call(set_handler, args, nullptr);
+    state.lingers = false;
+    return result;
+}
+
+PyMethodDef note_new_handler_method = {"signal", note_new_handler, METH_VARARGS, nullptr};
+
+// Even a look at every handler takes a microsecond, so we have the program's changes reported.
+void swap_handlers_for_long() {
+    if (state.lingers) return;
+    replace_setter(set_handler, set_handler_and_note);
+    state.lingers = PyDict_GetItemString(signal_names, "signal") == set_handler_and_note;
+    swap_handlers();
+}
+
 void restore_handlers() {
     nb::error_scope saved;
+    state.lingers = false;
+    replace_setter(set_handler_and_note, set_handler);
     for (int number = 1; number < NSIG; ++number) {
         if (!state.swapped[number]) continue;
         const nb::object handler = handler_of(number);  // the program may have set another
@@ -167,7 +193,7 @@ template <bool kLingers>
 PyObject* call_shielded(PyObject* self, PyObject* args, PyObject* kwargs) {
     if (!on_main_thread()) return PyObject_Call(function_of(self), args, kwargs);
     const bool was_deferring = std::exchange(state.deferring, true);
-    if (state.shields++ == 0) swap_handlers();
+    if (state.shields++ == 0) kLingers ? swap_handlers_for_long() : swap_handlers();
     PyObject* result = PyObject_Call(function_of(self), args, kwargs);
     if (state.shields == 1 && !kLingers) restore_handlers();
     --state.shields;
@@ -246,6 +272,9 @@ NB_MODULE(_signals, module) {
     set_handler = nb::object(signals.attr("signal")).release().ptr();
     if (!PyCFunction_Check(get_handler) || PyCFunction_GET_FLAGS(get_handler) != METH_O)
         throw nb::import_error("_signal.getsignal has been replaced");
+    signal_names = Py_NewRef(PyModule_GetDict(signals.ptr()));
+    set_handler_and_note = PyCFunction_New(&note_new_handler_method, nullptr);
+    if (!set_handler_and_note) throw nb::python_error();
     pthread_atfork(nullptr, nullptr, after_fork);
     termination::bind(module);
     module.attr("shielded") = guard_type("starloom._signals.shielded", call_shielded<false>);

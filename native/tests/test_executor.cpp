@@ -142,6 +142,41 @@ TEST_CASE("threads submitting random programs get their sequential results") {
     }
 }
 
+TEST_CASE("many busy workers rank and place tasks outside the lock, and keep the order") {
+    for (const char* policy : {"auto", "ws"}) {
+        Option options[2];
+        Profile profiles[2];
+        for (int i : {0, 1}) {
+            options[i].fixed = true;
+            options[i].prior_s = i ? 200e-6 : 1e-6;
+            profiles[i].options = {&options[i]};
+        }
+        std::vector<unsigned> cells(400, 1), expected = cells;
+        Driver driver(6, policy);
+        Random random(1);
+        for (int step = 0; step < 12'000; ++step) {
+            const int from = random.between(0, 397), to = random.between(0, 399);
+            auto update = [=](std::vector<unsigned>& v) {
+                v[to] = v[to] * 31 + v[from + 2] + step;
+            };
+            update(expected);
+            auto* job = new Job;
+            // Sleeping bodies keep all workers busy, however few cores there are.
+            job->body = [&, update] {
+                update(cells);
+                std::this_thread::sleep_for(std::chrono::microseconds(20));
+            };
+            job->profile = &profiles[step % 8 != 0];
+            job->priority = step % 50 == 0;
+            const std::vector accesses{bytes_at(from, 3, Mode::In), bytes_at(to, 1, Mode::InOut)};
+            driver.executor->submit(*job, accesses);
+            if (step % 100 == 0) driver.wait(Wait::For::Room, nullptr, 1500);
+        }
+        REQUIRE(driver.wait(Wait::For::Drain) == Wait::Status::Done);
+        CHECK(cells == expected);
+    }
+}
+
 TEST_CASE("every policy runs everything, whatever the tasks cost and wherever they can run") {
     for (const char* policy : {"auto", "eager", "ws", "dmda", "dmdas", "heteroprio"}) {
         for (auto [cpus, devices] : {std::pair(3, 0), {0, 2}, {1, 1}, {3, 2}}) {

@@ -156,3 +156,32 @@ TEST_CASE("no one start ranks much of a large graph, yet the longest path comes 
     }
     CHECK(started < 200);
 }
+
+TEST_CASE("the longest path also comes to go first when it is ranked outside the lock") {
+    Node node("auto", 128);
+    for (int i = 0; i < 4000; ++i) node.submit({Node::tile(i + 1)});
+    Task* chain = node.submit({Node::tile(0)});
+    for (int i = 0; i < 1000; ++i) node.submit({Node::tile(0)});
+    int started = 0;
+    for (Task* task = nullptr; task != chain; ++started) {
+        node.policy->before_lock(0);
+        if (task) node.engine->finish(*task, 0);
+        task = node.take(0);
+        node.policy->before_unlock(0);
+        if (!started) CHECK(std::ranges::count(node.tasks, 0.0f, &Task::rank) == 1000);
+        node.policy->after_unlock(0);
+    }
+    CHECK(started < 200);
+}
+
+TEST_CASE("a task in one worker's hand is within reach of the others") {
+    for (const char* policy : {"ws", "auto"}) {
+        Node node(policy, 8);
+        Task* task = node.submit({Node::tile(0)});
+        node.policy->before_lock(0);
+        CHECK(node.take(1) == task);
+        CHECK(node.take(0) == nullptr);
+        node.policy->before_unlock(0);
+        node.policy->after_unlock(0);
+    }
+}

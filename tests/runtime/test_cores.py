@@ -138,6 +138,25 @@ def test_a_loan_ends_when_another_task_needs_a_core():
             assert future.result() == (2, 1)
 
 
+def test_no_task_starts_on_a_core_that_a_borrower_is_still_using():
+    def overlaps():
+        started = threading.Event()
+
+        def borrow():
+            started.set()
+            with_a_helper(None, 0.15)
+            return time.monotonic()
+
+        with sl.Runtime(2, 0, 0):
+            future = sl.task(borrow)()
+            assert started.wait(PATIENCE_S)
+            time.sleep(0.03)
+            return call(time.monotonic).result() < future.result() - 0.08
+
+    # Where other programs keep the borrower's threads from running, its cores do look free.
+    assert not all(overlaps() for _ in range(5))
+
+
 def test_a_task_that_is_overdue_lets_others_start():
     started, event = threading.Event(), threading.Event()
 

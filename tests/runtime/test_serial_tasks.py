@@ -8,12 +8,17 @@ import time
 import numpy as np
 import pytest
 from outside import GIL_IS_OFF
-from support import run_python
+from support import Gate, run_python, stays_pending
 
 import starloom as sl
 
 pytestmark = pytest.mark.skipif(GIL_IS_OFF, reason="without the GIL nothing is serial")
 WARM_UP = 300
+
+
+@pytest.fixture(autouse=True)
+def as_if_no_test_had_imported_jax(monkeypatch):
+    monkeypatch.setattr("starloom.runtime.caller_runs._WITH_THREAD_MODES", ())
 
 
 @sl.task
@@ -125,9 +130,11 @@ def test_no_signal_handler_runs_inside_a_body():
             x -= 0.5
 
         inside = []
-        signal.signal(signal.SIGALRM, lambda _, frame: inside.append(frame.f_code.co_name))
         x = np.zeros(1)
         with sl.Runtime(2, 0, 0):
+            for _ in range(1000):  # the handler is set once bodies run on this thread
+                step(np.zeros(1)).result()
+            signal.signal(signal.SIGALRM, lambda _, frame: inside.append(frame.f_code.co_name))
             signal.setitimer(signal.ITIMER_REAL, 1e-3, 3e-4)
             for _ in range(20_000):
                 future = step(x)
@@ -161,3 +168,115 @@ def test_one_worker_never_runs_beside_the_caller():
                 future.result()
     starts, ends = spans[np.argsort(spans[:, 0])].T
     assert (starts[1:] >= ends[:-1]).all()
+
+
+def run_at_its_call(call):
+    """Repeats a call until three in a row are done when they return, so that the next will be."""
+    for _ in range(100):
+        for _ in range(20):
+            call().result()
+        if all(call().done() for _ in range(3)):
+            return
+    pytest.fail("no call ran where it stood")
+
+
+@sl.task
+def scale(source: sl.In, target: sl.Out, how=0):
+    np.multiply(source, 2, out=target)
+    if how == 1:
+        raise ValueError("planted")
+    if how == 2:
+        source[0] = 0
+    if how == 3:
+        source.resize((2, 2))
+    if how == 4:
+        np.seterr(divide="raise")
+    return source[1:] if how == 5 else target if how == 6 else source + 1 if how == 7 else None
+
+
+@pytest.fixture
+def pair(rt):
+    source, target = np.arange(4.0), np.zeros(4)
+    run_at_its_call(lambda: scale(source, target, 0))
+    return source, target
+
+
+@pytest.mark.parametrize(
+    ("how", "error"), [(1, ValueError), (2, sl.AccessError), (3, sl.AccessError)]
+)
+def test_a_failure_at_the_call_is_kept_in_the_future_and_marks_the_data(pair, how, error):
+    source, target = pair
+    failed = scale(source, target, how)
+    dependent, unrelated = scale(target, np.zeros(4), 0), scale(source, np.zeros(4), 0)
+    assert isinstance(failed.exception(), error)
+    assert isinstance(dependent.exception(), sl.DependencyError)
+    assert unrelated.result() is None
+    assert source.tolist() == [0, 1, 2, 3]
+
+
+def test_a_body_that_runs_at_its_call_has_a_context_of_its_own(pair):
+    before = np.geterr()
+    scale(*pair, 4).result()
+    assert np.geterr() == before
+
+
+@pytest.mark.parametrize(
+    ("how", "expected"), [(5, [1, 2, 3]), (6, [0, 2, 4, 6]), (7, [1, 2, 3, 4])]
+)
+def test_a_result_from_the_call_shares_no_memory_with_the_arguments(rt, how, expected):
+    own, source, target = sl.task(scale.__wrapped__), np.arange(4.0), np.zeros(4)
+    run_at_its_call(lambda: own(source, target, 0))
+    result = own(source, target, how).result()
+    source[...] = target[...] = -1
+    assert result.tolist() == expected
+    assert result.flags.writeable
+
+
+def test_a_call_that_runs_at_once_sees_its_variables_as_they_are(rt):
+    factor = 1
+    get = sl.task(lambda: factor)
+    run_at_its_call(get)
+    for factor in range(100):
+        assert get().result() == factor
+
+
+def test_a_short_call_runs_at_once_beside_a_long_one_but_not_before_it(pair):
+    source, target = pair
+    with Gate(np.zeros(1)):
+        run_at_its_call(lambda: scale(source, target, 0))
+    with Gate(source[2:]):
+        assert stays_pending(scale(source, target, 0))
+
+
+def test_calls_from_several_threads_exclude_each_other_and_are_all_counted():
+    @sl.task
+    def increment(x: sl.InOut):
+        x[...] = x + 1  # both steps release the GIL
+
+    def program():
+        for _ in range(1500):
+            increment(x).result()
+            time.sleep(0)
+
+    x = np.zeros(2000)
+    with sl.Runtime(2, 0, 0) as rt:
+        threads = [threading.Thread(target=program) for _ in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert (x == 4500).all()
+    assert rt.stats().tasks_by_device["cpu"] == 4500
+
+
+def test_a_trace_has_the_order_of_calls_that_ran_at_once(tmp_path):
+    arrays = [np.ones(4), np.ones(4)]
+
+    def swap():
+        arrays.reverse()
+        return scale(*arrays, 0)
+
+    with np.errstate(over="ignore"), sl.Runtime(2, 0, 0, trace=tmp_path):
+        run_at_its_call(swap)
+    trace = sl.trace.load(tmp_path)
+    assert len(set(trace.dependencies["to_task"].to_pylist())) == len(trace.tasks) - 1

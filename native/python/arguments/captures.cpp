@@ -80,9 +80,8 @@ nb::object constant_captures(const Opener& opener, const Callable& callable) {
     Body& body = *callable.body;
     if (body.has_state || opener.has_functions() || callable.functions || body.interceptor)
         return {};
-    nb::object captures = body.captures;
-    if (!captures || body.captured_in != rules_version ||
-        first_changed(field(captures, kVariables)) >= 0) {
+    nb::object captures = nb::borrow(current_captures(body));
+    if (!captures) {
         const uint64_t id = body.id;
         body.captured_in = rules_version;
         captures = copy_bodies(callable);
@@ -100,6 +99,13 @@ void add_arguments(Opener& opener, const Call& call) {
 }
 
 }  // namespace
+
+nb::handle current_captures(const Body& body) {
+    const bool is_current = body.captures && !body.interceptor &&
+                            body.captured_in == rules_version &&
+                            first_changed(field(body.captures, kVariables)) < 0;
+    return is_current ? nb::handle(body.captures) : nb::handle();
+}
 
 void open_call(Opener& opener, Job& job, const Call& call, bool variables_are_settled) {
     add_arguments(opener, call);
@@ -125,13 +131,20 @@ nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle k
 }
 
 nb::object classes_of(const Opener& opener, const Job& job) {
-    if (opener.has_code() || !job.captures) return opener.classes();
+    return opener.has_code() || !job.captures ? opener.classes() : classes_of(job);
+}
+
+nb::object classes_of(const Job& job) {
     const nb::handle classes = field(job.captures, kClasses);
     return classes.is_none() ? nb::object() : nb::borrow(classes);
 }
 
 nb::handle copied_function(const Job& job, int implementation) {
     return PyTuple_GET_ITEM(field(job.captures, kFunctions).ptr(), implementation);
+}
+
+bool has_its_definitions(const Job& job) {
+    return first_changed(field(job.captures, kDefinitions)) < 0;
 }
 
 void verify_definitions(const Job& job) {

@@ -16,9 +16,14 @@ nb::object open_call_unless_known(Opener& opener, const Call& call, nb::handle k
 // A tuple of the program's classes that the call reaches, or null.
 nb::object classes_of(const Opener& opener, const Job& job);
 
+// That copy, if the body has one and it is up to date; else null. It runs no Python.
+nb::handle current_captures(const Body& body);
+
 // For a job that has such a copy.
+nb::object classes_of(const Job& job);
 nb::handle copied_function(const Job& job, int implementation);
-// Raises if a definition that its bodies use by reference has been replaced.
+// False if a definition that its bodies use by reference has been replaced. The second raises then.
+bool has_its_definitions(const Job& job);
 void verify_definitions(const Job& job);
 
 }  // namespace starloom

@@ -212,6 +212,12 @@ void Delivery::prepare() {
     description.walk([](int) {}, [&](int node) { fill(node); });
 }
 
+void Delivery::adopt(PyObject* const* roots) {
+    for (size_t i = 0; i < description.roots.size(); ++i) {
+        if (const int node = description.roots[i].node; node >= 0) set(node, nb::borrow(roots[i]));
+    }
+}
+
 void Delivery::prepare_with(nb::handle replace) {
     for (int i = 0; i < description.size(); ++i) {
         const Node& node = description.nodes[i];

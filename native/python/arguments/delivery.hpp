@@ -39,6 +39,8 @@ class Delivery {
     // Holds a reference for as long as the delivery lives.
     PyObject* keep(nb::object object);
     void prepare();
+    // Afterwards, if the body has had these for its roots already.
+    void adopt(PyObject* const* roots);
     // Instead, for any other value: `replace` says what each array, future, sl.Data or opaque mark
     // gives way to.
     void prepare_with(nb::handle replace);

@@ -47,14 +47,6 @@ bool is_self_overlapping(PyArrayObject* array) {
            overlaps_itself(view_of(array));
 }
 
-// Nothing about it could be misuse.
-bool is_ordinary_array(PyObject* object, Mode mode) {
-    if (!PyArray_CheckExact(object) || mode == Mode::Reduce) return false;
-    auto* array = reinterpret_cast<PyArrayObject*>(object);
-    return !PyDataType_REFCHK(PyArray_DESCR(array)) &&
-           (!writes(mode) || (PyArray_ISWRITEABLE(array) && !is_self_overlapping(array)));
-}
-
 // One mode that covers both ways of reaching an object.
 Mode merge(Mode a, const Parameter& a_from, Mode b, const Parameter& b_from) {
     const bool same = a == b && (a != Mode::Reduce || a_from.reduction.is(b_from.reduction));
@@ -62,6 +54,13 @@ Mode merge(Mode a, const Parameter& a_from, Mode b, const Parameter& b_from) {
 }
 
 }  // namespace
+
+bool is_ordinary_array(PyObject* object, Mode mode) {
+    if (!PyArray_CheckExact(object) || mode == Mode::Reduce) return false;
+    auto* array = reinterpret_cast<PyArrayObject*>(object);
+    return !PyDataType_REFCHK(PyArray_DESCR(array)) &&
+           (!writes(mode) || (PyArray_ISWRITEABLE(array) && !is_self_overlapping(array)));
+}
 
 void Opener::add_argument(nb::handle object, const Parameter& parameter) {
     const uint32_t declared = writes(parameter.mode) && !parameter.inferred ? +kDeclared : 0;

@@ -12,6 +12,9 @@ class Session;
 // The nodes of a call, by the objects that its body had.
 using Originals = std::unordered_map<PyObject*, int>;
 
+// Whether it is a plain array, about which nothing could be misuse under that mode.
+bool is_ordinary_array(PyObject* object, Mode mode);
+
 // It belongs to the thread that makes it, which has the GIL.
 class Opener {
   public:

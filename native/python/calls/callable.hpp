@@ -77,6 +77,7 @@ struct Body {
     uint64_t captured_in = 0;
     CallerRuns caller_runs = CallerRuns::Never;  // as far as `captures` tell
     bool has_state = false;
+    bool returns_holders = false;  // or views, so QuickCalls would gain nothing
 
     const Plan& plan_for(size_t positional_count, nb::handle keywords);
 

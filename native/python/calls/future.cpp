@@ -33,6 +33,7 @@ void call_back(nb::handle callback, Future& future) {
 
 std::optional<double> parse_timeout(PyObject* args, PyObject* kwargs) {
     static const char* names[] = {"timeout", nullptr};
+    if (!PyTuple_GET_SIZE(args) && !kwargs) return {};
     PyObject* timeout = Py_None;
     if (!PyArg_ParseTupleAndKeywords(args, kwargs, "|O", const_cast<char**>(names), &timeout)) {
         throw nb::python_error();

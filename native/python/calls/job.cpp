@@ -30,13 +30,6 @@ std::atomic<FaultRecord*> dropped_faults{nullptr};
 
 thread_local int current_kind = -1;
 
-PyObject* call_planned(nb::handle function, const Plan& plan, PyObject* const* values) {
-    PyObject* keywords = plan.keywords.ptr();
-    size_t positional_count = plan.parameters.size() - (keywords ? PyTuple_GET_SIZE(keywords) : 0);
-    return stop_here_at_shutdown(
-        [&] { return PyObject_Vectorcall(function.ptr(), values, positional_count, keywords); });
-}
-
 // The router could not see one that is in a future's value, and other ranks have a copy of it.
 void refuse_shared_generators(const Description& description) {
     for (int i = 0; i < description.size(); ++i) {
@@ -75,6 +68,13 @@ nb::object run_inline_on_device(const Call& call) {
 }
 
 }  // namespace
+
+PyObject* call_planned(nb::handle function, const Plan& plan, PyObject* const* values) {
+    PyObject* keywords = plan.keywords.ptr();
+    size_t positional_count = plan.parameters.size() - (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    return stop_here_at_shutdown(
+        [&] { return PyObject_Vectorcall(function.ptr(), values, positional_count, keywords); });
+}
 
 Job::Owner Job::make() { return Owner(job_pool.make()); }
 
@@ -194,6 +194,7 @@ nb::object Job::invoke(Delivery& delivery, int kind, int64_t& result_bytes) {
     verify_definitions(*this);
     if (on_one_rank) refuse_shared_generators(delivery.description);
     delivery.prepare();
+    if (returned) delivery.adopt(returned->given);
     const bool is_flat = delivery.description.is_flat;
     Results results(delivery);
     nb::object value;
@@ -225,6 +226,7 @@ inline nb::handle Job::function(const Delivery& delivery, int kind) const {
 }
 
 inline nb::object Job::call_body(const Delivery& delivery, int kind) {
+    if (returned) return returned->error ? throw *returned->error : returned->value;
     SmallVector<PyObject*, 8> values;
     for (size_t i = 0; i < plan->parameters.size(); ++i) values.push_back(delivery.root(i));
 
@@ -249,7 +251,7 @@ inline nb::object Job::call_body(const Delivery& delivery, int kind) {
 
     nb::object own_context = context ? session()->contexts().copy_of(context) : nb::object();
     if (context && PyContext_Enter(own_context.ptr()) < 0) throw nb::python_error();
-    PyObject* returned = [&] {
+    PyObject* given_back = [&] {
         Unlocked parallel;
         Stopwatch stopwatch(kind == kCpuKind ? this : nullptr);
         if (!intercepted) return call_planned(implementation, *plan, values.begin());
@@ -257,7 +259,7 @@ inline nb::object Job::call_body(const Delivery& delivery, int kind) {
             [&] { return PyObject_CallObject(body->interceptor.ptr(), intercepted.ptr()); });
     }();
     if (context) PyContext_Exit(own_context.ptr());
-    nb::object value = checked(returned);
+    nb::object value = checked(given_back);
     if (context) session()->contexts().recycle(std::move(own_context));
     return value;
 }

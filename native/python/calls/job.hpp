@@ -30,6 +30,13 @@ struct Job : Work {
         int references;  // to the owner, that are there because of this use
     };
 
+    // Of a body that has run before the job was described; see QuickCalls.
+    struct Returned {
+        PyObject* const* given;  // by parameter
+        nb::object value;
+        std::optional<nb::python_error> error;
+    };
+
     struct Recycle {
         void operator()(Job* job) const;
     };
@@ -62,6 +69,7 @@ struct Job : Work {
     std::optional<CCall> c_call;  // set if a native body's arguments were all known
     FirstWrites first_writes;
     uint64_t c_result = 0;
+    const Returned* returned = nullptr;
     nb::object result;  // until it is published
 
     Future& future() const { return *reinterpret_cast<Future*>(future_object.ptr()); }
@@ -107,6 +115,9 @@ struct Job : Work {
 
     bool out_of_memory_ = false;
 };
+
+// Null if it raised.
+PyObject* call_planned(nb::handle function, const Plan& plan, PyObject* const* values);
 
 PyObject* cause_of(const Fault& fault);
 // Drops the references of faults that the engine no longer has.

@@ -5,27 +5,10 @@
 #include <bit>
 
 #include "python/arguments/inspection.hpp"
+#include "python/calls/digest.hpp"
 
 namespace starloom {
 namespace {
-
-// Each step is a bijection, so two calls that differ in one word never collide.
-struct Digest {
-    uint64_t hash = 0;
-    double bytes = 0;  // broadcast views can add up to more than 64 bits hold
-
-    void add(uint64_t word) { hash = std::rotl((hash ^ word) * 0x9e3779b97f4a7c15, 29); }
-
-    void add(PyArrayObject* array) {
-        int64_t size = PyArray_ITEMSIZE(array);
-        add(size << 16 | PyArray_DESCR(array)->kind << 8 | PyArray_NDIM(array));
-        for (int i = 0; i < PyArray_NDIM(array); ++i) {
-            add(PyArray_DIM(array, i));
-            size *= PyArray_DIM(array, i);
-        }
-        bytes += size;
-    }
-};
 
 // Four steps for each doubling.
 uint64_t size_range(double bytes) { return std::llround(4 * std::log2(bytes + 1)); }

@@ -27,6 +27,7 @@ class Runner final : public Host {
     Runner(const Parts& parts, nb::handle setup);
     void close();
 
+    const Parts& parts() const { return parts_; }
     Launcher& launcher() { return launcher_; }
     ThreadLimits& thread_limits() { return thread_limits_; }
 

@@ -20,7 +20,8 @@ Session::Session(nb::handle setup)
                      nb::cast<uint64_t>(setup.attr("window"))),
       runner_({core_, activation_, devices_, profiles_, arguments_, failures_, retirement_,
                back_pressure_.gil_sharing(), recording_.instruments()},
-              setup) {
+              setup),
+      quick_calls_(*this, contexts_, runner_) {
     if (simulation_) {
         core_.simulator()->attach(core_.executor(), runner_);
         return;

@@ -3,7 +3,7 @@
 
 #include "python/calls/contexts.hpp"
 #include "python/session/back_pressure.hpp"
-#include "python/session/runner.hpp"
+#include "python/session/quick_calls.hpp"
 
 namespace starloom {
 
@@ -24,7 +24,7 @@ class Session {
     void close(bool cancel, bool at_exit);
 
     // Returns the future, or null if the runtime has closed. The caller keeps the session alive.
-    nb::object submit(const Call& call, int attempt = 0);
+    nb::object submit(const Call& call);
     void cancel(Future& future);
     // The program is about to get the future's value, and so to reach that memory directly.
     void expose(Future& future);
@@ -58,9 +58,12 @@ class Session {
     void finish_all_calls(bool cancel, bool at_exit);
     void wait_while_closing();
     // The steps of `submit`.
+    [[gnu::noinline]] nb::object submit_task(const Call& call, int attempt = 0);
     void choose_places(Job& job, const Call& call, const Claims& claims);
     void prepare_to_run(Job& job, const Call& call);
     uint64_t enqueue(Job::Owner job, Future& future, const Claims& claims);
+    bool caller_may_help();
+    void run_at_call(Job& job);
     void submit_barrier(Future& future, bool for_writers);
 
     // Each part uses only those before it, and says what guards its fields.
@@ -77,6 +80,7 @@ class Session {
     Waiter waiter_;
     BackPressure back_pressure_;
     Runner runner_;
+    QuickCalls quick_calls_;
 
     // Guarded by the GIL.
     ClusterHooks cluster_;

@@ -47,11 +47,17 @@ bool program_shares_generator(const Description& description) {
 
 }  // namespace
 
-nb::object Session::submit(const Call& call, int attempt) {
+nb::object Session::submit(const Call& call) {
     core_.usable_executor();
     if (closer_ != std::thread::id()) wait_while_closing();
     runner_.thread_limits().apply_after_imports(kNoWorker);
+    if (quick_calls_.is_worth_trying() && !cluster_.router && caller_may_help()) {
+        if (nb::object future = quick_calls_.run(call)) return future;
+    }
+    return submit_task(call);
+}
 
+nb::object Session::submit_task(const Call& call, int attempt) {
     // Find the data that the call uses.
     Job::Owner job = Job::make();
     nb::object future_object = new_future();
@@ -85,15 +91,22 @@ nb::object Session::submit(const Call& call, int attempt) {
     if (core_.closed()) return {};
     if (moves != arguments_.moved.count()) {
         if (attempt >= kMostAttempts && waiter_.may_block()) wait_for_submitted();
-        return submit(call, attempt + 1);
+        return submit_task(call, attempt + 1);
     }
     opener.commit();
     if (core_.closed()) return {};
 
     const bool needs_gil = job->interpreted && job->places == place_bit(kHost);
     const int64_t copied_bytes = description.plain_bytes;
+    job->runs_at_call &=
+        needs_gil && job->needs.empty() && !description.binds_late && !claims.reduces;
     const uint64_t pending = enqueue(std::move(job), future, claims);
     if (!undeclared.empty()) recording_.record(undeclared, future.sequence, must_wait);
+    if (future.job->runs_at_call) {
+        if (pending == 1) quick_calls_.remember(call, *future.job);
+        run_at_call(*future.job);
+        if (pending == 1) return future_object;
+    }
     if (must_wait) future.wait();
     if (Executor& executor = core_.executor(); executor.has_full_batch())
         help([&] { return executor.take_for_caller(nullptr, 0); });
@@ -124,6 +137,7 @@ inline void Session::prepare_to_run(Job& job, const Call& call) {
     job.is_cancellable = !Activation::is_visiting();
     job.joins_batch = !Activation::on_runtime_thread() && !cluster_.router;
     if (job.joins_batch) job.caller_runs = when_caller_runs(job);
+    job.runs_at_call = job.caller_runs == CallerRuns::Always && caller_may_help();
     if (simulation_) return simulation_->prepare(job);
     if (!body.address || body.has_cpu_choice || job.places != place_bit(kHost))
         job.context = contexts_.snapshot();
@@ -148,13 +162,15 @@ inline uint64_t Session::enqueue(Job::Owner job, Future& future, const Claims& c
     if (core_.platform().nodes > 1 && !job->on_every_node) future.origin = origin_of(0, job->node);
     job->prefetch_hint = &future;
     job->future_object = nb::borrow(future.object());
-    arguments_.buffers.add(*job);
+    const bool was_offered = job->runs_at_call;
+    if (!was_offered) arguments_.buffers.add(*job);
     if (!simulation_) job->first_writes.find(job->description);
     if (!job->description.is_flat && !simulation_) arguments_.writes.add(job->description);
 
     Executor& executor = core_.executor();
     const uint64_t pending = executor.submit(*job, claims.accesses(), {after.begin(), after.end()},
                                              nullptr, claims.producers());
+    if (was_offered && !job->runs_at_call) arguments_.buffers.add(*job);
     if (claims.reduces && !simulation_) arguments_.reductions.join(*job, executor);
     future.sequence = job.release()->sequence;
     return pending;
