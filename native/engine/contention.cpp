@@ -107,7 +107,9 @@ void Contention::decide() {
     const double lead = serial ? parallel_s / alone_s : alone_s / parallel_s;
     const bool is_new = serial != is_serial();
     const bool may_be_noise = is_new && alone_s > kShortestWarmedUpS && alone_s < kLongS;
-    const double soonest = lead > 1.5 && !may_be_noise ? 32 : 4;
+    // A trial of long calls can't be cut short, so it loses more the clearer the verdict is.
+    const double if_clear = serial && alone_s >= kLongS ? std::min(40 * lead, 128.0) : 32;
+    const double soonest = lead > 1.5 && !may_be_noise ? if_clear : 4;
     // A trial of very short calls also loses what they save by running where they stand.
     const double dearness = serial && alone_s < kShortestWarmedUpS ? 3 : 1;
     interval_ = std::clamp(is_new ? 0 : 4 * dearness * interval_, soonest,
