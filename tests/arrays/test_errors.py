@@ -64,6 +64,14 @@ def test_a_recorded_warning_comes_within_its_block():
     assert (seen[0].filename, seen[0].lineno) == (__file__, sys._getframe().f_lineno - 1)
 
 
+@pytest.mark.parametrize("dtype", ["f2", "u8"])
+def test_numpys_own_warning_inside_a_tiled_form_names_the_line(dtype):
+    x = np.full(SIZE, -1e300)
+    with pytest.warns(RuntimeWarning, match="encountered in cast") as seen:
+        x.astype(dtype, copy=False)
+    assert (seen[0].filename, seen[0].lineno) == (__file__, sys._getframe().f_lineno - 1)
+
+
 def test_an_ignored_warning_stays_ignored_when_its_operation_runs():
     x = np.zeros(SIZE)
     with np.errstate(all="ignore"):

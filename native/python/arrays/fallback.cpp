@@ -68,9 +68,10 @@ class Fallback {
         }
         is_large_ |= given_.empty() && std::ranges::any_of(plain_, hints_at_much);
         // The arrays that NumPy found are where this does not look, and it would find them again.
-        const nb::object callee = manner_.is_dispatched && given_.empty()
-                                      ? nb::getattr(function, "_implementation", function)
-                                      : nb::borrow(function);
+        nb::object callee = manner_.is_dispatched && given_.empty()
+                                ? nb::getattr(function, "_implementation", function)
+                                : nb::borrow(function);
+        callee = as_from_caller(std::move(callee));
         make_room_for_allocation();
         nb::object result = is_large_ ? run_large(callee) : run(callee);
         if (result && !is_scalar(result)) {

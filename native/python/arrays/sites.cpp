@@ -121,6 +121,12 @@ OnBehalfOfCaller::~OnBehalfOfCaller() {
     if (is_outermost_) outermost.is_set = false;
 }
 
+nb::object as_from_caller(nb::object function) {
+    if (!outermost.is_set || !outermost.code) return function;
+    return array_hook("called_from")(function, nb::handle(outermost.code), outermost.instruction,
+                                     nb::handle(outermost.globals));
+}
+
 Line& current_line() {
     settings.refresh();
     const Caller caller = outermost.is_set ? outermost : find_caller();

@@ -41,6 +41,9 @@ class OnBehalfOfCaller {
     bool is_outermost_;
 };
 
+// Inside a tiled form, a stand-in for `function` whose warnings name the program's line.
+nb::object as_from_caller(nb::object function);
+
 // Gives the floating-point warnings of the kernels that have finished.
 void report_warnings();
 // From the flags of <cfenv>.

@@ -14,5 +14,5 @@ from starloom.arrays.functions import FUNCTIONS
 from starloom.arrays.libraries import adapt_class, audience_of
 from starloom.arrays.loops import UFUNCS, check_loop, find_loop, ufunc_for_power
 from starloom.arrays.methods import set_layout
-from starloom.arrays.warning import warn, warning_settings
+from starloom.arrays.warning import called_from, warn, warning_settings
 from starloom.arrays.workers import cache_bytes, describe_kernel, wait_for_tasks

@@ -4,8 +4,8 @@ import enum
 import sys
 import warnings
 from collections.abc import Iterator
-from functools import lru_cache
-from types import CodeType
+from functools import lru_cache, partial
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +80,20 @@ def _possible_actions(filters: tuple[Any, ...]) -> Iterator[str]:
 
 def _matches(pattern: Any, text: str) -> bool:
     return pattern == text if isinstance(pattern, str) else not pattern or bool(pattern.match(text))
+
+
+def called_from(function: Any, code: CodeType, instruction: int, names: dict[str, Any]) -> Any:
+    """NumPy's warnings name the innermost frame, so this gives it one like the program's."""
+    return partial(
+        FunctionType(_forwarding_at(code, instruction, code.co_filename), names), function
+    )
+
+
+@lru_cache(maxsize=1024)  # codes compare equal whatever their files
+def _forwarding_at(code: CodeType, instruction: int, file: str) -> CodeType:
+    forward = (lambda function, /, *given, **options: function(*given, **options)).__code__
+    line = line_of(code, instruction)
+    return forward.replace(co_filename=file, co_firstlineno=line, co_name=code.co_name)
 
 
 def warn(
