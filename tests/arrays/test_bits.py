@@ -98,10 +98,13 @@ def test_an_inexact_loop_on_overlapping_arrays(update, tiny):
     assert bits(ours) == bits(plain)
 
 
-def test_a_vector_that_crosses_its_source(tiny):
+@pytest.mark.parametrize(
+    "copy", ["a[:, -1] = a[1]", "numpy.copyto(a[:, -1], a[1], where=a[0] != 2)"]
+)
+def test_a_vector_that_crosses_its_source(copy, tiny):
     plain, ours = numpy.arange(25).reshape(5, 5), np.arange(25).reshape(5, 5)
     for array in (plain, ours):
-        array[:, -1] = array[1]
+        exec(copy, {"a": array, "numpy": numpy})
     assert bits(ours) == bits(plain)
 
 

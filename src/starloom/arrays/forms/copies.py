@@ -92,6 +92,10 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     if where is True:
         dst[...] = src
         return None
+    # NumPy copies vectors element by element, even where their strides make it read what it wrote.
+    may_cross = dst.ndim == src.ndim == 1 and dst.strides != src.strides
+    if may_cross and native.is_shared(dst) and native.is_shared(src):
+        return NotImplemented
     return assign_where(dst, src, where)
 
 
