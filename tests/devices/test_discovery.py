@@ -1,7 +1,9 @@
 import json
+from unittest import mock
 
 import pytest
 from device_tasks import first_cl_device, hide_device_libraries, require
+from outside import module
 from support import call
 from typer.testing import CliRunner
 
@@ -76,3 +78,16 @@ def test_a_device_that_does_not_open_is_an_error_only_if_it_was_asked_for(monkey
         assert call(int, "7").result() == 7
     with pytest.raises(RuntimeError, match=r"opencl=1 asks for a device, but .*forked"):
         sl.Runtime(1, 0, 1).open()
+
+
+def test_a_pocl_that_does_not_know_the_cpu_is_named_and_not_used():
+    module("pyopencl")
+    from starloom.devices import opencl
+
+    old = mock.MagicMock(version="OpenCL 3.0 PoCL HSTR: pthread-x86_64-unknown-linux-gnu-generic")
+    platform = mock.Mock(get_devices=lambda: [old])
+    with (
+        mock.patch.object(opencl.cl, "get_platforms", return_value=[platform]),
+        pytest.raises(sl.devices.Unavailable, match="too old to compile for this CPU"),
+    ):
+        opencl.devices.__wrapped__()

@@ -188,7 +188,12 @@ def devices() -> list[OpenCLDevice]:
             found += map(OpenCLDevice, platform.get_devices())
     if not found:
         raise Unavailable("no OpenCL platform has a device", remedy)
-    return sorted(found, key=lambda device: device.is_cpu)
+    # PoCL names the CPU "generic" if it is newer than its compiler, and then builds no kernel.
+    usable = [each for each in found if not each._device.version.endswith("-gnu-generic")]
+    if not usable:
+        newer = "Install a newer one, such as conda-forge's pocl"
+        raise Unavailable("this PoCL is too old to compile for this CPU", newer)
+    return sorted(usable, key=lambda device: device.is_cpu)
 
 
 def adopt(array: Any) -> Adopted:
