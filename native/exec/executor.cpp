@@ -54,8 +54,10 @@ void Executor::start(Host& host) {
             });
         }
         collector_ = std::thread([this] { collect(); });
-        if (workers_.size() > 1 || counts_.ran.size() > 1 || engine_.serial().is_enabled())
+        if (workers_.size() > 1 || counts_.ran.size() > 1 || engine_.serial().is_enabled()) {
             reviewer_ = std::thread([this] { review(); });
+            pthread_getcpuclockid(reviewer_.native_handle(), &reviewer_clock_);
+        }
     } catch (...) {
         stop();
         throw;

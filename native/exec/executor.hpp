@@ -270,7 +270,8 @@ class Executor {
     const int cpus_;
     const bool is_crowded_;
     Spill& spill_;
-    clockid_t program_clock_{};  // of the CPU time of the thread that started the executor
+    clockid_t program_clock_{};   // of the CPU time of the thread that started the executor
+    clockid_t reviewer_clock_{};  // wherever there can be loans
     std::vector<Worker> workers_;
     Spreader spreader_;
 

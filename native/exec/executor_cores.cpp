@@ -75,8 +75,9 @@ Executor::CoreReading Executor::read_cores() const {
     CoreReading reading{Clock::now()};
     for (int index = 0; index < cpus_; ++index)
         reading.workers_s += cpu_seconds(workers_[index].clock);
-    const double program_s = cpu_seconds(program_clock_);
-    reading.others_s = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - reading.workers_s - program_s;
+    // The reviewer's own looks would otherwise pass for a library's thread that is in use.
+    const double known_s = cpu_seconds(program_clock_) + cpu_seconds(reviewer_clock_);
+    reading.others_s = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - reading.workers_s - known_s;
     return reading;
 }
 
