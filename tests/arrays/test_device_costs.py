@@ -89,6 +89,7 @@ def test_a_second_run_moves_at_once(kind):
                     add(x)
                     offload.background.join()
                     steps += 1
+                    assert steps < 10_000
                 for _ in range(100):
                     add(x)
                 assert set(x.tolist()) == {steps + 100}

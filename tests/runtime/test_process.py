@@ -25,12 +25,14 @@ def test_ctrl_c_cancels_the_queue_and_lets_running_tasks_end(waiting_in):
     program = f"""
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        events = []
+        import threading
+        events, submitted = [], threading.Event()
 
         @sl.task
         def step(x: sl.InOut):
             events.append(None)
             if len(events) == 3:
+                submitted.wait()
                 print("ready", flush=True)
             time.sleep(0.05)
             events[-1] = time.monotonic()
@@ -39,6 +41,7 @@ def test_ctrl_c_cancels_the_queue_and_lets_running_tasks_end(waiting_in):
         try:
             with sl.Runtime(2) as rt:
                 futures = [step(x) for _ in range(5000)]
+                submitted.set()
                 {waiting_in}
         except KeyboardInterrupt:
             delay, started = time.monotonic() - events[-1], len(events)
