@@ -1,6 +1,7 @@
 """What array kernels cost on a device: the models, the choices, statistics and replays."""
 
 import os
+import time
 from dataclasses import replace
 from unittest import mock
 
@@ -82,7 +83,7 @@ def test_a_second_run_moves_at_once(kind):
     def steps_on_cpus():
         with choosing(kind):
             open_now()
-            x, steps = np.zeros(N), 0
+            x, steps = np.zeros(4 * N), 0  # the fastest CPUs need longer than a launch for it
             sl.wait()
             with mock.patch.object(queue_class(kind), "seconds_between", return_value=1e-6):
                 while not launches():
@@ -92,7 +93,7 @@ def test_a_second_run_moves_at_once(kind):
                     assert steps < 10_000
                 for _ in range(100):
                     add(x)
-                assert set(x.tolist()) == {steps + 100}
+                assert x.min() == x.max() == steps + 100
         return steps - 1
 
     def as_if_longer(lessons=native.device_lessons):
@@ -187,6 +188,7 @@ def test_a_trace_with_kernels_on_both_sides_is_replayed(kind, tmp_path):
             add(x)
             add(x)
             sl.wait(np.nextafter(x, np.inf, out=x))
+            time.sleep(0.02)  # so that the machine's noise is a small share
     replayed = replay(tmp_path / "trace", trace=tmp_path / "again")
     assert replayed.stats.tasks_by_device == rt.stats().tasks_by_device
     assert replayed.stats.makespan_s == pytest.approx(replayed.recorded.makespan_s, rel=0.1)
