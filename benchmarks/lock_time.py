@@ -3,7 +3,7 @@
 lock_time.c times every hold of the executor's mutex and of the ready queues', by any thread. Bodies
 are native, and declared to take 100 µs. With a backlog, a window's worth of tasks is pending, and
 bodies spin for a tenth of that time. Without, they sleep for all of it, so workers keep up with the
-program and have to be woken.
+program and have to be woken. If there is an OpenCL device, the backlogs also run beside it.
 """
 
 import ctypes
@@ -20,11 +20,20 @@ import numpy as np
 from harness import Targets, options, require
 
 import starloom as sl
+from starloom.devices import discovery
 
 WORKERS = 128
 TASK_US = 100
 BACKLOG = 8000
 MOST_HOLDS = 1 << 22  # as in lock_time.c
+# Whether there is a backlog, and what a device can run if there is one.
+SETTINGS = {
+    "backlog": (True, None),
+    "sleeping": (False, None),
+    "idle device": (True, "nothing"),
+    "device, own tasks": (True, "others"),
+    "device, all tasks": (True, "all"),
+}
 
 Calls = Iterator[tuple[int, int, int]]  # two tiles to read, and one to update
 
@@ -68,18 +77,25 @@ class Timer:
         return [np.where(each < 0, np.nan, each / 1e3) for each in holds]
 
 
-def measure(timer: Timer, calls: list[tuple[int, int, int]], backlog: bool) -> list[float]:
+def measure(
+    timer: Timer, calls: list[tuple[int, int, int]], backlog: bool, on_device: str | None
+) -> list[float]:
     # The cost is given, since bodies take longer where workers outnumber cores.
     native = partial(sl.task, cost=TASK_US * 1e-6)
     body, us = (timer.library.spin, TASK_US // 10) if backlog else (timer.library.nap, TASK_US)
     function = sl.native(body, "void body(long us, void *a, void *b, void *c)")
     task = native(function, modes={"a": sl.In, "b": sl.In, "c": sl.InOut})
+    if on_device == "all":
+        task.on("opencl", cost=TASK_US * 1e-6 / 4)(lambda us, a, b, c: None)
+    other = sl.task(lambda: None, on="opencl")
     wait_at_gate = native(sl.native(timer.library.wait_at_gate, "void wait_at_gate(void)"))
     tiles = list(np.zeros((1 + max(map(max, calls)), 8)))
     batch, gated = (BACKLOG, WORKERS) if backlog else (len(calls), 0)
-    with sl.Runtime(WORKERS, cuda=0, opencl=0, window=2 * BACKLOG) as runtime:
+    with sl.Runtime(WORKERS, cuda=0, opencl=int(bool(on_device)), window=2 * BACKLOG) as runtime:
         timer.start()
         for first in range(0, len(calls), batch):
+            if on_device in ("others", "all"):
+                other()
             timer.library.close_gate()
             for _ in range(gated):
                 wait_at_gate()
@@ -104,15 +120,20 @@ def run_again_with_the_timer() -> int:
 def main() -> None:
     if not os.environ.get("LD_PRELOAD", "").endswith("lock_time.so"):
         sys.exit(run_again_with_the_timer())
-    chosen = options(__doc__, rounds=5)
+    chosen = options(__doc__, rounds=5, selects=True)
     timer, targets = Timer(os.environ["LD_PRELOAD"]), Targets(enforced=not chosen.smoke)
     columns = ("executor µs", "queues µs", "99.9% µs", "longest µs", "% preempted", "cores")
-    print(f"\n{f'{WORKERS} workers':<22}" + "".join(f"{column:>13}" for column in columns))
-    for backlog, graph in itertools.product((True, False), (chains, stencil, cholesky)):
+    print(f"\n{f'{WORKERS} workers':<30}" + "".join(f"{column:>13}" for column in columns))
+    for (title, setting), graph in itertools.product(SETTINGS.items(), (chains, stencil, cholesky)):
+        name = f"{graph.__name__}, {title}"
+        if not any(part in name for part in chosen.only):
+            continue
+        if setting[1] and not discovery.exists("opencl"):
+            continue
         calls = list(itertools.islice(graph(), 1000 if chosen.smoke else 80_000))
-        figures = np.median([measure(timer, calls, backlog) for _ in range(chosen.rounds)], axis=0)
-        name, cores = f"{graph.__name__}{', backlog' * backlog}", TASK_US / max(figures[:2])
-        print(f"  {name:<20}" + "".join(f"{x:>13.2f}" for x in (*figures, cores)))
+        figures = np.median([measure(timer, calls, *setting) for _ in range(chosen.rounds)], axis=0)
+        cores = TASK_US / max(figures[:2])
+        print(f"  {name:<28}" + "".join(f"{x:>13.2f}" for x in (*figures, cores)))
         targets.at_least(f"{name}: cores at {TASK_US} µs a task", cores, WORKERS)
     targets.report()
 

@@ -4,7 +4,9 @@ namespace starloom {
 
 // A sweep ranks the graph, and then the ready tasks are put in their new order.
 void AutoOnCpus::refresh(int worker) {
-    if (credit_ < kFewestVisits || ranker_.load(std::memory_order_acquire) != kNoWorker) return;
+    if (credit_ < kFewestVisits || ranks_->is_stopped() ||
+        ranker_.load(std::memory_order_acquire) != kNoWorker)
+        return;
     if (ranks_->has_slice()) credit_ += ranks_->end_slice();
     int64_t visits = static_cast<int64_t>(std::exchange(credit_, 0));
     if (!step_.is_reordering) {
@@ -23,6 +25,14 @@ void AutoOnCpus::refresh(int worker) {
     step_.visits = visits;
     step_.work_s = ranks_->work_s();
     worker == kNoWorker ? reorder() : ranker_.store(worker, std::memory_order_relaxed);
+}
+
+int64_t AutoOnCpus::top_priority(int worker) {
+    int64_t top = spilled_.size() ? 0 : std::numeric_limits<int64_t>::min();
+    for (ConcurrentQueues* queues : {&tiny_, &ranked_}) {
+        if (queues->size()) top = std::max(top, queues->top_priority(worker));
+    }
+    return top;
 }
 
 // No sweep is under way, and a queued task has its rank.

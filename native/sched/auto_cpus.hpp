@@ -30,7 +30,7 @@ class AutoOnCpus final : public Policy {
         if (task.is_spilled && !task.priority) return spilled_.push(task);
         const double seconds = platform_.workers() == 1 ? 0 : platform_.seconds(task, kHost);
         if (task.profile) task.profile->publish(seconds);
-        if (seconds < kTinyOnCpuS) {
+        if (seconds < kTinyOnCpuS || ranks_->is_stopped()) {
             task.urgency = 0;
             return tiny_.push(task, worker);
         }
@@ -66,7 +66,9 @@ class AutoOnCpus final : public Policy {
     }
     void after_unlock(int worker) override;
 
-    size_t available(int) override { return tiny_.size() + ranked_.size() + spilled_.size(); }
+    size_t size() const { return tiny_.size() + ranked_.size() + spilled_.size(); }
+    size_t available(int) override { return size(); }
+    int64_t top_priority(int worker);
     int distance_to_work(int worker) override {
         return (ranked_.size() ? ranked_ : tiny_).distance_to_work(worker);
     }

@@ -1,13 +1,14 @@
 #include "sched/auto_mixed.hpp"
 
 #include "engine/launches.hpp"
-#include "sched/auto_cpus.hpp"
 
 namespace starloom {
 namespace {
 
 constexpr double kShortQueueS = 2e-3;
 constexpr double kLinkIsBottleneck = 0.65;
+// Several times what a plan takes under the driver's lock.
+constexpr double kTimeForPlanS = 20e-6;
 
 // How many tasks of each lane are looked at. Those at the bottom can wait longest, which suits slow
 // workers.
@@ -39,10 +40,12 @@ bool runs_later(const Task* a, const Task* b) {
 
 }  // namespace
 
-AutoMixed::AutoMixed(const Platform& platform, int node, std::shared_ptr<Ranking> ranking)
+AutoMixed::AutoMixed(const Platform& platform, int node, std::shared_ptr<Ranking> ranking,
+                     std::shared_ptr<RankSweep> sweep)
     : OfferingPolicy(platform, node),
       ranking_(std::move(ranking)),
-      tiny_(platform),
+      sweep_(sweep),
+      cpus_(platform, sweep),
       short_launches_(platform.places.size()),
       short_count_(platform.places.size()),
       free_at_(platform.places.size()),
@@ -58,28 +61,38 @@ AutoMixed::AutoMixed(const Platform& platform, int node, std::shared_ptr<Ranking
     });
 }
 
-bool AutoMixed::keep_if_tiny(Task& task, int worker) {
-    if ((task.places & place_bit(kHost)) && platform_.seconds(task, kHost) < kTinyOnCpuS) {
-        if (task.places != place_bit(kHost)) {
-            const Forecast::Fetch fetch = forecast_.fetch(task, kHost);
-            if (fetch.seconds > 0 || fetch.blocked || trial_places(task, task.places)) return false;
-        }
-        task.urgency = 0;
-        tiny_.push(task, worker);
-        return true;
+// If each busy CPU needed plans more often than this, the CPUs would queue for the lock.
+double AutoMixed::worth_a_plan_s() const {
+    const size_t wanted = forecast_.running_cpus() + cpus_.size() + kept_;
+    return platform_.is_crowded() ? kTimeForPlanS * std::min<size_t>(wanted, platform_.cpus) : 0;
+}
+
+bool AutoMixed::suits_host(const Task& task) const {
+    const Forecast::Fetch fetch = forecast_.fetch(task, kHost);
+    return fetch.seconds == 0 && !fetch.blocked && !trial_places(task, task.places);
+}
+
+bool AutoMixed::keep_if_short(Task& task, int worker) {
+    if (task.places & place_bit(kHost)) {
+        const double seconds = platform_.seconds(task, kHost);
+        const bool is_short = task.places == place_bit(kHost)
+                                  ? seconds < std::max(kTinyOnCpuS, worth_a_plan_s())
+                                  : seconds < kTinyOnCpuS && suits_host(task);
+        if (is_short) cpus_.push(task, worker);
+        return is_short;
     }
     const int place = std::countr_zero(task.places);
-    if (place == kHost || !std::has_single_bit(task.places) ||
-        platform_.seconds(task, place) >= kShortLaunchS) {
+    if (!std::has_single_bit(task.places) || platform_.seconds(task, place) >= kShortLaunchS)
         return false;
-    }
     short_launches_[place].push(task);
     ++short_count_[place];
     return true;
 }
 
 void AutoMixed::push(Task& task, int worker) {
-    if (keep_if_tiny(task, worker)) return;
+    if (!plans() && task.places == place_bit(kHost)) return cpus_.push(task, worker);
+    if (!plans()) sweep_->stop();
+    if (keep_if_short(task, worker)) return;
     ranking_->rank(task);
     const int home = forecast_.home_of(task);
     auto lane = std::ranges::find_if(lanes_, [&](const Lane& other) {
@@ -93,24 +106,34 @@ void AutoMixed::push(Task& task, int worker) {
 
 Task* AutoMixed::pop(int worker) {
     const int place = platform_.place_of(worker);
-    const bool has_tiny = place == kHost ? tiny_.size() : short_count_[place];
-    if (!has_tiny) return OfferingPolicy::pop(worker);
-    if (OfferingPolicy::available(place)) return OfferingPolicy::pop(worker);
-    const int64_t priority =
-        place == kHost ? tiny_.top_priority() : short_launches_[place].top().priority;
+    const bool has_short = place == kHost ? cpus_.size() : short_count_[place];
+    if (!has_short || OfferingPolicy::available(place)) return OfferingPolicy::pop(worker);
     for (Lane& lane : lanes_) {
-        if (lane.places == place_bit(place) && lane.tasks.back()->priority > priority) {
-            return &remove(lane, lane.tasks.size() - 1);
-        }
+        if (lane.places != place_bit(place)) continue;
+        const int64_t priority =
+            place == kHost ? cpus_.top_priority(worker) : short_launches_[place].top().priority;
+        if (lane.tasks.back()->priority > priority) return &remove(lane, lane.tasks.size() - 1);
     }
     if (kept_) changed();
-    if (place == kHost) return &tiny_.pop(worker);
+    if (place == kHost) return cpus_.pop(worker);
     --short_count_[place];
     return &short_launches_[place].pop();
 }
 
 size_t AutoMixed::available(int place) {
-    return OfferingPolicy::available(place) + (place == kHost ? tiny_.size() : short_count_[place]);
+    return OfferingPolicy::available(place) + (place == kHost ? cpus_.size() : short_count_[place]);
+}
+
+void AutoMixed::started(Task& task, int worker) {
+    cpus_.started(task, worker);
+    if (plans()) return OfferingPolicy::started(task, worker);
+    const double now = platform_.now();
+    forecast_.occupy(task, worker, now, now);
+}
+
+void AutoMixed::finished(Task& task, int worker, bool in_flight) {
+    cpus_.finished(task, worker, in_flight);
+    OfferingPolicy::finished(task, worker, in_flight);
 }
 
 // One task behind the running one hides the next transfer and launch. More would only delay what
@@ -316,10 +339,34 @@ bool AutoMixed::offer_one(Places open, double now) {
     Choice best;
     for (Lane& lane : lanes_) consider_lane(lane, open, now, best);
     if (!best.lane) return false;
+    if (best.place == kHost && !best.trial) best.index = offer_neighbours(*best.lane, best.index);
     Task& task = remove(*best.lane, best.index);
     if (best.trial) reserve_trial(task, best.place);
     offer(task, best.place);
     return true;
+}
+
+// One plan for a short task stands for its neighbours in the lane too, of which devices keep half.
+// Returns where that task is afterwards.
+size_t AutoMixed::offer_neighbours(Lane& lane, size_t index) {
+    double spare_s = worth_a_plan_s() - platform_.seconds(*lane.tasks[index], kHost);
+    const size_t most = lane.tasks.size() / 2;
+    size_t begin = index, end = index + 1;
+    auto take = [&](Task& task) {
+        spare_s -= platform_.seconds(task, kHost);
+        if (spare_s < 0 || end - begin >= most || task.priority != lane.tasks[index]->priority ||
+            !suits_host(task))
+            return false;
+        ranking_->note_start(task);
+        offer(task, kHost);
+        return true;
+    };
+    while (begin && take(*lane.tasks[begin - 1])) --begin;
+    while (end < lane.tasks.size() && take(*lane.tasks[end])) ++end;
+    lane.tasks[begin] = lane.tasks[index];
+    lane.tasks.erase(lane.tasks.begin() + begin + 1, lane.tasks.begin() + end);
+    kept_ -= end - begin - 1;
+    return begin;
 }
 
 Task& AutoMixed::remove(Lane& lane, size_t index) {

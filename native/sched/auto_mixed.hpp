@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "sched/cpu_queues.hpp"
+#include "sched/auto_cpus.hpp"
 #include "sched/offering_policy.hpp"
 #include "sched/ranking.hpp"
 
@@ -11,11 +11,20 @@ namespace starloom {
 
 class AutoMixed final : public OfferingPolicy {
   public:
-    AutoMixed(const Platform& platform, int node, std::shared_ptr<Ranking> ranking);
+    AutoMixed(const Platform& platform, int node, std::shared_ptr<Ranking> ranking,
+              std::shared_ptr<RankSweep> sweep);
 
     void push(Task& task, int worker) override;
     Task* pop(int worker) override;
     size_t available(int place) override;
+    int distance_to_work(int worker) override { return cpus_.distance_to_work(worker); }
+
+    void before_lock(int worker) override { cpus_.before_lock(worker); }
+    void before_unlock(int worker) override { cpus_.before_unlock(worker); }
+    void after_unlock(int worker) override { cpus_.after_unlock(worker); }
+
+    void started(Task& task, int worker) override;
+    void finished(Task& task, int worker, bool in_flight) override;
 
   private:
     // The ready calls of one function whose outputs were at one place, from the last to run to the
@@ -61,11 +70,15 @@ class AutoMixed final : public OfferingPolicy {
     };
 
     size_t kept() const override { return kept_; }
-    size_t cpus_spoken_for() const override { return tiny_.size(); }
+    size_t cpus_spoken_for() const override { return cpus_.size(); }
     bool has_room(int place) const override;
     bool offer_one(Places open, double now) override;
 
-    bool keep_if_tiny(Task& task, int worker);
+    // Until a ready task can use a device there is nothing to plan, and `cpus_` gets them all.
+    bool plans() const { return sweep_->is_stopped(); }
+    double worth_a_plan_s() const;
+    bool suits_host(const Task& task) const;
+    bool keep_if_short(Task& task, int worker);
     void sort_if_stale();
     void survey(double now);
     void price(const Task& task);
@@ -74,16 +87,18 @@ class AutoMixed final : public OfferingPolicy {
     int cheapest_place(Places places, double due_s);
     int best_place(Places places, double due_s);
     Task& remove(Lane& lane, size_t index);
+    size_t offer_neighbours(Lane& lane, size_t index);
     void consider_lane(Lane& lane, Places open, double now, Choice& best);
     bool consider(Lane& lane, size_t index, Places open, double now, Choice& best);
 
     std::shared_ptr<Ranking> ranking_;
+    std::shared_ptr<RankSweep> sweep_;
     uint32_t epoch_ = 0;
     std::vector<Lane> lanes_;
     size_t kept_ = 0;
 
     // Too short to be worth a plan.
-    StealingQueues tiny_;
+    AutoOnCpus cpus_;
     std::vector<ReadyQueue> short_launches_;  // by place
     std::vector<size_t> short_count_;
 

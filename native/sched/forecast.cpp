@@ -124,9 +124,14 @@ void Forecast::started(Task& task, int index, double now) {
             link_free_at_[kHost] = std::max(link_free_at_[kHost], now) + shared_link_s;
         }
     }
+    occupy(task, index, data, now);
+}
+
+void Forecast::occupy(Task& task, int index, double data_at, double now) {
+    const int place = platform_.place_of(index);
     Worker& worker = workers_[index];
     worker.seconds = platform_.seconds(task, place);
-    worker.end = std::max(data, free_at(index, now)) + worker.seconds;
+    worker.end = std::max(data_at, free_at(index, now)) + worker.seconds;
     worker.task = &task;
     running_cpus_ += place == kHost;
     Flights& flights = flights_[place];

@@ -41,6 +41,8 @@ class Forecast {
     // From now on, counts on the task's data being at that place.
     void claim(const Task& task, int place);
     void started(Task& task, int worker, double now);
+    // Its last step, which is all that is needed until a task can use a device.
+    void occupy(Task& task, int worker, double data_at, double now);
     void finished(Task& task, int worker, bool in_flight);
     void completed(int worker, double now);
     void stalled(int worker) { workers_[worker].stalled = workers_[worker].task; }

@@ -18,7 +18,7 @@ std::vector<std::unique_ptr<Policy>> make_policies(std::string_view name,
     auto sweep = std::make_shared<RankSweep>(platform);
     auto make = [&](int node) -> std::unique_ptr<Policy> {
         if (name == "auto" && platform.devices()) {
-            return std::make_unique<AutoMixed>(platform, node, ranking);
+            return std::make_unique<AutoMixed>(platform, node, ranking, sweep);
         }
         if (name == "auto") return std::make_unique<AutoOnCpus>(platform, sweep);
         if (name == "eager") return std::make_unique<Modelless<SharedQueue>>(platform);

@@ -24,6 +24,11 @@ bool RankSweep::begin_if_due() {
     return true;
 }
 
+void RankSweep::stop() {
+    platform_.unfinished->wait_until_unpinned();
+    is_stopped_ = true;
+}
+
 void RankSweep::prefetch_before(uint64_t sequence, uint64_t first) const {
     if (sequence < first + 4) return;
     const Unfinished& unfinished = *platform_.unfinished;

@@ -28,6 +28,9 @@ class RankSweep {
     bool has_slice() const { return slice_.end; }
     bool is_under_way() const { return next_; }
     uint32_t sweeps_ended() const { return epoch_ - is_under_way(); }
+    // Leaves the tasks' ranks to a `Ranking`, for good.
+    void stop();
+    bool is_stopped() const { return is_stopped_; }
 
     // For a task that has become ready: the seconds from its start to the end of the graph, with
     // unlimited workers, as of the last sweep that ended.
@@ -51,6 +54,7 @@ class RankSweep {
     void add(const Sums& sums);
 
     const Platform& platform_;
+    bool is_stopped_ = false;
     uint32_t epoch_ = 0;
     uint64_t next_ = 0;    // the sweep has yet to visit the tasks before this number
     uint64_t lowest_ = 0;  // of the tasks that it has visited

@@ -11,7 +11,8 @@ namespace {
 // use one part in fifty of the time.
 constexpr double kWalkSPerTask = 400e-9;
 constexpr double kWalkPatience = 50;
-constexpr double kOutputsThatMove = 0.5;  // the share that is taken to cross a link on the way
+constexpr double kLeastPatienceOfCrowd = 10;  // however much has changed
+constexpr double kOutputsThatMove = 0.5;      // the share that is taken to cross a link on the way
 
 }  // namespace
 
@@ -101,10 +102,11 @@ float Ranking::rank(Task& task) {
 void Ranking::refresh_if_stale() {
     const uint64_t submitted = platform_.submissions - submissions_;
     const bool has_changed = submitted || platform_.cost_jumps != cost_jumps_;
-    if (submitted + starts_since_ < size_ / 4 + 16) {
-        const double patience_s = kWalkPatience * kWalkSPerTask * (size_ + submitted + 32);
-        if (!has_changed || platform_.now() - time_ < patience_s) return;
-    }
+    const bool is_minor = submitted + starts_since_ < size_ / 4 + 16;
+    if (is_minor && !has_changed) return;
+    const double patience =
+        is_minor ? kWalkPatience : platform_.is_crowded() * kLeastPatienceOfCrowd;
+    if (platform_.now() - time_ < patience * kWalkSPerTask * (size_ + submitted + 32)) return;
     ++epoch_;
     const Visit visit = [&](Task& task) { walk(task); };
     walked_s_ = 0;

@@ -51,7 +51,7 @@ class Ranking {
 
     const Platform& platform_;
     std::vector<std::function<void(const Visit&)>> roots_;
-    uint32_t epoch_ = 1;
+    uint32_t epoch_ = 1u << 31;  // a RankSweep may have marked the tasks before, from 1 on
     std::vector<Task*> stack_;
     std::vector<Task*> visited_;  // since they were last counted
 

@@ -143,7 +143,7 @@ TEST_CASE("threads submitting random programs get their sequential results") {
 }
 
 TEST_CASE("many busy workers rank and place tasks outside the lock, and keep the order") {
-    for (const char* policy : {"auto", "ws"}) {
+    for (auto [policy, devices] : {std::pair("auto", 0), {"ws", 0}, {"auto", 1}}) {
         Option options[2];
         Profile profiles[2];
         for (int i : {0, 1}) {
@@ -152,7 +152,12 @@ TEST_CASE("many busy workers rank and place tasks outside the lock, and keep the
             profiles[i].options = {&options[i]};
         }
         std::vector<unsigned> cells(400, 1), expected = cells;
-        Driver driver(6, policy);
+        Driver driver(6, policy, devices);
+        std::jthread lander([&](std::stop_token stop) {
+            for (; !stop.stop_requested();
+                 std::this_thread::sleep_for(std::chrono::microseconds(50)))
+                driver.complete_oldest();
+        });
         Random random(1);
         for (int step = 0; step < 12'000; ++step) {
             const int from = random.between(0, 397), to = random.between(0, 399);
@@ -168,6 +173,7 @@ TEST_CASE("many busy workers rank and place tasks outside the lock, and keep the
             };
             job->profile = &profiles[step % 8 != 0];
             job->priority = step % 50 == 0;
+            if (devices && step > 6000 && step % 3) job->places |= place_bit(1);
             const std::vector accesses{bytes_at(from, 3, Mode::In), bytes_at(to, 1, Mode::InOut)};
             driver.executor->submit(*job, accesses);
             if (step % 100 == 0) driver.wait(Wait::For::Room, nullptr, 1500);
@@ -179,7 +185,7 @@ TEST_CASE("many busy workers rank and place tasks outside the lock, and keep the
 
 TEST_CASE("every policy runs everything, whatever the tasks cost and wherever they can run") {
     for (const char* policy : {"auto", "eager", "ws", "dmda", "dmdas", "heteroprio"}) {
-        for (auto [cpus, devices] : {std::pair(3, 0), {0, 2}, {1, 1}, {3, 2}}) {
+        for (auto [cpus, devices] : {std::pair(3, 0), {0, 2}, {1, 1}, {3, 2}, {6, 2}}) {
             std::array<Profile, 6> profiles;
             std::deque<Option> options;
             std::array<TaskKind, 6> kinds;

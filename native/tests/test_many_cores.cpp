@@ -14,8 +14,8 @@ namespace {
 
 // An engine on a played machine, where worker n is on core n unless a test moves it.
 struct Node {
-    Node(const char* name, int workers, const Topology::Cores& cores = {})
-        : platform(Platform::of(workers, 0)) {
+    Node(const char* name, int workers, const Topology::Cores& cores = {}, int devices = 0)
+        : platform(Platform::of(workers, devices)) {
         platform.topology = Topology(cores, workers, [this] { return core; });
         policy = std::move(make_policies(name, platform)[0]);
         engine = std::make_unique<Engine>(platform, *policy);
@@ -31,8 +31,9 @@ struct Node {
         while (Task* task = take(0)) engine->finish(*task, 0);
     }
 
-    Task* submit(std::vector<Access> accesses, int priority = 0) {
+    Task* submit(std::vector<Access> accesses, int priority = 0, Places places = place_bit(kHost)) {
         Task& task = tasks.emplace_back();
+        task.places = places;
         task.priority = priority;
         task.profile = &profile;
         engine->submit(task, accesses);
@@ -158,7 +159,10 @@ TEST_CASE("no one start ranks much of a large graph, yet the longest path comes 
 }
 
 TEST_CASE("the longest path also comes to go first when it is ranked outside the lock") {
-    Node node("auto", 128);
+    int devices = 0;
+    SUBCASE("on CPUs alone") {}
+    SUBCASE("beside a device that no task can use") { devices = 1; }
+    Node node("auto", 128, {}, devices);
     for (int i = 0; i < 4000; ++i) node.submit({Node::tile(i + 1)});
     Task* chain = node.submit({Node::tile(0)});
     for (int i = 0; i < 1000; ++i) node.submit({Node::tile(0)});
@@ -172,6 +176,26 @@ TEST_CASE("the longest path also comes to go first when it is ranked outside the
         node.policy->after_unlock(0);
     }
     CHECK(started < 200);
+}
+
+TEST_CASE("with a device in use, a crowd gets its short tasks with no plan, or several to a plan") {
+    Node node("auto", 128, {}, 1);
+    node.profile.learns = false;
+    const Places anywhere = place_bit(kHost) | place_bit(1);
+    for (int i = 0; i < 1000; ++i) node.submit({Node::tile(i)}, 0, anywhere);
+    for (int worker = 0; worker < 128; ++worker) REQUIRE(node.take(worker));
+    size_t most_offered = 0;
+    for (Task* task = &*std::ranges::find(node.tasks, 0, &Task::worker); node.tasks.size();) {
+        node.engine->finish(*task, 0);
+        most_offered = std::max(most_offered, node.policy->available(kHost));
+        if (!(task = node.take(0))) break;
+    }
+    CHECK(most_offered > 10);
+    CHECK(most_offered < 50);
+
+    Task* task = node.submit({Node::tile(1000)});
+    CHECK(task->ranked_in == 0);
+    CHECK(node.take(0) == task);
 }
 
 TEST_CASE("a task in one worker's hand is within reach of the others") {
