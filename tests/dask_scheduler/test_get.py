@@ -135,6 +135,12 @@ def test_values_pass_as_they_are():
     assert array.all()
 
 
+def test_no_step_of_a_wide_graph_runs_on_the_thread_that_submits_it():
+    """However short the earlier ones were, it might wait for a later one."""
+    graph = {("who", i): (threading.get_ident,) for i in range(1500)}
+    assert threading.get_ident() not in get(graph, list(graph))
+
+
 def test_workers_run_side_by_side_and_are_as_many_as_asked():
     barrier = threading.Barrier(3, timeout=PATIENCE_S)
 

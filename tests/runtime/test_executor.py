@@ -279,3 +279,9 @@ def test_a_redefined_task_runs_its_new_body_and_has_a_new_model(rt):
         assert rt.predict(last := define("(x): return x.sum()"), x) is None
     assert last(x).result() == 20
     assert rt.predict(define("(x): return x.max()"), x) is None
+
+
+def test_no_call_runs_on_the_thread_that_submits_it(pool):
+    """However short the earlier ones were, it might wait for that thread."""
+    futures = [pool.submit(threading.get_ident) for _ in range(2000)]
+    assert threading.get_ident() not in {future.result() for future in futures}

@@ -9,6 +9,7 @@ from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_task
 
 from starloom._core import Future, disown
 from starloom.dask.sizes import NUMBERS, bytes_of, placeholder
+from starloom.runtime.plain_calls import PlainCall
 from starloom.signals import RLock
 
 Key = Hashable
@@ -55,7 +56,7 @@ class Computation:
         return node(values)
 
 
-class Step:
+class Step(PlainCall):
     """One task of the graph. `node` is Dask's description of it, or None for plain data."""
 
     __slots__ = ("computation", "future", "inputs", "key", "node", "uses", "value")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from starloom import _core
 from starloom.errors import DeadlockError
 from starloom.runtime.extension import Run
-from starloom.runtime.plain_calls import describe, session_of, task_named, unwrap
+from starloom.runtime.plain_calls import PlainCall, describe, session_of, task_named, unwrap
 from starloom.signals import Condition, shielded
 
 R = TypeVar("R")
@@ -40,7 +40,7 @@ class _Future(Future[Any]):
         return is_cancelled
 
 
-class _Call:
+class _Call(PlainCall):
     __slots__ = ("future", "task", "work")
 
     def __init__(self, function: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]):

@@ -7,15 +7,23 @@ therefore `disown` its result itself, or without the GIL only its worker could f
 
 from functools import lru_cache, partial
 from types import FunctionType, MethodType
-from typing import Any, Protocol
+from typing import Any
 
 from starloom import _core
+from starloom.data.arguments.kinds import HANDLE
+from starloom.data.arguments.registry import register
 from starloom.runtime.extension import Run
 from starloom.tasks.task import Task
 
 
-class PlainCall(Protocol):
-    def run(self) -> object: ...
+class PlainCall:
+    __slots__ = ()
+
+    def run(self) -> object:
+        raise NotImplementedError
+
+
+register(PlainCall, HANDLE)  # it may reach anything, so the program's thread must never run it
 
 
 def _run(call: PlainCall, *after: object) -> object:
