@@ -159,7 +159,8 @@ def test_a_chain_runs_on_the_calling_thread():
 
 
 @pytest.mark.parametrize("chunks", [40, 800], ids=["ordered", "switches to ordered"])
-def test_results_are_freed_in_dasks_order(chunks):
+@pytest.mark.parametrize(("policy", "most_alive"), [("ws", 20), ("auto", 200)])
+def test_results_are_freed_in_dasks_order(chunks, policy, most_alive):
     """Depth first, the first sum would keep every chunk alive for the second."""
     alive, most = weakref.WeakValueDictionary(), []
 
@@ -172,10 +173,10 @@ def test_results_are_freed_in_dasks_order(chunks):
     for name in ("first", "second"):
         graph |= {(name, i): (len, ("load", i)) for i in range(chunks)}
         graph[name] = (sum, [(name, i) for i in range(chunks)])
-    # Under `auto`, loads may overtake consumers that wait in the serial queue, as timing has it.
-    with sl.Runtime(2, 0, 0, scheduler="ws"):
+    # Under `auto`, loads may overtake consumers that wait in the serial queue, up to 64 MiB.
+    with sl.Runtime(2, 0, 0, scheduler=policy):
         assert get(graph, ["first", "second"]) == (50_000 * chunks,) * 2
-    assert max(most) <= 20
+    assert max(most) <= most_alive
     assert not alive
 
 
