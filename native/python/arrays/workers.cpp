@@ -15,8 +15,9 @@ namespace {
 using array::limits;
 
 constexpr int kMostTilesPerWorker = 256;
-constexpr int kSharesInTile = 50;  // of `shared_ns`, while the arrays fit the cache
-constexpr int kTilesInCache = 16;  // of one array of doubles, for each worker
+constexpr int kSharesInTile = 50;      // of `shared_ns`, while the arrays fit the cache
+constexpr double kSharesToWake = 2.5;  // likewise; a shorter plan is over before workers could help
+constexpr int kTilesInCache = 16;      // of one array of doubles, for each worker
 constexpr int kTilesInBudget = 32, kFewestSpilledTiles = 64, kMostSpilledTiles = 8192;
 constexpr int kKernelsBeforeOpening = 500;  // of the shortest that are shared
 constexpr size_t kMostDescribed = 4096;     // further kinds of kernel go without a name and a model
@@ -304,20 +305,20 @@ void flush(const array::Request& request) {
     for (bool has_chosen = false;;) {
         while (device::is_open && device::has_held()) device::start_held();
         const array::Plan& plan = log.plan(request);
+        double nanoseconds = 0, longest_ns = 0;
+        for (const array::Fusion& fusion : plan.fusions())
+            nanoseconds += fusion.nanoseconds,
+                longest_ns = std::max(longest_ns, fusion.nanoseconds);
         const bool is_shared =
             !plan.fusions().empty() &&
             (is_running() || is_traced() || always_shares ||
-             std::ranges::any_of(plan.fusions(), [](const array::Fusion& fusion) {
-                 return fusion.nanoseconds >= limits.shared_ns;
-             }));
+             (longest_ns >= limits.shared_ns && nanoseconds >= kSharesToWake * limits.shared_ns));
         if (!is_shared) {
             commit(plan, {});
             break;
         }
         if (!has_chosen || (session && !session_of(session).core().is_usable())) {
             const uint64_t version = log.version();
-            double nanoseconds = 0;
-            for (const array::Fusion& fusion : plan.fusions()) nanoseconds += fusion.nanoseconds;
             session = choose_session(nanoseconds);
             has_chosen = true;
             if (version != log.version()) continue;
