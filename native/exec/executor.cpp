@@ -46,16 +46,18 @@ Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
 void Executor::start(Host& host) {
     host_ = &host;
     pthread_getcpuclockid(pthread_self(), &program_clock_);
+    const StartHere here;
     try {
         for (size_t i = 0; i < workers_.size(); ++i) {
-            workers_[i].thread = std::thread([this, i] {
+            workers_[i].thread = std::thread([this, i, &here] {
+                here.set_free();
                 work(i);
                 release_thread_heap();
             });
         }
-        collector_ = std::thread([this] { collect(); });
+        collector_ = std::thread([this, &here] { here.set_free(), collect(); });
         if (workers_.size() > 1 || counts_.ran.size() > 1 || engine_.serial().is_enabled()) {
-            reviewer_ = std::thread([this] { review(); });
+            reviewer_ = std::thread([this, &here] { here.set_free(), review(); });
             pthread_getcpuclockid(reviewer_.native_handle(), &reviewer_clock_);
         }
     } catch (...) {
@@ -63,7 +65,8 @@ void Executor::start(Host& host) {
         throw;
     }
     Lock guard = lock();
-    attached_wakeup_.wait(guard, [&] { return attached_ > workers_.size(); });
+    attached_wakeup_.wait(guard,
+                          [&] { return attached_ > workers_.size() + reviewer_.joinable(); });
 }
 
 void Executor::stop() {

@@ -197,6 +197,7 @@ class Executor {
         uint64_t watched_task = 0;  // with the next, as `review_cores` last saw them
         double watched_cpu_s = 0;
         bool has_told_policy = false;  // of this hold; it belongs to the worker's own thread
+        bool has_parked = false;       // likewise
         // For the recorder. They belong to the worker's own thread.
         int64_t idle_since = 0;
         int64_t interpreter_asked = 0;

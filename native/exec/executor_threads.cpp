@@ -240,7 +240,9 @@ void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter)
     unlock(guard, &worker);
     spreader_.leave(&worker - workers_.data());
     const Clock::time_point parked_at = Clock::now();
-    while (!woken() && Clock::now() - parked_at < kSpinBeforeSleep) std::this_thread::yield();
+    const bool spins = std::exchange(worker.has_parked, true);  // at first no task is near
+    while (spins && !woken() && Clock::now() - parked_at < kSpinBeforeSleep)
+        std::this_thread::yield();
     guard = lock();
 
     while (!woken() && !stopping_) {
@@ -301,6 +303,7 @@ void Executor::collect() {
 // It keeps looking while serial tasks come and go, since waking it for each would cost too much.
 void Executor::review() {
     Lock guard = lock();
+    announce_attached();
     for (uint64_t starts_seen = 0; !stopping_;) {
         const bool watches_serial =
             std::exchange(starts_seen, serial_starts_) != serial_starts_ || has_serial_work();

@@ -1,7 +1,5 @@
 #include "exec/spreader.hpp"
 
-#include <sched.h>
-
 namespace starloom {
 
 void Spreader::leave(int worker) { note_core(worker, -1); }
@@ -37,8 +35,23 @@ void Spreader::arrive(int worker) {
     if (const int now = sched_getcpu(); now < CPU_SETSIZE) note_core(worker, now);
 }
 
+StartHere::StartHere() {
+    const int core = sched_getcpu();
+    if (core < 0 || core >= CPU_SETSIZE || sched_getaffinity(0, sizeof allowed_, &allowed_)) return;
+    cpu_set_t here;
+    CPU_ZERO(&here);
+    CPU_SET(core, &here);
+    is_bound_ = sched_setaffinity(0, sizeof here, &here) == 0;
+}
+
+void StartHere::set_free() const {
+    if (is_bound_) sched_setaffinity(0, sizeof allowed_, &allowed_);
+}
+
 #else
 
+StartHere::StartHere() {}
+void StartHere::set_free() const {}
 Spreader::Spreader(int workers) : workers_(workers) {}
 void Spreader::arrive(int) {}
 

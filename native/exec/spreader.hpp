@@ -1,6 +1,8 @@
 // Moves a worker off a core that it shares with another, while some core has none.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <vector>
 
@@ -30,6 +32,22 @@ class Spreader {
 
     std::vector<Worker> workers_;
     std::vector<std::atomic<int>> occupants_;  // by core
+};
+
+// While it lives, new threads start on their maker's core, which is free once that waits for them.
+// Elsewhere they may wait for a time slice, since BLAS's threads spin for a while after it loads.
+class StartHere {
+  public:
+    StartHere();
+    ~StartHere() { set_free(); }
+    // Each new thread calls this first, before the object ends.
+    void set_free() const;
+
+  private:
+#ifdef __linux__
+    cpu_set_t allowed_;
+    bool is_bound_ = false;
+#endif
 };
 
 }  // namespace starloom
