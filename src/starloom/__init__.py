@@ -21,7 +21,6 @@ from starloom.errors import (
     DeviceError,
 )
 from starloom.runtime.policy import Policy, ReadyTask, Worker
-from starloom.runtime.stats import Stats
 from starloom.tasks.decorator import task
 from starloom.tasks.native_body import NativeArray, get_include, native
 from starloom.tasks.task import Task
@@ -86,6 +85,7 @@ if TYPE_CHECKING:
     from starloom.arrays import Array, wait
     from starloom.checkpoint import Checkpoint
     from starloom.models import Prediction
+    from starloom.runtime.stats import Stats
     from starloom.simulation import Link, Machine, MachineDevice
 else:
     _PACKAGES = (
@@ -100,19 +100,21 @@ else:
         "trace",
     )
 
+    _HOMES = {
+        **dict.fromkeys(("Array", "wait"), "arrays"),
+        **dict.fromkeys(("Link", "Machine", "MachineDevice"), "simulation"),
+        "Checkpoint": "checkpoint",
+        "Prediction": "models",
+        "Stats": "runtime.stats",
+    }
+
     def __dir__() -> list[str]:
         return sorted({*__all__, *_PACKAGES, *(name for name in globals() if name[:2] == "__")})
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:
             return import_module(f"{__name__}.{name}")
-        if name in ("Link", "Machine", "MachineDevice"):
-            return getattr(import_module(f"{__name__}.simulation"), name)
-        if name in ("Array", "wait"):
-            globals()[name] = value = getattr(import_module(f"{__name__}.arrays"), name)
+        if name in _HOMES:
+            globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
             return value
-        if name == "Checkpoint":
-            return import_module(f"{__name__}.checkpoint").Checkpoint
-        if name == "Prediction":
-            return import_module(f"{__name__}.models").Prediction
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

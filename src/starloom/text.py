@@ -7,7 +7,6 @@ from collections.abc import Container, Sequence
 UNPRINTABLE = (
     r"\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"
 )
-_UNPRINTABLE = re.compile(f"[{UNPRINTABLE}]")
 _SIZE = r"(?i)\s*(\d+\.?\d*(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?b?\s*"
 
 
@@ -30,7 +29,7 @@ def escape(found: re.Match[str]) -> str:
 
 def printable(text: str) -> str:
     """With escapes in place of the characters that a terminal would act on."""
-    return _UNPRINTABLE.sub(escape, text)
+    return re.sub(f"[{UNPRINTABLE}]", escape, text)
 
 
 def encodable(text: object, encoding: str = "utf-8") -> str:

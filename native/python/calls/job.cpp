@@ -267,7 +267,7 @@ inline nb::object Job::call_body(const Delivery& delivery, int kind) {
 nb::object Job::call_with_retries(const Delivery& delivery, int kind) {
     const nb::handle worker = delivery.worker();
     const nb::object attempts =
-        hook("Attempts")(body->name, body->retries, nodes_of(delivery.description, &delivery),
+        hook("attempts")(body->name, body->retries, nodes_of(delivery.description, &delivery),
                          worker ? worker.attr("device") : nb::none());
     for (;;) {
         try {

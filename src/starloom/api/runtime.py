@@ -15,7 +15,6 @@ from starloom.runtime import lifecycle
 from starloom.runtime.extension import Extension, Resources, Run
 from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES, StrPath, device_counts
 from starloom.runtime.policy import Policy
-from starloom.runtime.stats import Stats
 from starloom.signals import shielded
 from starloom.tasks.task import Task
 
@@ -28,6 +27,7 @@ if TYPE_CHECKING:  # `import starloom` need not wait for these
     from starloom.metering.extension import Metering
     from starloom.metering.learning import RunEnergy
     from starloom.models import Prediction
+    from starloom.runtime.stats import Stats
     from starloom.simulation import Machine
 
 
@@ -197,8 +197,10 @@ class Runtime:
 
         return RuntimeExecutor(self._opened("executor"))
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
         """What has run so far. It also works after the runtime has closed."""
+        from starloom.runtime.stats import Stats
+
         return lifecycle.stats_of(self._run) if self._run else Stats()
 
     def predict(

@@ -1,15 +1,19 @@
 """Arguments that are other libraries' arrays: PyTorch's, and those that a back end adopts."""
 
+from __future__ import annotations
+
 import sys
-from typing import Any, Protocol, final
+from typing import TYPE_CHECKING, Any, Protocol, final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom import _core
 from starloom.data.host_view import array_at
 from starloom.devices import registry
 from starloom.devices.base import Adopted, BackEnd, Device, DeviceArray
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _DLPACK_HOST = (1, 3, 11)  # plain memory, and that pinned by CUDA or ROCm
 

@@ -1,14 +1,18 @@
 """Where arrays lie in host memory, for copies to devices and for comparing addresses."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom.devices.base import Rows
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 # Copy engines move narrow rows far more slowly than the CPU packs them.
 _NARROWEST_ROW = 32

@@ -1,10 +1,11 @@
 """Access modes: what a task does with an argument."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, Union
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom.data import pool
 
@@ -77,6 +78,7 @@ MODES: dict[str, Mode] = {
 }
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from typing_extensions import TypeVar
 
     # To a type checker, a mode is just the type inside it.

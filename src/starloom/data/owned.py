@@ -1,19 +1,23 @@
 """`sl.Data`: an array whose memory the runtime owns, or a slice of one."""
 
+from __future__ import annotations
+
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, NoReturn, SupportsIndex, final
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, final
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from numpy.typing import DTypeLike, NDArray
 
 from starloom import _core
 from starloom.data import pool
 from starloom.errors import AccessError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
 
 MAX_RANKS = 2**24 - 1
 _NO_MEMORY = np.empty(0, np.dtype([]))  # its elements have no bytes, so any strides are safe
@@ -103,15 +107,15 @@ class Data:
         return self._owner
 
     @property
-    def base(self) -> "Data | None":
+    def base(self) -> Data | None:
         """The whole that this is a slice of, or None."""
         return self._base
 
     @property
-    def T(self) -> "Data":
+    def T(self) -> Data:
         return self._slice(self._shape[::-1], self._steps()[::-1], self._offset)
 
-    def __getitem__(self, index: Any) -> "Data":
+    def __getitem__(self, index: Any) -> Data:
         items = [*map(_basic_index, index if isinstance(index, tuple) else [index])]
         if not any(item is Ellipsis for item in items):
             items.append(Ellipsis)  # so that one element is a view too
@@ -125,7 +129,7 @@ class Data:
             raise TypeError("len() of unsized object")
         return self._shape[0]
 
-    def __iter__(self) -> "Iterator[Data]":
+    def __iter__(self) -> Iterator[Data]:
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
@@ -144,7 +148,7 @@ class Data:
             return self._strides
         return tuple(math.prod(self._shape[axis + 1 :]) for axis in range(self.ndim))
 
-    def _slice(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> "Data":
+    def _slice(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Data:
         part = Data(shape, self._dtype, self._owner)
         part._base, part._strides = self._base or self, strides
         part._offset = offset if part.size else 0

@@ -4,18 +4,22 @@ They are ordinary NumPy arrays that own their memory, and they stay valid after 
 closed. `native/pool/host_pool.hpp` says how the pool bounds the memory that it keeps.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from starloom import _core, keep_alive
 from starloom.data import budget
 from starloom.signals import shielded_contextmanager
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
 
 T = TypeVar("T")
 

@@ -1,20 +1,24 @@
 """`sl.TiledArray`: an array cut into tiles, each of which is an `sl.Data` with an owner."""
 
+from __future__ import annotations
+
 import copy
 import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from starloom import _core
 from starloom.data.arguments.kinds import Kind, Rule
 from starloom.data.arguments.registry import register
 from starloom.data.owned import Data, Family, family_of, real_ranks
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
 
 Index = tuple[int, ...]
 

@@ -1,15 +1,19 @@
 """What an accelerator's back end provides. `starloom.memory` builds the rest on top."""
 
+from __future__ import annotations
+
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 AFTER_FORK = (
     "its driver was started before this process was forked. "
@@ -154,16 +158,16 @@ class Device(ABC):
 
     # For devices that work together without the host.
 
-    def shares_events_with(self, other: "Device") -> bool:
+    def shares_events_with(self, other: Device) -> bool:
         """Whether this device's queues can wait for the other's events."""
         return other is self
 
-    def reaches(self, other: "Device") -> bool:
+    def reaches(self, other: Device) -> bool:
         """Whether `copy_from` works, with no stop in host memory."""
         return False
 
     def copy_from(
-        self, buffer: Buffer, other: "Device", source: Buffer, nbytes: int, after: Sequence[Event]
+        self, buffer: Buffer, other: Device, source: Buffer, nbytes: int, after: Sequence[Event]
     ) -> Event:
         raise NotImplementedError("a device that reaches another must copy from it")
 

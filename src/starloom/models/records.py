@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -154,8 +155,7 @@ class Summary:
         return Summary(count, self.mean, self.m2 * (count / self.count))
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """A predicted time in seconds or energy in joules, its spread, and where it comes from."""
 
     mean: float
@@ -163,8 +163,7 @@ class Estimate:
     source: str
 
 
-@dataclass(frozen=True)
-class Prediction:
+class Prediction(NamedTuple):
     """What `Runtime.predict` returns.
 
     Attributes:

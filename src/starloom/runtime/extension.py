@@ -11,10 +11,10 @@ from starloom.devices.base import Device
 from starloom.errors import DataLostError, DeadlockError
 from starloom.runtime.options import Options
 from starloom.runtime.records import Records
-from starloom.runtime.stats import Stats
 
 if TYPE_CHECKING:  # `import starloom` need not wait for these
     from starloom.costs.base import Costs
+    from starloom.runtime.stats import Stats
     from starloom.trace.recording.writer import Writer
 
 E = TypeVar("E", bound="Extension")
@@ -118,5 +118,5 @@ class Extension:
         Unless `written`, it only has to be able to change them: their values are not asked for.
         """
 
-    def amend(self, stats: Stats) -> Stats:
+    def amend(self, stats: "Stats") -> "Stats":
         return stats

@@ -1,13 +1,14 @@
 """What the extension calls for anything off the per-task path, error messages above all."""
 
+from __future__ import annotations
+
 import reprlib
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom import _core
 from starloom._core.setup import DeviceSetup
@@ -41,8 +42,10 @@ from starloom.runtime.body_threads import mark_of_this_thread as mark_of_this_th
 from starloom.runtime.body_threads import watch_thread_starts as watch_thread_starts
 from starloom.runtime.caller_runs import has_thread_modes as has_thread_modes
 from starloom.runtime.caller_runs import only_computes as only_computes
-from starloom.runtime.retries import Attempts as Attempts
 from starloom.signals import shielded_often as shielded_often
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Cause(NamedTuple):
@@ -148,6 +151,12 @@ def overlapping_copy(label: str, other: str) -> AccessError:
         f"{label} is not contiguous, so it would be copied, but it overlaps {other} and one of "
         "them is written. Take it as an sl_array, which is passed in place."
     )
+
+
+def attempts(*given: Any) -> object:
+    from starloom.runtime.retries import Attempts  # few programs ask for retries
+
+    return Attempts(*given)
 
 
 def run_pending_work() -> None:

@@ -4,6 +4,7 @@ import atexit
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import starloom.forks  # noqa: F401  (for its hooks)
 from starloom import _core
@@ -14,10 +15,12 @@ from starloom.runtime.local import LocalOperations
 from starloom.runtime.policy import decider
 from starloom.runtime.records import Records
 from starloom.runtime.registry import open_runs
-from starloom.runtime.stats import Stats
 from starloom.signals import RLock, interruptible, shielded
 from starloom.termination import before_sigterm
 from starloom.threads import Periodic
+
+if TYPE_CHECKING:  # `import starloom` need not wait for it
+    from starloom.runtime.stats import Stats
 
 _RECORD_PERIOD_S = 0.1
 
@@ -100,7 +103,9 @@ def close_run(run: Run, error: BaseException | None, at_exit: bool = False) -> N
             run.on_close.close()
 
 
-def stats_of(run: Run) -> Stats:
+def stats_of(run: Run) -> "Stats":
+    from starloom.runtime.stats import Stats
+
     _, _, ran, makespan_s = run.session.counts()
     tasks = Counter(cpu=ran[0])
     for device, count in zip(run.setup.devices, ran[1:], strict=True):

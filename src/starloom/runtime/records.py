@@ -1,12 +1,16 @@
 """What the session has recorded since it was last asked."""
 
+from __future__ import annotations
+
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom import _core
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _TABLES = (
     *("regions", "overlaps", "accesses", "tasks", "waits", "transfers", "evictions", "requests"),
@@ -24,7 +28,7 @@ class Records(NamedTuple):
     regions: list[Any]  # a name, a type and a number, for what is written without a mode
 
     @classmethod
-    def take(cls, session: _core.Session, task_record: np.dtype[np.void]) -> "Records":
+    def take(cls, session: _core.Session, task_record: np.dtype[np.void]) -> Records:
         (*buffers, uses), sites, regions = session.take_records()
         tables = dict(zip(_TABLES, buffers, strict=True))
         tasks = np.frombuffer(tables["tasks"], task_record)

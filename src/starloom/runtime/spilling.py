@@ -1,11 +1,14 @@
 """Applies a run's memory budget, and reports what the run has spilled."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from starloom.data import budget
 from starloom.runtime.extension import Extension, Run
 from starloom.runtime.records import Records
-from starloom.runtime.stats import Stats
+
+if TYPE_CHECKING:  # `import starloom` need not wait for it
+    from starloom.runtime.stats import Stats
 
 
 class Spilling(Extension):
@@ -30,7 +33,7 @@ class Spilling(Extension):
             trace.track("written to disk", "B", time, written)
             trace.track("read from disk", "B", time, read)
 
-    def amend(self, stats: Stats) -> Stats:
+    def amend(self, stats: "Stats") -> "Stats":
         written, read, seconds = self._so_far()
         return replace(stats, disk_bytes_written=written, disk_bytes_read=read, disk_s=seconds)
 

@@ -59,7 +59,7 @@ for _name, _code in {"short": "h", "int": "i", "long": "l", "long long": "q"}.it
 
 _TYPE_WORDS = {word for spelling in _DTYPE_OF for word in spelling.split()}
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__", "struct"}
-_SCIPY_TYPEDEF = re.compile(r"__pyx_t_\w+cython_(?:blas|lapack)_([sd])")
+_SCIPY_TYPEDEF = r"__pyx_t_\w+cython_(?:blas|lapack)_([sd])"
 
 
 def parse_prototype(text: str) -> Prototype:
@@ -95,7 +95,7 @@ def _parse_declaration(text: str) -> tuple[str | None, CType | None]:
     words = [word for word in re.findall(r"\w+", text.split("[")[0]) if word not in _QUALIFIERS]
     name = words.pop() if len(words) > 1 and words[-1] not in _TYPE_WORDS else None
     spelling = " ".join(words)
-    if scipy_real := _SCIPY_TYPEDEF.fullmatch(spelling):
+    if scipy_real := re.fullmatch(_SCIPY_TYPEDEF, spelling):
         spelling = {"s": "float", "d": "double"}[scipy_real[1]]
     if spelling in _DTYPE_OF and stars <= 1:
         return name, _from_dtype(np.dtype(_DTYPE_OF[spelling]), "*" if stars else "v", spelling)

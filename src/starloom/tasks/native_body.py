@@ -20,7 +20,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class NativeBody:
     """Compiled code that a task can run. Make one with `sl.native`."""
 
