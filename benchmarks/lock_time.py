@@ -124,14 +124,15 @@ def main() -> None:
     timer, targets = Timer(os.environ["LD_PRELOAD"]), Targets(enforced=not chosen.smoke)
     columns = ("executor µs", "queues µs", "99.9% µs", "longest µs", "% preempted", "cores")
     print(f"\n{f'{WORKERS} workers':<30}" + "".join(f"{column:>13}" for column in columns))
+    cases = {}
     for (title, setting), graph in itertools.product(SETTINGS.items(), (chains, stencil, cholesky)):
         name = f"{graph.__name__}, {title}"
-        if not any(part in name for part in chosen.only):
-            continue
-        if setting[1] and not discovery.exists("opencl"):
-            continue
-        calls = list(itertools.islice(graph(), 1000 if chosen.smoke else 80_000))
-        figures = np.median([measure(timer, calls, *setting) for _ in range(chosen.rounds)], axis=0)
+        can_run = not setting[1] or discovery.exists("opencl")
+        if can_run and any(part in name for part in chosen.only):
+            calls = list(itertools.islice(graph(), 1000 if chosen.smoke else 80_000))
+            cases[name] = partial(measure, timer, calls, *setting)
+    samples = [[run() for run in cases.values()] for _ in range(chosen.rounds)]
+    for name, figures in zip(cases, np.median(samples, axis=0), strict=True):
         cores = TASK_US / max(figures[:2])
         print(f"  {name:<28}" + "".join(f"{x:>13.2f}" for x in (*figures, cores)))
         targets.at_least(f"{name}: cores at {TASK_US} µs a task", cores, WORKERS)
