@@ -21,16 +21,27 @@ bool serial_wins(double alone_s, double parallel_s) {
 
 }  // namespace
 
-void Contention::add_usage(double seconds, double cpu_s, int sleeps, int running) {
+void Contention::add_usage(double seconds, double cpu_s, int sleeps, int running, bool blocks) {
     auto blend = [](double& sum, double value) { sum = 0.75 * sum + value; };
     blend(usage_.seconds, seconds), blend(usage_.cpu_s, cpu_s), blend(usage_.calls, 1);
     blend(usage_.share_s, seconds / running), blend(usage_.sleeps, sleeps);
+    if (running > 1 || blocks) {
+        constexpr double kKept = 0.98;
+        beside_ = {kKept * beside_.cpu_s + cpu_s, kKept * beside_.share_s + seconds / running,
+                   kKept * beside_.sleeps + sleeps};
+    }
     if (is_serial()) return;
     // Calls that fight for the lock often sleep, yet between them they keep a core busy.
     const bool waits = usage_.sleeps > std::max(4 * usage_.calls, usage_.seconds / 1e-3);
     const bool computes = usage_.cpu_s > 0.4 * usage_.share_s;
     const bool is_long = usage_.cpu_s > kLongS * usage_.calls || !computes;
     verdict_ = is_long && !(waits && computes) ? Verdict::Exempt : Verdict::Parallel;
+}
+
+// Pure Python gives up the lock only every 5 ms, so it seldom sleeps, but uses no second core.
+bool Contention::shares_one_core() const {
+    return beside_.cpu_s > 0.7 * beside_.share_s && beside_.cpu_s < 1.3 * beside_.share_s &&
+           beside_.sleeps < beside_.cpu_s / 1.2e-3;
 }
 
 bool Contention::add(double share_s, bool was_serial) {

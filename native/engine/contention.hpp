@@ -25,7 +25,8 @@ class Contention {
     bool is_serial() const { return verdict_ == Verdict::Serial; }
     // Whether its calls in effect take turns, be it in the queue or at the interpreter's lock.
     bool takes_turns() const {
-        return is_serial() || (verdict_ == Verdict::Parallel && gains_little_);
+        if (verdict_ == Verdict::Exempt) return shares_one_core();
+        return is_serial() || gains_little_;
     }
     // For a simulation, which measures nothing.
     void set(Verdict verdict) { verdict_ = verdict; }
@@ -38,7 +39,8 @@ class Contention {
     bool has_verdict() const { return ways_[true].latest_s || verdict_ != Verdict::Parallel; }
 
     // For a call that ran in parallel and whose CPU time was read. `running` calls were under way.
-    void add_usage(double seconds, double cpu_s, int sleeps, int running);
+    // With `blocks`, another worker had long been waiting for the interpreter's lock at its end.
+    void add_usage(double seconds, double cpu_s, int sleeps, int running, bool blocks);
     // For a call that has turned out too short for `add_usage`.
     void reconsider() { verdict_ = Verdict::Parallel; }
     // For every call, whether or not it is a sample.
@@ -91,6 +93,7 @@ class Contention {
     static constexpr int kFewestCalls = 3;
     static constexpr double kLargestStep = 16;
 
+    bool shares_one_core() const;
     bool start_serially_if_tiny(double share_s);
     void notice_change(double now_s);
     bool may_still_warm_up() const;
@@ -109,6 +112,9 @@ class Contention {
     struct {
         double calls = 0, seconds = 0, cpu_s = 0, share_s = 0, sleeps = 0;
     } usage_;  // sums in which older calls fade
+    struct {
+        double cpu_s = 0, share_s = 0, sleeps = 0;
+    } beside_;  // of the calls that had others beside them; these fade slowly
 };
 
 }  // namespace starloom

@@ -44,7 +44,7 @@ void SerialQueue::note_end(const Task& task, double now_s, Usage usage) {
     contention.note_duration(task.seconds);
     const double seconds = now_s_ - start.at_s, share_s = share_clock_s_ - start.share_clock_s;
     if (!task.serial && usage.cpu_s >= 0) {
-        contention.add_usage(task.seconds, usage.cpu_s, usage.sleeps, running);
+        contention.add_usage(task.seconds, usage.cpu_s, usage.sleeps, running, usage.blocks);
     } else if (!start.contends && task.seconds < Contention::kLongS / 2) {
         contention.reconsider();
     }

@@ -17,6 +17,7 @@ class SerialQueue {
     struct Usage {
         double cpu_s = kUnknown;
         int sleeps = 0;
+        bool blocks = false;  // see Contention::add_usage
     };
 
     SerialQueue(bool enabled, int cpus) : enabled_(enabled), starts_(cpus) {}

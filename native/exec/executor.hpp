@@ -311,6 +311,7 @@ class Executor {
     bool polling_wanted_ = false;
     bool polling_ = false;
     std::atomic<int> interpreter_waiters_{0};
+    std::atomic<int64_t> interpreter_asked_ns_{0};  // when the latest of them began to wait
     bool stopping_ = false;
     size_t attached_ = 0;
     std::condition_variable attached_wakeup_;

@@ -40,9 +40,10 @@ void Executor::end_batch() {
 
 void Executor::note_body_starts(Work& work, Clock::time_point just_read) {
     const bool is_exempt = work.chosen_from->contention.verdict() == Contention::Verdict::Exempt;
-    // An exempt profile is only watched for a change. Its calls are picked by a hash, since every
-    // eighth might always be the same step of a loop.
-    const bool is_picked = !is_exempt || work.sequence * 0x9e3779b97f4a7c15 >> 61 == 0;
+    // An exempt profile is only watched for a change. Its shorter calls are picked by a hash, since
+    // every eighth might always be the same step of a loop.
+    const bool is_picked = !is_exempt || work.sequence * 0x9e3779b97f4a7c15 >> 61 == 0 ||
+                           (work.option && work.option->predicted_s() > 2 * Contention::kLongS);
     work.reads_usage |= !work.serial && is_picked && cpus_ > 1 && work.option &&
                         !(work.option->predicted_s() < Contention::kLongS);
     serial_starts_ += work.serial && !work.runs_at_call;
@@ -52,7 +53,8 @@ void Executor::note_body_starts(Work& work, Clock::time_point just_read) {
 
 void Executor::note_body_ends(const Work& work, Clock::time_point end) {
     const double cpu_s = work.reads_usage ? work.cpu_s : kUnknown;  // a trace reads more of them
-    engine_.serial().note_end(work, seconds_of(end), {cpu_s, std::max<int>(work.sleeps, 1) - 1});
+    engine_.serial().note_end(work, seconds_of(end),
+                              {cpu_s, std::max<int>(work.sleeps, 1) - 1, work.blocks_others});
 }
 
 bool Executor::has_serial_work() {

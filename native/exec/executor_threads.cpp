@@ -1,5 +1,6 @@
 // The executor's threads: the workers, the collector and the reviewer.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "exec/executor.hpp"
@@ -77,6 +78,9 @@ void Executor::work(int index) {
         if (std::exchange(next->is_spilled, false)) spill_.end(std::move(next->pages));
         const bool timed = !on_device && next->end_ns;
         const Clock::time_point end = timed ? time_point(next->end_ns) : Clock::now();
+        next->blocks_others = next->reads_usage && interpreter_waiters() &&
+                              interpreter_asked_ns_.load(std::memory_order_relaxed) <
+                                  std::midpoint(next->start_ns, next->end_ns);
         if (interpreter->locked() && end - last_offered > kLongestInterpreterHold) {
             interpreter->set_locked(false);
             if (recorder_) {
@@ -123,7 +127,9 @@ void Executor::unlock(Lock& guard, Worker* worker) {
 }
 
 void Executor::lock_interpreter(Worker& worker, Host::Interpreter& interpreter) {
-    if (recorder_) worker.interpreter_asked = nanoseconds(Clock::now());
+    const int64_t asked_ns = nanoseconds(Clock::now());
+    if (recorder_) worker.interpreter_asked = asked_ns;
+    interpreter_asked_ns_.store(asked_ns, std::memory_order_relaxed);
     ++interpreter_waiters_;
     interpreter.set_locked(true);
     --interpreter_waiters_;

@@ -34,6 +34,7 @@ struct Work : Task {
     CallerRuns caller_runs = CallerRuns::Never;
     bool runs_at_call = false;   // the submitter offers to run it at once; see Executor::submit
     bool reads_usage = false;    // so `cpu_s` and `sleeps` are filled in
+    bool blocks_others = false;  // it kept a worker waiting for the interpreter's lock
     bool is_cancellable = true;  // false if nothing could tell the program that it did not run
     bool counted = true;         // the user's own, not the runtime's bookkeeping
     bool touches_data = true;    // false if its accesses only order it

@@ -83,6 +83,20 @@ TEST_CASE("long tasks that never wait for the lock are never tried serially") {
     CHECK(run.serial_tasks == 0);
 }
 
+TEST_CASE("long tasks are known to take turns if they use one core between them") {
+    auto takes_turns = [](double cpu_s, int sleeps, int running, bool blocks) {
+        Contention contention;
+        for (int i = 0; i < 10; ++i) contention.add_usage(0.02, cpu_s, sleeps, running, blocks);
+        REQUIRE(contention.verdict() == Contention::Verdict::Exempt);
+        return contention.takes_turns();
+    };
+    CHECK(takes_turns(0.01, 4, 2, false));
+    CHECK(takes_turns(0.02, 0, 1, true));
+    CHECK(!takes_turns(0.02, 0, 1, false));
+    CHECK(!takes_turns(0.02, 0, 2, false));
+    CHECK(!takes_turns(0.001, 1, 2, false));
+}
+
 TEST_CASE("a change in either direction is noticed") {
     PlayedRun run;
     run.run(20'000, {50e-6, 7});
