@@ -114,7 +114,7 @@ struct Kernel {
     bool times_lines = false;
     // If set, it is a message to or from another rank: one tile, which calls this.
     std::function<void()> message;
-    int priority = 0;
+    int64_t priority = 0;
     // By instruction, the floating-point exceptions that it has raised.
     std::unique_ptr<std::atomic<int>[]> raised;
 

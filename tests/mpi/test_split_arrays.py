@@ -8,6 +8,8 @@ import pytest
 from mpi.ranks import run_job
 from mpi.split_cases import CASES
 
+import starloom as sl
+
 thorough = pytest.mark.thorough
 PRELUDE = """\
 import os, sys, time
@@ -176,3 +178,27 @@ def test_a_forked_child_can_read_what_was_split(run):
         """
     job = run(script)
     assert job.stdout == "[999998, 999996] 999999\n", job.stderr
+
+
+def test_a_rank_works_on_its_interior_while_the_halo_is_late(run, tmp_path):
+    script = """
+        u = np.ones((4000, 2000))
+        u.sum()
+        time.sleep(0.5 * rank)
+        v = np.empty_like(u)
+        v[1:-1] = u[2:] + u[:-2]
+        assert v[5, 5] == 2
+        """
+
+    def gaps_between_tiles(trace):
+        tasks = sl.trace.load(trace).tasks.to_pylist()
+        return np.diff(sorted(task["start"] for task in tasks if task["name"] == "script.py:8"))
+
+    def overlaps(folder):
+        job = run(script, "--cpus", "1", "--trace", folder)
+        assert job.returncode == 0, job.stderr
+        gaps = max(map(gaps_between_tiles, folder.iterdir()), key=max)
+        return gaps.argmax() > 0.7 * len(gaps) > 2
+
+    # An idle worker may take the receive before the tiles are submitted.
+    assert any(overlaps(tmp_path / str(attempt)) for attempt in range(8))

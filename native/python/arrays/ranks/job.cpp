@@ -137,7 +137,7 @@ void Job::prepare(array::Kernel& kernel, const array::Operation& operation) {
     array::Memory* memory = operand.buffer->memory;
     kernel.ndim = operation.ndim;
     kernel.shape = kernel.block = operation.shape;
-    kernel.priority = is_sent ? 1 : -1;
+    kernel.priority = is_sent ? 1 : INT64_MIN / 2;  // below any of a Wavefront
     kernel.streams = {{.memory = memory,
                        .data = memory->data + operand.offset,
                        .size = operand.size,
