@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from starloom.models.records import Estimate, Footprint, Summary
-
-if TYPE_CHECKING:  # most calls have been measured, and need no fit
-    from starloom.models.regression import TermFit
+from starloom.models.regression import SizeCurve, TermFit
 
 Entries = dict[Footprint, Summary]
 Fit = TypeVar("Fit")
@@ -62,8 +60,6 @@ def cheapest_by_size(implementations: Iterable[Entries]) -> Entries:
 
 class _Sizes:
     def __init__(self, entries: Entries) -> None:
-        from starloom.models.regression import SizeCurve
-
         self.by_size = merge_by_size(entries)
         self.curve = SizeCurve(self.by_size)
 
@@ -73,9 +69,7 @@ class _Sizes:
         return self.curve.predict(size)
 
 
-def _fit_terms(entries: Entries) -> "TermFit":
-    from starloom.models.regression import TermFit
-
+def _fit_terms(entries: Entries) -> TermFit:
     return TermFit([[value for _, value in f.terms] for f in entries], list(entries.values()))
 
 

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -155,7 +154,8 @@ class Summary:
         return Summary(count, self.mean, self.m2 * (count / self.count))
 
 
-class Estimate(NamedTuple):
+@dataclass(frozen=True)
+class Estimate:
     """A predicted time in seconds or energy in joules, its spread, and where it comes from."""
 
     mean: float
@@ -163,7 +163,8 @@ class Estimate(NamedTuple):
     source: str
 
 
-class Prediction(NamedTuple):
+@dataclass(frozen=True)
+class Prediction:
     """What `Runtime.predict` returns.
 
     Attributes:
