@@ -51,16 +51,18 @@ PyObject* import_and_report(PyObject* self, PyObject* const* arguments, Py_ssize
                             PyObject* keywords) {
     thread_local int depth = 0;
     thread_local Py_ssize_t modules_seen = 0;
-    ++depth;
+    static std::atomic<int> under_way = 0;  // on all threads
+    ++depth, ++under_way;
     PyObject* module = PyObject_Vectorcall(PyTuple_GET_ITEM(self, 0), arguments, count, keywords);
     if (module && is_worker && depth == 1) {
         const Py_ssize_t modules = PyDict_Size(PyImport_GetModuleDict());
-        if (std::exchange(modules_seen, modules) != modules) {
+        // A module that another thread is still importing counts before its library is loaded.
+        if (std::exchange(modules_seen, under_way > 1 ? 0 : modules) != modules) {
             PyObject* callback = PyTuple_GET_ITEM(self, 1);
             if (!nb::steal(PyObject_CallNoArgs(callback))) PyErr_WriteUnraisable(callback);
         }
     }
-    --depth;
+    --depth, --under_way;
     return module;
 }
 
