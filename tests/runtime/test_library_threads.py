@@ -294,3 +294,28 @@ def test_a_parallel_ufunc_runs_in_tasks_and_in_the_program_at_once():
             assert work() and all(future.result() for future in futures)
     """
     run(source, NUMBA_THREADING_LAYER="workqueue")
+
+
+def test_a_worker_that_saw_a_module_half_imported_still_limits_its_library(team):
+    source = """
+        import ctypes, time
+        real_init, turns = ctypes.CDLL.__init__, iter(range(2))
+
+        def slow_init(self, name, *rest, **options):
+            if name == os.environ["TEAM"] and not rest and not options:
+                time.sleep(0.3)
+            real_init(self, name, *rest, **options)
+
+        ctypes.CDLL.__init__ = slow_init
+
+        def work():
+            if next(turns):
+                time.sleep(0.1)
+                import colorsys
+            import team
+            return team.size()
+
+        with sl.Runtime(2, 0, 0):
+            assert on_both_workers(work) == [1, 1]
+    """
+    run(source, **team)
