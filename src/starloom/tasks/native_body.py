@@ -20,7 +20,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True)
 class NativeBody:
     """Compiled code that a task can run. Make one with `sl.native`."""
 
