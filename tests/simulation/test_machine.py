@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from outside import module, shared_data
+from device_tasks import require
+from outside import shared_data
 
 from starloom.devices import cpu, discovery
 from starloom.models import Footprint, Key, Store, Summary, cpu_hardware, device_hardware
@@ -247,7 +248,7 @@ def test_the_local_machine_uses_local_imports():
 
 
 def test_local_devices_need_measured_links(tmp_path):
-    module("pyopencl")
+    require("opencl")
     with pytest.raises(RuntimeError, match="link to opencl0"):
         Machine.local(cuda=0, opencl=2)
     device = device_hardware(discovery.find("opencl")[0])
