@@ -45,7 +45,7 @@ Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
 
 void Executor::start(Host& host) {
     host_ = &host;
-    pthread_getcpuclockid(pthread_self(), &program_clock_);
+    bystanders_.add_this_thread();
     const StartHere here;
     try {
         for (size_t i = 0; i < workers_.size(); ++i) {
@@ -56,10 +56,8 @@ void Executor::start(Host& host) {
             });
         }
         collector_ = std::thread([this, &here] { here.set_free(), collect(); });
-        if (workers_.size() > 1 || counts_.ran.size() > 1 || engine_.serial().is_enabled()) {
+        if (workers_.size() > 1 || counts_.ran.size() > 1 || engine_.serial().is_enabled())
             reviewer_ = std::thread([this, &here] { here.set_free(), review(); });
-            pthread_getcpuclockid(reviewer_.native_handle(), &reviewer_clock_);
-        }
     } catch (...) {
         stop();
         throw;

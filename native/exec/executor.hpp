@@ -16,6 +16,7 @@
 
 #include "engine/engine.hpp"
 #include "exec/batch.hpp"
+#include "exec/bystanders.hpp"
 #include "exec/recorder.hpp"
 #include "exec/spreader.hpp"
 #include "exec/work.hpp"
@@ -123,12 +124,13 @@ class Executor {
     // A CPU worker calls this before the body of work that has more than one in `cores`, which is
     // then the number to use. It may unlock the interpreter. True if no other task is running.
     bool await_cores(Work& work, Host::Interpreter& interpreter);
-    // The CPU time so far of the calling worker, and of the threads that are neither workers nor
-    // the program's. With `is_alone`, the other workers are taken to be idle.
+    // The CPU time so far of that CPU worker, or with kNoWorker of all, and of the threads that are
+    // neither workers nor bystanders. With `is_alone`, the other workers are taken to be idle.
     struct CpuTimes {
-        double own_s, others_s;
+        double own_s = 0, others_s = 0;
     };
-    CpuTimes cpu_times(int worker, bool is_alone) const;
+    CpuTimes cpu_times(int worker, bool is_alone = false);
+    Bystanders& bystanders() { return bystanders_; }
     // Makes one idle CPU worker call `Host::poll`, and not sleep, while any work is deferred.
     void set_polling(bool wanted);
     int place_of(int worker) const { return engine_.place_of(worker); }
@@ -232,11 +234,10 @@ class Executor {
     bool waits_for_cores() { return engine_.cores().holds_back(engine_.anything_ready()); }
     void review_cores();
     void review_loans();
-    struct CoreReading {
+    struct CoreReading : CpuTimes {
         Clock::time_point time;
-        double workers_s = 0, others_s = 0;  // as in CpuTimes
     };
-    CoreReading read_cores() const;
+    CoreReading read_cores() { return {cpu_times(kNoWorker), Clock::now()}; }
     // executor_spill.cpp
     void claim_pages(Work& work, std::span<const Access> accesses);
     void bring_in_pages(Work& work, int worker, Host::Interpreter& interpreter);
@@ -271,8 +272,7 @@ class Executor {
     const int cpus_;
     const bool is_crowded_;
     Spill& spill_;
-    clockid_t program_clock_{};   // of the CPU time of the thread that started the executor
-    clockid_t reviewer_clock_{};  // wherever there can be loans
+    Bystanders bystanders_;
     std::vector<Worker> workers_;
     Spreader spreader_;
 

@@ -18,13 +18,6 @@ constexpr double kLeastUseS = 1e-3;
 // A body could keep its threads busy until a later task tells it to stop.
 constexpr Seconds kLongestRecall{20};
 
-// Zero once that thread has ended.
-double cpu_seconds(clockid_t clock) {
-    timespec time{};
-    clock_gettime(clock, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
-}
-
 }  // namespace
 
 bool Executor::await_cores(Work& work, Host::Interpreter& interpreter) {
@@ -62,23 +55,13 @@ bool Executor::await_cores(Work& work, Host::Interpreter& interpreter) {
 
 // Linux brings a running thread's time up to date when its own clock is read, so the process's
 // comes last.
-Executor::CpuTimes Executor::cpu_times(int worker, bool is_alone) const {
-    const double own_s = cpu_seconds(CLOCK_THREAD_CPUTIME_ID);
-    double known_s = own_s + cpu_seconds(program_clock_);
-    for (int other = 0; !is_alone && other < cpus_; ++other) {
-        if (other != worker) known_s += cpu_seconds(workers_[other].clock);
+Executor::CpuTimes Executor::cpu_times(int worker, bool is_alone) {
+    double own_s = 0, known_s = bystanders_.seconds();
+    for (int index = 0; index < cpus_; ++index) {
+        const bool is_own = worker == kNoWorker || index == worker;
+        if (is_own || !is_alone) (is_own ? own_s : known_s) += cpu_seconds(workers_[index].clock);
     }
-    return {own_s, cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - known_s};
-}
-
-Executor::CoreReading Executor::read_cores() const {
-    CoreReading reading{Clock::now()};
-    for (int index = 0; index < cpus_; ++index)
-        reading.workers_s += cpu_seconds(workers_[index].clock);
-    // The reviewer's own looks would otherwise pass for a library's thread that is in use.
-    const double known_s = cpu_seconds(program_clock_) + cpu_seconds(reviewer_clock_);
-    reading.others_s = cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - reading.workers_s - known_s;
-    return reading;
+    return {own_s, cpu_seconds(CLOCK_PROCESS_CPUTIME_ID) - own_s - known_s};
 }
 
 // A call into a library keeps its threads, so the cores of a recalled loan are free only once those
@@ -93,9 +76,9 @@ void Executor::review_loans() {
     if (elapsed < kShortestReading) return;
     const bool is_first = loans_watched_.time < recalled_at_;
     const bool is_asleep =
-        is_first && now.workers_s - loans_watched_.workers_s < kAsleepShare * elapsed.count();
+        is_first && now.own_s - loans_watched_.own_s < kAsleepShare * elapsed.count();
     if (!is_asleep && elapsed < (is_first ? kLongestTick : kLongestLull)) return;
-    const bool is_in_use = now.workers_s - loans_watched_.workers_s > kLeastUseS &&
+    const bool is_in_use = now.own_s - loans_watched_.own_s > kLeastUseS &&
                            now.others_s - loans_watched_.others_s > kLeastUseS;
     loans_watched_ = now;
     if (is_in_use && now.time - recalled_at_ < kLongestRecall) return;

@@ -282,6 +282,7 @@ void Executor::sleep(Lock& guard, Worker& worker, Host::Interpreter& interpreter
 // Native tasks leave references that only the interpreter can drop. A thread of its own does that,
 // so that no worker has to queue for the interpreter's lock.
 void Executor::collect() {
+    bystanders_.add_this_thread();
     auto interpreter = host_->attach(kNoWorker);
     Lock guard = lock();
     announce_attached();
@@ -308,6 +309,7 @@ void Executor::collect() {
 
 // It keeps looking while serial tasks come and go, since waking it for each would cost too much.
 void Executor::review() {
+    bystanders_.add_this_thread();
     Lock guard = lock();
     announce_attached();
     for (uint64_t starts_seen = 0; !stopping_;) {

@@ -67,6 +67,7 @@ void bind_activation(nb::module_& module, SessionClass& session) {
                      via(&Session::activation, &Activation::opened_by_this_thread));
     module.def("active_session", active_session, locked);
     module.def("session_for_new_thread", Activation::mark_for_new_thread, locked);
+    module.def("note_bystander", Activation::note_bystander, locked);
     module.def("running_worker", Activation::running_worker);
     module.def("in_task", in_task, locked);
     module.def("call_as", [](int kind, nb::callable function) {

@@ -178,6 +178,32 @@ def test_a_task_that_is_overdue_lets_others_start():
         assert future.result()
 
 
+@pytest.mark.parametrize("busy", ["earlier thread", "later thread", "callback"])
+def test_the_programs_own_threads_keep_no_loan_alive(busy):
+    started, event = threading.Event(), threading.Event()
+
+    def spin_until_set(*_):
+        until = time.monotonic() + PATIENCE_S / 2
+        while not event.is_set() and time.monotonic() < until:
+            spin(0.001)
+        return event.is_set()
+
+    thread = threading.Thread(target=spin_until_set)
+    if busy == "earlier thread":
+        thread.start()
+    with sl.Runtime(2, 0, 0):
+        if busy == "callback":
+            with Gate() as gate:
+                gate.future.add_done_callback(spin_until_set)
+            gate.future.result()
+        future = sl.task(lambda: started.set() or spin_until_set())()
+        assert started.wait(PATIENCE_S)
+        if busy == "later thread":
+            thread.start()
+        call(event.set)
+        assert future.result()
+
+
 def test_what_must_not_vary_or_go_uncounted_borrows_nothing():
     with sl.Runtime(2, 0, 0):
         assert sl.task(threads, modes={0: sl.Reduce})(np.zeros(1)).result() == 1

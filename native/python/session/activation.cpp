@@ -70,4 +70,10 @@ nb::object Activation::mark_for_new_thread() {
     return nb::borrow(starter->object_);
 }
 
+void Activation::note_bystander(int native_id) {
+    for (const Activation* open : open_sessions) {
+        if (open->core_.is_usable()) open->core_.executor().bystanders().add(native_id);
+    }
+}
+
 }  // namespace starloom

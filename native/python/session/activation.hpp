@@ -50,6 +50,8 @@ class Activation {
     // new thread with what `mark_for_new_thread` returns in its parent: a session, or None.
     static const Activation* starter_of_this_thread();
     static nb::object mark_for_new_thread();
+    // For each new thread that has no mark.
+    static void note_bystander(int native_id);
 
   private:
     // They belong to each thread.

@@ -27,6 +27,8 @@ Session::Session(nb::handle setup)
         return;
     }
     hook("watch_thread_starts")();
+    for (nb::handle id : hook("running_threads")())
+        core_.executor().bystanders().add(nb::cast<int>(id));
     runner_.thread_limits().apply_after_imports(kNoWorker);
     WithoutGil unlocked;
     core_.executor().start(runner_);

@@ -39,6 +39,7 @@ from starloom.errors import (
     TimedDeadlockError,
 )
 from starloom.runtime.body_threads import mark_of_this_thread as mark_of_this_thread
+from starloom.runtime.body_threads import running_threads as running_threads
 from starloom.runtime.body_threads import watch_thread_starts as watch_thread_starts
 from starloom.runtime.caller_runs import has_thread_modes as has_thread_modes
 from starloom.runtime.caller_runs import only_computes as only_computes
