@@ -98,7 +98,7 @@ def test_a_second_run_moves_at_once(kind):
 
     def as_if_longer(lessons=native.device_lessons):
         samples, gain_s, link = lessons()
-        return samples, 1000 * gain_s, link
+        return samples, gain_s + 9, link
 
     with mock.patch.object(native, "device_lessons", as_if_longer):
         first, second = steps_on_cpus(), steps_on_cpus()
@@ -118,6 +118,7 @@ def test_each_kernel_goes_by_its_own_costs(kind):
             add(x)
             scale(y)
         assert (launches(), moved()) == (4, (x.nbytes, 0))
+        assert native.device_lessons()[1] > 3  # the seconds gained
         assert not native.is_pending(y)
         assert (x[5], y[5]) == (4, 1)
 
