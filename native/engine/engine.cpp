@@ -290,7 +290,7 @@ void Engine::prefetch_to_finish(const Task& task) const {
     for (const Task* next : next_tasks) {
         for (const Group* group : next->groups) __builtin_prefetch(group);
     }
-    for (const Group* group : task.groups) prefetch(group->region, 64);
+    for (const Group* group : task.groups) prefetch(group->region, 96);
     for (const Task* next : next_tasks) {
         for (const Group* group : next->groups) __builtin_prefetch(&group->region->last_worker);
     }

@@ -32,6 +32,7 @@ struct Region {
     bool written = false;  // at any time since it was interned
     bool recently_used = false;
     int last_worker = kNoWorker;  // the last to write it, whose cache may still hold it
+    Copies copies;
 
     // The latest unfinished groups. Earlier ones are ordered before these, and are forgotten.
     Group* reads = nullptr;
@@ -52,7 +53,6 @@ struct Region {
     uint64_t last_user = 0;    // its turn; see Backlog
     int64_t result_bytes = 0;  // not zero while it is in the Backlog
 
-    Copies copies;
     uint32_t traced_as = 0;  // its number in a trace
     bool traced_as_written = false;
     bool pinned = false;  // the driver keeps state under its address

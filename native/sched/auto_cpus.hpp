@@ -66,6 +66,9 @@ class AutoOnCpus final : public Policy {
     }
     void after_unlock(int worker) override;
 
+    // One of the first unranked tasks, for a device. It may find none.
+    Task* steal() { return tiny_.steal(); }
+
     size_t size() const { return tiny_.size() + ranked_.size() + spilled_.size(); }
     size_t available(int) override { return size(); }
     int64_t top_priority(int worker);

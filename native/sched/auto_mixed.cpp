@@ -13,7 +13,7 @@ constexpr double kTimeForPlanS = 20e-6;
 // How many tasks of each lane are looked at. Those at the bottom can wait longest, which suits slow
 // workers.
 constexpr size_t kCandidatesFromTop = 16;
-constexpr size_t kCandidatesOfBusyDevice = 4;
+constexpr size_t kFewCandidates = 4;  // of a busy device, or of short tasks
 constexpr size_t kCandidatesFromBottom = 8;
 
 // CPUs that decline a task wait this share of what it would have lost on them.
@@ -67,19 +67,26 @@ double AutoMixed::worth_a_plan_s() const {
     return platform_.is_crowded() ? kTimeForPlanS * std::min<size_t>(wanted, platform_.cpus) : 0;
 }
 
+bool AutoMixed::is_short_on_cpus(const Task& task) const {
+    return platform_.seconds(task, kHost) < std::max(kTinyOnCpuS, worth_a_plan_s());
+}
+
 bool AutoMixed::suits_host(const Task& task) const {
     const Forecast::Fetch fetch = forecast_.fetch(task, kHost);
     return fetch.seconds == 0 && !fetch.blocked && !trial_places(task, task.places);
 }
 
+bool AutoMixed::is_stealable(const Task& task) const {
+    return task.places != place_bit(kHost) && platform_.seconds(task, kHost) >= kTinyOnCpuS;
+}
+
 bool AutoMixed::keep_if_short(Task& task, int worker) {
     if (task.places & place_bit(kHost)) {
-        const double seconds = platform_.seconds(task, kHost);
-        const bool is_short = task.places == place_bit(kHost)
-                                  ? seconds < std::max(kTinyOnCpuS, worth_a_plan_s())
-                                  : seconds < kTinyOnCpuS && suits_host(task);
-        if (is_short) cpus_.push(task, worker);
-        return is_short;
+        if (!is_short_on_cpus(task) || (task.places != place_bit(kHost) && !suits_host(task)))
+            return false;
+        cpus_.push(task, worker);
+        has_stealable_ |= is_stealable(task);
+        return true;
     }
     const int place = std::countr_zero(task.places);
     if (!std::has_single_bit(task.places) || platform_.seconds(task, place) >= kShortLaunchS)
@@ -92,7 +99,16 @@ bool AutoMixed::keep_if_short(Task& task, int worker) {
 void AutoMixed::push(Task& task, int worker) {
     if (!plans() && task.places == place_bit(kHost)) return cpus_.push(task, worker);
     if (!plans()) sweep_->stop();
-    if (keep_if_short(task, worker)) return;
+    if (!keep_if_short(task, worker)) {
+        add_to_lane(task);
+        ends_until_plan_ = 0;
+    } else if (!has_stealable_) {
+        return;
+    }
+    changed();
+}
+
+void AutoMixed::add_to_lane(Task& task) {
     ranking_->rank(task);
     const int home = forecast_.home_of(task);
     auto lane = std::ranges::find_if(lanes_, [&](const Lane& other) {
@@ -101,7 +117,6 @@ void AutoMixed::push(Task& task, int worker) {
     if (lane == lanes_.end()) lane = lanes_.insert(lane, {task.kind, task.places, home});
     lane->tasks.insert(std::ranges::upper_bound(lane->tasks, &task, runs_later), &task);
     ++kept_;
-    changed();
 }
 
 Task* AutoMixed::pop(int worker) {
@@ -112,16 +127,19 @@ Task* AutoMixed::pop(int worker) {
         if (lane.places != place_bit(place)) continue;
         const int64_t priority =
             place == kHost ? cpus_.top_priority(worker) : short_launches_[place].top().priority;
-        if (lane.tasks.back()->priority > priority) return &remove(lane, lane.tasks.size() - 1);
+        if (lane.tasks.back()->priority <= priority) continue;
+        ranking_->note_start(*lane.tasks.back());
+        return &remove(lane, lane.tasks.size() - 1);
     }
-    if (kept_) changed();
+    if (kept()) changed();
     if (place == kHost) return cpus_.pop(worker);
     --short_count_[place];
     return &short_launches_[place].pop();
 }
 
 size_t AutoMixed::available(int place) {
-    return OfferingPolicy::available(place) + (place == kHost ? cpus_.size() : short_count_[place]);
+    const size_t offered = OfferingPolicy::available(place);  // which may change the rest
+    return offered + (place == kHost ? cpus_.size() : short_count_[place]);
 }
 
 void AutoMixed::started(Task& task, int worker) {
@@ -133,6 +151,10 @@ void AutoMixed::started(Task& task, int worker) {
 
 void AutoMixed::finished(Task& task, int worker, bool in_flight) {
     cpus_.finished(task, worker, in_flight);
+    if (ends_until_plan_) {
+        const bool was_short = platform_.place_of(worker) == kHost && is_short_on_cpus(task);
+        ends_until_plan_ = was_short ? ends_until_plan_ - 1 : 0;
+    }
     OfferingPolicy::finished(task, worker, in_flight);
 }
 
@@ -150,7 +172,7 @@ bool AutoMixed::has_room(int place) const {
 }
 
 void AutoMixed::sort_if_stale() {
-    ranking_->refresh_if_stale();
+    ranking_->refresh_if_stale(has_crowd_of_short_tasks());
     if (std::exchange(epoch_, ranking_->epoch()) == ranking_->epoch()) return;
     for (Lane& lane : lanes_) std::ranges::sort(lane.tasks, runs_later);
 }
@@ -158,7 +180,12 @@ void AutoMixed::sort_if_stale() {
 void AutoMixed::survey(double now) {
     std::ranges::fill(free_at_, kNever);
     path_s_ = 0;
-    for (int worker = 0; worker < platform_.node_workers(); ++worker) {
+    // Among many CPUs that run short tasks, one is always about to be free.
+    const bool cpu_is_free =
+        forecast_.running_cpus() < platform_.cpus || has_crowd_of_short_tasks();
+    if (cpu_is_free) free_at_[kHost] = now;
+    for (int worker = cpu_is_free ? platform_.cpus : 0; worker < platform_.node_workers();
+         ++worker) {
         double& free_at = free_at_[platform_.place_of(worker)];
         free_at = std::min(free_at, forecast_.free_at(worker, now));
     }
@@ -323,8 +350,11 @@ void AutoMixed::consider_lane(Lane& lane, Places open, double now, Choice& best)
     const bool for_cpus = open & place_bit(kHost);
     const bool is_home_busy = lane.home != kHost && !(open & place_bit(lane.home));
     const size_t size = lane.tasks.size();
-    const size_t top = std::min(size, is_home_busy ? kCandidatesOfBusyDevice : kCandidatesFromTop);
-    const size_t bottom = for_cpus ? std::min(size - top, kCandidatesFromBottom) : 0;
+    const bool is_short = platform_.seconds(*lane.tasks.back(), kHost) < worth_a_plan_s();
+    const size_t top =
+        std::min(size, is_home_busy || is_short ? kFewCandidates : kCandidatesFromTop);
+    const size_t bottom =
+        for_cpus ? std::min(size - top, is_short ? kFewCandidates : kCandidatesFromBottom) : 0;
     double loss_s = for_cpus ? kNever : 0;
     for (size_t i = 0; i < top + bottom; ++i) {
         const bool suits_cpus = consider(lane, i < top ? size - 1 - i : i - top, open, now, best);
@@ -334,39 +364,62 @@ void AutoMixed::consider_lane(Lane& lane, Places open, double now, Choice& best)
 }
 
 bool AutoMixed::offer_one(Places open, double now) {
+    if (ends_until_plan_) return false;
+    if ((kept_ && plan(open, now)) || steal_from_cpus(open & ~place_bit(kHost), now)) return true;
+    if (worth_a_plan_s()) ends_until_plan_ = forecast_.running_cpus() / 2;
+    return false;
+}
+
+bool AutoMixed::plan(Places open, double now) {
     sort_if_stale();
     survey(now);
     Choice best;
     for (Lane& lane : lanes_) consider_lane(lane, open, now, best);
     if (!best.lane) return false;
-    if (best.place == kHost && !best.trial) best.index = offer_neighbours(*best.lane, best.index);
-    Task& task = remove(*best.lane, best.index);
+    Task& task = *best.lane->tasks[best.index];
+    ranking_->note_start(task);
     if (best.trial) reserve_trial(task, best.place);
     offer(task, best.place);
+    if (best.place == kHost && worth_a_plan_s())
+        best.index = release_neighbours(*best.lane, best.index);
+    remove(*best.lane, best.index);
     return true;
 }
 
-// One plan for a short task stands for its neighbours in the lane too, of which devices keep half.
-// Returns where that task is afterwards.
-size_t AutoMixed::offer_neighbours(Lane& lane, size_t index) {
-    double spare_s = worth_a_plan_s() - platform_.seconds(*lane.tasks[index], kHost);
-    const size_t most = lane.tasks.size() / 2;
+// The data that a task brings to the host is often all that its neighbours in the lane lacked to
+// need no plan. Returns where that task is afterwards.
+size_t AutoMixed::release_neighbours(Lane& lane, size_t index) {
     size_t begin = index, end = index + 1;
-    auto take = [&](Task& task) {
-        spare_s -= platform_.seconds(task, kHost);
-        if (spare_s < 0 || end - begin >= most || task.priority != lane.tasks[index]->priority ||
-            !suits_host(task))
-            return false;
-        ranking_->note_start(task);
-        offer(task, kHost);
-        return true;
-    };
-    while (begin && take(*lane.tasks[begin - 1])) --begin;
-    while (end < lane.tasks.size() && take(*lane.tasks[end])) ++end;
+    while (begin && keep_if_short(*lane.tasks[begin - 1], kNoWorker)) --begin;
+    while (end < lane.tasks.size() && keep_if_short(*lane.tasks[end], kNoWorker)) ++end;
     lane.tasks[begin] = lane.tasks[index];
     lane.tasks.erase(lane.tasks.begin() + begin + 1, lane.tasks.begin() + end);
     kept_ -= end - begin - 1;
     return begin;
+}
+
+// Devices with nothing else to do get a plan for the CPUs' next few tasks, and leave them the rest.
+bool AutoMixed::steal_from_cpus(Places open, double now) {
+    has_stealable_ &= cpus_.size() > 0;
+    if (!open || !has_stealable_) return false;
+    SmallVector<Task*, kFewCandidates> stolen;
+    for (Task* task; stolen.size() < kFewCandidates && (task = cpus_.steal());)
+        stolen.push_back(task);
+    auto is_candidate = [&](const Task* task) {
+        return (task->places & open) && is_stealable(*task);
+    };
+    for (Task* task : stolen)
+        is_candidate(task) ? add_to_lane(*task) : cpus_.push(*task, kNoWorker);
+    const bool has_offered = std::ranges::any_of(stolen, is_candidate) && plan(open, now);
+    for (Task* task : stolen) {
+        for (Lane& lane : lanes_) {
+            const auto found = std::ranges::find(lane.tasks, task);
+            if (found == lane.tasks.end()) continue;
+            cpus_.push(remove(lane, found - lane.tasks.begin()), kNoWorker);
+            break;
+        }
+    }
+    return has_offered;
 }
 
 Task& AutoMixed::remove(Lane& lane, size_t index) {
@@ -374,7 +427,6 @@ Task& AutoMixed::remove(Lane& lane, size_t index) {
     lane.tasks.erase(lane.tasks.begin() + index);
     std::erase_if(lanes_, [](const Lane& other) { return other.tasks.empty(); });
     --kept_;
-    ranking_->note_start(task);
     return task;
 }
 

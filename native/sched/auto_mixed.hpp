@@ -25,6 +25,11 @@ class AutoMixed final : public OfferingPolicy {
 
     void started(Task& task, int worker) override;
     void finished(Task& task, int worker, bool in_flight) override;
+    void completed(Task& task, int worker) override {
+        ends_until_plan_ = 0, OfferingPolicy::completed(task, worker);
+    }
+    void stalled(int worker) override { ends_until_plan_ = 0, OfferingPolicy::stalled(worker); }
+    void review() override { ends_until_plan_ = 0, OfferingPolicy::review(); }
 
   private:
     // The ready calls of one function whose outputs were at one place, from the last to run to the
@@ -69,7 +74,7 @@ class AutoMixed final : public OfferingPolicy {
         double least_work_s = kNever;
     };
 
-    size_t kept() const override { return kept_; }
+    size_t kept() const override { return kept_ + has_stealable_; }
     size_t cpus_spoken_for() const override { return cpus_.size(); }
     bool has_room(int place) const override;
     bool offer_one(Places open, double now) override;
@@ -77,8 +82,12 @@ class AutoMixed final : public OfferingPolicy {
     // Until a ready task can use a device there is nothing to plan, and `cpus_` gets them all.
     bool plans() const { return sweep_->is_stopped(); }
     double worth_a_plan_s() const;
+    bool has_crowd_of_short_tasks() const { return cpus_.size() && worth_a_plan_s(); }
+    bool is_short_on_cpus(const Task& task) const;
     bool suits_host(const Task& task) const;
+    bool is_stealable(const Task& task) const;
     bool keep_if_short(Task& task, int worker);
+    void add_to_lane(Task& task);
     void sort_if_stale();
     void survey(double now);
     void price(const Task& task);
@@ -87,7 +96,9 @@ class AutoMixed final : public OfferingPolicy {
     int cheapest_place(Places places, double due_s);
     int best_place(Places places, double due_s);
     Task& remove(Lane& lane, size_t index);
-    size_t offer_neighbours(Lane& lane, size_t index);
+    bool plan(Places open, double now);
+    size_t release_neighbours(Lane& lane, size_t index);
+    bool steal_from_cpus(Places open, double now);
     void consider_lane(Lane& lane, Places open, double now, Choice& best);
     bool consider(Lane& lane, size_t index, Places open, double now, Choice& best);
 
@@ -99,6 +110,9 @@ class AutoMixed final : public OfferingPolicy {
 
     // Too short to be worth a plan.
     AutoOnCpus cpus_;
+    bool has_stealable_ = false;  // some of those may be for a device too
+    // Of short tasks, after a plan that found nothing. Each alone changes little.
+    int ends_until_plan_ = 0;
     std::vector<ReadyQueue> short_launches_;  // by place
     std::vector<size_t> short_count_;
 

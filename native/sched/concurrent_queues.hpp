@@ -19,6 +19,7 @@ class ConcurrentQueues {
   public:
     explicit ConcurrentQueues(const Platform& platform)
         : topology_(platform.topology),
+          has_devices_(platform.devices()),
           queues_(platform),
           hands_(platform.is_crowded() ? platform.cpus : 0) {}
 
@@ -31,6 +32,14 @@ class ConcurrentQueues {
     Task& pop(int worker) {
         --size_;
         return hands_.empty() ? queues_.pop(worker) : pop_with_locks(worker);
+    }
+    // For one who is no CPU worker. Null if all are in hands.
+    Task* steal() {
+        Task* task = with_queues([](StealingQueues& queues) {
+            return queues.size() ? queues.pop_near(0).task : nullptr;
+        });
+        size_ -= task != nullptr;
+        return task;
     }
     // Of the tasks that are in no other worker's hand.
     int64_t top_priority(int worker);
@@ -67,6 +76,7 @@ class ConcurrentQueues {
     Task* take_best(Hand& hand, int position);
 
     const Topology& topology_;
+    const bool has_devices_;
     size_t size_ = 0;  // with those in hands
     alignas(64) std::mutex mutex_;
     std::atomic<bool> has_tasks_ = false;  // a hint for those without the mutex

@@ -99,11 +99,11 @@ float Ranking::rank(Task& task) {
     return task.rank;
 }
 
-void Ranking::refresh_if_stale() {
+void Ranking::refresh_if_stale(bool is_hurried) {
     const uint64_t submitted = platform_.submissions - submissions_;
     const bool has_changed = submitted || platform_.cost_jumps != cost_jumps_;
     const bool is_minor = submitted + starts_since_ < size_ / 4 + 16;
-    if (is_minor && !has_changed) return;
+    if ((is_minor && !has_changed) || (is_hurried && submitted + starts_since_ < size_)) return;
     const double patience =
         is_minor ? kWalkPatience : platform_.is_crowded() * kLeastPatienceOfCrowd;
     if (platform_.now() - time_ < patience * kWalkSPerTask * (size_ + submitted + 32)) return;

@@ -18,8 +18,9 @@ class Ranking {
     // `roots` visits ready and running tasks; all other pending ones follow from those.
     void add_roots(std::function<void(const Visit&)> roots) { roots_.push_back(std::move(roots)); }
 
-    // Walks the graph again if enough has changed to pay for that.
-    void refresh_if_stale();
+    // Walks the graph again if enough has changed to pay for that. With `is_hurried`, workers need
+    // the driver's lock so often that all must have changed.
+    void refresh_if_stale(bool is_hurried);
     // Changes whenever the ranks do.
     uint32_t epoch() const { return epoch_; }
 

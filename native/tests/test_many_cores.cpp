@@ -178,24 +178,30 @@ TEST_CASE("the longest path also comes to go first when it is ranked outside the
     CHECK(started < 200);
 }
 
-TEST_CASE("with a device in use, a crowd gets its short tasks with no plan, or several to a plan") {
+TEST_CASE("beside a device, a crowd gets its short tasks with no plan, and the device steals") {
     Node node("auto", 128, {}, 1);
+    Option on_device{.hardware = 1, .fixed = true, .prior_s = 5e-6, .time = {}};
+    node.profile.options.push_back(&on_device);
     node.profile.learns = false;
     const Places anywhere = place_bit(kHost) | place_bit(1);
     for (int i = 0; i < 1000; ++i) node.submit({Node::tile(i)}, 0, anywhere);
     for (int worker = 0; worker < 128; ++worker) REQUIRE(node.take(worker));
-    size_t most_offered = 0;
-    for (Task* task = &*std::ranges::find(node.tasks, 0, &Task::worker); node.tasks.size();) {
-        node.engine->finish(*task, 0);
-        most_offered = std::max(most_offered, node.policy->available(kHost));
-        if (!(task = node.take(0))) break;
+    int on_cpus = 0, unplanned = 0, stolen = 0;
+    node.platform.now = [&] { return on_cpus * 1e-6; };
+    auto run = [&](int worker) {
+        Task* task = node.take(worker);
+        if (task) node.engine->finish(*task, worker);
+        return task;
+    };
+    node.engine->finish(*std::ranges::find(node.tasks, 0, &Task::worker), 0);
+    while (Task* task = run(0)) {
+        unplanned += task->ranked_in == 0;
+        if (++on_cpus % 20 == 0) stolen += run(128) != nullptr;
     }
-    CHECK(most_offered > 10);
-    CHECK(most_offered < 50);
-
-    Task* task = node.submit({Node::tile(1000)});
-    CHECK(task->ranked_in == 0);
-    CHECK(node.take(0) == task);
+    while (run(128)) ++stolen;
+    CHECK(on_cpus + stolen == 1000 - 128);
+    CHECK(stolen >= on_cpus / 20);
+    CHECK(unplanned > 0.7 * on_cpus);
 }
 
 TEST_CASE("a task in one worker's hand is within reach of the others") {
