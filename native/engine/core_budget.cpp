@@ -14,10 +14,15 @@ constexpr double kShortestSharedSPerCpu = 50e-6;
 constexpr size_t kFewTasks = 4;
 constexpr double kSameDuration = 0.15;  // as a share
 constexpr int kMostRefusals = 128;
+constexpr double kLongestRefusalS = 0.5;  // of calls that have ignored their cores
 constexpr double kShareSpentWaiting = 0.05;
 constexpr double kLongestWaitS = 10e-3;
 constexpr double kQuickToMeasureS = 20e-3;
 constexpr double kAlreadyOverdue = -kNever;
+
+void refuse(CoreUse& use, int most) {
+    use.refusals_left = use.refusals = std::min(std::max(2 * use.refusals, 2), most);
+}
 
 Option* counterpart(const Option& option, const Profile& wide) {
     for (Option* other : wide.options) {
@@ -91,7 +96,7 @@ bool CoreBudget::awaits_reservation(const Task& task) const {
 }
 
 double CoreBudget::patience_with_program(const Task& task) const {
-    if (task.chosen_from->core_use.verdict == Use::Ignores || 2 * running_ > cpus_) return 0;
+    if (task.chosen_from->core_use.refusals_left || 2 * running_ > cpus_) return 0;
     return std::fmin(expected_s(task) * kShareSpentWaiting / 4, kShortestS);
 }
 
@@ -132,7 +137,7 @@ void CoreBudget::decide_loan(Task& task, size_t ready) {
     std::erase_if(claims_, [&](const Claim& claim) { return claim.task == &task; });
     if (task.cores > 1) {
         const CoreUse& use = task.chosen_from->core_use;
-        double firm_until_s = use.verdict == Use::Ignores ? 0 : kAlreadyOverdue;
+        double firm_until_s = kAlreadyOverdue;
         if (platform_.is_simulated) {
             firm_until_s = kNever;
             move_sample(task, *use.wide);
@@ -160,13 +165,21 @@ bool CoreBudget::judge_loan(Task& task, bool kept_them_busy) {
     const double ratio = compares ? task.seconds / on_one.recent().mean : 0;
     const bool used = kept_them_busy && std::abs(ratio - 1) > kSameDuration &&
                       task.seconds >= kShortestS / task.cores;
-    use.refusals = used && ratio > 1 ? std::clamp(2 * use.refusals, 2, kMostRefusals) : 0;
-    use.refusals_left = use.refusals;
-    use.verdict = used ? Use::Uses : Use::Ignores;
-    if (!used) return false;
+    if (!used) return note_ignored(task), false;
+    refuse(use, ratio > 1 ? kMostRefusals : 0);
+    use.verdict = Use::Uses;
     use.loans_used += use.loans_used < std::numeric_limits<int>::max();
     if (!on_one.known() && !task.option->fixed) task.option->prior_s = task.seconds * task.cores;
     return true;
+}
+
+// Once may be noise. Long calls lose most without the cores, and least by a recall.
+void CoreBudget::note_ignored(const Task& task) {
+    CoreUse& use = task.chosen_from->core_use;
+    const bool is_again = std::exchange(use.verdict, Use::Ignores) == Use::Ignores;
+    const double most =
+        std::fmin(kLongestRefusalS / std::fmax(expected_s(task), kShortestS), kMostRefusals);
+    refuse(use, is_again ? most : 0);
 }
 
 void CoreBudget::move_sample(Task& task, Profile& wide) {
@@ -193,8 +206,8 @@ void CoreBudget::recall_overdue_loans() {
 void CoreBudget::end_recalled_loans(bool were_used) {
     std::erase_if(claims_, [&](const Claim& claim) {
         if (!claim.is_recalled) return false;
-        Use& verdict = claim.task->chosen_from->core_use.verdict;
-        if (!were_used && verdict == Use::Unknown) verdict = Use::Ignores;
+        if (!were_used && claim.task->chosen_from->core_use.verdict != Use::Uses)
+            note_ignored(*claim.task);
         return true;
     });
     update();

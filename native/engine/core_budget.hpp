@@ -17,9 +17,9 @@ namespace starloom {
 // starve.
 //
 // A *loan* is for a long task that does not say, and gets its share of the idle cores. If its kind
-// is known to ignore them, the first task that needs a core ends the loan. If it is known to use
-// them, later tasks wait until it is overdue. Then, or if nothing is known, the loan is *recalled*:
-// new calls into libraries get one thread, and the driver ends the loan once the cores are free.
+// is known to use them, later tasks wait until it is overdue. Then, or else at once, the loan is
+// *recalled*: new calls into libraries get one thread, and the driver ends the loan once the cores
+// are free. A kind that keeps ignoring them seldom gets any.
 class CoreBudget {
   public:
     // `Task::cores` from its start until `decide_loan`.
@@ -95,6 +95,7 @@ class CoreBudget {
     int share_for(const Task& task, size_t ready);
     bool would_slow_others(const Task& task);
     void forget(const Task& task);
+    static void note_ignored(const Task& task);
     const Claim* claim_of(const Task& task) const;
     void update();
 

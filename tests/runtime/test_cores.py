@@ -117,8 +117,15 @@ def test_a_chain_borrows_all_cores_and_gives_them_back():
     step = sl.task(lambda x: time.sleep(0.002) or threads(), modes={0: sl.InOut})
     with sl.Runtime(3, 0, 0):
         x = np.zeros(1)
-        assert {future.result() for future in [step(x) for _ in range(5)]} == {3}
+        assert {future.result() for future in [step(x) for _ in range(2)]} == {3}
         assert call.options(threads=1)(threads).result() == 1
+
+
+def test_a_kind_that_ignores_its_cores_gets_them_ever_more_seldom():
+    step = sl.task(lambda: time.sleep(0.002) or threads(), cost=0.002)
+    with sl.Runtime(3, 0, 0):
+        counts = [step().result() for _ in range(20)]
+    assert [index for index, count in enumerate(counts) if count == 3] == [0, 1, 4, 9, 18]
 
 
 def test_a_loan_ends_when_another_task_needs_a_core():
@@ -138,17 +145,23 @@ def test_a_loan_ends_when_another_task_needs_a_core():
             assert future.result() == (2, 1)
 
 
-def test_no_task_starts_on_a_core_that_a_borrower_is_still_using():
+@pytest.mark.parametrize("ignored_before", [False, True])
+def test_no_task_starts_on_a_core_that_a_borrower_is_still_using(ignored_before):
     def overlaps():
         started = threading.Event()
 
-        def borrow():
+        @sl.task
+        def borrow(uses_them):
+            if not uses_them:
+                return time.sleep(0.005)
             started.set()
             with_a_helper(None, 0.15)
             return time.monotonic()
 
         with sl.Runtime(2, 0, 0):
-            future = sl.task(borrow)()
+            if ignored_before:
+                borrow(False).result()
+            future = borrow(True)
             assert started.wait(PATIENCE_S)
             time.sleep(0.03)
             return call(time.monotonic).result() < future.result() - 0.08
