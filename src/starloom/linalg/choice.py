@@ -14,6 +14,7 @@ from starloom.runtime.options import default_calibration
 # In flops for each core. Above it, starting the workers no longer counts, and measuring takes long.
 _MOST_MEASURED = 1e9
 _ROUNDS = 3
+_WARMING_UP_S = 0.02  # the library's threads may need that long to find cores of their own
 # The library's threads spin after a call, on the cores that the next array operations need.
 _LEAD_NEEDED_BY_TILES = {False: 1.03, True: 0.92}
 
@@ -42,7 +43,7 @@ def tiles_are_faster(
         stored = [store.entries(key).get(footprint) for key in keys]
         times = [each for each in stored if each and calibrate != "force"]
         if len(times) < len(keys):
-            times = [Summary(1, _least_time(way)) for way in ways.values()]
+            times = [Summary(1, each) for each in _measure(by_tiles, by_library)]
             if calibrate != "freeze":
                 store.add((key, footprint, t, True) for key, t in zip(keys, times, strict=True))
         _known.setdefault(kind, times[0].mean * _LEAD_NEEDED_BY_TILES[is_lazy] < times[1].mean)
@@ -53,6 +54,10 @@ def _rounded(length: int) -> int:
     return int(2 ** round(math.log2(length))) if length else 0
 
 
-def _least_time(way: Way) -> float:
+def _measure(by_tiles: Way, by_library: Way) -> tuple[float, float]:
     """The first call pays for starting threads, and other programs can only add to a time."""
-    return min(timeit.repeat(way, number=1, repeat=_ROUNDS))
+    tiles_s = min(timeit.repeat(by_tiles, number=1, repeat=_ROUNDS))
+    library = timeit.repeat(by_library, number=1, repeat=_ROUNDS)
+    while min(library) > tiles_s and sum(library) < _WARMING_UP_S:
+        library.append(timeit.timeit(by_library, number=1))
+    return tiles_s, min(library)
