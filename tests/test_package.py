@@ -128,3 +128,9 @@ def test_a_runtime_loads_no_heavy_library():
         print(*sys.modules)
     """).stdout.split()
     assert not {"scipy", "rich", "typer", "asyncio", "pyopencl", "cupy"} & set(loaded)
+
+
+def test_an_array_program_loads_nothing_that_only_tasks_need():
+    script = "import sys, starloom.numpy as np; (np.ones(10**7) + 1).sum(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"starloom.tasks", "starloom.runtime.call_hooks"} & set(loaded)

@@ -21,9 +21,6 @@ from starloom.errors import (
     DeviceError,
 )
 from starloom.runtime.policy import Policy, ReadyTask, Worker
-from starloom.tasks.decorator import task
-from starloom.tasks.native_body import NativeArray, get_include, native
-from starloom.tasks.task import Task
 from starloom.tracing.regions import region
 
 __version__ = "0.1.0"
@@ -71,7 +68,7 @@ __all__ = [
 ]
 
 
-# These are slow to import, or optional.
+# These are slow to import, and many programs do without them.
 if TYPE_CHECKING:
     from starloom import counters as counters
     from starloom import dask as dask
@@ -87,6 +84,9 @@ if TYPE_CHECKING:
     from starloom.models import Prediction
     from starloom.runtime.stats import Stats
     from starloom.simulation import Link, Machine, MachineDevice
+    from starloom.tasks.decorator import task
+    from starloom.tasks.native_body import NativeArray, get_include, native
+    from starloom.tasks.task import Task
 else:
     _PACKAGES = (
         "counters",
@@ -103,9 +103,12 @@ else:
     _HOMES = {
         **dict.fromkeys(("Array", "wait"), "arrays"),
         **dict.fromkeys(("Link", "Machine", "MachineDevice"), "simulation"),
+        **dict.fromkeys(("NativeArray", "get_include", "native"), "tasks.native_body"),
         "Checkpoint": "checkpoint",
         "Prediction": "models",
         "Stats": "runtime.stats",
+        "Task": "tasks.task",
+        "task": "tasks.decorator",
     }
 
     def __dir__() -> list[str]:

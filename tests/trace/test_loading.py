@@ -79,7 +79,7 @@ def test_a_truncated_rank_still_merges(tmp_path, kept):
         (b"PAR1....", "a Parquet file"),
         (b"PK\3\4....", "an archive"),
         (b"####\n# Performance Model Version\n45\n", "starloom models"),
-        (gzip.compress(b"digraph G {}"), "Graphviz"),
+        (gzip.compress(b"digraph G {}", mtime=0), "Graphviz"),
         (b"\x1f\x8b\x08", "truncated or damaged"),
     ],
 )

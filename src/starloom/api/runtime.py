@@ -16,7 +16,6 @@ from starloom.runtime.extension import Extension, Resources, Run
 from starloom.runtime.options import DEFAULT_WINDOW, MAX_DEVICES, StrPath, device_counts
 from starloom.runtime.policy import Policy
 from starloom.signals import shielded
-from starloom.tasks.task import Task
 
 if TYPE_CHECKING:  # `import starloom` need not wait for these
     from concurrent.futures import Executor
@@ -29,6 +28,7 @@ if TYPE_CHECKING:  # `import starloom` need not wait for these
     from starloom.models import Prediction
     from starloom.runtime.stats import Stats
     from starloom.simulation import Machine
+    from starloom.tasks.task import Task
 
 
 class Runtime:
@@ -204,7 +204,7 @@ class Runtime:
         return lifecycle.stats_of(self._run) if self._run else Stats()
 
     def predict(
-        self, task: Task[Any], /, *args: object, on: str = "cpu", **kwargs: object
+        self, task: "Task[Any]", /, *args: object, on: str = "cpu", **kwargs: object
     ) -> "Prediction | None":
         """What this call would take on that kind of device, or None if nothing is known.
 
@@ -227,7 +227,7 @@ class Runtime:
 
     def calibrate_energy(
         self,
-        task: Task[Any],
+        task: "Task[Any]",
         /,
         *args: object,
         on: str = "cpu",
@@ -254,7 +254,7 @@ class Runtime:
 
     def credit_energy(
         self,
-        task: Task[Any],
+        task: "Task[Any]",
         /,
         *args: object,
         count: int | None = None,

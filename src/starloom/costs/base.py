@@ -1,20 +1,24 @@
 """What a real and a simulated run share: turning each new kind of call into a profile."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starloom import _core
 from starloom._core.setup import NO_LIMIT
 from starloom.costs.calls import Call, Sizes
 from starloom.devices.registry import number_of
 from starloom.models import Estimate, Footprint, Key, Prediction, Summary
-from starloom.tasks.definition import Implementation
-from starloom.tasks.signature import Outline
-from starloom.tasks.task import Task
+
+if TYPE_CHECKING:
+    from starloom.tasks.definition import Implementation
+    from starloom.tasks.signature import Outline
+    from starloom.tasks.task import Task
 
 
 class Hardware(NamedTuple):

@@ -1,10 +1,12 @@
 """Reduces a call to its footprint, and asks the user's functions about it."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from starloom.data.annotations import signature_of
 from starloom.data.foreign import Resident
 from starloom.data.owned import Data
 from starloom.models import Footprint
-from starloom.tasks.definition import Amount
-from starloom.tasks.signature import Outline
-from starloom.tasks.task import Task
+
+if TYPE_CHECKING:
+    from starloom.tasks.definition import Amount
+    from starloom.tasks.signature import Outline
+    from starloom.tasks.task import Task
 
 _MOST_SHAPES = 64  # a call with more arrays is known by their total size
 
@@ -33,7 +37,9 @@ class Call:
         self._values = [_stand_in(value) for value in values]
 
     @classmethod
-    def of(cls, task: Task[Any], args: Sequence[object], kwargs: dict[str, object]) -> "Call":
+    def of(cls, task: Task[Any], args: Sequence[object], kwargs: dict[str, object]) -> Call:
+        from starloom.tasks.task import Task
+
         if not isinstance(task, Task):
             raise TypeError(f"expected a task made with sl.task, not {task!r}")
         outline = task.definition.planner(len(args), tuple(kwargs)).outline

@@ -1,11 +1,14 @@
 """The costs of a real run: read from the store, improved by every task, and written back."""
 
+from __future__ import annotations
+
 import math
 import threading
 import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from starloom.costs.base import Costs, Hardware, Way, from_cost_function
 from starloom.costs.calls import Call
@@ -26,7 +29,9 @@ from starloom.models import (
 )
 from starloom.models.model import size_family
 from starloom.signals import shielded
-from starloom.tasks.definition import Implementation
+
+if TYPE_CHECKING:
+    from starloom.tasks.definition import Implementation
 
 # A program that makes tasks without end, such as one closure for each call, can't have a model for
 # each. Those beyond this many are known by name alone, and are not stored.

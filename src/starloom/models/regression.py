@@ -3,14 +3,13 @@
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom.models.records import Estimate, Summary
 
-Vector = NDArray[np.float64]
+Vector = np.ndarray[Any, np.dtype[np.float64]]
 
 NEGLIGIBLE = 1e-30  # a cost as good as zero; dividing by a smaller one could overflow
 _MAX_EXPONENT = 4.0  # a steeper slope is a cliff or noise, and does not go on

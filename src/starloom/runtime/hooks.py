@@ -12,22 +12,6 @@ import numpy as np
 
 from starloom import _core
 from starloom._core.setup import DeviceSetup
-from starloom.data.arguments.callers import program_draws_from as program_draws_from
-from starloom.data.arguments.code import analyse as analyse
-from starloom.data.arguments.members import attributes_of_function as attributes_of_function
-from starloom.data.arguments.members import members as members
-from starloom.data.arguments.misuse import cannot_replace as cannot_replace
-from starloom.data.arguments.misuse import changed_array as changed_array
-from starloom.data.arguments.misuse import changed_definition as changed_definition
-from starloom.data.arguments.misuse import check_change as check_change
-from starloom.data.arguments.misuse import check_reducible as check_reducible
-from starloom.data.arguments.misuse import is_about_read_only as is_about_read_only
-from starloom.data.arguments.misuse import not_reducible as not_reducible
-from starloom.data.arguments.misuse import wrote_read_only as wrote_read_only
-from starloom.data.arguments.nodes import Node as Node
-from starloom.data.arguments.objects import slots_of as slots_of
-from starloom.data.arguments.rules import rule_of_namespace as rule_of_namespace
-from starloom.data.arguments.rules import rule_of_type as rule_of_type
 from starloom.data.foreign import adopt as adopt
 from starloom.data.foreign import adopt_part as adopt_part
 from starloom.devices.registry import kinds_in
@@ -41,12 +25,20 @@ from starloom.errors import (
 from starloom.runtime.body_threads import mark_of_this_thread as mark_of_this_thread
 from starloom.runtime.body_threads import running_threads as running_threads
 from starloom.runtime.body_threads import watch_thread_starts as watch_thread_starts
-from starloom.runtime.caller_runs import has_thread_modes as has_thread_modes
-from starloom.runtime.caller_runs import only_computes as only_computes
 from starloom.signals import shielded_often as shielded_often
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+
+def __getattr__(name: str) -> object:
+    """A program that has only array operations never needs these."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    from starloom.runtime import call_hooks
+
+    globals()[name] = found = getattr(call_hooks, name)
+    return found
 
 
 class Cause(NamedTuple):

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom import _core
 from starloom.data.foreign import Resident, adopt
@@ -23,7 +22,7 @@ class Routine:
     def __init__(self, run: Run | None) -> None:
         self._run = run  # None if calls run inline
         self.cpus = run.cpus if run else 1
-        self.inputs: list[NDArray[Any]] = []
+        self.inputs: list[np.ndarray] = []
 
     def can_run(self, task_name: str) -> bool:
         return self._run is None or self._run.costs.can_run_on_cpu(task_name)
@@ -34,7 +33,7 @@ class Routine:
         return min((device.capacity for device in devices if device.kind == kind), default=0)
 
     @interruptible
-    def take(self, operand: object) -> NDArray[Any]:
+    def take(self, operand: object) -> np.ndarray:
         """The array itself, without reading it: tasks may still be writing it."""
         if isinstance(operand, _core.Future):
             return self.take(operand.result())

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom.data.arguments.kinds import CONSTANT, Kind, Rule
 from starloom.data.arguments.objects import (
@@ -24,11 +23,11 @@ _SHARED_BY_VIEWS = ("_fill_value", "_mmap")
 class _Elements:
     """Stands for the objects in an array. Tasks that replace them are ordered by its bytes."""
 
-    def __init__(self, array: NDArray[Any]) -> None:
+    def __init__(self, array: np.ndarray) -> None:
         self.array = array
 
 
-def _objects_in(array: NDArray[Any]) -> Iterator[object]:
+def _objects_in(array: np.ndarray) -> Iterator[object]:
     if array.dtype.names:
         for name in array.dtype.names:
             yield from _objects_in(array[name])
@@ -40,13 +39,13 @@ def _own_attributes(array: object) -> dict[str, Any]:
     return {k: v for k, v in attributes(array).items() if k not in _SHARED_BY_VIEWS}
 
 
-def _array_parts(array: NDArray[Any]) -> tuple[object, ...]:
+def _array_parts(array: np.ndarray) -> tuple[object, ...]:
     elements = np.ndarray.view(array, np.ndarray)
     objects = _Elements(elements) if elements.dtype.hasobject else None
     return (elements, objects, *flat(_own_attributes(array)))
 
 
-def _rebuild_array(original: NDArray[Any], parts: Sequence[Any]) -> object:
+def _rebuild_array(original: np.ndarray, parts: Sequence[Any]) -> object:
     elements = parts[0]
     if not isinstance(elements, np.ndarray):  # on a device
         return elements
@@ -70,7 +69,7 @@ def _record_parts(record: np.void) -> tuple[object]:
     return (np.asarray(record),)  # a view, if the record is one
 
 
-def _elements_of(buffer: Any) -> NDArray[Any]:
+def _elements_of(buffer: Any) -> np.ndarray:
     view = memoryview(buffer)
     return np.frombuffer(view, np.uint8) if view.c_contiguous else np.asarray(view)
 

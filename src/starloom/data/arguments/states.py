@@ -5,7 +5,6 @@ import random
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from starloom.data.arguments.kinds import Kind
 from starloom.data.arguments.nodes import Node
@@ -18,7 +17,7 @@ class GivenArray:
     def __init__(self, array: Any, device: Device | None) -> None:
         self.array, self.device = array, device
 
-    def read(self) -> NDArray[Any]:
+    def read(self) -> np.ndarray:
         """A copy of its elements, on the host."""
         if self.device is None:
             return np.array(self.array)
@@ -27,7 +26,7 @@ class GivenArray:
         self.device.mark()  # starts any launches that are being held back
         return self.device.read(self.array)
 
-    def write(self, values: NDArray[Any]) -> None:
+    def write(self, values: np.ndarray) -> None:
         if self.device is None:
             np.asarray(self.array)[...] = values
         elif values.size:
