@@ -9,7 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from typer.testing import CliRunner
 from starloom.cli import app
 
 SETTLE_S = 0.15
+VERIFY_EVERY_CALL = ("babel", "mem")  # by design: finding wrong words is their job
 CPU_TYPES = {"fp64": {"ops_type": "dgemm"}, "fp32": {"ops_type": "sgemm"}}
 GPU_TYPES = CPU_TYPES | {
     "tf32": {"data_type": "fp32_r", "compute_type": "xf32_r"},
@@ -106,8 +107,8 @@ def compare(kind: str, name: str, n: int, seconds: float, rounds: int) -> tuple[
     return tuple(statistics.median(column) for column in zip(*pairs, strict=True))
 
 
-def verifying_percent(report: dict[str, Any]) -> float:
-    results = [result for action in report["actions"] for result in action["results"]]
+def verifying_percent(report: dict[str, Any], without: Collection[str] = ()) -> float:
+    results = [r for a in report["actions"] if a["module"] not in without for r in a["results"]]
     return 100 * sum(r["verify_s"] for r in results) / sum(r["run_s"] for r in results)
 
 
@@ -126,7 +127,9 @@ def main() -> None:
     if not chosen.smoke:
         suite = validate("--device", kind, "--margin", "1")
         targets.at_most("the default suite (s)", suite["seconds"], 30)
-        targets.at_most("verification in the default suite (%)", verifying_percent(suite), 5)
+        show("Verification (%)", {"the whole default suite": verifying_percent(suite)})
+        share = verifying_percent(suite, without=VERIFY_EVERY_CALL)
+        targets.at_most("verification in the default suite's loads (%)", share, 5)
         keys = {"matrix_size": 8192, "data_type": "fp16_r"} if on_gpu else {"matrix_size": 2048}
         stress = validate("--device", kind, "-i", "0", module="gst", duration=5000, **keys)
         targets.at_most("verification in 5 s of gst (%)", verifying_percent(stress), 5)
