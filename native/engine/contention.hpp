@@ -50,8 +50,10 @@ class Contention {
     // The same for a serial call, as long as `needs_no_decision`.
     void add_to_measurement(double share_s, bool was_serial = true) {
         Way& way = ways_[was_serial];
-        // A call that the system has interrupted must not decide. A real change still gets through.
-        if (was_serial && way.latest_s) share_s = std::min(share_s, kLargestStep * way.latest_s);
+        // A call that the system has interrupted must not decide.
+        const bool is_outlier = was_serial && way.latest_s && share_s > kLargestStep * way.latest_s;
+        outliers_ = is_outlier && share_s > kLongS ? outliers_ + 1 : 0;
+        if (is_outlier) share_s = kLargestStep * way.latest_s;
         way.sum_s += share_s;
         credit_s_ += share_s;
         ++way.count;
@@ -62,7 +64,8 @@ class Contention {
                ways_[false].sum_s + share_s >= kShortestMeasurementS;
     }
     bool needs_no_decision() const {
-        return is_serial() && stays_short() && ways_[true].sum_s < kShortestMeasurementS;
+        return is_serial() && stays_short() && !outliers_ &&
+               ways_[true].sum_s < kShortestMeasurementS;
     }
 
     bool wants_trial() const;
@@ -102,6 +105,7 @@ class Contention {
     Verdict verdict_ = Verdict::Parallel;
     bool gains_little_ = false;  // in parallel, at the last trial
     int tiny_calls_ = 0;         // in a row
+    int outliers_ = 0;           // likewise
     double last_s_ = 0;
     Way ways_[2];  // parallel, serial
     double measurement_s_ = kShortestMeasurementS;

@@ -104,6 +104,15 @@ TEST_CASE("a change in either direction is noticed") {
     CHECK(run.run(40'000, {50e-6, 7}) < 1.1);
 }
 
+TEST_CASE("tiny tasks that have become long are parallel again after a few calls") {
+    PlayedRun played;
+    played.run(1000, {1e-6, 4});
+    REQUIRE(played.profile.contention.is_serial());
+    played.serial_tasks = 0;
+    CHECK(played.run(40, {1e-3, 1}) < 0.6);
+    CHECK(played.serial_tasks <= 4);
+}
+
 TEST_CASE("a serial task that takes far too long lets the others start") {
     PlayedRun run;
     run.run(1000, {10e-6, 7});
