@@ -1,8 +1,9 @@
 // Gives tiles priorities by which a band of successive kernels passes over the arrays together.
-// Each then finds in the cache what the one before it has used.
+// Each then finds in a core's cache what the one before it has used.
 #pragma once
 
 #include "array/kernel.hpp"
+#include "engine/task.hpp"
 
 namespace starloom::array {
 
@@ -19,23 +20,28 @@ class Wavefront {
             bytes += own;
         }
         rounds_ = divide_up(tiles, workers_ = workers);
+        is_shared_ = tiles > 1;
         bytes /= rounds_;
         if ((bytes_ += bytes) > cache_bytes) ++band_, bytes_ = bytes;
     }
 
-    // For a tile of the latest kernel. Those of one round are equal, so each can stay with the
-    // worker that has its data.
-    int64_t priority(int tile) const {
-        return -(band_ * kPositions + tile / workers_ * kPositions / rounds_);
+    // For a tile of the latest kernel. It goes to the worker that had the same tile of the kernels
+    // before, which may get a few rounds ahead of the others before it helps them.
+    void place(Task& task, int tile) const {
+        task.priority = -(band_ * kPositions + tile / workers_ * kPositions / rounds_);
+        if (!is_shared_) return;
+        task.home = tile % workers_;
+        task.slack = std::min(kRoundsAhead * kPositions / rounds_, kPositions - 1);
     }
 
     int64_t cache_bytes = 0;  // of all the workers' last-level caches
 
   private:
-    static constexpr int64_t kPositions = 1 << 16;
+    static constexpr int64_t kPositions = 1 << 16, kRoundsAhead = 5;
 
     int64_t band_ = 0, rounds_ = 1;
     int workers_ = 1;
+    bool is_shared_ = false;
     double bytes_ = 0;
 };
 

@@ -15,6 +15,7 @@ class ReadyQueue {
     struct Entry {
         int64_t priority;
         float urgency;
+        uint16_t slack;
         uint64_t sequence;
         Task* task;
         // "Runs later than", as the heap wants it.
@@ -27,7 +28,7 @@ class ReadyQueue {
     bool empty() const { return in_order_.empty() && heap_.empty(); }
 
     void push(Task& task) {
-        Entry entry{task.priority, task.urgency, task.sequence, &task};
+        Entry entry{task.priority, task.urgency, task.slack, task.sequence, &task};
         if (in_order_.empty() || entry < in_order_.back()) {
             in_order_.push_back(entry);
         } else {

@@ -76,6 +76,9 @@ struct Task {
     bool urgent = false;       // for a CPU, ahead of all that the policy holds
     bool is_spilled = false;   // some of its data may be on the disk
     bool on_host = false;      // the program's own access: granted when ready, never scheduled
+    // A CPU worker that should run it, and by how much another's task with a home may outrank it.
+    int16_t home = -1;
+    uint16_t slack = 0;
 
     // Set by the driver later.
     bool cancelled = false;

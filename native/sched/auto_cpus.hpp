@@ -30,7 +30,7 @@ class AutoOnCpus final : public Policy {
         if (task.is_spilled && !task.priority) return spilled_.push(task);
         const double seconds = platform_.workers() == 1 ? 0 : platform_.seconds(task, kHost);
         if (task.profile) task.profile->publish(seconds);
-        if (seconds < kTinyOnCpuS || ranks_->is_stopped()) {
+        if (seconds < kTinyOnCpuS || task.home >= 0 || ranks_->is_stopped()) {
             task.urgency = 0;
             return tiny_.push(task, worker);
         }

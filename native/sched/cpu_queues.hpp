@@ -26,9 +26,10 @@ class SharedQueue {
     size_t size_ = 0;
 };
 
-// One queue per worker, or per core if there is a topology. A task goes where its data was last
-// written. A worker steals when its own queue is empty, or when another holds a task of higher
-// priority or clearly higher urgency. It looks in its cache first, and then on its NUMA node.
+// One queue per worker, or per core if there is a topology. A task goes to its home, or else where
+// its data was last written. A worker steals when its own queue is empty, or when another holds a
+// task of higher priority or clearly higher urgency. It looks in its cache first, and then on its
+// NUMA node.
 class StealingQueues {
   public:
     explicit StealingQueues(const Platform& platform)
@@ -48,7 +49,7 @@ class StealingQueues {
         int queue;
     };
     int home_of(const Task& task, int worker) const {
-        int home = last_writer(task);
+        int home = task.home >= 0 ? task.home : last_writer(task);
         if (home == kNoWorker || home >= workers_) home = worker;
         return home == kNoWorker || home >= workers_ ? unplaced_ : topology_.position_of(home);
     }
@@ -64,7 +65,8 @@ class StealingQueues {
     bool prefers(int position, const Placed& one, const Placed& other) const {
         auto head = [](const Placed& placed) {
             const Task& task = *placed.task;
-            return Head{task.priority, task.urgency, placed.queue, task.sequence};
+            return Head{task.priority, task.urgency, int16_t(placed.queue), task.slack,
+                        task.sequence};
         };
         auto is_own = [&](const Head& it) { return it.queue == position || it.queue == unplaced_; };
         const Head a = head(one), b = head(other);
@@ -111,6 +113,7 @@ class StealingQueues {
 
     // Whether a task that is near may go before a rival.
     static bool will_do(const Head& near, const Head& rival) {
+        if (near.slack && rival.slack) return near.priority + near.slack >= rival.priority;
         if (near.empty() || near.priority != rival.priority)
             return !near.empty() && near.priority > rival.priority;
         return near.urgency * kClearlyMoreUrgent >= rival.urgency;

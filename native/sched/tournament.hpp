@@ -14,13 +14,14 @@ class Tournament {
     struct Head {
         int64_t priority = std::numeric_limits<int64_t>::min();
         float urgency = -1;
-        int queue = -1;
+        int16_t queue = -1;
+        uint16_t slack = 0;
         uint64_t sequence = 0;
 
         static Head of(const ReadyQueue& tasks, int queue) {
             if (tasks.empty()) return {};
             const ReadyQueue::Entry& top = tasks.top();
-            return {top.priority, top.urgency, queue, top.sequence};
+            return {top.priority, top.urgency, int16_t(queue), top.slack, top.sequence};
         }
         bool empty() const { return queue < 0; }
     };

@@ -113,6 +113,22 @@ TEST_CASE("with many workers, none idles beside a ready task, and priorities go 
     }
 }
 
+TEST_CASE("a worker keeps to the tasks whose home it is, until it is too far ahead") {
+    Node node("auto", 2);
+    auto submit = [&](int index, int home, int priority) {
+        Task& task = node.tasks.emplace_back();
+        task.priority = priority, task.home = home, task.slack = 5, task.profile = &node.profile;
+        const Access access = Node::tile(index);
+        node.engine->submit(task, {&access, 1});
+        return &task;
+    };
+    Task *others = submit(0, 1, 0), *own = submit(1, 0, -5), *far_ahead = submit(2, 0, -6);
+    for (Task* expected : {own, others, far_ahead}) {
+        REQUIRE(node.take(0) == expected);
+        node.engine->finish(*expected, 0);
+    }
+}
+
 TEST_CASE("a sweep in small steps finds every longest path, while the graph changes") {
     Node node("eager", 2);
     RankSweep sweep(node.platform);

@@ -209,7 +209,8 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known
         Job::Owner job = Job::make();
         job->native = std::make_unique<TileTask>(launch, tile, *job, time);
         job->is_cancellable = false;
-        job->priority = is_in_band ? wavefront.priority(i) : launch.kernel.priority;
+        job->priority = launch.kernel.priority;
+        if (is_in_band) wavefront.place(*job, i);
         job->profile = known.profile;
         job->counted = known.profile;
         job->site_number = known.site;
