@@ -103,6 +103,16 @@ def eventually(condition):
     return holds
 
 
+def run_at_its_call(call):
+    """Repeats a call until three in a row are done when they return, so that the next will be."""
+    for _ in range(100):
+        for _ in range(20):
+            call().result()
+        if all(call().done() for _ in range(3)):
+            return
+    raise AssertionError("no call ran where it stood")
+
+
 def together(*functions):
     """Runs each on a thread of its own, from the same moment."""
     from concurrent.futures import ThreadPoolExecutor  # some children check what they have loaded

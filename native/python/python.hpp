@@ -177,4 +177,9 @@ inline bool is_scalar(nb::handle object) {
            PyArray_IsScalar(o, Bool);
 }
 
+// An instance of a subclass could hold data of its own.
+inline bool is_builtin_scalar(PyObject* object) {
+    return is_scalar(object) && !PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_HEAPTYPE);
+}
+
 }  // namespace starloom

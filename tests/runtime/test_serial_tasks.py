@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 from outside import GIL_IS_OFF
-from support import Gate, run_python, stays_pending
+from support import Gate, run_at_its_call, run_python, stays_pending
 
 import starloom as sl
 
@@ -168,16 +168,6 @@ def test_one_worker_never_runs_beside_the_caller():
                 future.result()
     starts, ends = spans[np.argsort(spans[:, 0])].T
     assert (starts[1:] >= ends[:-1]).all()
-
-
-def run_at_its_call(call):
-    """Repeats a call until three in a row are done when they return, so that the next will be."""
-    for _ in range(100):
-        for _ in range(20):
-            call().result()
-        if all(call().done() for _ in range(3)):
-            return
-    pytest.fail("no call ran where it stood")
 
 
 @sl.task

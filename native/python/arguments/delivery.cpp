@@ -209,12 +209,31 @@ void Delivery::prepare() {
             checksums_.emplace_back(i, checksum(node.array()));
     }
     copies_written_ = replaces_part_of_written();
+    // The order of a walk matters only between things that have to be made.
+    auto is_to_make = [&](const Node& node) {
+        return node.kind >= Kind::Data &&
+               (node.kind == Kind::Variable || !is_assignable(node) || is_copied(node));
+    };
+    const auto first = std::ranges::find_if(description.nodes, is_to_make);
+    if (first == description.nodes.end()) return;
+    if (std::none_of(first + 1, description.nodes.end(), is_to_make))
+        return fill(first - description.nodes.begin());
     description.walk([](int) {}, [&](int node) { fill(node); });
 }
 
 void Delivery::adopt(PyObject* const* roots) {
     for (size_t i = 0; i < description.roots.size(); ++i) {
         if (const int node = description.roots[i].node; node >= 0) set(node, nb::borrow(roots[i]));
+    }
+}
+
+void Delivery::adopt_parts(PyObject* holder, PyObject* parts) {
+    for (const Description::Root& root : description.roots) {
+        if (root.node < 0 || given(root.node) != holder) continue;
+        given_parts_[root.node] = parts;
+        description.for_each_edge(root.node, [&](const Edge& edge) {
+            set(edge.node, nb::borrow(PyTuple_GET_ITEM(parts, edge.part)));
+        });
     }
 }
 

@@ -41,6 +41,8 @@ class Delivery {
     void prepare();
     // Afterwards, if the body has had these for its roots already.
     void adopt(PyObject* const* roots);
+    // And then for each of those that is a holder of arrays.
+    void adopt_parts(PyObject* holder, PyObject* parts);
     // Instead, for any other value: `replace` says what each array, future, sl.Data or opaque mark
     // gives way to.
     void prepare_with(nb::handle replace);

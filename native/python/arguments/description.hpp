@@ -132,7 +132,7 @@ class Description {
 
     SmallVector<Root, 4> roots;  // the parameters, and then any bodies
     SmallVector<Node, 4> nodes;
-    std::vector<Edge> edges;
+    SmallVector<Edge, 4> edges;
     int64_t plain_bytes = 0;         // roughly what its parts keep alive, besides the nodes
     bool is_flat = true;             // it has nothing but arrays
     bool defeats_read_only = false;  // its code may write an array although that is read-only
@@ -203,6 +203,12 @@ class Description {
         auto enter = [&](int node) {
             if (nodes[node].array() && nodes[node].has(kArgument)) visit(nodes[node]);
         };
+        // In a tree of one level, the nodes are in the walk's order already.
+        if (roots.size() == 1 && edges.size() + 1 == nodes.size() &&
+            std::ranges::all_of(nodes, [](const Node& node) { return node.parent <= 0; })) {
+            for (int i = 0; i < size(); ++i) enter(i);
+            return;
+        }
         if (!edges.empty()) return walk(enter, [](int) {});
         for (const Root& root : roots) {
             if (root.node >= 0) enter(root.node);

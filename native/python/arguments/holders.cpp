@@ -27,6 +27,16 @@ nb::object dict_parts(nb::handle given, Py_ssize_t room) {
     }
 }
 
+bool dict_has_parts(nb::handle dict, nb::handle parts, Py_ssize_t first) {
+    if (first + 2 * PyDict_GET_SIZE(dict.ptr()) != PyTuple_GET_SIZE(parts.ptr())) return false;
+    PyObject *key, *value, **part = PySequence_Fast_ITEMS(parts.ptr()) + first;
+    PyObject** const end = part + 2 * PyDict_GET_SIZE(dict.ptr());
+    for (Py_ssize_t at = 0; part != end && PyDict_Next(dict.ptr(), &at, &key, &value); part += 2) {
+        if (key != part[0] || value != part[1]) return false;
+    }
+    return part == end;
+}
+
 void assign_dict(nb::handle dict, nb::handle parts, Py_ssize_t first) {
     PyDict_Clear(dict.ptr());
     for (Py_ssize_t i = first; i < PyTuple_GET_SIZE(parts.ptr()); i += 2) {
@@ -147,8 +157,18 @@ nb::object rebuild(const Node& node, nb::handle parts) {
 }
 
 bool surely_has_parts(const Node& node, nb::handle holder, nb::handle parts) {
-    // Without the GIL, the program might be changing its own list.
-    if (node.kind != Kind::List || (holder.ptr() == node.object && !holds_gil())) return false;
+    // Without the GIL, the program might be changing its own holder.
+    if (holder.ptr() == node.object && !holds_gil()) return false;
+    if (node.kind == Kind::Dict) return dict_has_parts(holder, parts, 0);
+    if (node.kind == Kind::Instance) {
+        const Rule& rule = *node.rule();
+        PyObject** part = PySequence_Fast_ITEMS(parts.ptr());
+        for (Py_ssize_t offset : rule.slots) {
+            if (slot_at(holder, offset) != *part++) return false;
+        }
+        return !rule.has_dict || dict_has_parts(dict_of(holder), parts, rule.slots.size());
+    }
+    if (node.kind != Kind::List) return false;
     const Py_ssize_t size = PyTuple_GET_SIZE(parts.ptr());
     PyObject** items = PySequence_Fast_ITEMS(holder.ptr());
     return PyList_GET_SIZE(holder.ptr()) == size &&

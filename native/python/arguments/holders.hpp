@@ -20,7 +20,7 @@ nb::object make_blank(const Node& node);
 void assign_parts(const Node& node, nb::handle holder, nb::handle parts);
 nb::object rebuild(const Node& node, nb::handle parts);
 
-// A quick test that spares reading a long list. False means that it can't tell.
+// A quick test that spares reading the parts. False means that it can't tell.
 bool surely_has_parts(const Node& node, nb::handle holder, nb::handle parts);
 // Whether nothing could tell the two tuples of parts apart.
 bool same_parts(nb::handle first, nb::handle second);

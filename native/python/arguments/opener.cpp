@@ -96,12 +96,18 @@ void Opener::add_root(nb::handle object, const Route& route) {
     if (!queue_.empty()) run();
 }
 
+// If so, it is counted and needs no node.
+inline bool Opener::is_short_text(PyObject* text) {
+    const int64_t bytes = text_bytes(text);
+    return bytes < MemoryAllowance::kSmallestCounted && (into_.plain_bytes += bytes, true);
+}
+
 int Opener::reach(PyObject* object, int parent, int part) {
     PyTypeObject* type = Py_TYPE(object);
     if (is_simplest(type)) return -1;
-    const int64_t bytes = text_bytes(object);
-    if (PyUnicode_Check(object) || PyBytes_Check(object)) {
-        if (bytes < MemoryAllowance::kSmallestCounted) return into_.plain_bytes += bytes, -1;
+    const bool is_text = PyUnicode_Check(object) || PyBytes_Check(object);
+    if (is_text) {
+        if (is_short_text(object)) return -1;
     } else if (type == &PyTuple_Type && holds_only_simplest(object)) {
         return into_.plain_bytes += kBytesOfPart * PyTuple_GET_SIZE(object), -1;
     }
@@ -110,7 +116,7 @@ int Opener::reach(PyObject* object, int parent, int part) {
         return add_node(object, kind, std::move(extra), parent, part);
     };
 
-    if (bytes) return add(Kind::Text);
+    if (is_text) return add(Kind::Text);
     if (originals_ && originals_->contains(object)) return add(Kind::Known);
     if (type == &PyArray_Type) {
         const Rule* outer = parent < 0 ? nullptr : into_.nodes[parent].rule();
@@ -156,7 +162,6 @@ int Opener::add_node(PyObject* object, Kind kind, nb::object extra, int parent, 
 }
 
 void Opener::add_edge(int from, Edge edge) {
-    if (into_.edges.empty()) into_.edges.reserve(8);
     edge.previous = std::exchange(into_.nodes[from].last_edge, into_.edges.size());
     into_.edges.push_back(edge);
 }
@@ -276,6 +281,9 @@ nb::handle Opener::substitute_for(const Node& node) const {
 
 nb::object Opener::parts_of(int index, bool* only_numbers) {
     Node& node = into_.nodes[index];
+    for (const Node& assumed : assumed_) {
+        if (assumed.object == node.object) return nb::borrow(assumed.parts);
+    }
     const bool is_live = node.rule() && node.rule()->is_live;
     if (purpose_ == Purpose::Start) {
         const Node* earlier = in_earlier(index);
@@ -328,6 +336,7 @@ void Opener::link_parts(int index) {
     PyTypeObject* number_type = &PyFloat_Type;
     for (Py_ssize_t i = 0, count = node.part_count(); i < count; ++i) {
         if (Py_IS_TYPE(parts[i], number_type)) continue;
+        if (PyUnicode_CheckExact(parts[i]) && is_short_text(parts[i])) continue;
         const int inner = reach(parts[i], index, i);
         if (inner < 0) {
             PyTypeObject* type = Py_TYPE(parts[i]);
@@ -440,7 +449,7 @@ void Opener::open_lazy(int index) {
 void Opener::finish() {
     const bool has_moved_data = session_ && !session_->moved_data().empty();
     if (is_ordinary_ && !has_moved_data) return;
-    if (has_code()) {
+    if (has_functions() || (!classes_.empty() && !has_no_members_)) {
         add_members();
         decide_on_copies();
         watch_attributes();

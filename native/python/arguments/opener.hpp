@@ -1,6 +1,7 @@
 // The one walk over what a call can reach.
 #pragma once
 
+#include <span>
 #include <unordered_map>
 
 #include "python/arguments/description.hpp"
@@ -43,6 +44,8 @@ class Opener {
     // A dict from the ids of futures and sl.empty data to what takes their place. A holder whose id
     // is in it is kFixed.
     void substitute(nb::handle substitutes) { substitutes_ = substitutes; }
+    // These holders are taken to have the parts of these nodes.
+    void assume(std::span<const Node> holders) { assumed_ = holders; }
 
     void add_argument(nb::handle object, const Parameter& parameter);
     void add_body(nb::handle function, const Parameter& parameter);
@@ -58,7 +61,7 @@ class Opener {
     // A tuple of None and of the analyses of the functions that it has met.
     nb::object codes() const;
     // Whether such code may use a method or attribute of one of its classes.
-    bool has_members_for(nb::handle codes) const;
+    bool has_members_for(nb::handle codes);
     // Whether unfinished tasks may touch some of it without being ordered by it; see MovedData.
     bool met_moved_data() const { return met_moved_data_; }
 
@@ -71,6 +74,7 @@ class Opener {
 
     // opener.cpp: data.
     void add_root(nb::handle object, const Route& route);
+    bool is_short_text(PyObject* text);
     // The object's node, which may be new, or -1 if it needs none.
     int reach(PyObject* object, int parent, int part);
     int add_node(PyObject* object, Kind kind, nb::object extra, int parent, int part);
@@ -123,6 +127,7 @@ class Opener {
     uint64_t sequence_ = 0;
     const Originals* originals_ = nullptr;
     nb::handle substitutes_;
+    std::span<const Node> assumed_;
     nb::object snapshots_;  // see Future
 
     SmallVector<int32_t, 16> queue_;
@@ -132,7 +137,8 @@ class Opener {
     std::vector<std::pair<int, int>> attributes_;
     SmallVector<int32_t, 2> first_writes_;
     bool met_moved_data_ = false;
-    bool is_ordinary_ = true;  // so far it has only numbers, and arrays that need no checks
+    bool has_no_members_ = false;  // for the bodies' code, which is then not added
+    bool is_ordinary_ = true;      // so far it has only numbers, and arrays that need no checks
 };
 
 }  // namespace starloom

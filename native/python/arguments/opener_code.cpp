@@ -194,7 +194,7 @@ nb::object Opener::codes() const {
     return nb::tuple(codes);
 }
 
-bool Opener::has_members_for(nb::handle codes) const {
+bool Opener::has_members_for(nb::handle codes) {
     for (const Class& known : classes_) {
         for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(codes.ptr()); ++i) {
             PyObject* code = PyTuple_GET_ITEM(codes.ptr(), i);
@@ -202,6 +202,7 @@ bool Opener::has_members_for(nb::handle codes) const {
             if (!members || PyList_GET_SIZE(members)) return true;
         }
     }
+    has_no_members_ = true;
     return false;
 }
 

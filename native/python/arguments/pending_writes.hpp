@@ -4,6 +4,7 @@
 // moved_data.hpp for what happens if it holds something new by then.
 #pragma once
 
+#include <span>
 #include <unordered_map>
 
 #include "python/arguments/description.hpp"
@@ -22,12 +23,15 @@ class PendingWrites {
 
     // Counts the holders that a task writes or will read late, except those of `counted`.
     void add(Description& description, const Description* counted = nullptr) {
-        for (Node& node : description.nodes) {
+        add({description.nodes.begin(), description.nodes.size()}, counted);
+    }
+    void add(std::span<Node> nodes, const Description* counted = nullptr) {
+        for (Node& node : nodes) {
             if (!node.is_mutable() || !node.parts) continue;
             const bool is_written = node.is_written();
             if (!(is_written || node.has(kLate)) || (counted && counted->find(node.key()) >= 0))
                 continue;
-            Holder& holder = holders_[node.key()];
+            Holder& holder = holder_of(node.key());
             if (!holder.parts) holder.parts = nb::borrow(node.parts);
             ++holder.users;
             holder.writers += is_written;
@@ -37,17 +41,21 @@ class PendingWrites {
     }
 
     void remove(Description& description) {
-        if (description.is_flat) return;
-        std::vector<nb::object> dropped;  // last, since that may run any code
-        for (Node& node : description.nodes) {
+        if (!description.is_flat) remove({description.nodes.begin(), description.nodes.size()});
+    }
+    void remove(std::span<Node> nodes) {
+        SmallVector<PyObject*, 8> dropped;  // last, since that may run any code
+        for (Node& node : nodes) {
             if (!node.has(kCounted)) continue;
             node.flags &= ~kCounted;
             auto entry = holders_.find(node.key());
             Holder& holder = entry->second;
             variables_ -= node.kind == Kind::Variable;
-            if (!(holder.writers -= node.is_written())) dropped.push_back(std::move(holder.parts));
-            if (!--holder.users) holders_.erase(entry);
+            if (!(holder.writers -= node.is_written()))
+                dropped.push_back(holder.parts.release().ptr());
+            if (!--holder.users) spare_ = holders_.extract(entry);
         }
+        for (PyObject* parts : dropped) Py_XDECREF(parts);
     }
 
     void update(const Node& holder, nb::object parts) {
@@ -69,8 +77,17 @@ class PendingWrites {
         int users = 0;
     };
 
+    using Holders = std::unordered_map<const void*, Holder>;
+
+    Holder& holder_of(const void* key) {
+        if (!spare_ || holders_.contains(key)) return holders_[key];
+        spare_.key() = key;
+        return holders_.insert(std::move(spare_)).position->second;
+    }
+
     // Guarded by the GIL.
-    std::unordered_map<const void*, Holder> holders_;
+    Holders holders_;
+    Holders::node_type spare_;  // an empty one, which saves an allocation
     int variables_ = 0;
 };
 

@@ -19,7 +19,9 @@ nb::object optional(nb::handle source, const char* name) {
 }
 
 nb::object to_rule(nb::object source, nb::handle type) {
+    static uint64_t rules_made = 0;
     Rule rule{.source = source,
+              .number = ++rules_made,
               .kind = static_cast<Kind>(nb::cast<int>(source.attr("kind").attr("value"))),
               .is_mutable = flag(source, "is_mutable"),
               .is_container = flag(source, "is_container"),

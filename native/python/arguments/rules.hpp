@@ -42,6 +42,7 @@ constexpr bool is_holder(Kind kind) { return kind >= Kind::Tuple && kind <= Kind
 // The fields are described in starloom.data.arguments.kinds.Rule.
 struct Rule {
     nb::object source;
+    uint64_t number;  // no other rule has had it
     Kind kind;
     bool is_mutable, is_container, host_only, is_live, wraps_array, has_members, has_dict;
     bool by_reference;

@@ -194,7 +194,11 @@ nb::object Job::invoke(Delivery& delivery, int kind, int64_t& result_bytes) {
     verify_definitions(*this);
     if (on_one_rank) refuse_shared_generators(delivery.description);
     delivery.prepare();
-    if (returned) delivery.adopt(returned->given);
+    if (returned) {
+        delivery.adopt(returned->given);
+        for (const Returned::Holder& holder : returned->holders)
+            delivery.adopt_parts(holder.object, holder.parts);
+    }
     const bool is_flat = delivery.description.is_flat;
     Results results(delivery);
     nb::object value;

@@ -32,7 +32,11 @@ struct Job : Work {
 
     // Of a body that has run before the job was described; see QuickCalls.
     struct Returned {
-        PyObject* const* given;  // by parameter
+        struct Holder {
+            PyObject *object, *parts;
+        };
+        PyObject* const* given;           // by parameter
+        std::span<const Holder> holders;  // those among them, with the parts that the body found
         nb::object value;
         std::optional<nb::python_error> error;
     };

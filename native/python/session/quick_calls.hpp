@@ -8,18 +8,22 @@
 
 namespace starloom {
 
+class QuickArguments;
+
 // Between short NumPy calls, the general path costs several times what it does in a loop of empty
 // tasks, since the two push each other's code out of the processor's caches. So this one is kept
-// small. It takes only plain arrays and scalars, and only while nothing is pending. If anything
+// small. It takes only the simplest arguments, and only while nothing is pending. If anything
 // unusual comes of a call, the general path concludes it.
 class QuickCalls {
   public:
     QuickCalls(Session& session, Contexts& contexts, Runner& runner)
         : session_(session), parts_(runner.parts()), contexts_(contexts), runner_(runner) {}
 
-    // The general path is about to run this job at its call, with nothing else pending. Later calls
-    // with the same shapes may then come here.
-    void remember(const Call& call, const Job& job);
+    // Zero if such calls can't come here. It may run Python.
+    uint64_t key_of(const Call& call, const Job& job) const;
+    // The general path is about to run a job at its call, with nothing else pending. Later calls
+    // with the same key may then come here.
+    void remember(uint64_t key, Profile& profile);
     bool is_worth_trying() const { return is_worth_trying_; }
     // Returns the future, or null if the call has to take the general path.
     nb::object run(const Call& call);
@@ -29,11 +33,12 @@ class QuickCalls {
         uint64_t key = 0;
         Profile* profile = nullptr;
     };
-    struct Arguments;
 
     Known& slot_of(uint64_t key) { return known_[key >> 58]; }
-    bool run_shielded(const Call& call, Profile& profile, Arguments& arguments, Future& future);
-    void conclude(Job::Owner job, const Call& call, Future& future, const Job::Returned& returned);
+    bool run_shielded(const Call& call, Profile& profile, QuickArguments& arguments,
+                      Future& future);
+    void conclude(Job::Owner job, const QuickArguments& arguments, Future& future,
+                  const Job::Returned& returned);
 
     Session& session_;  // only handed out, never used
     const Runner::Parts parts_;

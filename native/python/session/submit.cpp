@@ -82,6 +82,7 @@ nb::object Session::submit_task(const Call& call, int attempt) {
     prepare_to_run(*job, call);
     const bool must_wait = claims.draws && !simulation_ && waiter_.may_block() &&
                            program_shares_generator(description);
+    const uint64_t quick_key = job->runs_at_call ? quick_calls_.key_of(call, *job) : 0;
     Recording::UndeclaredWrites undeclared;
     if (core_.recorder() && !description.is_flat)
         undeclared = recording_.undeclared_writes(description);
@@ -103,7 +104,7 @@ nb::object Session::submit_task(const Call& call, int attempt) {
     const uint64_t pending = enqueue(std::move(job), future, claims);
     if (!undeclared.empty()) recording_.record(undeclared, future.sequence, must_wait);
     if (future.job->runs_at_call) {
-        if (pending == 1) quick_calls_.remember(call, *future.job);
+        if (pending == 1) quick_calls_.remember(quick_key, *future.job->profile);
         run_at_call(*future.job);
         if (pending == 1) return future_object;
     }

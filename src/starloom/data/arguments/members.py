@@ -1,6 +1,6 @@
 """Finds the methods and class attributes that some code may use, by the names that it mentions."""
 
-from types import FunctionType
+from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 from starloom import _core
@@ -25,7 +25,10 @@ def members(kind: type, code: Analysis | None, is_class: bool) -> list[tuple[str
         skipped = _NEVER_CALLED.union(() if is_class else _CONSTRUCTORS)
         return [(name, False, False) for name in names if name not in skipped]
     uses = [*code.uses, *code.parameters.values()]
-    named = sorted(code.mentions & found.keys())
+    # A slot's value is a part of the instance.
+    named = sorted(
+        n for n in code.mentions & found.keys() if type(found[n]) is not MemberDescriptorType
+    )
     changed = {n for n in named for use in uses if _changes(use.attributes.get(n), found[n])}
     return [(name, name in changed, name in code.assigned) for name in named]
 
