@@ -9,9 +9,19 @@ namespace starloom {
 namespace {
 
 // As Linux encodes it. A pthread_t would be unsafe to use once its thread has ended.
-clockid_t clock_of(int native_id) { return ~unsigned(native_id) << 3 | 6; }
+clockid_t clock_of(int native_id) { return clockid_t(~unsigned(native_id) << 3 | 6); }
+
+int this_native_id() {
+#ifdef __linux__
+    return syscall(SYS_gettid);
+#else
+    return 0;
+#endif
+}
 
 }  // namespace
+
+clockid_t clock_of_this_thread() { return clock_of(this_native_id()); }
 
 double cpu_seconds(clockid_t clock) {
     timespec time{};
@@ -29,7 +39,7 @@ void Bystanders::add(int native_id) {
     if (!std::ranges::count(threads_, clock, &Thread::clock)) threads_.push_back({clock, 0});
 }
 
-void Bystanders::add_this_thread() { add(syscall(SYS_gettid)); }
+void Bystanders::add_this_thread() { add(this_native_id()); }
 
 double Bystanders::seconds() {
     const std::lock_guard guard(mutex_);

@@ -8,7 +8,8 @@
 
 namespace starloom {
 
-// Zero once that thread has ended.
+clockid_t clock_of_this_thread();  // of its CPU time
+// Zero once that thread has ended, and on systems other than Linux.
 double cpu_seconds(clockid_t clock);
 
 // Libraries don't say which threads are theirs. They get what is left of the process's time after

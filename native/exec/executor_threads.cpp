@@ -33,7 +33,7 @@ void Executor::work(int index) {
 
     Lock guard = lock();
     self.id = std::this_thread::get_id();
-    pthread_getcpuclockid(pthread_self(), &self.clock);
+    self.clock = clock_of_this_thread();
     announce_attached();
     Clock::time_point ended;  // of the last task, if that was a moment ago
     for (Work* finished = nullptr;;) {

@@ -1,5 +1,6 @@
 """What a run that executes bodies needs: limits on libraries' threads, and learned costs."""
 
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -29,6 +30,7 @@ class RealRun(Extension):
         setup.limit_threads = limits.apply
         # Ranks that repeat a call must get the same bits.
         setup.lends_cores &= run.resources.ranks == 1
+        setup.lends_cores &= sys.platform == "linux"  # a loan is judged by its threads' clocks
         if run.cpus > 1:
             setup.cores = group_cores(affinity())
         hardware = [Hardware("cpu", cpu_hardware()) if run.cpus else None]
