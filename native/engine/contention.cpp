@@ -6,7 +6,7 @@ namespace {
 constexpr double kTinyCallS = 20e-6;
 constexpr double kWakingS = 3e-6;  // for each parallel call, and in no share
 constexpr double kMargin = 1.05;
-constexpr double kLittleGain = 1.2;
+constexpr double kLittleGain = 1.5;
 constexpr double kShortestWarmedUpS = 30e-6;
 constexpr double kLongestTrialS = 16e-3;
 constexpr double kLargestLossS = 0.75e-3;
