@@ -131,6 +131,10 @@ def test_a_runtime_loads_no_heavy_library():
 
 
 def test_an_array_program_loads_nothing_that_only_tasks_need():
-    script = "import sys, starloom.numpy as np; (np.ones(10**7) + 1).sum(); print(*sys.modules)"
+    script = (
+        "import sys, starloom as sl, starloom.numpy as np\n"
+        "with sl.Runtime(cuda=0, opencl=0): (np.ones(10**7) + 1).sum()\n"
+        "print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"starloom.tasks", "starloom.runtime.call_hooks"} & set(loaded)

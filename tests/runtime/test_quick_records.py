@@ -20,7 +20,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def as_if_no_test_had_imported_jax(monkeypatch):
-    monkeypatch.setattr("starloom.runtime.caller_runs._WITH_THREAD_MODES", ())
+    monkeypatch.setattr("starloom.runtime.hooks._WITH_THREAD_MODES", ())
 
 
 def record_class(**options):

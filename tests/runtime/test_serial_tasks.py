@@ -18,7 +18,7 @@ WARM_UP = 300
 
 @pytest.fixture(autouse=True)
 def as_if_no_test_had_imported_jax(monkeypatch):
-    monkeypatch.setattr("starloom.runtime.caller_runs._WITH_THREAD_MODES", ())
+    monkeypatch.setattr("starloom.runtime.hooks._WITH_THREAD_MODES", ())
 
 
 @sl.task

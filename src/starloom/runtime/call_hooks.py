@@ -16,5 +16,4 @@ from starloom.data.arguments.nodes import Node as Node
 from starloom.data.arguments.objects import slots_of as slots_of
 from starloom.data.arguments.rules import rule_of_namespace as rule_of_namespace
 from starloom.data.arguments.rules import rule_of_type as rule_of_type
-from starloom.runtime.caller_runs import has_thread_modes as has_thread_modes
 from starloom.runtime.caller_runs import only_computes as only_computes

@@ -1,21 +1,14 @@
 """Says which short tasks the program's own thread may run, in the place of a worker."""
 
 import dis
-import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 
 from starloom.data.arguments.code import is_own_function
 from starloom.data.arguments.origins import is_own, package_of
 
-# Modes such as `torch.no_grad()` belong to a thread, and a body would get the caller's.
-_WITH_THREAD_MODES = ("torch", "jax", "tensorflow", "cupy")
 _COMPUTING = {"numpy", "scipy", "math", "cmath", "operator", "_operator", "itertools", "starloom"}
 _REACHING_OUT = {"open", "input", "exec", "eval", "__import__", "load", "loadtxt", "fromfile"}
-
-
-def has_thread_modes() -> bool:
-    return not sys.modules.keys().isdisjoint(_WITH_THREAD_MODES)
 
 
 def only_computes(bodies: list[object], variables: list[object]) -> bool:

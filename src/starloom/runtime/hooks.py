@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+import sys
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from types import CodeType
@@ -30,6 +31,9 @@ from starloom.signals import shielded_often as shielded_often
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+# Modes such as `torch.no_grad()` belong to a thread, and a body would get the caller's.
+_WITH_THREAD_MODES = ("torch", "jax", "tensorflow", "cupy")
+
 
 def __getattr__(name: str) -> object:
     """A program that has only array operations never needs these."""
@@ -39,6 +43,10 @@ def __getattr__(name: str) -> object:
 
     globals()[name] = found = getattr(call_hooks, name)
     return found
+
+
+def has_thread_modes() -> bool:
+    return not sys.modules.keys().isdisjoint(_WITH_THREAD_MODES)
 
 
 class Cause(NamedTuple):
