@@ -49,7 +49,7 @@ bool Contention::add(double share_s, bool was_serial) {
     if (!ways_[true].latest_s && !was_serial && start_serially_if_tiny(share_s)) return false;
     add_to_measurement(share_s, was_serial);
     // Nothing that was measured says anything about what the calls have become.
-    if (outliers_ >= kFewestCalls) return *this = {}, true;
+    if (outliers_ >= kFewestCalls) return *this = {}, has_become_long_ = true;
     if (way.count < kFewestCalls || way.sum_s < kShortestMeasurementS) return false;
     if (was_serial != is_serial())
         trial_loss_s_ += way.sum_s - way.count * ways_[is_serial()].best_s();

@@ -44,7 +44,9 @@ class Contention {
     // For a call that has turned out too short for `add_usage`.
     void reconsider() { verdict_ = Verdict::Parallel; }
     // For every call, whether or not it is a sample.
-    void note_duration(double seconds) { last_s_ = seconds; }
+    void note_duration(double seconds) { last_s_ = seconds, has_become_long_ &= seconds > kLongS; }
+    // The models may not know that yet.
+    bool has_become_long() const { return has_become_long_; }
     // Returns whether this has completed a trial of the way that it does not normally run.
     bool add(double share_s, bool was_serial);
     // The same for a serial call, as long as `needs_no_decision`.
@@ -106,6 +108,7 @@ class Contention {
     bool gains_little_ = false;  // in parallel, at the last trial
     int tiny_calls_ = 0;         // in a row
     int outliers_ = 0;           // likewise
+    bool has_become_long_ = false;
     double last_s_ = 0;
     Way ways_[2];  // parallel, serial
     double measurement_s_ = kShortestMeasurementS;

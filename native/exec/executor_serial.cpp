@@ -45,7 +45,8 @@ void Executor::note_body_starts(Work& work, Clock::time_point just_read) {
     const bool is_picked = !is_exempt || work.sequence * 0x9e3779b97f4a7c15 >> 61 == 0 ||
                            (work.option && work.option->predicted_s() > 2 * Contention::kLongS);
     work.reads_usage |= !work.serial && is_picked && cpus_ > 1 && work.option &&
-                        !(work.option->predicted_s() < Contention::kLongS);
+                        (!(work.option->predicted_s() < Contention::kLongS) ||
+                         work.chosen_from->contention.has_become_long());
     serial_starts_ += work.serial && !work.runs_at_call;
     engine_.serial().note_start(
         work, seconds_of(just_read == Clock::time_point() ? Clock::now() : just_read));

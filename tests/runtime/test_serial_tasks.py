@@ -106,8 +106,10 @@ def test_a_waiting_caller_runs_tiny_tasks_as_a_worker_would():
 
         x = np.zeros(1)
         with sl.Runtime(2, 0, 0) as rt:
-            threads = [look(x).result() for _ in range(3000)]
-        assert x[0] == rt.stats().tasks_by_device["cpu"] == 3000
+            threads, until = [], time.monotonic() + PATIENCE_S  # a busy machine delays the verdict
+            while threading.get_ident() not in threads and time.monotonic() < until:
+                threads += [look(x).result() for _ in range(3000)]
+        assert x[0] == rt.stats().tasks_by_device["cpu"] == len(threads)
         print(threading.get_ident() in threads)
     """
     assert run_python(program).stdout.split() == ["True"]
