@@ -53,6 +53,11 @@ def _gil_stays_off():
 
 
 @pytest.fixture
+def as_if_no_test_had_imported_jax(monkeypatch):
+    monkeypatch.setattr("starloom.runtime.hooks._WITH_THREAD_MODES", ())
+
+
+@pytest.fixture
 def rt():
     with sl.Runtime(2, 0, 0) as runtime:
         yield runtime

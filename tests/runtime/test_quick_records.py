@@ -15,12 +15,8 @@ from starloom.data.arguments import objects
 pytestmark = [
     pytest.mark.skipif(GIL_IS_OFF, reason="without the GIL nothing is serial"),
     pytest.mark.timeout(60),
+    pytest.mark.usefixtures("as_if_no_test_had_imported_jax"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def as_if_no_test_had_imported_jax(monkeypatch):
-    monkeypatch.setattr("starloom.runtime.hooks._WITH_THREAD_MODES", ())
 
 
 def record_class(**options):

@@ -12,13 +12,11 @@ from support import Gate, run_at_its_call, run_python, stays_pending
 
 import starloom as sl
 
-pytestmark = pytest.mark.skipif(GIL_IS_OFF, reason="without the GIL nothing is serial")
+pytestmark = [
+    pytest.mark.skipif(GIL_IS_OFF, reason="without the GIL nothing is serial"),
+    pytest.mark.usefixtures("as_if_no_test_had_imported_jax"),
+]
 WARM_UP = 300
-
-
-@pytest.fixture(autouse=True)
-def as_if_no_test_had_imported_jax(monkeypatch):
-    monkeypatch.setattr("starloom.runtime.hooks._WITH_THREAD_MODES", ())
 
 
 @sl.task

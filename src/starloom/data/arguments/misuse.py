@@ -2,8 +2,9 @@
 
 import dis
 import re
+import traceback
 from collections.abc import Sequence
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -51,14 +52,8 @@ def _complaint(error: BaseException) -> str | None:
     return None
 
 
-def _frames(trace: TracebackType | None) -> list[tuple[FrameType, int]]:
-    import traceback  # only a failure needs it
-
-    return list(traceback.walk_tb(trace))
-
-
 def _is_raised_by_program(error: BaseException) -> bool:
-    frames = [frame for frame, _ in _frames(error.__traceback__)][-1:]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
     return all(map(is_own_frame, frames))
 
 
@@ -92,7 +87,7 @@ def _on_failing_line(trace: TracebackType | None) -> tuple[set[str], list[Any]]:
     """The names in the innermost line of the program's own, and its read-only arrays."""
     words: set[str] = set()
     arrays: list[Any] = []
-    for frame, line in _frames(trace):
+    for frame, line in traceback.walk_tb(trace):
         if is_own_frame(frame):
             named = [
                 instruction.argval
