@@ -8,7 +8,14 @@
 namespace starloom::array {
 
 constexpr int kMaxAxes = 6;  // longer than one; NumPy's own code takes arrays with more
-using Extents = std::array<int64_t, kMaxAxes>;
+struct Extents : std::array<int64_t, kMaxAxes> {
+    // The planner compares many, and the standard's way calls the C library.
+    bool operator==(const Extents& other) const {
+        int64_t differences = 0;
+        for (int d = 0; d < kMaxAxes; ++d) differences |= (*this)[d] ^ other[d];
+        return !differences;
+    }
+};
 
 template <size_t kArrays>
 struct Box {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <cstring>
 #include <new>
 
 #include "engine/layout.hpp"
@@ -21,6 +22,34 @@ constexpr size_t kSizesPerDoubling = 64;
 // The pool keeps a very large block only once the program has asked for its size again. Otherwise
 // it would add to the peak of whatever the program does next.
 size_t given_back[16], given_back_count = 0;
+
+// The temporaries of a loop come and go in a few sizes, and malloc takes as long as their
+// arithmetic.
+class RecentBlocks {
+  public:
+    void* take(size_t size) {
+        for (Block& block : blocks_) {
+            if (block.size == size) return block.size = 0, block.data;
+        }
+        return std::malloc(size);
+    }
+    void keep(void* data, size_t size) {
+#ifdef __SANITIZE_ADDRESS__
+        return std::free(data);
+#endif
+        Block* place = std::ranges::find(blocks_, 0u, &Block::size);
+        if (place == std::end(blocks_))
+            std::free((place = blocks_ + evicted_++ % std::size(blocks_))->data);
+        *place = {size, data};
+    }
+
+  private:
+    struct Block {
+        size_t size;
+        void* data;
+    } blocks_[8] = {};
+    unsigned evicted_ = 0;
+} recent_blocks;
 
 char* aligned(char* data, size_t alignment) {
     return data + (-reinterpret_cast<uintptr_t>(data) & (alignment - 1));
@@ -54,10 +83,13 @@ Memory* Memory::allocate(size_t bytes, bool zeroed, Part part) {
     if (part.period) return allocate_part(bytes, zeroed, part);
     if (bytes < HostPool::kSmallest) {  // one call serves both this and the elements
         const size_t alignment = bytes < kSmallestAligned ? alignof(std::max_align_t) : kCacheLine;
-        const size_t size = sizeof(Memory) + alignment + bytes;
-        auto* block = static_cast<char*>(zeroed ? std::calloc(size, 1) : std::malloc(size));
+        const size_t size = (sizeof(Memory) + alignment + bytes + kCacheLine - 1) & -kCacheLine;
+        auto* block = static_cast<char*>(recent_blocks.take(size));
         if (!block) throw std::bad_alloc();
-        return new (block) Memory{aligned(block + sizeof(Memory), alignment), bytes};
+        auto* memory = new (block) Memory{aligned(block + sizeof(Memory), alignment), bytes};
+        memory->block_bytes = size;
+        if (zeroed) std::memset(memory->data, 0, bytes);
+        return memory;
     }
     const size_t step = std::bit_floor(bytes) / kSizesPerDoubling;  // so that like sizes can share
     bytes = (bytes + step - 1) / step * step;
@@ -114,7 +146,7 @@ void* Memory::destroy() {
     if (pooled) HostPool::shared().release(pooled, recurs ? bytes + kStagger + kCacheLine : 0);
     if (pooled && !recurs) given_back[given_back_count++ % std::size(given_back)] = bytes;
     if (sparse) HostPool::shared().release(sparse->data(), sparse->size());
-    std::free(this);
+    block_bytes ? recent_blocks.keep(this, block_bytes) : std::free(this);
     return kept_by;
 }
 

@@ -48,8 +48,9 @@ struct Memory {
     SparseBlock* sparse = nullptr;  // if it was made for a part
     Part part{};
     bool has_buffer = true;
-    bool recurs = false;    // so the pool should keep it
-    uint32_t launches = 0;  // that have not been retired
+    bool recurs = false;     // so the pool should keep it
+    uint32_t launches = 0;   // that have not been retired
+    size_t block_bytes = 0;  // if it and its elements are one block
 
     uint64_t written_in = 0, used_in = 0;  // the numbers of the latest launches that did so
     uint64_t provided_for = 0;             // the launch before which its bytes mean nothing

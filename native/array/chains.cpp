@@ -23,10 +23,15 @@ bool has_form(const Loop* loop) {
 // Puts the instructions in an order with long chains, and says where those are.
 class ChainFinder {
   public:
-    explicit ChainFinder(Kernel& kernel) : kernel_(kernel), made_in_(kernel.values.size(), -1) {}
+    ChainFinder(Kernel& kernel, std::pmr::memory_resource* scratch)
+        : kernel_(kernel),
+          sorted_(scratch),
+          made_in_(kernel.values.size(), -1, scratch),
+          open_(scratch),
+          written_(scratch) {}
 
     void find() {
-        sorted_.reserve(kernel_.code.size());
+        sorted_.reserve(kernel_.code.size()), open_.reserve(kernel_.code.size());
         for (const Instruction& instruction : kernel_.code) {
             const int width = width_of(instruction);
             if (width < 0) {
@@ -45,7 +50,7 @@ class ChainFinder {
                 written_.push_back(kernel_.streams[instruction.stream].memory);
         }
         close();
-        kernel_.code = std::move(sorted_);
+        std::ranges::copy(sorted_, kernel_.code.begin());
     }
 
   private:
@@ -92,33 +97,35 @@ class ChainFinder {
     void close() {
         const int begin = sorted_.size();
         for (const Instruction* instruction : open_) sorted_.push_back(*instruction);
-        if (width_ && (open_.size() > 1 || gains_alone(*open_[0]))) {
-            Chain& chain = kernel_.chains.emplace_back();
-            chain.begin = begin, chain.end = sorted_.size(), chain.width = width_;
-        }
+        if (width_ && (open_.size() > 1 || gains_alone(*open_[0])))
+            kernel_.chains.emplace_back(begin, sorted_.size(), width_, &kernel_.room);
         open_.clear(), written_.clear();
         width_ = 0, ++number_;
     }
 
     Kernel& kernel_;
-    std::vector<Instruction> sorted_;
-    std::vector<int> made_in_;  // by value, the number of the chain
+    std::pmr::vector<Instruction> sorted_;
+    std::pmr::vector<int> made_in_;  // by value, the number of the chain
     // Of the open chain.
-    std::vector<const Instruction*> open_;
-    std::vector<const Memory*> written_;
+    std::pmr::vector<const Instruction*> open_;
+    std::pmr::vector<const Memory*> written_;
     int width_ = 0, number_ = 0;
 };
 
 // Turns one chain into vector steps.
 class Lowering {
   public:
-    Lowering(Kernel& kernel, Chain& chain, std::vector<int>& step_of)
-        : kernel_(kernel), chain_(chain), step_of_(step_of) {}
+    Lowering(Kernel& kernel, Chain& chain, std::pmr::vector<int>& step_of)
+        : kernel_(kernel),
+          chain_(chain),
+          step_of_(step_of),
+          steps_(step_of.get_allocator()),
+          fetched_(step_of.get_allocator()) {}
 
     void lower() {
         const std::span code =
             std::span(kernel_.code).subspan(chain_.begin, chain_.end - chain_.begin);
-        steps_.reserve(3 * code.size());
+        steps_.reserve(3 * code.size()), chain_.operands.reserve(code.size() + 2);
         for (const Instruction& instruction : code) {
             if (instruction.may_warn && !instruction.is_repeat)
                 chain_.watched |= instruction.site->watched;
@@ -220,13 +227,10 @@ class Lowering {
     }
 
     int call(const Instruction& instruction) {
-        using Second = VectorForm::Second;
         const VectorForm& form = instruction.loop->vector;
         Step step = form.step;
         for (int i = 0; i < instruction.inputs; ++i) step.inputs[i] = read(instruction.values[i]);
-        if (form.second != Second::Given)
-            step.inputs[1] = form.second == Second::Same ? step.inputs[0] : constant(form.constant);
-        if (form.second == Second::ConstantFirst) std::swap(step.inputs[0], step.inputs[1]);
+        form.add_second(step, [&](uint64_t bits) { return constant(bits); });
         if (step.opcode.byte == kDivideByte && steps_[step.inputs[1]].kind == Kind::Constant) {
             step.inputs[1] = constant(chain_.constants[steps_[step.inputs[1]].slot]);  // its own
             form.width == 8 ? avoid_division<double, uint64_t>(step)
@@ -253,9 +257,9 @@ class Lowering {
 
     Kernel& kernel_;
     Chain& chain_;
-    std::vector<int>& step_of_;  // by value
-    std::vector<Step> steps_;
-    std::vector<const char*> fetched_;
+    std::pmr::vector<int>& step_of_;  // by value
+    std::pmr::vector<Step> steps_;
+    std::pmr::vector<const char*> fetched_;
 };
 
 }  // namespace
@@ -266,10 +270,10 @@ bool suits_chain(const Operation& operation) {
            std::ranges::all_of(operation.inputs(), has_form, &Operand::cast);
 }
 
-void find_chains(Kernel& kernel) {
-    ChainFinder(kernel).find();
+void find_chains(Kernel& kernel, std::pmr::memory_resource& scratch) {
+    ChainFinder(kernel, &scratch).find();
     kernel.find_last_uses();
-    std::vector<int> step_of(kernel.values.size(), -1);
+    std::pmr::vector<int> step_of(kernel.values.size(), -1, &scratch);
     for (Chain& chain : kernel.chains) Lowering(kernel, chain, step_of).lower();
     std::erase_if(kernel.chains, [](const Chain& chain) { return !chain.function; });
 }

@@ -9,6 +9,6 @@ namespace starloom::array {
 // Whether a chain could do all that the operation needs.
 bool suits_chain(const Operation& operation);
 // It may reorder the instructions. Call it before registers are assigned.
-void find_chains(Kernel& kernel);
+void find_chains(Kernel& kernel, std::pmr::memory_resource& scratch);
 
 }  // namespace starloom::array

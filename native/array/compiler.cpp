@@ -23,16 +23,16 @@ class Compiler {
     void compile() {
         kernel_.ndim = fusion_.first->ndim;
         kernel_.shape = fusion_.first->shape;
-        kernel_.code.reserve(2 * fusion_.operations.size() + 2);
+        kernel_.streams.reserve(std::min<size_t>(fusion_.operations.size() + 2, 16));
+        kernel_.code.reserve(fusion_.operations.size() + kernel_.streams.capacity());
         kernel_.values.reserve(3 * fusion_.operations.size());
         find_variables();
         choose_block();
         for (Stream& stream : kernel_.streams) find_step(stream);
         for (position_ = 0; position_ < int(fusion_.operations.size()); ++position_) translate();
         mark_shared_memory();
-        if (makes_code_) find_chains(kernel_);
+        if (makes_code_) find_chains(kernel_, scratch_);
         assign_registers();
-        kernel_.raised = std::make_unique<std::atomic<int>[]>(kernel_.code.size());
     }
 
   private:
@@ -329,7 +329,7 @@ class Compiler {
         }
     }
 
-    void hold_inputs(const Chain& chain, std::vector<int>& registers) {
+    void hold_inputs(const Chain& chain, std::pmr::vector<int>& registers) {
         for (const Chain::Operand& operand : chain.operands) {
             if (operand.value < 0 || operand.is_written) continue;
             Value& value = kernel_.values[operand.value];
@@ -341,7 +341,7 @@ class Compiler {
 
     // The register that was freed last is used first, since it is surely in the cache.
     void assign_registers() {
-        std::vector<Value>& values = kernel_.values;
+        auto& values = kernel_.values;
         kernel_.find_last_uses();
         int largest = 1;
         for (Instruction& instruction : kernel_.code) {
@@ -351,7 +351,7 @@ class Compiler {
                 largest = std::max(largest, value.size);
             }
         }
-        std::vector<int> unused, held;
+        std::pmr::vector<int> unused(&scratch_), held(&scratch_);
         auto chain = kernel_.chains.begin();
         for (size_t i = 0; i < kernel_.code.size(); ++i) {
             // A chain's inputs must last until it has ended.
@@ -389,7 +389,9 @@ class Compiler {
         kernel_.register_bytes = (divide_up(elements * largest, kLineBytes) + 1) * kLineBytes;
     }
 
-    static inline uint64_t kernels_ = 0;  // guarded like the log
+    // Both are guarded like the log.
+    static inline uint64_t kernels_ = 0;
+    static inline char scratch_room_[64 << 10];
 
     Kernel& kernel_;
     const Fusion& fusion_;
@@ -397,7 +399,8 @@ class Compiler {
     const Plan& plan_;
     const uint64_t number_ = ++kernels_;
     const bool makes_code_ = fusion_.count >= limits.block && vector_bytes();
-    std::vector<Variable> variables_;
+    std::pmr::monotonic_buffer_resource scratch_{scratch_room_, sizeof scratch_room_};
+    std::pmr::vector<Variable> variables_{&scratch_};
     int largest_item_ = 1;
     int position_ = 0;  // in the fusion
 };

@@ -150,7 +150,7 @@ class Interpreter {
         // Some of NumPy's loops clear the flags, so it can't wait until the block is done.
         if (!instruction.may_warn) return;
         if ((raised = (raised | take_exceptions()) & instruction.site->watched)) [[unlikely]]
-            kernel_.raised[&instruction - kernel_.code.data()].fetch_or(raised);
+            std::atomic_ref(instruction.raised).fetch_or(raised);
     }
 
     void execute_other(const Instruction& instruction) {

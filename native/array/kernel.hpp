@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <memory>
+#include <memory_resource>
 #include <vector>
 
 #include "array/operation.hpp"
@@ -56,6 +57,7 @@ struct Instruction {
     const Loop* loop = nullptr;
     bool may_warn = false;
     bool is_repeat = false;  // so it has warned already
+    mutable int raised = 0;  // its floating-point exceptions; workers add to them atomically
 
     std::span<const int> arguments() const { return {values, size_t(inputs)}; }
     std::span<const int> results() const { return {values + inputs, size_t(outputs)}; }
@@ -74,15 +76,18 @@ struct Chain {
         int value, stream;
     };
 
+    Chain(int begin, int end, int width, std::pmr::memory_resource* room)
+        : begin(begin), end(end), width(width), operands(room), constants(room), backups(room) {}
+
     int begin, end;
     int width;
     int steps = 0;
     int watched = 0;
     bool has_rolls = false;
     ChainFunction function = nullptr;
-    std::vector<Operand> operands;
-    std::vector<uint64_t> constants;
-    std::vector<Backup> backups;
+    std::pmr::vector<Operand> operands;
+    std::pmr::vector<uint64_t> constants;
+    std::pmr::vector<Backup> backups;
 };
 
 // Part of a kernel's shape: a range of its cut axis.
@@ -90,7 +95,7 @@ struct Tile {
     int64_t begin, end;
 };
 
-// Constant once it is compiled, but for the atomics.
+// Constant once it is compiled, but for the exceptions that it has raised.
 struct Kernel {
     struct Constant {
         alignas(16) char bytes[kLargestItem];
@@ -100,23 +105,26 @@ struct Kernel {
         bool writes;
     };
 
-    int ndim;
-    Extents shape, block;
+    // A short kernel runs in less time than a dozen calls of malloc take, so all its parts share
+    // one.
+    explicit Kernel(size_t operations = 0) : room(1024 + 640 * operations) {}
+
+    std::pmr::monotonic_buffer_resource room;
+    int ndim = 0;
+    Extents shape{}, block{};
     int cut_axis = 0;
     int64_t cut_unit = 1;
-    std::vector<Stream> streams;
-    std::vector<Value> values;
-    std::vector<Constant> constants;
-    std::vector<Instruction> code;
-    std::vector<Chain> chains;
+    std::pmr::vector<Stream> streams{&room};
+    std::pmr::vector<Value> values{&room};
+    std::pmr::vector<Constant> constants{&room};
+    std::pmr::vector<Instruction> code{&room};
+    std::pmr::vector<Chain> chains{&room};
     int registers = 0;
     int64_t register_bytes = 0;
     bool times_lines = false;
     // If set, it is a message to or from another rank: one tile, which calls this.
     std::function<void()> message;
     int64_t priority = 0;
-    // By instruction, the floating-point exceptions that it has raised.
-    std::unique_ptr<std::atomic<int>[]> raised;
 
     void find_last_uses() {
         for (size_t i = 0; i < code.size(); ++i) {
@@ -130,10 +138,11 @@ struct Kernel {
     void run(Tile tile) const;
 
     // Chooses the axis to cut, and returns the number of tiles: `wanted` at most.
-    int cut(int wanted, const Operation* fixes_blocks);
+    int cut(int wanted, int workers, const Operation* fixes_blocks);
     Tile tile(int index, int tiles) const;
-    // The bytes that a tile uses, or a few more.
-    void find_touches(Tile tile, std::vector<Touch>& touches) const;
+    // The bytes that a tile uses, or a few more. With `may_widen`, a view that has gaps and that no
+    // running kernel writes counts as all its memory, since the engine pays much for each new one.
+    void find_touches(Tile tile, bool may_widen, std::vector<Touch>& touches) const;
 };
 
 }  // namespace starloom::array

@@ -62,8 +62,11 @@ void Log::free_memory(Memory& memory) {
 }
 
 bool Log::is_full() const {
-    return operations_.size() >= 2 * limits.window ||
-           (work_ > kMostWork && operations_.size() >= kFewestInWindow) || holds_dead_buffers();
+    const size_t size = operations_.size();
+    // With short operations, it matters more that the log stays in the cache than how far it sees.
+    const bool are_short = work_ < double(size) * limits.tile / 4 && size >= limits.window / 2;
+    return size >= 2 * limits.window || holds_dead_buffers() ||
+           ((work_ > kMostWork || are_short) && size >= kFewestInWindow);
 }
 
 // Looking ahead shows which of the results die, as the names of a loop do in its next round.
@@ -89,7 +92,7 @@ void Log::commit(const std::function<void(std::unique_ptr<Launch>, const Fusion&
         try {
             if (has_memory) {
                 provide_memory(fusion);
-                launch = std::make_unique<Launch>();
+                launch = std::make_unique<Launch>(fusion.operations.size());
                 launch->kernel.times_lines = times_lines;
                 fusion.first->is_message() ? messenger->prepare(launch->kernel, *fusion.first)
                                            : compile(launch->kernel, fusion, operations_, plan_);
@@ -130,7 +133,8 @@ void Log::provide_memory(const Fusion& fusion) {
         const Operand* view;  // null if it has several
         uint32_t uses = 0, last_use = 0;
     };
-    std::vector<Input> inputs;
+    static auto& inputs = *new std::vector<Input>;
+    inputs.clear();
     for (uint32_t index : fusion.operations) {
         const Operation& operation = operations_[index];
         for (const Operand& operand : operation.inputs()) {
@@ -228,12 +232,11 @@ void Log::compact(bool is_complete) {
 
 void Log::retire(std::unique_ptr<Launch> launch) {
     const Kernel& kernel = launch->kernel;
-    for (size_t i = 0; i < kernel.code.size(); ++i) {
-        const Instruction& instruction = kernel.code[i];
-        if (!kernel.raised[i] || instruction.is_repeat) continue;
+    for (const Instruction& instruction : kernel.code) {
+        if (!instruction.raised || instruction.is_repeat) continue;
         const bool reduces = instruction.code == Instruction::Code::Reduce;
         const Warning warning{instruction.site, reduces ? "reduce" : instruction.loop->name.c_str(),
-                              kernel.raised[i]};
+                              instruction.raised};
         if (!std::ranges::count(warnings, warning)) warnings.push_back(warning);
     }
     for (const Stream& stream : kernel.streams) {

@@ -11,6 +11,8 @@ namespace starloom::array {
 
 // A kernel that has been started, and the memory that it keeps until the log retires it.
 struct Launch {
+    explicit Launch(size_t operations = 0) : kernel(operations) {}
+
     Kernel kernel;
     uint64_t number = 0;
     uint32_t unretired = 0;  // tiles; the driver's

@@ -22,6 +22,26 @@ STARLOOM_VECTORISED void choose(char** arguments, const intptr_t* count, const i
     using Item = typename ItemOf<kSize>::Type;
     const intptr_t n = *count;
     const char* mask = arguments[0];
+    constexpr intptr_t kRun = 128;
+    if (kSize == 16 && steps[0] == 1 && steps[1] == 16 && steps[2] == 16 && steps[3] == 16) {
+        using Half = ItemOf<8>::Type;
+        const Half *yes = reinterpret_cast<Half*>(arguments[1]),
+                   *no = reinterpret_cast<Half*>(arguments[2]);
+        Half* out = reinterpret_cast<Half*>(arguments[3]);
+        for (intptr_t i = 0; i < n; i += kRun) {  // masks mostly have long runs
+            const intptr_t count = std::min(kRun, n - i);
+            uint8_t doubled[2 * kRun], any = 0;
+            for (intptr_t k = 0; k < count; ++k)
+                any |= doubled[2 * k] = doubled[2 * k + 1] = mask[i + k];
+            if (!any && out == no) continue;
+#pragma GCC ivdep
+            for (intptr_t k = 0; k < 2 * count; ++k) {
+                const Half a = yes[2 * i + k], b = no[2 * i + k];
+                out[2 * i + k] = doubled[k] ? a : b;
+            }
+        }
+        return;
+    }
     if (kSize > 8 || steps[0] != 1 || steps[3] != kSize || (steps[1] && steps[1] != kSize) ||
         (steps[2] && steps[2] != kSize)) {
         const char *yes = arguments[1], *no = arguments[2];
@@ -145,6 +165,43 @@ STARLOOM_VECTORISED void add_or_sum(char** arguments, const intptr_t* count, con
     at<T>(arguments[0], 0, 0) += sums[0] + rest;
 }
 
+// NumPy's loop clears the floating-point flags, which keeps the next row from being fetched early.
+template <class T, bool kIsMaximum>
+STARLOOM_VECTORISED void extreme(char** arguments, const intptr_t* count, const intptr_t* steps,
+                                 void* data) {
+    using Vector [[gnu::vector_size(32), gnu::aligned(sizeof(T)), gnu::may_alias]] = T;
+    constexpr intptr_t kVectors = 4, kWidth = 32 / sizeof(T), kLanes = kVectors * kWidth;
+    const intptr_t n = *count;
+    const auto& numpys = *static_cast<const Loop*>(data);
+    if (steps[0] || steps[2] || arguments[0] != arguments[2] || steps[1] != sizeof(T) || n < kLanes)
+        return numpys.numpys_function(arguments, count, steps, numpys.numpys_data);
+    const T* in = reinterpret_cast<T*>(arguments[1]);
+    T& result = at<T>(arguments[0], 0, 0);
+    Vector best[kVectors];
+    auto is_nan = Vector{} != Vector{};
+    for (int v = 0; v < kVectors; ++v) best[v] = reinterpret_cast<const Vector*>(in)[v];
+    for (intptr_t i = 0; i < n; i += kLanes) {
+        for (int v = 0; v < kVectors; ++v) {
+            const Vector x = reinterpret_cast<const Vector*>(in + std::min(i, n - kLanes))[v];
+            best[v] = kIsMaximum ? best[v] > x ? best[v] : x : best[v] < x ? best[v] : x;
+            is_nan |= x != x;
+        }
+    }
+    for (int v = 1; v < kVectors; ++v)
+        best[0] = kIsMaximum          ? best[0] > best[v] ? best[0] : best[v]
+                  : best[0] < best[v] ? best[0]
+                                      : best[v];
+    T found = result;
+    bool has_nan = std::isnan(found);
+    for (int i = 0; i < kWidth; ++i) {
+        found = kIsMaximum ? std::max(found, best[0][i]) : std::min(found, best[0][i]);
+        has_nan |= is_nan[i] != 0;
+    }
+    // Which NaN or which zero wins is NumPy's to say.
+    has_nan || found == 0 ? numpys.numpys_function(arguments, count, steps, numpys.numpys_data)
+                          : void(result = found);
+}
+
 struct Square {
     auto operator()(auto x) const { return x * x; }
 };
@@ -178,6 +235,8 @@ void add_arithmetic(Functions& functions, char type) {
     functions[{"subtract", two}] = binary<T, std::minus<>>;
     functions[{"multiply", two}] = binary<T, std::multiplies<>>;
     functions[{"divide", two}] = binary<T, std::divides<>>;
+    functions[{"minimum", two}] = extreme<T, false>;
+    functions[{"maximum", two}] = extreme<T, true>;
     functions[{"remainder", two}] = binary<T, Remainder>;
     functions[{"negative", one}] = unary<T, T, std::negate<>>;
     functions[{"square", one}] = unary<T, T, Square>;

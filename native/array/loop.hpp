@@ -12,14 +12,15 @@ constexpr int kMostInputs = 3;
 constexpr int kMostLoopArguments = 4;
 constexpr int kLargestItem = 32;  // bytes
 
-// Constant once it is made, and never freed.
+// Constant once it is made, but for its cache, and never freed.
 struct Loop {
     // As a ufunc's: the inputs and then the outputs, their common length, and their strides.
     using Function = void (*)(char** arguments, const intptr_t* count, const intptr_t* steps,
                               void* data);
 
     Function function = nullptr;
-    void* data = nullptr;
+    Function numpys_function = nullptr;  // ours may add up a sum in another order
+    void *data = nullptr, *numpys_data = nullptr;
     int inputs = 1;
     int outputs = 1;
     int wanted = 0;  // of its outputs
@@ -32,6 +33,9 @@ struct Loop {
     VectorForm vector{};
     uint64_t id = 0;      // the same in every process
     std::string types{};  // as in "dd->d"; empty for those that take any
+    // Machine code for it alone, by the size of vectors and the inputs that are splat; see
+    // rows.cpp.
+    mutable ChainFunction for_rows[2][1 << kMostInputs] = {};
 
     int result_size() const { return sizes[inputs + wanted]; }
 };
@@ -41,7 +45,7 @@ const Loop& where_loop(int item_size);
 // Adds the true elements of its second input to an int64. It is only for reductions.
 const Loop& count_loop();
 // Null unless ours is faster than NumPy's. `types` has NumPy's characters, as in "dd->d". These
-// give the same bits as NumPy's loops, because IEEE 754 leaves no choice.
+// give the same bits as NumPy's loops, because IEEE 754 leaves no choice. Their data is their Loop.
 Loop::Function faster_function(const std::string& name, const std::string& types);
 // For contiguous arrays. Null for float16 and long doubles, and where NumPy would warn.
 Loop::Function cast_function(char from, char to);

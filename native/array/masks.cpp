@@ -51,6 +51,14 @@ template <int kWords, bool kCompresses>
                         from + (kCompresses ? i : done) * 4 * kWords, 64 * 4 * kWords);
             done += 64, bits = 0;
         }
+        // Few items go one by one, so that their cache misses overlap.
+        if (_mm_popcnt_u64(bits) <= 2 * kWords) {
+            for (; bits; bits &= bits - 1, ++done) {
+                const int64_t at = i + __builtin_ctzll(bits);
+                std::memcpy(to + (kCompresses ? done : at) * 4 * kWords,
+                            from + (kCompresses ? at : done) * 4 * kWords, 4 * kWords);
+            }
+        }
         for (int64_t at = i; bits; bits >>= kItems, at += kItems) {
             const __mmask16 spread = _pdep_u32(bits, kFirstWords) * kEach;
             const int words = _mm_popcnt_u32(spread);

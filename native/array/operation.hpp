@@ -17,7 +17,7 @@ struct Limits {
     int64_t tile = 64 << 10;  // about what one task does
     size_t window = 1024;     // operations that one flush takes, and that it looks ahead
     int vector_bytes = 64;    // for machine code, at most: 64, 32 or none
-    double shared_ns = 40e3;  // a shorter kernel is not cut into tiles
+    double shared_ns = 30e3;  // a shorter kernel is not cut into tiles
 };
 inline Limits limits;
 

@@ -19,7 +19,7 @@ constexpr size_t kMostOperations = 1024;
 constexpr int kMostViews = 2048;
 constexpr uint8_t kOldestRecipe = 16;  // each flush has to look at it
 constexpr uint8_t kUnreadInARow = 1;
-constexpr double kNanosecondsPerByte = 0.03;
+constexpr double kNanosecondsPerByte = 0.03, kNanosecondsToStart = 100;
 
 bool can_join(const Fusion& fusion, const Operation& operation) {
     if (fusion.first->shape != operation.shape || fusion.operations.size() >= kMostOperations ||
@@ -28,6 +28,23 @@ bool can_join(const Fusion& fusion, const Operation& operation) {
     const Operation* other = fusion.fixes_blocks;
     return !other || !operation.fixes_blocks() ||
            (other->block == operation.block && other->segments == operation.segments);
+}
+
+// The quick answer for columns of one array, and the like: each lies in the other's gaps.
+bool interleave(const Operation& a, const Operand& in_a, const Operation& b, const Operand& in_b) {
+    if (!a.is_pointwise(in_a) || !b.is_pointwise(in_b) || a.ndim != b.ndim ||
+        in_a.strides != in_b.strides || in_a.size != in_b.size)
+        return false;
+    const int inner = a.ndim - 1, has_rows = in_a.strides[inner] == in_a.size;
+    const int64_t period = inner >= has_rows ? in_a.strides[inner - has_rows] : 0;
+    if (period <= 0) return false;
+    for (int d = 0; d < inner - has_rows; ++d) {
+        if (in_a.strides[d] % period) return false;
+    }
+    int64_t ahead = (in_b.offset - in_a.offset) % period;
+    if (ahead < 0) ahead += period;
+    return ahead >= in_a.size * (has_rows ? a.shape[inner] : 1) &&
+           period - ahead >= in_b.size * (has_rows ? b.shape[inner] : 1);
 }
 
 }  // namespace
@@ -50,6 +67,7 @@ void Plan::make(std::span<const Operation> log, const Request& request) {
     uses_.clear();
     layouts_.clear();
     fusions_.clear();
+    room_.release();
     messages_ = 0;
 
     for (const Demand& demand : request.demands) {
@@ -156,7 +174,8 @@ int Plan::bound_for(const Operation& operation, int bound) {
                 operand.is_same_view(*theirs) && operation.shape == other->shape) {
                 bound = fusion;
             } else if ((writes && operation.defines) ||
-                       (overlap(own ? *own : own.emplace(operation.layout_of(operand)),
+                       (!interleave(operation, operand, *other, *theirs) &&
+                        overlap(own ? *own : own.emplace(operation.layout_of(operand)),
                                 layout_of(use)) &&
                         !operation.skips(operand, layout_of(use)))) {
                 bound = fusion + 1;
@@ -193,7 +212,8 @@ int Plan::place(int index) {
     const Operation& operation = log_[index];
     const int size = fusions_.size();
     if (operation.is_message()) {  // both of its ends must keep their order
-        fusions_.push_back({.operations = {uint32_t(index)}, .first = &operation, .count = 0});
+        add_fusion(operation, 0);
+        fusions_.back().operations.push_back(index);
         return ++messages_, size;
     }
     const int most_passed = kMostPassed + std::min(messages_, kMostMessagesPassed);
@@ -207,11 +227,17 @@ int Plan::place(int index) {
         if (can_join(fusions_[at], operation)) chosen = at;
         passed += fusions_[at].count >= count / 2 && !fusions_[at].first->is_message();
     }
-    if (chosen == size) fusions_.push_back({.operations = {}, .first = &operation, .count = count});
+    if (chosen == size) add_fusion(operation, count);
     Fusion& fusion = fusions_[chosen];
     fusion.operations.push_back(index);
     if (operation.fixes_blocks()) fusion.fixes_blocks = &operation;
     return chosen;
+}
+
+void Plan::add_fusion(const Operation& first, int64_t count) {
+    fusions_.push_back(
+        {.operations = std::pmr::vector<uint32_t>(&room_), .first = &first, .count = count});
+    fusions_.back().operations.reserve(8);
 }
 
 void Plan::add_use(const Operation& operation, const Operand& operand, int fusion) {
@@ -234,7 +260,7 @@ void Plan::add_use(const Operation& operation, const Operand& operand, int fusio
     notes.latest_use = uses_.size() - 1;
 }
 
-void Plan::describe(Fusion& fusion) const {
+void Plan::describe(Fusion& fusion) {
     auto mix = [&](uint64_t word) {
         fusion.id = std::rotl((fusion.id ^ word) * 0x9e3779b97f4a7c15, 29);
     };
@@ -243,17 +269,22 @@ void Plan::describe(Fusion& fusion) const {
         const bool is_in_memory = operand.buffer && !is_unstored(*operand.buffer);
         mix((operand.cast ? operand.cast->id : 0) + operand.size * 2 + is_in_memory);
         if (operand.cast) each_ns += operand.cast->nanoseconds;
-        if (is_in_memory) each_ns += operand.size * kNanosecondsPerByte;
+        // Further views of an array, and elements that are repeated, come from the cache.
+        if (is_in_memory &&
+            !std::ranges::count(operand.strides.begin(),
+                                operand.strides.begin() + fusion.first->ndim, 0) &&
+            std::exchange(notes_[operand.buffer->notes].counted_in, &fusion) != &fusion)
+            each_ns += operand.size * kNanosecondsPerByte;
     };
     for (uint32_t index : fusion.operations) {
         const Operation& operation = log_[index];
         mix((operation.loop ? operation.loop->id : 0) + uint64_t(operation.kind));
         if (operation.loop) each_ns += operation.loop->nanoseconds;
-        if (operation.kind >= Kind::Take) each_ns += 0.5;
+        if (operation.kind >= Kind::Reduce) each_ns += operation.kind == Kind::Reduce ? 0.1 : 0.5;
         add(operation.out);
         for (const Operand& input : operation.inputs()) add(input);
     }
-    fusion.nanoseconds = each_ns * fusion.count;
+    fusion.nanoseconds = each_ns * fusion.count + kNanosecondsToStart * fusion.operations.size();
 }
 
 }  // namespace starloom::array

@@ -4,6 +4,7 @@
 // log as a recipe, for as long as nothing changes its inputs. Most such results die unread.
 #pragma once
 
+#include <memory_resource>
 #include <vector>
 
 #include "array/operation.hpp"
@@ -23,8 +24,8 @@ struct Request {
 
 // Operations of one shape that run together, block by block.
 struct Fusion {
-    std::vector<uint32_t> operations;  // positions in the log, in order
-    const Operation* first;            // any of them
+    std::pmr::vector<uint32_t> operations;  // positions in the log, in order
+    const Operation* first;                 // any of them
     const Operation* fixes_blocks = nullptr;
     int64_t count;
     int views = 0;
@@ -65,6 +66,7 @@ class Plan {
         bool is_local = true;  // all uses are of the same view, in one fusion
         bool is_unstored = false, is_for_program = false;
         bool has_handles = false;
+        const Fusion* counted_in = nullptr;
     };
     struct Use {
         const Operation* operation;
@@ -82,8 +84,9 @@ class Plan {
     int bound_for(const Operation& operation, int bound);
     int bound_for_expression(int index, int bound);
     int place(int index);
+    void add_fusion(const Operation& first, int64_t count);
     void add_use(const Operation& operation, const Operand& operand, int fusion);
-    void describe(Fusion& fusion) const;
+    void describe(Fusion& fusion);
     void order();
 
     std::span<const Operation> log_;
@@ -93,6 +96,8 @@ class Plan {
     std::vector<Notes> notes_;
     std::vector<Use> uses_;
     std::vector<Layout> layouts_;  // of the uses that have been compared
+    char first_room_[16 << 10];    // for the fusions' lists
+    std::pmr::monotonic_buffer_resource room_{first_room_, sizeof first_room_};
     std::vector<Fusion> fusions_;  // the last to run comes first, until the plan is made
     std::vector<int> stack_;
 };

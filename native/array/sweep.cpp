@@ -75,8 +75,7 @@ class Sweep {
             row++->first = operand.stream < 0 ? values_[operand.value] + position * operand.step
                                               : address_in(kernel_.streams[operand.stream], at);
         }
-        const uint32_t rest = columns_ & (kVectorBytes / chain_.width - 1);
-        chain_.function(rows_, columns_, row_count_, spills_, (1u << rest) - 1,
+        chain_.function(rows_, columns_, row_count_, spills_, last_lanes(columns_, chain_.width),
                         chain_.constants.data());
     }
 

@@ -16,7 +16,7 @@ Layout range_of(const char* begin, int64_t bytes) {
 
 // Arrays of one shape are cut alike, and as far outside as will do, so that a tile depends on few
 // tiles of the kernel before.
-int Kernel::cut(int wanted, const Operation* fixes_blocks) {
+int Kernel::cut(int wanted, int workers, const Operation* fixes_blocks) {
     const bool is_compact = std::ranges::count(streams, Reach::Compact, &Stream::reach);
     int64_t most = 0;
     bool is_inside_block = false;
@@ -24,8 +24,11 @@ int Kernel::cut(int wanted, const Operation* fixes_blocks) {
         // A block stays contiguous only if it is cut along its outermost axis.
         int64_t unit = d == ndim - 1 || is_inside_block ? block[d] : 1;
         if (fixes_blocks) unit = std::max(block[d], fixes_blocks->segments[d]);
-        if (const int64_t units = divide_up(shape[d], unit); units > most)
-            most = units, cut_axis = d, cut_unit = unit;
+        int64_t units = divide_up(shape[d], unit), inside = 1;
+        // Further inside, a tile has many pieces. Short ones are worse than fewer tiles.
+        for (int inner = d; inner < ndim; ++inner) inside *= shape[inner];
+        if (d) units = std::min(units, std::max<int64_t>(inside / (4 * limits.block), 2 * workers));
+        if (units > most) most = units, cut_axis = d, cut_unit = unit;
         is_inside_block |= block[d] > 1;
     }
     return std::min<int64_t>(wanted, most);
@@ -37,7 +40,7 @@ Tile Kernel::tile(int index, int tiles) const {
             std::min(units * (index + 1) / tiles * cut_unit, length)};
 }
 
-void Kernel::find_touches(Tile tile, std::vector<Touch>& touches) const {
+void Kernel::find_touches(Tile tile, bool may_widen, std::vector<Touch>& touches) const {
     touches.clear();
     // The shifted views of a stencil become one range, since the engine pays for each.
     auto add = [&](const Stream& stream, Layout layout) {
@@ -65,6 +68,8 @@ void Kernel::find_touches(Tile tile, std::vector<Touch>& touches) const {
         });
         const bool keeps_gaps =
             exact.empty() || !exact.axis_count || !is_outermost || stream.shares_written_memory;
+        if (keeps_gaps && exact.axis_count && may_widen && !stream.memory->is_being_written())
+            return add(stream, range_of(stream.memory->data, stream.memory->bytes));
         add(stream,
             keeps_gaps ? exact : range_of(reinterpret_cast<char*>(exact.start), exact.extent()));
     };

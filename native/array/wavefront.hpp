@@ -34,6 +34,14 @@ class Wavefront {
         task.slack = std::min(kRoundsAhead * kPositions / rounds_, kPositions - 1);
     }
 
+    // For a task that has several kernels whole. It stays with one worker, and ends the band.
+    void place_whole(Task& task) {
+        task.priority = -(++band_ * kPositions);
+        task.home = 0;
+        task.slack = kPositions - 1;
+        bytes_ = 0;
+    }
+
     int64_t cache_bytes = 0;  // of all the workers' last-level caches
 
   private:

@@ -40,7 +40,8 @@ int vector_bytes() {
 ChainFunction function_for(std::span<const Step> steps, int width, int operands) {
     static_assert(std::has_unique_object_representations_v<Step>);
     static auto& known = *new std::unordered_map<std::string, ChainFunction>;
-    std::string key(reinterpret_cast<const char*>(steps.data()), steps.size_bytes());
+    static std::string& key = *new std::string;  // it keeps its memory
+    key.assign(reinterpret_cast<const char*>(steps.data()), steps.size_bytes());
     key += {char(width), char(vector_bytes())};
     if (const auto found = known.find(key); found != known.end()) return found->second;
     if (known.size() >= kMostFunctions) return nullptr;

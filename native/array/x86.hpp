@@ -56,6 +56,13 @@ struct VectorForm {
     Second second = Second::Given;
     uint64_t constant = 0;
     int least_bytes = 32;  // of the vectors that have its instruction
+
+    // For a step that has the loop's inputs. `add_constant` makes a step of these bits.
+    void add_second(Step& to, auto&& add_constant) const {
+        if (second == Second::Given) return;
+        to.inputs[1] = second == Second::Same ? to.inputs[0] : add_constant(constant);
+        if (second == Second::ConstantFirst) std::swap(to.inputs[0], to.inputs[1]);
+    }
 };
 
 // `types` has NumPy's characters, as in "dd->d".
@@ -71,6 +78,10 @@ using ChainFunction = void (*)(Row* operands, int64_t columns, int64_t rows, cha
                                uint32_t last_lanes, const uint64_t* constants);
 
 constexpr int kVectorBytes = 64;  // at most
+
+inline uint32_t last_lanes(int64_t columns, int width) {
+    return (1u << (columns & ((width == 8 ? kVectorBytes / 8 : kVectorBytes / 4) - 1))) - 1;
+}
 
 // Zero if no code can be made.
 int vector_bytes();

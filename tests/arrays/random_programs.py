@@ -31,6 +31,7 @@ SCALARS = [
     "np.float32(1.5)", "np.float64(0.1)", "np.int8(3)", "np.int64(-2)",
 ]  # fmt: skip
 LIMITS = [1, 1, 8], [1, 4, 16, 64], [2, 8, 32], [2, 16, 1024], [64, 64, 32, 0]
+USUAL = 4096, 1024, 65536, 1024, 64  # with these, nothing in the programs is recorded
 PRELUDE = """
 def data(seed, shape, dtype):
     rng = numpy.random.default_rng(seed)
@@ -342,8 +343,8 @@ def check(seed):
             fail(f"{name} is\n{got}, and not\n{expected}")
 
 
-def check_batch(seeds, threads=1):
-    """The batch's first seed picks the limits."""
+def check_batch(seeds, threads=1, limits=None):
+    """By default, the batch's first seed picks the limits."""
     rng, failures = random.Random(seeds[0]), []
 
     def run(share):
@@ -353,7 +354,7 @@ def check_batch(seeds, threads=1):
             except Exception as failure:
                 failures.append(failure)
 
-    limits = [rng.choice(each) for each in LIMITS]
+    limits = limits or [rng.choice(each) for each in LIMITS]
     with tiny_tiles(*limits), warnings.catch_warnings(action=rng.choice(["ignore", "once"])):
         warnings.showwarning = lambda *_: None
         others = [
@@ -371,7 +372,8 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     failed = 0
     for start in range(first, first + count, 50):
-        for failure in check_batch(range(start, start + 50), threads=1 + (start % 500 == 450) * 2):
+        threads, limits = 1 + (start % 500 == 450) * 2, USUAL if start % 200 == 0 else None
+        for failure in check_batch(range(start, start + 50), threads, limits):
             failed += 1
             print(failure, end="\n\n", flush=True)
     sys.exit(f"{failed} of {count} programs failed" if failed else print(f"{count} programs agree"))

@@ -146,6 +146,15 @@ def test_products(left, right, dtype, tiny):
         numpy.testing.assert_array_equal(numpy.asarray(got), 2 * a @ b, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_extremes_of_long_rows(dtype, quiet):
+    rows = numpy.random.default_rng(0).normal(size=(len(ODD) * 77, 77)).astype(dtype)
+    for row, (odd, column) in enumerate(itertools.product(ODD, range(77))):
+        rows[row, column] = odd
+    for name in ("min", "max"):
+        assert bits(getattr(np.array(rows), name)(1)) == bits(getattr(rows, name)(1))
+
+
 def test_seeded_generators_give_numpys_numbers():
     def program(np):
         rng, old = np.random.default_rng(np.arange(3)), np.random.RandomState(4)

@@ -127,6 +127,28 @@ def test_a_short_program_starts_no_thread_and_a_forked_child_works():
     assert run_python(script).stdout.split() == ["200000.0", "0", "40000000.0", "32000000.0"]
 
 
+def test_a_worker_runs_short_kernels_while_the_program_records_more():
+    script = """
+        import os, numpy, starloom.numpy
+        from starloom.api import default_run
+        default_run.configure(2, None)
+        def program(np):
+            u, v, table, read = np.arange(9_000.0), np.zeros(9_000), np.zeros((90, 100, 50)), []
+            for step in range(6_000):
+                v[1:-1] = 0.5 * (u[2:] + u[:-2])
+                u[1:-1] = 0.5 * (v[2:] + v[:-2]) + step % 3
+                table[:, :, step % 50] += u.reshape(90, 100)
+                if step % 700 == 699:
+                    table *= 0.5
+                    read.append(float(table[4, 5, step % 7] + u[77]))
+            return read, u.tobytes(), table.tobytes()
+        threads = lambda: len(os.listdir("/proc/self/task"))
+        before = threads()
+        print(program(starloom.numpy) == program(numpy), threads() > before)
+    """
+    assert run_python(script).stdout.split() == ["True", "True"]
+
+
 def test_an_interrupt_loses_nothing(quiet):
     def interrupt(*_):
         raise KeyboardInterrupt

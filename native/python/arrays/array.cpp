@@ -1,5 +1,6 @@
 #include "python/arrays/array.hpp"
 
+#include <numpy/arrayscalars.h>
 #include <pthread.h>
 
 #include "pool/host_pool.hpp"
@@ -16,9 +17,31 @@ constexpr int kWarnsOfWrites = 1u << 31;  // a flag of NumPy's, for results of `
 const int64_t machine_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
 uint64_t pool_user = 0;
 
+// Each small operation makes and frees a few objects. CPython keeps its floats in the same way.
+template <class Object>
+class FreeList {
+  public:
+    Object* make(PyTypeObject* type) {
+        void* room = count_ ? objects_[--count_] : PyObject_Malloc(sizeof(Object));
+        return reinterpret_cast<Object*>(
+            checked(PyObject_Init(static_cast<PyObject*>(room), type)).release().ptr());
+    }
+    void free(void* object) {
+#ifndef __SANITIZE_ADDRESS__
+        if (count_ < std::size(objects_)) return void(objects_[count_++] = object);
+#endif
+        PyObject_Free(object);
+    }
+
+  private:
+    size_t count_ = 0;
+    void* objects_[16] = {};
+};
+FreeList<Storage> storages;
+FreeList<Array> arrays;
+
 Storage* make_storage(size_t bytes) {
-    auto* storage = PyObject_New(Storage, storage_type);
-    if (!storage) throw nb::python_error();
+    Storage* storage = storages.make(storage_type);
     new (&storage->buffer) array::Buffer{.bytes = bytes};
     storage->is_pinned = false;
     storage->is_private = true;
@@ -34,7 +57,7 @@ void dealloc_storage(PyObject* self) {
         Storage& storage = *reinterpret_cast<Storage*>(self);
         log.release(storage.buffer);
         if (storage.buffer.split) ranks::job->unsplit(storage);
-        PyObject_Free(self);
+        storages.free(self);
         if (!log.unused_owners.empty()) release_unused();
     }
     Py_DECREF(storage_type);
@@ -64,8 +87,7 @@ void drop_handle(Storage& storage) {
 }
 
 nb::object make_on(Storage& storage, int type) {
-    auto* array = PyObject_New(Array, array_type);
-    if (!array) throw nb::python_error();
+    Array* array = arrays.make(array_type);
     add_handle(*(array->storage = &storage));
     array->base = array->weak_references = nullptr;
     array->offset = 0;
@@ -163,6 +185,33 @@ nb::object make_view(Array& of, int ndim, const intptr_t* shape, const intptr_t*
     return object;
 }
 
+nb::object make_empty(int type) {
+    static const intptr_t length = 0;
+    static intptr_t strides[kTypeCount];
+    static bool is_known[kTypeCount];
+    if (!is_known[type]) {  // it depends on NumPy's version
+        strides[type] = PyArray_STRIDE(as_array(checked(PyArray_EMPTY(1, &length, type, 0))), 0);
+        is_known[type] = true;
+    }
+    nb::object array = make_array(type, 1, &length);
+    lazy(array).strides()[0] = strides[type];
+    return allocate(lazy(array)), array;
+}
+
+nb::object make_scalar(int type, const void* element) {
+    PyArray_Descr* dtype = dtypes[type];
+    const int size = PyDataType_ELSIZE(dtype);
+    if (size != 4 && size != 8)
+        return checked(PyArray_Scalar(const_cast<void*>(element), dtype, nullptr));
+    static_assert(offsetof(PyIntScalarObject, obval) == offsetof(PyDoubleScalarObject, obval));
+    uint64_t bits = 0;
+    size == 8 ? std::memcpy(&bits, element, 8) : std::memcpy(&bits, element, 4);
+    nb::object scalar = checked(dtype->typeobj->tp_alloc(dtype->typeobj, 0));
+    void* value = &PyArrayScalar_VAL(scalar.ptr(), Double);
+    size == 8 ? std::memcpy(value, &bits, 8) : std::memcpy(value, &bits, 4);
+    return scalar;
+}
+
 nb::object bytes_of(Storage& storage) {
     const intptr_t length = storage.buffer.bytes, stride = 1;
     nb::object object = make_on(storage, NPY_UINT8);
@@ -245,12 +294,13 @@ void dealloc_array(PyObject* self) {
     Array& array = lazy(self);
     if (array.weak_references) PyObject_ClearWeakRefs(self);
     if (array.shape != array.inline_dimensions) delete[] array.shape;
+    PyObject* base = array.base;
     {
         Locked lock;
         drop_handle(*array.storage);
+        arrays.free(self);
     }
-    Py_XDECREF(array.base);
-    PyObject_Free(self);
+    Py_XDECREF(base);
     Py_DECREF(array_type);
 }
 

@@ -86,7 +86,9 @@ struct Array {
         return Layout::of({reinterpret_cast<void*>(address), item_size, ndim, shape, strides()});
     }
     bool has_shape_of(const Array& other) const {
-        return std::equal(shape, shape + ndim, other.shape, other.shape + other.ndim);
+        bool is_same = ndim == other.ndim;  // `std::equal` would call the C library
+        for (int d = 0; is_same && d < ndim; ++d) is_same = shape[d] == other.shape[d];
+        return is_same;
     }
     void set_dimensions(int new_ndim, const intptr_t* new_shape, const intptr_t* new_strides);
 };
@@ -114,6 +116,9 @@ nb::object make_array(int type, int ndim, const intptr_t* shape, const int* orde
 void allocate(Array& array, bool zeroed = false);
 nb::object make_view(Array& of, int ndim, const intptr_t* shape, const intptr_t* strides,
                      int64_t offset);
+// A vector with no elements, as NumPy makes it.
+nb::object make_empty(int type);
+nb::object make_scalar(int type, const void* element);
 // All its bytes, as a vector.
 nb::object bytes_of(Storage& storage);
 // Makes `array` the same view as `other`.

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 #include <structmember.h>
 
+#include "array/bins.hpp"
 #include "python/arrays/callers.hpp"
 #include "python/arrays/device.hpp"
 #include "python/arrays/elementwise.hpp"
@@ -14,6 +15,7 @@
 #include "python/arrays/ranks/bind.hpp"
 #include "python/arrays/ranks/job.hpp"
 #include "python/arrays/reductions.hpp"
+#include "python/arrays/selections.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
 #include "python/arrays/task_group.hpp"
@@ -233,6 +235,29 @@ void bind_state(nb::module_& module) {
     def("start_workers", start_default_workers);
 }
 
+std::span<double> doubles_of(nb::handle object) {
+    PyArrayObject* plain = as_array(object);
+    if (!plain || PyArray_TYPE(plain) != NPY_DOUBLE || !PyArray_ISCARRAY_RO(plain))
+        throw nb::type_error("expected a contiguous array of float64");
+    return {static_cast<double*>(PyArray_DATA(plain)), size_t(PyArray_SIZE(plain))};
+}
+
+void fill_bins(nb::handle values, nb::handle weights, nb::handle edges, size_t block,
+               nb::handle totals) {
+    const auto all = doubles_of(values), bounds = doubles_of(edges), rows = doubles_of(totals);
+    const auto each = weights.is_none() ? all : doubles_of(weights);
+    const size_t bins = bounds.size() - 1, blocks = array::divide_up(all.size(), block);
+    if (bounds.size() < 2 || each.size() != all.size() || rows.size() != blocks * bins)
+        throw nb::value_error("the sizes do not fit");
+    const bool has_weights = !weights.is_none();
+    const nb::gil_scoped_release released;
+    std::ranges::fill(rows, 0);
+    for (size_t at = 0; at < all.size(); at += block) {
+        array::add_to_bins(all.subspan(at, std::min(block, all.size() - at)),
+                           has_weights ? &each[at] : nullptr, bounds, &rows[at / block * bins]);
+    }
+}
+
 void bind_operations(nb::module_& module) {
     auto def = [&](const char* name, auto function, auto... extra) {
         module.def(name, function, extra..., locked);
@@ -252,6 +277,8 @@ void bind_operations(nb::module_& module) {
         PyObject* value = shape.ptr();
         return or_not_implemented(reshaped_view(require(array), {&value, 1}));
     });
+    module.def("fill_bins", fill_bins, "values"_a, "weights"_a.none(), "edges"_a, "block"_a,
+               "totals"_a);
     def("roll", [](nb::handle array, std::vector<int64_t> shifts) {
         if (int(shifts.size()) != require(array).ndim) throw nb::value_error("one shift per axis");
         return or_not_implemented(roll(lazy(array), shifts));
@@ -262,12 +289,13 @@ void bind_operations(nb::module_& module) {
         return or_not_implemented(take(lazy(source), lazy(indices)));
     });
     def(
-        "reduce_segments",
-        [](nb::handle ufunc, nb::handle array, unsigned axes, nb::handle identity) {
-            Ufunc* found = ufunc.is_none() ? nullptr : &Ufunc::of(ufunc.ptr());
-            return or_not_implemented(reduce_segments(found, require(array), axes, identity));
+        "reduce",
+        [](nb::handle ufunc, nb::handle array, nb::handle axis, bool keepdims,
+           nb::handle identity) {
+            return or_not_implemented(
+                reduce(Ufunc::of(ufunc.ptr()), require(array), axis.ptr(), keepdims, identity));
         },
-        "ufunc"_a.none(), "array"_a, "axes"_a, "identity"_a);
+        "ufunc"_a, "array"_a, "axis"_a.none(), "keepdims"_a, "identity"_a);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "python/arrays/elementwise.hpp"
 
+#include "python/arrays/device.hpp"
 #include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
 
@@ -11,6 +12,7 @@ using array::Operand;
 using array::Operation;
 
 constexpr int64_t kLongestInexactStride = 1 << 20;  // beyond it, NumPy stops using vectors
+constexpr int64_t kFewestRepeats = 32;
 
 bool can_be_written(const Array& array) {
     return array.is_writeable &&
@@ -85,6 +87,77 @@ bool is_natural(const Argument& exponent) {
            PyObject_RichCompareBool(exponent.scalar, nb::int_(0).ptr(), Py_GE) > 0;
 }
 
+// One stride that leads through all its elements, or zero.
+int64_t step_through(const Array& array) {
+    return array.ndim == 1 ? array.strides()[0] : array.is_contiguous() ? array.item_size : 0;
+}
+
+bool lies_apart(const Array& a, int64_t a_step, const Array& b, int64_t b_step) {
+    auto is_below = [](const Array& low, int64_t low_step, const Array& high, int64_t high_step) {
+        return low.data() + std::max<int64_t>(low_step, 0) * (low.count - 1) + low.item_size <=
+               high.data() + std::min<int64_t>(high_step, 0) * (high.count - 1);
+    };
+    return is_below(a, a_step, b, b_step) || is_below(b, b_step, a, a_step);
+}
+
+// The usual small operation is one call of the loop. Its arrays are ready, and have one shape and
+// the loop's types.
+nb::object apply_at_once(const Resolution& resolution, std::span<Argument> inputs, Array* out,
+                         const Array& model) {
+    const array::Loop& loop = resolution.loops[0];
+    const size_t last = inputs.size();
+    char* data[array::kMostLoopArguments];
+    intptr_t steps[array::kMostLoopArguments];
+    auto take = [&](Array& array, size_t i) {
+        if (array.type != resolution.types[i] || !array.has_shape_of(model) ||
+            !array.storage->is_ready(i == last))
+            return false;
+        array.storage->buffer.note_read();
+        data[i] = array.data(), steps[i] = step_through(array);
+        return steps[i] && (loop.is_exact || steps[i] == array.item_size);
+    };
+    if (loop.outputs > 1 || resolution.needs_natural_exponent) return {};
+    if (out && !(take(*out, last) && out->is_writeable && steps[last] >= out->item_size)) return {};
+    Operand constants[kMostInputs];
+    for (size_t i = 0; i < last; ++i) {
+        Array* array = inputs[i].array;
+        if (!array) {
+            if (!copy_constant(constants[i], inputs[i], resolution.types[i])) return {};
+            data[i] = constants[i].constant, steps[i] = 0;
+        } else if (!take(*array, i) ||
+                   (out && array != out && !lies_apart(*array, steps[i], *out, steps[last]))) {
+            return {};
+        }
+    }
+    nb::object result = out ? nb::borrow(out->object())
+                            : make_array(resolution.types[last], model.ndim, model.shape);
+    if (!out) {
+        allocate(lazy(result));
+        data[last] = lazy(result).data(), steps[last] = lazy(result).item_size;
+    }
+    const intptr_t count = model.count;
+    auto run = [&] { loop.function(data, &count, steps, loop.data); };
+    loop.may_warn ? run_watched(loop.name.c_str(), !out, run) : run();
+    return result;
+}
+
+// A row or a column that is repeated many times gets a copy, if it has gaps or is a part of a large
+// array. Loops can then use vectors, and a later write to that array can join their kernel.
+void copy_if_repeated(Argument& input, const Frame& frame) {
+    Array* array = input.array;
+    int64_t count = 1;
+    for (int d = 0; d < frame.ndim; ++d) count *= frame.shape[d];
+    if (!array || array->count < 2 || array->count * kFewestRepeats > count || has_joined_ranks ||
+        device::is_open)
+        return;
+    const int inner = frame.order[frame.ndim - 1];
+    const bool has_gaps = std::abs(frame.stride_of(*array, inner)) > array->item_size;
+    const bool is_part = count >= array::limits.smallest_recorded &&
+                         array->storage->buffer.bytes >= size_t(count) * array->item_size;
+    if (!has_gaps && !is_part) return;
+    if (nb::object copy = copy_of(*array, array->type, 'K')) input.replace(std::move(copy));
+}
+
 }  // namespace
 
 nb::object apply(Ufunc& ufunc, std::span<PyObject* const> objects, PyObject* out_object,
@@ -92,19 +165,33 @@ nb::object apply(Ufunc& ufunc, std::span<PyObject* const> objects, PyObject* out
     const int count = objects.size();
     Argument inputs[kMostInputs], out;
     int types[kMostInputs];
+    const Array* model = nullptr;
+    for (int i = 0; i < count; ++i) {
+        if (!inputs[i].read(objects[i])) return {};
+        types[i] = inputs[i].type;
+        if (inputs[i].array) model = inputs[i].array;
+    }
+    if (out_object && !(out.read(out_object) && out.array)) return {};
+    const Resolution* resolution =
+        model || out.array ? ufunc.resolve({types, size_t(count)}) : nullptr;
+    if (!resolution) return {};
+    if (model && model->count > 1 && model->count < array::limits.smallest_recorded &&
+        !has_joined_ranks && !out.owned) {
+        if (nb::object result =
+                apply_at_once(*resolution, {inputs, size_t(count)}, out.array, *model))
+            return result;
+    }
+
     Frame frame;
     for (int i = 0; i < count; ++i) {
-        if (!inputs[i].read(objects[i]) || (inputs[i].array && !frame.broadcast(*inputs[i].array)))
-            return {};
-        types[i] = inputs[i].type;
+        if (inputs[i].array && !frame.broadcast(*inputs[i].array)) return {};
     }
-    if (out_object && !(out.read(out_object) && out.array && frame.broadcast(*out.array) &&
+    if (out_object && !(frame.broadcast(*out.array) &&
                         std::ranges::equal(std::span(frame.shape, frame.ndim),
                                            std::span(out.array->shape, out.array->ndim)) &&
                         can_be_written(*out.array)))
         return {};
-    const Resolution* resolution = frame.ndim ? ufunc.resolve({types, size_t(count)}) : nullptr;
-    if (!resolution || (resolution->needs_natural_exponent && !is_natural(inputs[1]))) return {};
+    if (!frame.ndim || (resolution->needs_natural_exponent && !is_natural(inputs[1]))) return {};
     const int outputs = resolution->loops[0].outputs;
     if (out_object && outputs > 1) return {};
 
@@ -119,6 +206,10 @@ nb::object apply(Ufunc& ufunc, std::span<PyObject* const> objects, PyObject* out
     if (!frame.begin(operation, Operation::Kind::Call)) return {};
     operation.input_count = count;
     operation.defines = !out.array;
+    for (int i = 0; i < count && frame.ndim > 1 && resolution->loops[0].is_exact; ++i) {
+        copy_if_repeated(inputs[i], frame);
+        arrays[1 + i] = inputs[i].array;
+    }
 
     nb::object results[2];
     for (int k = 0; k < outputs; ++k) {

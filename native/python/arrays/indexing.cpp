@@ -8,7 +8,7 @@
 #include "python/arrays/fallback.hpp"
 #include "python/arrays/ranks/gathering.hpp"
 #include "python/arrays/recording.hpp"
-#include "python/arrays/reductions.hpp"
+#include "python/arrays/selections.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/workers.hpp"
 
@@ -17,10 +17,51 @@ namespace {
 
 using array::limits;
 
-bool is_integer(PyObject* object) {
-    return PyLong_CheckExact(object) ||
-           (!PySlice_Check(object) && PyArray_IsScalar(object, Integer) &&
-            !PyArray_IsScalar(object, Timedelta));
+[[gnu::noinline]] bool read_other_integer(PyObject* object, int64_t& value) {
+    PyTypeObject* type = Py_TYPE(object);
+    if (type == &PyLongArrType_Type) return value = PyArrayScalar_VAL(object, Long), true;
+    if (type == &PyIntArrType_Type) return value = PyArrayScalar_VAL(object, Int), true;
+    if (type == &PyUIntArrType_Type) return value = PyArrayScalar_VAL(object, UInt), true;
+    const bool is_integer = type == &PyLong_Type || (type != &PySlice_Type && type != array_type &&
+                                                     PyArray_IsScalar(object, Integer) &&
+                                                     !PyArray_IsScalar(object, Timedelta));
+    if (is_integer) value = PyNumber_AsSsize_t(object, nullptr);
+    if (is_integer && value == -1 && PyErr_Occurred()) throw nb::python_error();
+    return is_integer;
+}
+
+// One that is too large is clipped.
+inline bool read_integer(PyObject* object, int64_t& value) {
+    if (PyLong_CheckExact(object)) {
+        auto* number = reinterpret_cast<PyLongObject*>(object);
+#if PY_VERSION_HEX < 0x030C0000
+        if (std::abs(Py_SIZE(object)) < 2)
+            return value = Py_SIZE(object) ? Py_SIZE(object) * number->ob_digit[0] : 0, true;
+#else
+        if (PyUnstable_Long_IsCompact(number))
+            return value = PyUnstable_Long_CompactValue(number), true;
+#endif
+    }
+    return !PySlice_Check(object) && read_other_integer(object, value);
+}
+
+struct Range {
+    Py_ssize_t start, length, step;
+};
+
+inline Range range_of(PyObject* object, Py_ssize_t size) {
+    const auto* slice = reinterpret_cast<PySliceObject*>(object);
+    int64_t begin = 0, end = size;
+    if (slice->step == Py_None && (slice->start == Py_None || read_integer(slice->start, begin)) &&
+        (slice->stop == Py_None || read_integer(slice->stop, end))) {
+        begin = std::clamp<int64_t>(begin < 0 ? begin + size : begin, 0, size);
+        end = std::clamp<int64_t>(end < 0 ? end + size : end, 0, size);
+        return begin < end ? Range{begin, end - begin, 1} : Range{0, 0, 1};
+    }
+    Py_ssize_t start, stop, step;
+    if (PySlice_Unpack(object, &start, &stop, &step) < 0) throw nb::python_error();
+    const Py_ssize_t length = PySlice_AdjustIndices(size, &start, &stop, step);
+    return length ? Range{start, length, step} : Range{0, 0, 1};
 }
 
 std::span<PyObject* const> parts_of(PyObject* const& key) {
@@ -28,65 +69,72 @@ std::span<PyObject* const> parts_of(PyObject* const& key) {
     return {PySequence_Fast_ITEMS(key), size_t(PyTuple_GET_SIZE(key))};
 }
 
-// False if it is out of bounds.
-bool add_index(int64_t& offset, const Array& array, int d, PyObject* integer) {
-    int overflow = 0;
-    int64_t index = PyLong_CheckExact(integer) ? PyLong_AsLongAndOverflow(integer, &overflow)
-                                               : PyNumber_AsSsize_t(integer, nullptr);
+// False unless it is an integer within the bounds.
+inline bool add_index(int64_t& offset, const Array& array, int d, PyObject* part) {
+    int64_t index;
+    if (!read_integer(part, index)) return false;
     if (index < 0) index += array.shape[d];
-    if (overflow || index < 0 || index >= array.shape[d]) return false;
+    if (index < 0 || index >= array.shape[d]) return false;
     return offset += index * array.strides()[d], true;
 }
 
-bool find_element(int64_t& offset, const Array& array, std::span<PyObject* const> parts) {
+inline bool find_element(int64_t& offset, const Array& array, std::span<PyObject* const> parts) {
     if (int(parts.size()) != array.ndim) return false;
     offset = array.offset;
     for (int d = 0; d < array.ndim; ++d) {
-        if (!is_integer(parts[d]) || !add_index(offset, array, d, parts[d])) return false;
+        if (!add_index(offset, array, d, parts[d])) return false;
     }
     return true;
 }
 
-// Null unless the key is valid, and only has integers, slices, None and an ellipsis.
-nb::object find_view(Array& array, std::span<PyObject* const> parts) {
-    int taken = 0, ellipses = 0;
-    if (parts.size() + array.ndim > NPY_MAXDIMS) return {};
-    for (PyObject* part : parts) {
-        if (PySlice_Check(part) || is_integer(part)) {
-            ++taken;
-        } else if (part != Py_None && (part != Py_Ellipsis || ellipses++)) {
-            return {};
-        }
-    }
-    if (taken > array.ndim) return {};
+struct View {
+    int ndim = 0;
+    int64_t offset;
     intptr_t shape[NPY_MAXDIMS], strides[NPY_MAXDIMS];
-    int64_t offset = array.offset;
-    int d = 0, ndim = 0;
-    auto add = [&](intptr_t length, intptr_t stride) {
-        shape[ndim] = length, strides[ndim++] = stride;
-    };
-    auto keep_until = [&](int end) {
-        for (; d < end; ++d) add(array.shape[d], array.strides()[d]);
-    };
-    for (PyObject* part : parts) {
-        if (PySlice_Check(part)) {
-            Py_ssize_t start, stop, step;
-            if (PySlice_Unpack(part, &start, &stop, &step) < 0) throw nb::python_error();
-            const Py_ssize_t length = PySlice_AdjustIndices(array.shape[d], &start, &stop, step);
-            if (!length) start = 0, step = 1;
-            offset += start * array.strides()[d];
-            add(length, uint64_t(step) * array.strides()[d++]);
-        } else if (part == Py_None) {
-            add(1, 0);
-        } else if (part == Py_Ellipsis) {
-            keep_until(d + array.ndim - taken);
-        } else if (!add_index(offset, array, d++, part)) {
-            return {};
+
+    // False unless the key is valid, and only has integers, slices, None and an ellipsis.
+    bool find(const Array& array, std::span<PyObject* const> parts) {
+        int taken = 0, ellipses = 0, d = 0;
+        for (PyObject* part : parts) {
+            taken += part != Py_None && part != Py_Ellipsis;
+            ellipses += part == Py_Ellipsis;
         }
+        if (parts.size() + array.ndim > NPY_MAXDIMS || taken > array.ndim || ellipses > 1)
+            return false;
+        offset = array.offset;
+        auto keep_until = [&](int end) {
+            for (; d < end; ++d) add(array.shape[d], array.strides()[d]);
+        };
+        for (PyObject* part : parts) {
+            if (PySlice_Check(part)) {
+                const auto [start, length, step] = range_of(part, array.shape[d]);
+                offset += start * array.strides()[d];
+                add(length, uint64_t(step) * array.strides()[d++]);
+            } else if (part == Py_None) {
+                add(1, 0);
+            } else if (part == Py_Ellipsis) {
+                keep_until(d + array.ndim - taken);
+            } else if (!add_index(offset, array, d++, part)) {
+                return false;
+            }
+        }
+        keep_until(array.ndim);
+        return true;
     }
-    keep_until(array.ndim);
-    return make_view(array, ndim, shape, strides, offset);
-}
+    void add(intptr_t length, intptr_t stride) { shape[ndim] = length, strides[ndim++] = stride; }
+    nb::object of(Array& array) const { return make_view(array, ndim, shape, strides, offset); }
+
+    // `a[i:j] += b` ends by assigning the view to itself.
+    bool is_already(const Array* value, const Array& array) const {
+        if (!value || value->storage != array.storage || value->type != array.type ||
+            value->offset != offset || value->ndim != ndim)
+            return false;
+        for (int d = 0; d < ndim; ++d) {
+            if (value->shape[d] != shape[d] || value->strides()[d] != strides[d]) return false;
+        }
+        return true;
+    }
+};
 
 bool is_worthwhile(const Array& array) {
     return array.count >= limits.tile / 2 ||
@@ -94,9 +142,11 @@ bool is_worthwhile(const Array& array) {
 }
 
 bool read_mask(Argument& mask, const Array& array, PyObject* key) {
-    return array.ndim && array.count >= limits.smallest_recorded && mask.read(key) && mask.array &&
+    const bool is_large = array.count >= limits.smallest_recorded;
+    return array.ndim && (is_large || as_lazy(key)) && mask.read(key) && mask.array &&
            mask.type == NPY_BOOL && mask.array->has_shape_of(array) &&
-           (is_worthwhile(array) || is_worthwhile(*mask.array));
+           ((is_at_hand(array) && is_at_hand(*mask.array)) ||
+            (is_large && (is_worthwhile(array) || is_worthwhile(*mask.array))));
 }
 
 template <class Index>
@@ -116,15 +166,15 @@ bool take_now(Array& result, const Array& source, const Array& indices) {
 
 // For a vector and a short vector of valid indices. Otherwise null.
 nb::object take_few(Array& source, Array* indices) {
-    if (!indices || source.ndim != 1 || indices->ndim != 1 || !indices->count ||
-        indices->count >= limits.tile / 2 || !source.storage->is_ready(false) ||
-        !indices->storage->is_ready(false))
+    if (!indices || source.ndim != 1 || indices->ndim != 1 || indices->count >= limits.tile / 2 ||
+        !source.storage->is_ready(false) || !indices->storage->is_ready(false))
         return {};
     const auto take = indices->type == NPY_INT64    ? take_now<int64_t>
                       : indices->type == NPY_INT32  ? take_now<int32_t>
                       : indices->type == NPY_UINT32 ? take_now<uint32_t>
                                                     : nullptr;
     if (!take) return {};
+    if (!indices->count) return make_empty(source.type);
     source.storage->buffer.note_read(), indices->storage->buffer.note_read();
     nb::object result = make_array(source.type, 1, indices->shape);
     allocate(lazy(result));
@@ -152,12 +202,7 @@ inline nb::object get_element(Array& array, int64_t offset) {
     }
     if (!device::is_open || !device::fetch_element(array, offset))
         settle(array, false, "reading one element");
-    char* element = array.storage->buffer.memory->data + offset;
-    if (array.type != NPY_DOUBLE) return checked(PyArray_Scalar(element, array.dtype(), nullptr));
-    const double value = *reinterpret_cast<double*>(element);
-    nb::object scalar = checked(PyArrayScalar_New(Double));
-    PyArrayScalar_ASSIGN(scalar.ptr(), Double, value);
-    return scalar;
+    return make_scalar(array.type, array.storage->buffer.memory->data + offset);
 }
 
 PyObject* cached_hook(PyObject*& cache, const char* name) {
@@ -177,7 +222,7 @@ nb::object get_item(Array& array, PyObject* key) {
     static PyObject *tiled = nullptr, *plain = nullptr;
     const auto parts = parts_of(key);
     if (int64_t offset; find_element(offset, array, parts)) return get_element(array, offset);
-    if (nb::object view = find_view(array, parts)) return view;
+    if (View view; view.find(array, parts)) return view.of(array);
     if (Argument mask; read_mask(mask, array, key)) {
         if (nb::object chosen = read_masked(array, *mask.array)) return chosen;
     }
@@ -215,7 +260,10 @@ void set_item(Array& array, PyObject* key, PyObject* value) {
             return;
         }
     } else if (!is_element || is_scalar(value)) {
-        const nb::object view = find_view(array, parts);
+        View found;
+        const bool is_view = found.find(array, parts);
+        if (is_view && array.is_writeable && found.is_already(as_lazy(value), array)) return;
+        const nb::object view = is_view ? found.of(array) : nb::object();
         if (view && assign(lazy(view), value)) return;
         if (view && !is_element && ranks::is_split(array)) {  // so that only the view is gathered
             PyObject* values[] = {view.ptr(), Py_Ellipsis, value};

@@ -151,6 +151,30 @@ void add_operator(std::vector<PyType_Slot>& slots) {
     if constexpr (kIndex + 1 < std::size(operators)) add_operator<kIndex + 1>(slots);
 }
 
+// In `dt * u`, NumPy's scalar is asked first. Its way to `__array_ufunc__` takes several times as
+// long as a small operation, so its slot gets a shorter one to the same call.
+template <int kType, int kIndex, binaryfunc PyNumberMethods::* kSlot>
+void shorten_from_scalar() {
+    static binaryfunc usual;
+    usual =
+        std::exchange(dtypes[kType]->typeobj->tp_as_number->*kSlot, [](PyObject* a, PyObject* b) {
+            if (!as_lazy(b) || !Py_IS_TYPE(a, dtypes[kType]->typeobj)) return usual(a, b);
+            return for_caller({}, [&] {
+                PyObject* inputs[] = {a, b};
+                nb::object result = apply(*operators[kIndex].ufunc, inputs);
+                return result ? result : checked(usual(a, b));
+            });
+        });
+}
+
+template <int kType>
+void shorten_from_scalars() {
+    shorten_from_scalar<kType, kMultiply - 2, &PyNumberMethods::nb_add>();
+    shorten_from_scalar<kType, kMultiply - 1, &PyNumberMethods::nb_subtract>();
+    shorten_from_scalar<kType, kMultiply, &PyNumberMethods::nb_multiply>();
+    shorten_from_scalar<kType, kMultiply + 1, &PyNumberMethods::nb_true_divide>();
+}
+
 // For a plain call with no keywords but these.
 nb::object apply_with_keywords(PyObject* ufunc, Arguments arguments) {
     PyObject* out = nullptr;
@@ -190,6 +214,7 @@ void find_operators() {
             each.plain_in_place = keep(plain.attr(
                 ('i' + name).substr(0, 1 + std::min(name.find('_'), name.size())).c_str()));
     }
+    if (!tiled_ufunc) shorten_from_scalars<NPY_DOUBLE>(), shorten_from_scalars<NPY_FLOAT>();
     tiled_ufunc = keep(array_hook("tiled_ufunc"));
     tiled_product = keep(array_hook("tiled_product"));
     ufunc_for_power = keep(array_hook("ufunc_for_power"));

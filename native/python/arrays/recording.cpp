@@ -4,6 +4,7 @@
 
 #include "array/exceptions.hpp"
 #include "array/items.hpp"
+#include "array/rows.hpp"
 #include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/sites.hpp"
@@ -22,7 +23,6 @@ using array::Operation;
 // of nothing else is quicker once the arrays are there.
 constexpr int kMostSmallInARow = 256;
 constexpr int kShortcutsInARow = 64;
-constexpr int64_t kShortRow = 8;
 constexpr int64_t kLargestSnapshot = 256 << 10;  // bytes
 
 int small_in_a_row = 0;
@@ -71,7 +71,7 @@ bool run_now(Operation& operation) {
     if (operation.kind > Operation::Kind::Copy || out.cast) return false;
     if (std::ranges::any_of(operation.inputs(), &Operand::cast))
         return convert_and_run_now(operation);
-    array::Box<array::kMostLoopArguments> box;
+    array::LoopBox box;
     for (int d = 0; d < operation.ndim; ++d) {
         std::array<int64_t, array::kMostLoopArguments> strides{};
         for (int i = 0; i < inputs; ++i) {
@@ -95,16 +95,8 @@ bool run_now(Operation& operation) {
     char* first[array::kMostLoopArguments];
     for (int i = 0; i < inputs; ++i) first[i] = address_of(operation.in[i]);
     first[inputs] = address_of(out);
-    if (!box.ndim) box.add_outer_unit();
-    if (box.inner().extent < kShortRow) box.put_longest_inside();
-    const auto& row = box.axes[--box.ndim];
-    if (loop->may_warn) clear_float_errors();
-    box.for_each([&](const auto& at) {
-        char* arguments[array::kMostLoopArguments];
-        for (int i = 0; i <= inputs; ++i) arguments[i] = first[i] + at[i];
-        loop->function(arguments, &row.extent, row.strides.data(), loop->data);
-    });
-    if (loop->may_warn) give_float_errors(loop->name.c_str());
+    auto run = [&] { array::run_over(*loop, first, box); };
+    loop->may_warn ? run_watched(loop->name.c_str(), operation.defines, run) : run();
     return true;
 }
 
@@ -216,6 +208,19 @@ bool set_constant(Operand& operand, PyObject* scalar, int type) {
     if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
     PyErr_Clear();
     return false;
+}
+
+bool copy_constant(Operand& operand, const Argument& given, int type) {
+    auto put = [&](auto value) {
+        return std::memcpy(operand.constant, &value, sizeof value), true;
+    };
+    if (type == NPY_DOUBLE && (given.type == kPythonFloat || given.type == type))
+        return put(PyFloat_AS_DOUBLE(given.scalar));
+    if (given.type == type && !PyBool_Check(given.scalar))
+        return PyArray_ScalarAsCtype(given.scalar, operand.constant), true;
+    if (given.type != kPythonInt) return false;
+    const int64_t value = PyLong_AsLongLong(given.scalar);
+    return type == NPY_INT64 ? put(value) : type == NPY_DOUBLE && put(double(value));
 }
 
 bool Frame::broadcast(const Array& array) {

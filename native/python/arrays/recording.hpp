@@ -51,6 +51,9 @@ struct Frame {
 // False, with no error set, if the value does not fit the type.
 bool set_constant(array::Operand& operand, PyObject* scalar, int type);
 
+// The same, but only if converting it can neither warn nor run Python.
+bool copy_constant(array::Operand& operand, const Argument& given, int type);
+
 // `arrays` are its output and then its inputs, with null for a constant. False if it has done
 // nothing, and NumPy's own code must.
 bool perform(array::Operation& operation, std::span<Array* const> arrays);

@@ -1,121 +1,131 @@
 #include "python/arrays/reductions.hpp"
 
-#include "python/arrays/device.hpp"
-#include "python/arrays/elementwise.hpp"
+#include <bit>
+
+#include "array/items.hpp"
+#include "array/rows.hpp"
+#include "python/arrays/fallback.hpp"
 #include "python/arrays/ranks/job.hpp"
 #include "python/arrays/recording.hpp"
 #include "python/arrays/settle.hpp"
-#include "python/arrays/workers.hpp"
 
 namespace starloom::arrays {
 namespace {
 
+using array::limits;
 using array::Operation;
 
-void describe_whole(array::Operand& operand, Array& array) {
-    operand = {&array.storage->buffer, nullptr, array.item_size, array.offset, {}};
-    operand.strides = {array.strides()[0]};
-}
+constexpr int64_t kMostFinished = 1 << 14;  // partial results, which every rank gets
 
-// The blocks of a contiguous array follow each other in its memory.
-nb::object count_now(Array& mask) {
-    Frame frame;
-    Operation operation;
-    frame.broadcast(mask);
-    frame.keep_c_order();
-    if (!frame.begin(operation, Operation::Kind::Reduce)) return {};
-    divide_reduction(operation, ~0u);
-    int cut = operation.ndim - 1;
-    int64_t inner = 1;
-    for (; cut > 0 && operation.block[cut] >= operation.shape[cut]; --cut)
-        inner *= operation.shape[cut];
-    const int64_t row = inner * operation.shape[cut], block = inner * operation.block[cut];
-    const intptr_t blocks = mask.count / row * array::divide_up(row, block), steps[] = {0, 1, 0};
-    nb::object counts = make_array(NPY_INT64, 1, &blocks);
-    allocate(lazy(counts), true);
-    char* arguments[] = {lazy(counts).data(), mask.data()};
-    for (int64_t done = 0; done < mask.count; arguments[0] += sizeof(int64_t)) {
-        const intptr_t count = std::min(block, row - done % row);
-        array::count_loop().function(arguments, &count, steps, nullptr);
-        arguments[1] += count, done += count;
+// As a mask. Zero if there are none, or if NumPy would refuse them.
+unsigned read_axes(PyObject* const& axis, int ndim) {
+    if (axis == Py_None) return (1u << ndim) - 1;
+    std::span<PyObject* const> listed(&axis, 1);
+    if (PyTuple_CheckExact(axis)) listed = {PySequence_Fast_ITEMS(axis), size_t(Py_SIZE(axis))};
+    unsigned mask = 0;
+    for (PyObject* each : listed) {
+        if (!PyLong_CheckExact(each) && !Py_IS_TYPE(each, &PyLongArrType_Type)) return 0;
+        const Py_ssize_t d = PyNumber_AsSsize_t(each, nullptr);
+        if (d < -ndim || d >= ndim) return 0;
+        mask |= 1u << (d + ndim) % ndim;
     }
-    return counts;
+    return std::popcount(mask) == int(listed.size()) ? mask : 0;
 }
 
-// It may replace the mask by a copy, which no other library can change.
-nb::object count_in_blocks(Argument& mask) {
-    Storage& storage = *mask.array->storage;
-    if (storage.is_ready(false) && !storage.is_exposed() && mask.array->is_contiguous() &&
-        mask.array->ndim <= kMostDimensions && !device::has(*mask.array))
-        return count_now(*mask.array);
-    nb::object copy = copy_of(*mask.array, NPY_BOOL, 'C');
-    if (!copy) return {};
-    mask.replace(std::move(copy));
-    const int64_t zero = 0;
-    nb::object counts = reduce_segments(
-        nullptr, *mask.array, ~0u,
-        checked(PyArray_Scalar(const_cast<int64_t*>(&zero), dtypes[NPY_INT64], nullptr)), true);
-    if (!counts) return {};
-    const array::Demand demands[] = {{&lazy(counts).storage->buffer, false},
-                                     {&mask.array->storage->buffer, false}};
-    if (device::is_open) flush({demands});  // the mask may stay on the device
-    settle_without_fail({demands, device::is_open ? 1u : 2u},
-                        "a mask decides the size of the result");
-    return counts;
-}
-
-// Where each block's chosen elements start among all of them, and then their total. The program
-// needs that for the result's shape, so it waits.
-nb::object find_offsets(Argument& mask) {
-    if (ranks::splits_here() || ranks::is_split(*mask.array)) return {};
-    const nb::object counts = count_in_blocks(mask);
-    if (!counts) return {};
-    const intptr_t blocks = lazy(counts).count, length = blocks + 1;
-    nb::object offsets = make_array(NPY_INT64, 1, &length);
-    allocate(lazy(offsets));
-    auto* to = reinterpret_cast<int64_t*>(lazy(offsets).data());
-    const auto* from = reinterpret_cast<int64_t*>(lazy(counts).data());
-    to[0] = 0;
-    for (intptr_t i = 0; i < blocks; ++i) to[i + 1] = to[i] + from[i];
-    return offsets;
-}
-
-intptr_t total_in(Array& offsets) {
-    return reinterpret_cast<int64_t*>(offsets.data())[offsets.count - 1];
-}
-
-void begin_selection(Operation& operation, Operation::Kind kind, Frame& frame, Array& mask,
-                     Array& offsets) {
-    frame.broadcast(mask);
-    frame.keep_c_order();
-    frame.begin(operation, kind);
-    operation.defines = true;
-    divide_reduction(operation, ~0u);
-    describe_whole(operation.in[2], offsets);
-}
-
-// An array of the mask's shape, with the values at its true positions.
-nb::object expand(Argument& mask, Argument& values, int type) {
-    if (!is_same_type(values.type, type) || !values.array->is_contiguous()) {
-        nb::object copy = copy_of(*values.array, type, 'C');
-        if (!copy) return {};
-        values.replace(std::move(copy));
+// For a result that nothing else refers to.
+void drop_axes(Array& array, unsigned axes) {
+    intptr_t shape[kMostDimensions], strides[kMostDimensions];
+    int ndim = 0;
+    for (int d = 0; d < array.ndim; ++d) {
+        if (!(axes >> d & 1)) shape[ndim] = array.shape[d], strides[ndim++] = array.strides()[d];
     }
-    const nb::object offsets = find_offsets(mask);
-    if (!offsets || total_in(lazy(offsets)) != values.array->count) return {};
-    const nb::object result = make_like(*mask.array, type, 'C');
-    if (!result) return {};
-    Frame frame;
-    Operation operation;
-    begin_selection(operation, Operation::Kind::Expand, frame, *mask.array, lazy(offsets));
-    frame.describe(operation.out, lazy(result));
-    frame.describe(operation.in[0], *mask.array);
-    describe_whole(operation.in[1], *values.array);
-    Array* arrays[] = {&lazy(result), mask.array, values.array, &lazy(offsets)};
-    return perform(operation, arrays) ? result : nb::object();
+    array.set_dimensions(ndim, shape, strides);
+}
+
+// For a small array that is ready. The bits are NumPy's.
+nb::object reduce_now(Ufunc& ufunc, Array& array, unsigned axes, bool keeps_axes, bool is_exact,
+                      nb::handle identity) {
+    const int types[] = {array.type, array.type};
+    const Resolution* resolution = ufunc.resolve(types);
+    array::Operand start;
+    if (!resolution || resolution->types[0] != array.type || resolution->types[2] != array.type ||
+        !resolution->loops[0].numpys_function || !set_constant(start, identity.ptr(), array.type) ||
+        !array.storage->is_ready(false))
+        return {};
+    intptr_t shape[kMostDimensions];
+    int64_t outer_stride = INT64_MAX;
+    int long_axes = 0;
+    for (int d = 0; d < array.ndim; ++d) {
+        shape[d] = axes >> d & 1 ? 1 : array.shape[d];
+        if (array.shape[d] == 1) continue;
+        const int64_t stride = array.strides()[d];
+        if (stride <= 0 || stride >= std::exchange(outer_stride, stride) ||
+            ++long_axes > array::kMaxAxes)
+            return {};
+    }
+    nb::object object = make_array(array.type, array.ndim, shape);
+    Array& result = lazy(object);
+    array::LoopBox box;
+    for (int d = 0; d < array.ndim; ++d) {
+        const int64_t stride = axes >> d & 1 ? 0 : result.strides()[d];
+        box.add_inner(array.shape[d], {stride, array.strides()[d], stride});
+    }
+    // NumPy may copy rows together before it adds them in pairs.
+    if (!is_exact && box.ndim > 1 && !box.inner().strides[0] && !array.is_contiguous()) return {};
+    allocate(result);
+    const int64_t step = result.item_size, nowhere = 0;
+    array::copy_box(result.data(), &step, start.constant, &nowhere, &result.count, 1, step);
+    array.storage->buffer.note_read();
+    const array::Loop& loop = resolution->loops[0];
+    if (loop.may_warn) clear_float_errors();
+    array::reduce_over(loop, result.data(), array.data(), box);
+    if (loop.may_warn) give_float_errors("reduce");
+    if (!keeps_axes) drop_axes(result, axes);
+    return result.ndim ? object : make_scalar(result.type, result.data());
+}
+
+nb::object finish(Ufunc& ufunc, nb::object partial, unsigned axes, nb::handle identity) {
+    while (lazy(partial).count >= kMostFinished) {
+        nb::object fewer = reduce_segments(&ufunc, lazy(partial), axes, identity);
+        if (!fewer) break;
+        partial = std::move(fewer);
+    }
+    PyObject* values[] = {partial.ptr(), Py_None,
+                          reinterpret_cast<PyObject*>(lazy(partial).dtype())};
+    return call_numpy(nb::getattr(ufunc.object(), "reduce").ptr(), {values, 3}, {.only_reads = 1},
+                      "a reduction to one number");
 }
 
 }  // namespace
+
+nb::object reduce(Ufunc& ufunc, Array& array, PyObject* axis, bool keeps_axes,
+                  nb::handle identity) {
+    static PyObject* add = nullptr;
+    if (!add) add = array_hook("add").release().ptr();
+    Argument start;
+    const unsigned axes = array.ndim <= kMostDimensions ? read_axes(axis, array.ndim) : 0;
+    if (!axes || !array.count || !start.read(identity.ptr())) return {};
+    const bool adds = ufunc.object() == add, is_total = std::popcount(axes) == array.ndim;
+    // If it is not, the way that it is done must not depend on timing.
+    const bool is_exact = !adds || PyTypeNum_ISINTEGER(start.type) || start.type == NPY_BOOL;
+    // `any` and `all` stop at the first element that decides.
+    const bool is_worthwhile = is_total ? array.count >= 2 * limits.tile && start.type != NPY_BOOL
+                                        : array.count >= limits.tile / 16;
+    if (!is_worthwhile && !(is_exact && ranks::counts_as_pending(array))) {
+        return array.count < limits.smallest_recorded && start.type == array.type
+                   ? reduce_now(ufunc, array, axes, keeps_axes, is_exact, identity)
+                   : nb::object();
+    }
+    int64_t kept = 1;
+    for (int d = 0; d < array.ndim; ++d) kept *= axes >> d & 1 ? 1 : array.shape[d];
+    const bool counts = adds && array.type == NPY_BOOL && start.type == NPY_INT64;
+    nb::object result = reduce_segments(counts ? nullptr : &ufunc, array, axes, identity);
+    if (result && is_total && !keeps_axes) return finish(ufunc, std::move(result), axes, identity);
+    while (result && lazy(result).count > kept)
+        result = reduce_segments(&ufunc, lazy(result), axes, identity);
+    if (result && !keeps_axes) drop_axes(lazy(result), axes);
+    return result;
+}
 
 nb::object reduce_segments(Ufunc* ufunc, Array& array, unsigned reduced, nb::handle identity,
                            bool in_c_order) {
@@ -149,68 +159,6 @@ nb::object reduce_segments(Ufunc* ufunc, Array& array, unsigned reduced, nb::han
         return {};
     set_constant(operation.in[1], identity.ptr(), start.type);
     Array* arrays[] = {&lazy(result), &array, nullptr};
-    return perform(operation, arrays) ? result : nb::object();
-}
-
-nb::object read_masked(Array& array, Array& given) {
-    Argument mask;
-    mask.array = &given;
-    const nb::object offsets = find_offsets(mask);
-    const intptr_t total = offsets ? total_in(lazy(offsets)) : 0;
-    if (!total) {
-        if (!offsets) return {};
-        Py_INCREF(array.dtype());
-        return adopt(as_array(checked(PyArray_Empty(1, &total, array.dtype(), 0))));
-    }
-    const nb::object result = make_array(array.type, 1, &total);
-    if (!result) return {};
-    Frame frame;
-    Operation operation;
-    begin_selection(operation, Operation::Kind::Compress, frame, *mask.array, lazy(offsets));
-    describe_whole(operation.out, lazy(result));
-    frame.describe(operation.in[0], array);
-    frame.describe(operation.in[1], *mask.array);
-    Array* arrays[] = {&lazy(result), &array, mask.array, &lazy(offsets)};
-    return perform(operation, arrays) ? result : nb::object();
-}
-
-bool write_masked(Array& array, Array& given, PyObject* value) {
-    static Ufunc* where = nullptr;
-    if (!where) where = &Ufunc::of(array_hook("where").ptr());
-    Argument mask, source;
-    mask.array = &given;
-    if (!array.is_writeable || !source.read(value)) return false;
-    nb::object chosen;
-    if (source.array && source.array->ndim == 1 && source.array->count < 2 &&
-        is_same_type(source.type, array.type) && device::has(array)) {  // so that it stays there
-        if (!source.array->count) {
-            const nb::object offsets = find_offsets(mask);
-            return offsets && !total_in(lazy(offsets));
-        }
-        chosen = nb::borrow(source.array->object());
-    } else if (source.array) {
-        if (source.array->ndim != 1 || source.array->count < 2) return false;
-        chosen = expand(mask, source, array.type);
-    } else if (array::Operand constant; set_constant(constant, value, array.type)) {
-        chosen = checked(PyArray_Scalar(constant.constant, array.dtype(), nullptr));
-    }
-    PyObject* inputs[] = {mask.array->object(), chosen.ptr(), array.object()};
-    return chosen && apply(*where, inputs, array.object());
-}
-
-nb::object take(Array& source, Array& indices) {
-    Frame frame;
-    const nb::object result = make_like(indices, source.type, 'K');
-    if (!result || !frame.broadcast(indices)) return {};
-    Array* arrays[] = {&lazy(result), &indices, &source};
-    frame.order_like({arrays, 1});
-    Operation operation;
-    if (!frame.begin(operation, Operation::Kind::Take)) return {};
-    operation.defines = true;
-    operation.length = source.count;
-    frame.describe(operation.out, lazy(result));
-    frame.describe(operation.in[0], indices);
-    describe_whole(operation.in[1], source);
     return perform(operation, arrays) ? result : nb::object();
 }
 

@@ -6,6 +6,7 @@
 #include "python/arrays/elementwise.hpp"
 #include "python/arrays/ranks/splitting.hpp"
 #include "python/arrays/recording.hpp"
+#include "python/arrays/reductions.hpp"
 #include "python/arrays/settle.hpp"
 #include "python/arrays/workers.hpp"
 
@@ -214,16 +215,66 @@ nb::object concatenate(PyObject*, Arguments arguments) {
     return result;
 }
 
-// A reduction of all elements is NumPy's up to this size, as in starloom.arrays.forms.reductions.
+// A reduction of all elements is NumPy's up to this size, as in reductions.cpp.
 nb::object total(PyObject* original, Arguments arguments) {
     Array* array = arguments.total() == 1 ? first_array(arguments) : nullptr;
     if (!array || array->count >= 2 * limits.tile || !array->storage->is_ready(false)) return {};
     return call_numpy(original, arguments, {.only_reads = 1}, "a short reduction");
 }
 
+constexpr const char* kReducers[] = {"add", "minimum", "maximum"};
+
+// For `sum`, `min` and `max`, with an axis and `keepdims` at most.
+template <int kReducer>
+nb::object reduction(PyObject* original, Arguments arguments) {
+    static Ufunc* ufunc = nullptr;
+    static PyObject* identities[kTypeCount] = {};
+    Array* array = arguments.count <= 2 ? first_array(arguments) : nullptr;
+    if (!array || is_inside_task()) return {};
+    PyObject *axis = arguments.count == 2 ? arguments.values[1] : Py_None, *keepdims = Py_False;
+    for (size_t i = 0; i < arguments.keyword_count(); ++i) {
+        PyObject *name = arguments.keyword(i), *value = arguments.values[arguments.count + i];
+        if (arguments.count == 1 && is_text(name, "axis")) {
+            axis = value;
+        } else if (is_text(name, "keepdims") && PyBool_Check(value)) {
+            keepdims = value;
+        } else {
+            return {};
+        }
+    }
+    if (!ufunc) ufunc = &Ufunc::of(array_hook(kReducers[kReducer]).ptr());
+    PyObject*& identity = identities[array->type];
+    if (!identity) {
+        const nb::handle dtype = reinterpret_cast<PyObject*>(array->dtype());
+        identity = array_hook("identity_of")(nb::handle(ufunc->object()), dtype).release().ptr();
+    }
+    nb::object result = reduce(*ufunc, *array, axis, keepdims == Py_True, identity);
+    return result ? result : total(original, arguments);
+}
+
+nb::object flip(PyObject*, Arguments arguments) {
+    Array* array = arguments.total() == 1 ? first_array(arguments) : nullptr;
+    if (!array || !array->ndim || !array->count) return {};
+    intptr_t strides[NPY_MAXDIMS];
+    int64_t offset = array->offset;
+    for (int d = 0; d < array->ndim; ++d)
+        offset -= (array->shape[d] - 1) * (strides[d] = -array->strides()[d]);
+    return make_view(*array, array->ndim, array->shape, strides, offset);
+}
+
 nb::object dot(PyObject*, Arguments arguments) {
     if (arguments.count != 2 || arguments.keywords) return {};
     return small_product(arguments.values[0], arguments.values[1], "dot");
+}
+
+nb::object dot_of_vectors(Array& a, Array& b, const char* name) {
+    a.storage->buffer.note_read(), b.storage->buffer.note_read();
+    alignas(16) char sum[array::kLargestItem];
+    run_watched(name, true, [&] {
+        PyDataType_GetArrFuncs(a.dtype())->dotfunc(a.data(), a.strides()[0], b.data(),
+                                                   b.strides()[0], sum, a.count, nullptr);
+    });
+    return make_scalar(a.type, sum);
 }
 
 // For NumPy's functions in C that look at no element and call no Python with the array. They get
@@ -304,6 +355,11 @@ nb::object transposed(Array& array) {
 nb::object small_product(PyObject* left, PyObject* right, const char* name) {
     static Ufunc* matmul = nullptr;
     Array *a = as_lazy(left), *b = as_lazy(right);
+    if (a && b && a->ndim == 1 && b->ndim == 1 && a->count == b->count && a->type == b->type &&
+        a->count <= largest_product() && PyTypeNum_ISFLOAT(a->type) && a->type != NPY_HALF &&
+        a->strides()[0] >= 0 && b->strides()[0] >= 0 && a->storage->is_ready(false) &&
+        b->storage->is_ready(false))
+        return dot_of_vectors(*a, *b, name);
     for (Array* vector : {a, b}) {  // BLAS takes no negative stride
         if (!a || !b || vector->ndim != 1 || vector->strides()[0] >= 0 ||
             vector->count > largest_product())
@@ -348,11 +404,11 @@ nb::object small_product(PyObject* left, PyObject* right, const char* name) {
                               has_rows ? p * size : 0,
                               has_columns ? size : 0};
     const array::Loop& loop = resolution->loops[0];
-    clear_float_errors();
-    loop.function(data, lengths, steps, loop.data);
-    if (PyErr_Occurred()) throw nb::python_error();
-    give_float_errors(name);
-    return result ? result : checked(PyArray_Scalar(scalar, a->dtype(), nullptr));
+    run_watched(name, true, [&] {
+        loop.function(data, lengths, steps, loop.data);
+        if (PyErr_Occurred()) throw nb::python_error();
+    });
+    return result ? result : make_scalar(a->type, scalar);
 }
 
 Shortcut shortcut_named(std::string_view name) {
@@ -376,6 +432,10 @@ Shortcut shortcut_named(std::string_view name) {
         {"dot", dot},
         {"concatenate", concatenate},
         {"total", total},
+        {"sum", reduction<0>},
+        {"min", reduction<1>},
+        {"max", reduction<2>},
+        {"flip", flip},
         {"only_views", only_views},
     };
     return all.at(name);

@@ -131,7 +131,11 @@ Line& current_line() {
     settings.refresh();
     const Caller caller = outermost.is_set ? outermost : find_caller();
     Key key{caller.code, settings.object.ptr(), caller.instruction};
-    if (const auto known = lines.find(key); known != lines.end()) return known->second;
+    static std::pair<Key, Line*> recent[1024];  // a loop's lines, without the map's cache misses
+    auto& [recent_key, recent_line] = recent[KeyHash()(key) / 2 % std::size(recent)];
+    if (recent_key == key) return *recent_line;
+    if (const auto known = lines.find(key); known != lines.end())
+        return recent_key = key, *(recent_line = &known->second);
     if (lines.size() >= kMostLines) key.code = nullptr, key.instruction = 0;
     Line& line = lines[key];
     if (line.settings) return line;

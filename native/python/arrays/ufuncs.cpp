@@ -10,6 +10,8 @@
 namespace starloom::arrays {
 namespace {
 
+constexpr float kGainOfMachineCode = 4;
+
 // `found` is a starloom.arrays.loops.Found.
 void read_resolution(Resolution& resolution, PyObject* object, int inputs, nb::handle found) {
     array::Loop& loop = resolution.loops[0];
@@ -30,14 +32,17 @@ void read_resolution(Resolution& resolution, PyObject* object, int inputs, nb::h
     const std::string signature = nb::str(found.attr("signature")).c_str();
     loop.function = array::faster_function(loop.name, signature);
     loop.vector = array::vector_form(loop.name, signature);
-    if (!loop.function && ufunc->functions) loop.function = ufunc->functions[index];
+    if (ufunc->functions) loop.numpys_function = ufunc->functions[index];
+    loop.numpys_data = ufunc->data ? ufunc->data[index] : nullptr;
+    loop.data = loop.function ? &loop : loop.numpys_data;
+    if (!loop.function) loop.function = loop.numpys_function;
     loop.types = signature;
-    loop.data = ufunc->data ? ufunc->data[index] : nullptr;
     loop.inputs = inputs;
     loop.outputs = count - inputs;
     loop.is_exact = nb::cast<bool>(found.attr("is_exact"));
     loop.may_warn = nb::cast<bool>(found.attr("may_warn"));
     loop.nanoseconds = nb::cast<float>(found.attr("nanoseconds"));
+    if (loop.vector.width && array::vector_bytes()) loop.nanoseconds /= kGainOfMachineCode;
     loop.id = nb::cast<uint64_t>(found.attr("id"));
     resolution.loops[1] = loop;
     resolution.loops[1].wanted = 1;

@@ -1,6 +1,7 @@
 // Finds the loop that NumPy would run. Python works each case out once; see starloom.arrays.loops.
 #pragma once
 
+#include "array/exceptions.hpp"
 #include "python/arrays/array.hpp"
 
 namespace starloom::arrays {
@@ -49,6 +50,15 @@ void clear_float_errors();
 void give_float_errors(const char* name);
 // The same for these flags of NumPy's.
 void give_float_errors(const char* name, int flags);
+
+// Does both around `run`. Reading the flags costs as much as a small operation. So one that can be
+// repeated clears them only if it finds some, and then runs again to see whose they are.
+void run_watched(const char* name, bool can_repeat, auto&& run) {
+    if (can_repeat && (run(), !array::take_exceptions())) return;
+    if (!can_repeat) clear_float_errors();
+    run();
+    give_float_errors(name);
+}
 
 void import_ufuncs();
 

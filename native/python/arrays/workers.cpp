@@ -15,14 +15,18 @@ namespace {
 using array::limits;
 
 constexpr int kMostTilesPerWorker = 256;
-constexpr int kSharesInTile = 50;      // of `shared_ns`, while the arrays fit the cache
-constexpr double kSharesToWake = 2.5;  // likewise; a shorter plan is over before workers could help
-constexpr int kTilesInCache = 16;      // of one array of doubles, for each worker
+constexpr int kSharesInTile = 50;    // of `shared_ns`, while the arrays fit the cache
+constexpr double kSharesToWake = 2;  // likewise; a shorter plan is over before workers could help
+constexpr int kTilesInCache = 16;    // of one array of doubles, for each worker
 constexpr int kTilesInBudget = 32, kFewestSpilledTiles = 64, kMostSpilledTiles = 8192;
 constexpr int kKernelsBeforeOpening = 500;  // of the shortest that are shared
 constexpr size_t kMostDescribed = 4096;     // further kinds of kernel go without a name and a model
 
+constexpr size_t kFewestInBatch = 8, kMostInBatch = 256;
+constexpr int kSharesInBatch = 8;
+
 class TileTask;
+using Launches = std::vector<std::unique_ptr<array::Launch>>;
 
 // All are guarded by the GIL, and never destroyed.
 auto& unretired = *new std::list<TileTask*>;  // in the order of submission
@@ -32,6 +36,10 @@ nb::object& fallback = *new nb::object;       // for when the program has no run
 array::Wavefront wavefront;
 
 Session& session_of(nb::handle object) { return *nb::inst_ptr<Session>(object); }
+
+Layout all_of(const array::Memory& memory) {
+    return Layout::of({memory.data, int64_t(memory.bytes), 0, nullptr, nullptr});
+}
 
 void run_tile(const array::Kernel& kernel, array::Tile tile, device::CpuTime* time) {
     if (!time) return kernel.run(tile);
@@ -64,6 +72,23 @@ class TileTask : public NativeWork {
     const array::Tile tile_;
     const std::shared_ptr<device::CpuTime> time_;
     const std::list<TileTask*>::iterator entry_;
+};
+
+// Kernels that follow each other, each of which is too short to be worth a task.
+class BatchTask final : public TileTask {
+  public:
+    BatchTask(array::Launch& first, Launches others, Job& job)
+        : TileTask(first, first.kernel.whole(), job), others_(std::move(others)) {}
+    ~BatchTask() override {
+        for (auto& other : others_) log.retire(std::move(other));
+    }
+    void run() noexcept override {
+        TileTask::run();
+        for (const auto& other : others_) other->kernel.run(other->kernel.whole());
+    }
+
+  private:
+    Launches others_;
 };
 
 class EndOfTasks final : public TileTask {
@@ -202,7 +227,7 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known
     if (is_in_band) wavefront.add(launch.kernel, tiles, session.core().platform().cpus);
     for (int i = 0; i < tiles; ++i) {
         const array::Tile tile = launch.kernel.tile(i, tiles);
-        launch.kernel.find_touches(tile, touches);
+        launch.kernel.find_touches(tile, is_in_band, touches);
         accesses.clear();
         for (const auto& [layout, writes] : touches)
             accesses.push_back({layout, writes ? Mode::InOut : Mode::In, nullptr});
@@ -218,13 +243,83 @@ void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known
     }
 }
 
+// The task counts as using all the memory of its kernels' arrays.
+void submit_batch(Session& session, Launches launches) {
+    std::vector<Access> accesses;
+    for (const auto& launch : launches) {
+        for (const array::Stream& stream : launch->kernel.streams) {
+            const Layout all = all_of(*stream.memory);
+            auto known = std::ranges::find(accesses, all, &Access::layout);
+            if (known == accesses.end()) known = accesses.insert(known, {all, Mode::In, nullptr});
+            if (stream.is_written) known->mode = Mode::InOut;
+        }
+    }
+    array::Launch& first = *launches.front().release();
+    launches.erase(launches.begin());
+    first.unretired = 1;
+    Job::Owner job = Job::make();
+    job->native = std::make_unique<BatchTask>(first, std::move(launches), *job);
+    job->is_cancellable = job->counted = false;
+    wavefront.place_whole(*job);
+    session.core().executor().submit(*job.release(), accesses);
+}
+
+// Gathers short kernels that follow each other. A few stay tasks of their own, whose exact bytes
+// let the tiles on either side of them overlap.
+class Batcher {
+  public:
+    explicit Batcher(Session& session) : session_(session) {}
+
+    void add(std::unique_ptr<array::Launch> launch, Kinds::Known known, double nanoseconds) {
+        launches_.push_back(std::move(launch));
+        if (launches_.size() < kFewestInBatch) known_[launches_.size() - 1] = known;
+        if ((nanoseconds_ += nanoseconds) >= kSharesInBatch * limits.shared_ns ||
+            launches_.size() >= kMostInBatch)
+            submit_all();
+    }
+    void submit_all() {
+        Launches launches = std::exchange(launches_, {});
+        nanoseconds_ = 0;
+        if (launches.size() >= kFewestInBatch) return submit_batch(session_, std::move(launches));
+        for (size_t i = 0; i < launches.size(); ++i)
+            submit(session_, std::move(launches[i]), known_[i], 1, {});
+    }
+
+  private:
+    Session& session_;
+    Launches launches_;
+    Kinds::Known known_[kFewestInBatch];
+    double nanoseconds_ = 0;
+};
+
+// A trace should show all the work.
+bool is_traced() {
+    Session* active = Activation::active();
+    if (!active && fallback && !fallback.is_none()) active = &session_of(fallback);
+    return active ? active->core().recorder() != nullptr : !fallback && is_trace_asked_for();
+}
+
+// The program's own tasks, a device and the disk all need to know the exact bytes of a kernel.
+bool may_batch() {
+    return !Activation::active() && !device::is_open && !HostPool::shared().spill().is_in_use() &&
+           !is_traced();
+}
+
 // With no session, the calling thread runs the kernels.
 void commit(const array::Plan& plan, nb::handle session) {
     const int cpus = session ? session_of(session).core().platform().cpus : 1;
+    std::optional<Batcher> batcher;
+    if (session && session_of(session).core().is_usable() && may_batch())
+        batcher.emplace(session_of(session));
     log.commit([&](std::unique_ptr<array::Launch> launch, const array::Fusion& fusion) {
         const Kinds::Known known = session ? kinds.of(fusion, cpus) : Kinds::Known();
         const int tiles =
-            session ? launch->kernel.cut(Kinds::tiles_for(fusion, cpus), fusion.fixes_blocks) : 1;
+            session ? launch->kernel.cut(Kinds::tiles_for(fusion, cpus), cpus, fusion.fixes_blocks)
+                    : 1;
+        device::work_to_go_ns -= fusion.nanoseconds;
+        if (batcher && fusion.nanoseconds < limits.shared_ns && !launch->kernel.message)
+            return batcher->add(std::move(launch), known, fusion.nanoseconds);
+        if (batcher) batcher->submit_all();
         auto start = [known, tiles, session = nb::borrow(session)](
                          std::unique_ptr<array::Launch> launch,
                          std::shared_ptr<device::CpuTime> time) {
@@ -233,25 +328,18 @@ void commit(const array::Plan& plan, nb::handle session) {
             run_tile(launch->kernel, launch->kernel.whole(), time.get());
             log.retire(std::move(launch));
         };
-        device::work_to_go_ns -= fusion.nanoseconds;
         if (!device::is_open) return start(std::move(launch), {});
         const bool is_traced = session && session_of(session).core().recorder();
         device::hold(std::move(launch), fusion, plan,
                      {start, tiles, std::min(tiles, cpus), known.profile != nullptr,
                       is_traced ? nb::borrow(session) : nb::object()});
     });
+    if (batcher) batcher->submit_all();
     if (device::is_open) device::start_held();
 }
 
 bool is_running() {
     return !unretired.empty() && unretired.back()->launch.number > array::Memory::finished_through;
-}
-
-// A trace should show all the work.
-bool is_traced() {
-    Session* active = Activation::active();
-    if (!active && fallback && !fallback.is_none()) active = &session_of(fallback);
-    return active ? active->core().recorder() != nullptr : !fallback && is_trace_asked_for();
 }
 
 // Only one session at a time has launches, since none sees the order of another's.
@@ -283,8 +371,8 @@ uint64_t follow_tasks(nb::handle session, std::unique_ptr<array::Launch> owned,
     std::vector<Access> accesses;
     for (const array::Stream& stream : launch.kernel.streams) {
         const array::Memory& memory = *stream.memory;
-        const Layout all = Layout::of({memory.data, int64_t(memory.bytes), 0, nullptr, nullptr});
-        if (stream.is_written && memory.bytes) accesses.push_back({all, Mode::In, nullptr});
+        if (stream.is_written && memory.bytes)
+            accesses.push_back({all_of(memory), Mode::In, nullptr});
     }
     Job::Owner job = Job::make();
     job->native = std::make_unique<EndOfTasks>(launch, *job, std::move(on_retire));
@@ -310,10 +398,13 @@ void flush(const array::Request& request) {
         for (const array::Fusion& fusion : plan.fusions())
             nanoseconds += fusion.nanoseconds,
                 longest_ns = std::max(longest_ns, fusion.nanoseconds);
+        // A full log is flushed while the program goes on, so even short kernels gain from a
+        // worker.
         const bool is_shared =
             !plan.fusions().empty() &&
             (is_running() || is_traced() || always_shares ||
-             (longest_ns >= limits.shared_ns && nanoseconds >= kSharesToWake * limits.shared_ns));
+             ((longest_ns >= limits.shared_ns || (request.look_ahead && may_batch())) &&
+              nanoseconds >= kSharesToWake * limits.shared_ns));
         if (!is_shared) {
             commit(plan, {});
             break;

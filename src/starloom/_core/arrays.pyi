@@ -88,8 +88,11 @@ def roll(array: Any, shifts: Sequence[int]) -> Any: ...
 def take(vector: Any, indices: Any) -> Any:
     """The indices must be int64, and within the vector."""
 
-def reduce_segments(ufunc: object, array: Any, axes: int, identity: object) -> Any:
-    """One pass over the axes in the mask. With no ufunc, it counts."""
+def fill_bins(values: Any, weights: Any, edges: Any, block: int, totals: Any) -> None:
+    """A row of totals for each block of values. It takes plain arrays, and releases the GIL."""
+
+def reduce(ufunc: object, array: Any, axis: object, keepdims: bool, identity: object) -> Any:
+    """In the type of the identity."""
 
 class TaskGroup:
     """From its opening until `close`, this thread's calls of tasks go to its session."""

@@ -3,12 +3,13 @@
 
 from operator import getitem, setitem
 
-from numpy import matmul, where
+from numpy import add, matmul, maximum, minimum, where
 
 from starloom.api.default_run import default_session
 from starloom.arrays.device_choice import device_allowance, lost_on_device, run_device_section
 from starloom.arrays.forms.indexing import get_tiled, set_tiled
 from starloom.arrays.forms.products import tiled_product
+from starloom.arrays.forms.reductions import identity_of
 from starloom.arrays.forms.ufuncs import tiled_ufunc
 from starloom.arrays.functions import FUNCTIONS
 from starloom.arrays.libraries import adapt_class, audience_of

@@ -16,6 +16,7 @@ from starloom.arrays.forms import (
     copies,
     einsum,
     fft,
+    histograms,
     indexing,
     linalg,
     masks,
@@ -36,10 +37,13 @@ _SMALLER = {
     **dict.fromkeys(["sum", "mean", "var", "std", "average", "trapezoid", "linalg.norm"], 4096),
 }
 
-_TOTALS = dict.fromkeys(["sum", "min", "max", "mean", "var", "std"], "total")
+_TOTALS = {
+    **{name: name for name in ("sum", "min", "max")},
+    **dict.fromkeys(["mean", "var", "std"], "total"),
+}
 _SHORTCUTS = {
     **_TOTALS,
-    **{name: name for name in ("concatenate", "full")},
+    **{name: name for name in ("concatenate", "full", "flip")},
     **{name: name for name in ("empty", "zeros", "ones", "empty_like", "zeros_like", "ones_like")},
     **{name: name for name in ("copy", "array", "asarray", "reshape", "ravel", "where", "dot")},
     "asanyarray": "asarray",
@@ -53,7 +57,6 @@ _FORMS: dict[str, Any] = {
     "ascontiguousarray": copies.ascontiguousarray,
     "copyto": copies.copyto,
     "concatenate": shapes.concatenate,
-    "flip": shapes.flip,
     "roll": shapes.roll,
     "broadcast_to": shapes.broadcast_to,
     "broadcast_arrays": shapes.broadcast_arrays,
@@ -62,6 +65,7 @@ _FORMS: dict[str, Any] = {
     "cumprod": partial(reductions.accumulate, np.multiply),
     **{name: batches.along_an_axis(name) for name in batches.ALONG_AN_AXIS},
     **{name: batches.look_up(name) for name in batches.LOOK_UPS},
+    "histogram": histograms.histogram,
     "extract": masks.extract,
     "place": masks.place,
     "putmask": masks.putmask,

@@ -1,8 +1,8 @@
-"""Reductions, as passes that each leave one partial result for each segment of the input."""
+"""Reductions beyond the forms that native/python/arrays/shortcuts.cpp takes, and accumulations."""
 
 import math
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +11,6 @@ from starloom.arrays.forms.basics import empty, has_c_order, is_axis, is_lazy
 
 _REORDERABLE = {np.add, np.multiply, np.minimum, np.maximum, np.logical_and, np.logical_or}
 _SHORT_ROW = 8
-_AXES = {int, np.intp, type(None)}
-_MOST_FINISHED = 1 << 14
-
-_finish = native.make_function(
-    lambda partial, ufunc: ufunc.reduce(partial, None, partial.dtype),
-    "a reduction to one number",
-    only_reads=1,
-)
 
 
 def reduce(
@@ -32,36 +24,10 @@ def reduce(
 ) -> Any:
     if options or where is not True or not is_lazy(array) or ufunc not in _REORDERABLE:
         return NotImplemented
-    if (
-        type(keepdims) is not bool
-        or not {*map(type, axis if type(axis) is tuple else [axis])} <= _AXES
-    ):
+    identity = identity_of(ufunc, array.dtype, None if dtype is None else np.dtype(dtype))
+    if identity is None or type(keepdims) is not bool:
         return NotImplemented
-    steps = _steps(
-        ufunc,
-        array.dtype,
-        None if dtype is None else np.dtype(dtype),
-        array.shape,
-        axis,
-        native.tile_size(),
-    )
-    if steps is None or not (steps.is_worthwhile or (steps.is_exact and native.is_pending(array))):
-        return NotImplemented
-
-    result = native.reduce_segments(steps.first, array, steps.mask, steps.identity)
-    if result is not NotImplemented and len(steps.axes) == array.ndim and not keepdims:
-        while result.size >= _MOST_FINISHED:  # every rank gets those that are left
-            if (
-                fewer := native.reduce_segments(ufunc, result, steps.mask, steps.identity)
-            ) is NotImplemented:
-                break
-            result = fewer
-        return _finish(result, ufunc)
-    while result is not NotImplemented and result.size > steps.kept:
-        result = native.reduce_segments(ufunc, result, steps.mask, steps.identity)
-    if result is NotImplemented or keepdims:
-        return result
-    return native.as_owner(result.squeeze(steps.axes))
+    return native.reduce(ufunc, array, axis, keepdims, identity)
 
 
 def direct(ufunc: Any) -> Any:
@@ -75,44 +41,8 @@ def direct(ufunc: Any) -> Any:
     return form
 
 
-class _Steps(NamedTuple):
-    first: Any  # the ufunc for the first pass, or None to count
-    identity: Any
-    axes: tuple[int, ...]
-    mask: int
-    kept: int  # elements
-    is_worthwhile: bool
-    is_exact: bool  # otherwise the way that it is done must not depend on timing
-
-
-@lru_cache(maxsize=1024)
-def _steps(
-    ufunc: Any, given: Any, wanted: Any, shape: tuple[int, ...], axis: Any, tile: int
-) -> _Steps | None:
-    ndim, size = len(shape), math.prod(shape)
-    listed = range(ndim) if axis is None else axis if type(axis) is tuple else (axis,)
-    axes = tuple({int(each) % ndim for each in listed if is_axis(each, ndim)})
-    identity = _identity(ufunc, given, wanted)
-    if not size or not axes or len(axes) < len(listed) or identity is None:
-        return None
-    if len(axes) == ndim:  # `any` and `all` stop at the first element that decides
-        is_worthwhile = size >= 2 * tile and identity.dtype != bool
-    else:
-        is_worthwhile = size >= tile // 16
-    counts = ufunc is np.add and given.kind == "b" and identity.dtype == np.int64
-    return _Steps(
-        None if counts else ufunc,
-        identity,
-        axes,
-        sum(1 << each for each in axes),
-        size // math.prod(shape[each] for each in axes),
-        is_worthwhile,
-        ufunc is not np.add or identity.dtype.kind not in "fc",
-    )
-
-
 @cache
-def _identity(ufunc: Any, given: np.dtype[Any], wanted: np.dtype[Any] | None) -> Any:
+def identity_of(ufunc: Any, given: np.dtype[Any], wanted: np.dtype[Any] | None = None) -> Any:
     """In the type of the result. None if the order of the steps must be NumPy's."""
     if wanted is not None and not np.can_cast(given, wanted, "same_kind") and wanted.kind != "b":
         return None

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from starloom._core import arrays as native
-from starloom.arrays.borrowing import borrowed
 from starloom.arrays.forms.basics import (
     as_array,
     broadcast,
@@ -21,8 +20,6 @@ from starloom.arrays.functions import wrap
 
 _MOST_PARTS = 256  # many parts are short ones
 
-_BACKWARDS = slice(None, None, -1)
-_flip: Any = borrowed(np.flip)
 _view_as = wrap(np.ndarray.view, shortcut="only_views", only_reads=1)
 
 
@@ -55,12 +52,6 @@ def broadcast_arrays(*args: Any, subok: Any = False) -> Any:
         each if each.shape == shape else native.warning_of_writes(broadcast(each, shape))
         for each in args
     )
-
-
-def flip(m: Any, axis: Any = None) -> Any:
-    if not is_lazy(m):
-        return NotImplemented
-    return m[(_BACKWARDS,) * m.ndim] if axis is None else _flip(m, axis)
 
 
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
