@@ -7,7 +7,8 @@
 
 namespace starloom::array {
 
-constexpr int kMaxAxes = 6;  // longer than one; NumPy's own code takes arrays with more
+constexpr int64_t kLineBytes = 64;  // of the cache
+constexpr int kMaxAxes = 6;         // longer than one; NumPy's own code takes arrays with more
 struct Extents : std::array<int64_t, kMaxAxes> {
     // The planner compares many, and the standard's way calls the C library.
     bool operator==(const Extents& other) const {

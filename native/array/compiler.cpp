@@ -10,7 +10,6 @@ namespace {
 
 using Home = Value::Home;
 
-constexpr int64_t kLineBytes = 64;
 constexpr int kMostSearched = 64;  // instructions, for one that has the same result
 // What an instruction costs for each block, and copying for each row and each byte.
 constexpr double kCallNs = 12, kRowNs = 6, kByteNs = 0.02;

@@ -8,7 +8,6 @@ namespace starloom::array {
 namespace {
 
 constexpr int64_t kShortRow = 8;
-constexpr int64_t kCacheLineBytes = 64;
 
 template <int kSize>
 STARLOOM_VECTORISED void copy_rows(char* to, int64_t to_step, int64_t to_row, const char* from,
@@ -68,8 +67,7 @@ void copy_box(char* to, const int64_t* to_strides, const char* from, const int64
     if (box.inner().extent < kShortRow) box.put_longest_inside();
     const auto row = box.axes[--box.ndim], rows = box.axes[--box.ndim];
     // A transposition reads each cache line for several rows, so it must not read too many others.
-    const bool transposes =
-        rows.strides[1] == item_size && std::abs(row.strides[1]) > kCacheLineBytes;
+    const bool transposes = rows.strides[1] == item_size && std::abs(row.strides[1]) > kLineBytes;
     const int64_t part = transposes ? 32 : row.extent;
     with_item_size(item_size, [&]<int kSize>() {
         box.for_each([&](const auto& at) {

@@ -30,6 +30,13 @@ bool can_join(const Fusion& fusion, const Operation& operation) {
            (other->block == operation.block && other->segments == operation.segments);
 }
 
+// For each element: none if it is repeated, and up to a cache line if it has no neighbours.
+int64_t bytes_moved(const Operand& operand, int ndim) {
+    int64_t bytes = kLineBytes;
+    for (int d = 0; d < ndim; ++d) bytes = std::min(bytes, std::abs(operand.strides[d]));
+    return bytes;
+}
+
 // The quick answer for columns of one array, and the like: each lies in the other's gaps.
 bool interleave(const Operation& a, const Operand& in_a, const Operation& b, const Operand& in_b) {
     if (!a.is_pointwise(in_a) || !b.is_pointwise(in_b) || a.ndim != b.ndim ||
@@ -269,12 +276,10 @@ void Plan::describe(Fusion& fusion) {
         const bool is_in_memory = operand.buffer && !is_unstored(*operand.buffer);
         mix((operand.cast ? operand.cast->id : 0) + operand.size * 2 + is_in_memory);
         if (operand.cast) each_ns += operand.cast->nanoseconds;
-        // Further views of an array, and elements that are repeated, come from the cache.
-        if (is_in_memory &&
-            !std::ranges::count(operand.strides.begin(),
-                                operand.strides.begin() + fusion.first->ndim, 0) &&
-            std::exchange(notes_[operand.buffer->notes].counted_in, &fusion) != &fusion)
-            each_ns += operand.size * kNanosecondsPerByte;
+        // Further views of an array come from the cache.
+        const int64_t bytes = is_in_memory ? bytes_moved(operand, fusion.first->ndim) : 0;
+        if (bytes && std::exchange(notes_[operand.buffer->notes].counted_in, &fusion) != &fusion)
+            each_ns += bytes * kNanosecondsPerByte;
     };
     for (uint32_t index : fusion.operations) {
         const Operation& operation = log_[index];
