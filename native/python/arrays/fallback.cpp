@@ -18,32 +18,31 @@ constexpr int kDeepestList = 6;
 
 bool is_list(PyObject* object) { return PyList_CheckExact(object) || PyTuple_CheckExact(object); }
 
-// Whether an argument that is no sl.Array could ask for a large result: as a length, a shape, a
+// Whether an argument that is no sl.Array could ask for so many elements: as a length, a shape, a
 // plain array or the name of a file.
-bool hints_at_much(PyObject* object) {
-    constexpr double kMany = HostPool::kSmallest / 8;
-    auto size_of = [](PyObject* number) {
+bool hints_at(PyObject* object, double many) {
+    auto size_of = [&](PyObject* number) {
         int overflow;
         return PyLong_CheckExact(number)
                    ? std::abs(double(PyLong_AsLongLongAndOverflow(number, &overflow)))
                : PyFloat_Check(number)             ? std::abs(PyFloat_AS_DOUBLE(number))
-               : PyArray_IsScalar(number, Integer) ? kMany
+               : PyArray_IsScalar(number, Integer) ? many
                                                    : 1.0;
     };
-    if (PyArrayObject* array = as_array(object)) return PyArray_SIZE(array) >= kMany;
+    if (PyArrayObject* array = as_array(object)) return PyArray_SIZE(array) >= many;
     if (PyUnicode_Check(object) || PySlice_Check(object)) return true;
     static Name path("__fspath__"), file("readinto");
     if (!is_list(object))
-        return size_of(object) >= kMany ||
+        return size_of(object) >= many ||
                (!is_scalar(object) && (_PyType_Lookup(Py_TYPE(object), path.get()) ||
                                        _PyType_Lookup(Py_TYPE(object), file.get())));
     const Py_ssize_t length = PySequence_Fast_GET_SIZE(object);
     double count = length > NPY_MAXDIMS ? length : 1;
     for (Py_ssize_t i = 0; length <= NPY_MAXDIMS && i < length; ++i) {
         PyObject* item = PySequence_Fast_GET_ITEM(object, i);
-        count *= PyFloat_Check(item) ? 1 : PySlice_Check(item) ? kMany : size_of(item);
+        count *= PyFloat_Check(item) ? 1 : PySlice_Check(item) ? many : size_of(item);
     }
-    return count >= kMany;
+    return count >= many;
 }
 
 thread_local int overrides_running = 0;
@@ -66,12 +65,20 @@ class Fallback {
             plain_.push_back(converted ? converted.release().ptr()
                                        : Py_NewRef(arguments_.values[i]));
         }
-        is_large_ |= given_.empty() && std::ranges::any_of(plain_, hints_at_much);
+        is_large_ |= given_.empty() && std::ranges::any_of(plain_, [](PyObject* each) {
+                         return hints_at(each, HostPool::kSmallest / 8);
+                     });
         // The arrays that NumPy found are where this does not look, and it would find them again.
         nb::object callee = manner_.is_dispatched && given_.empty()
                                 ? nb::getattr(function, "_implementation", function)
                                 : nb::borrow(function);
         callee = as_from_caller(std::move(callee));
+        // Workers can get on while NumPy makes a large array from nothing, as with random numbers.
+        if (is_large_ && given_.empty() && !log.operations().empty() && !has_joined_ranks &&
+            !is_inside_task() && std::ranges::any_of(plain_, [](PyObject* each) {
+                return !PyUnicode_Check(each) && hints_at(each, 4 * array::limits.tile);
+            }))
+            flush({});
         make_room_for_allocation();
         nb::object result = is_large_ ? run_large(callee) : run(callee);
         if (result && !is_scalar(result)) {
