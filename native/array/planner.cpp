@@ -277,9 +277,11 @@ void Plan::describe(Fusion& fusion) {
         mix((operand.cast ? operand.cast->id : 0) + operand.size * 2 + is_in_memory);
         if (operand.cast) each_ns += operand.cast->nanoseconds;
         // Further views of an array come from the cache.
-        const int64_t bytes = is_in_memory ? bytes_moved(operand, fusion.first->ndim) : 0;
-        if (bytes && std::exchange(notes_[operand.buffer->notes].counted_in, &fusion) != &fusion)
-            each_ns += bytes * kNanosecondsPerByte;
+        if (!is_in_memory ||
+            std::exchange(notes_[operand.buffer->notes].counted_in, &fusion) == &fusion)
+            return;
+        each_ns += bytes_moved(operand, fusion.first->ndim) * kNanosecondsPerByte;
+        ++fusion.arrays;
     };
     for (uint32_t index : fusion.operations) {
         const Operation& operation = log_[index];

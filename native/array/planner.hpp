@@ -29,6 +29,7 @@ struct Fusion {
     const Operation* fixes_blocks = nullptr;
     int64_t count;
     int views = 0;
+    int arrays = 0;          // that it reads or writes in memory
     uint64_t id = 0;         // of its structure, without sizes and constants
     double nanoseconds = 0;  // a guess
 };

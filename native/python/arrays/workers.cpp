@@ -22,8 +22,10 @@ constexpr int kTilesInBudget = 32, kFewestSpilledTiles = 64, kMostSpilledTiles =
 constexpr int kKernelsBeforeOpening = 500;  // of the shortest that are shared
 constexpr size_t kMostDescribed = 4096;     // further kinds of kernel go without a name and a model
 
-constexpr size_t kFewestInBatch = 8, kMostInBatch = 256;
+constexpr int kFewestArraysInBatch = 16;
+constexpr size_t kMostInBatch = 256;
 constexpr int kSharesInBatch = 8;
+constexpr double kArraysInShare = 6;
 
 class TileTask;
 using Launches = std::vector<std::unique_ptr<array::Launch>>;
@@ -129,6 +131,11 @@ nb::object choose_session(double nanoseconds) {
     return fallback.is_none() ? nb::object() : fallback;
 }
 
+// Under one, it is not worth cutting into tiles. The engine pays for each array of each tile.
+double shares_in(const array::Fusion& fusion) {
+    return fusion.nanoseconds / (limits.shared_ns * std::max(fusion.arrays / kArraysInShare, 1.0));
+}
+
 // What the session `in_use` knows each kind of kernel by.
 class Kinds {
   public:
@@ -170,7 +177,7 @@ class Kinds {
     }
 
     static int tiles_for(const array::Fusion& fusion, int cpus) {
-        const double worth_sharing = fusion.nanoseconds / limits.shared_ns;
+        const double worth_sharing = shares_in(fusion);
         if (worth_sharing < 1) return 1;
         // While data is spilled, the budget must hold many tiles for each worker.
         HostPool& pool = HostPool::shared();
@@ -270,17 +277,20 @@ class Batcher {
   public:
     explicit Batcher(Session& session) : session_(session) {}
 
-    void add(std::unique_ptr<array::Launch> launch, Kinds::Known known, double nanoseconds) {
+    void add(std::unique_ptr<array::Launch> launch, Kinds::Known known,
+             const array::Fusion& fusion) {
         launches_.push_back(std::move(launch));
-        if (launches_.size() < kFewestInBatch) known_[launches_.size() - 1] = known;
-        if ((nanoseconds_ += nanoseconds) >= kSharesInBatch * limits.shared_ns ||
+        if ((arrays_ += std::max(fusion.arrays, 1)) < kFewestArraysInBatch)
+            known_[launches_.size() - 1] = known;
+        if ((nanoseconds_ += fusion.nanoseconds) >= kSharesInBatch * limits.shared_ns ||
             launches_.size() >= kMostInBatch)
             submit_all();
     }
     void submit_all() {
         Launches launches = std::exchange(launches_, {});
         nanoseconds_ = 0;
-        if (launches.size() >= kFewestInBatch) return submit_batch(session_, std::move(launches));
+        if (std::exchange(arrays_, 0) >= kFewestArraysInBatch)
+            return submit_batch(session_, std::move(launches));
         for (size_t i = 0; i < launches.size(); ++i)
             submit(session_, std::move(launches[i]), known_[i], 1, {});
     }
@@ -288,7 +298,8 @@ class Batcher {
   private:
     Session& session_;
     Launches launches_;
-    Kinds::Known known_[kFewestInBatch];
+    Kinds::Known known_[kFewestArraysInBatch];
+    int arrays_ = 0;
     double nanoseconds_ = 0;
 };
 
@@ -317,8 +328,8 @@ void commit(const array::Plan& plan, nb::handle session) {
             session ? launch->kernel.cut(Kinds::tiles_for(fusion, cpus), cpus, fusion.fixes_blocks)
                     : 1;
         device::work_to_go_ns -= fusion.nanoseconds;
-        if (batcher && fusion.nanoseconds < limits.shared_ns && !launch->kernel.message)
-            return batcher->add(std::move(launch), known, fusion.nanoseconds);
+        if (batcher && shares_in(fusion) < 1 && !launch->kernel.message)
+            return batcher->add(std::move(launch), known, fusion);
         if (batcher) batcher->submit_all();
         auto start = [known, tiles, session = nb::borrow(session)](
                          std::unique_ptr<array::Launch> launch,
