@@ -198,9 +198,14 @@ bool CoreBudget::has_overdue_loans() const {
 
 void CoreBudget::recall_overdue_loans() {
     const double now_s = platform_.now();
-    for (Claim& claim : claims_)
-        claim.is_recalled |= claim.firm_until_s && claim.firm_until_s < now_s;
+    for (Claim& claim : claims_) {
+        if (claim.firm_until_s && claim.firm_until_s < now_s) recall(claim);
+    }
     update();
+}
+
+void CoreBudget::recall(Claim& claim) {
+    if (!std::exchange(claim.is_recalled, true) && on_recall) on_recall(*claim.task);
 }
 
 void CoreBudget::end_recalled_loans(bool were_used) {
@@ -241,7 +246,11 @@ void CoreBudget::update() {
         if (claim.firm_until_s && !claim.has_begun) awaited += claim.cores;
     }
     if (soft && active + firm + soft > cpus) {
-        std::erase_if(claims_, [](const Claim& it) { return it.has_begun && !it.firm_until_s; });
+        auto is_soft = [](const Claim& claim) { return claim.has_begun && !claim.firm_until_s; };
+        for (Claim& claim : claims_) {
+            if (is_soft(claim) && !claim.task->threads) recall(claim);
+        }
+        std::erase_if(claims_, is_soft);
     }
     room_ = firm ? std::max(cpus - active - firm, 0) : SIZE_MAX;
 

@@ -30,6 +30,8 @@ class CoreBudget {
 
     // Told of each change while there are claims, with the fewest cores that any running body has.
     std::function<void(int)> on_change;
+    // Told of each loan that is recalled, or that ends while its task waits.
+    std::function<void(const Task&)> on_recall;
 
     // How many more tasks may start.
     size_t room() const { return room_; }
@@ -97,6 +99,7 @@ class CoreBudget {
     void forget(const Task& task);
     static void note_ignored(const Task& task);
     const Claim* claim_of(const Task& task) const;
+    void recall(Claim& claim);
     void update();
 
     const Platform& platform_;

@@ -51,6 +51,7 @@ struct Platform {
     bool lends_cores = false;  // to tasks that do not say how many they want
     // Sets the thread count of the libraries that have only one for the whole process.
     void (*set_shared_threads)(int) = [](int) {};
+    void (*announce_recall)() = [] {};  // of a loan; see CoreBudget
 
     // For a task that `is_spilled`: how much of its data is not in memory.
     size_t (*missing_bytes)(const Task&) = nullptr;

@@ -35,6 +35,10 @@ Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
                 platform.set_shared_threads(fewest);
             cores_wakeup_.notify_all();
         };
+        engine_.cores().on_recall = [&platform](const Task& task) {
+            static_cast<const Work&>(task).is_recalled = true;
+            platform.announce_recall();
+        };
     }
     if (!recorder) return;
     engine_.on_ready = [this](Task& task) {

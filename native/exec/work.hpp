@@ -28,9 +28,11 @@ enum class CallerRuns : uint8_t { Never, IfAwaited, Always };
 // the executor's mutex guards them.
 struct Work : Task {
     std::atomic<bool> finished{false};  // says without the mutex that its state is Finished
-    bool has_callbacks = false;         // so retire it without delay
-    bool skipped = false;               // set by the host if it did not run the body
-    bool joins_batch = false;  // the program submitted it, and can wait once the batch is full
+    mutable std::atomic<bool> is_recalled{
+        false};                  // it should stop using the cores that it borrowed
+    bool has_callbacks = false;  // so retire it without delay
+    bool skipped = false;        // set by the host if it did not run the body
+    bool joins_batch = false;    // the program submitted it, and can wait once the batch is full
     CallerRuns caller_runs = CallerRuns::Never;
     bool runs_at_call = false;   // the submitter offers to run it at once; see Executor::submit
     bool reads_usage = false;    // so `cpu_s` and `sleeps` are filled in

@@ -1,8 +1,11 @@
 #include "python/thread_limits.hpp"
 
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <mutex>
 #include <utility>
 
 namespace starloom {
@@ -10,7 +13,17 @@ namespace thread_limits {
 namespace {
 
 thread_local bool is_worker = false;
-thread_local int cores_of_task = 1;
+thread_local int raised_to = 1;
+thread_local ThreadLimits::Raised* raised_by = nullptr;
+
+// Those whose threads still have several cores.
+struct Raisers {
+    std::mutex mutex;
+    std::vector<const ThreadLimits::Raised*> all;
+};
+Raisers* raisers = new Raisers;  // a forked child gets a new one
+
+int cores_of_task() { return raised_by && raised_by->is_recalled ? 1 : raised_to; }
 
 // A library's function that sets its thread count. Python adds and changes them with the GIL, and
 // never removes one, so workers read them without a lock.
@@ -91,7 +104,7 @@ struct NumbaLayer {
     static intptr_t get() {
         if (!is_worker) return real_get();
         if (chosen_by_task) return chosen_by_task;
-        return is_reentrant ? std::clamp(most.load(), 1, cores_of_task) : 1;
+        return is_reentrant ? std::clamp(most.load(), 1, cores_of_task()) : 1;
     }
 
     // The first call is Numba's own, as it starts. Later ones are the program's choice.
@@ -120,16 +133,60 @@ nb::tuple wrap_numba_layer(uintptr_t get, uintptr_t set, uintptr_t parallel_for,
 }
 
 void set_cores_of_task(int cores) {
-    cores_of_task = cores;
+    raised_to = cores;
     NumbaLayer::chosen_by_task = 0;
     set_all(for_each_thread, cores);
+    const std::lock_guard guard(raisers->mutex);
+    cores > 1 ? raisers->all.push_back(raised_by) : void(std::erase(raisers->all, raised_by));
 }
+
+bool has_limits_for_each_thread() {
+    return std::ranges::any_of(for_each_thread, [](const Setter& each) { return each.most > 1; });
+}
+
+std::vector<unsigned long> recalled_threads() {
+    std::vector<unsigned long> threads;
+    const std::lock_guard guard(raisers->mutex);
+    for (const ThreadLimits::Raised* each : raisers->all) {
+        if (each->is_recalled && has_limits_for_each_thread()) threads.push_back(each->thread);
+    }
+    return threads;
+}
+
+void heed_recall() {
+    if (raised_to > cores_of_task()) set_cores_of_task(1);
+}
+
+#if PY_VERSION_HEX < 0x030C0000
+// A debugger's own function stays.
+void heed_recall_at_next_line(unsigned long thread) {
+    const Py_tracefunc once = [](PyObject*, PyFrameObject*, int, PyObject*) {
+        return heed_recall(), PyEval_SetTrace(nullptr, nullptr), 0;
+    };
+    PyThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+    while (state && state->thread_id != thread) state = PyThreadState_Next(state);
+    if (state && !state->c_tracefunc && _PyEval_SetTrace(state, once, nullptr) < 0)
+        throw nb::python_error();
+}
+#endif
 
 }  // namespace
 }  // namespace thread_limits
 
-ThreadLimits::Raised::Raised(int cores) { thread_limits::set_cores_of_task(cores); }
-ThreadLimits::Raised::~Raised() { thread_limits::set_cores_of_task(1); }
+ThreadLimits::Raised::Raised(int cores, const std::atomic<bool>& is_recalled)
+    : is_recalled(is_recalled), outer(std::exchange(thread_limits::raised_by, this)) {
+    thread_limits::set_cores_of_task(cores);
+    thread_limits::heed_recall();
+}
+
+ThreadLimits::Raised::~Raised() {
+    thread_limits::set_cores_of_task(1);
+    thread_limits::raised_by = outer;
+}
+
+void ThreadLimits::announce_recall() {
+    if (thread_limits::has_limits_for_each_thread()) announce();
+}
 
 void ThreadLimits::set_shared(int threads) {
     thread_limits::shared_threads = threads;
@@ -149,8 +206,16 @@ void ThreadLimits::apply(int worker) {
 void bind_thread_limits(nb::module_& module) {
     module.def("announce_thread_limits", ThreadLimits::announce);
     module.def("allow_threads", thread_limits::allow_threads, locked);
-    module.def("forget_shared_threads", [] { thread_limits::shared_threads = 1; });
-    module.def("cores_of_task", [] { return thread_limits::cores_of_task; });
+    module.def("forget_shared_threads", [] {
+        thread_limits::shared_threads = 1;
+        thread_limits::raisers = new thread_limits::Raisers;
+    });
+    module.def("cores_of_task", thread_limits::cores_of_task);
+    module.def("recalled_threads", thread_limits::recalled_threads);
+    module.def("heed_recall", thread_limits::heed_recall);
+#if PY_VERSION_HEX < 0x030C0000
+    module.def("heed_recall_at_next_line", thread_limits::heed_recall_at_next_line);
+#endif
     module.def("mark_as_worker", [] { thread_limits::is_worker = true; });
     module.def("reporting_import", thread_limits::reporting_import);
     module.def("wrap_numba_layer", thread_limits::wrap_numba_layer);

@@ -42,10 +42,17 @@ class ThreadLimits {
     }
 
     // Gives the libraries that have a count for each thread that many on this one, while it lives.
+    // Once its loan is recalled, runtime/recalls.py has this thread lower them again.
     struct Raised {
-        explicit Raised(int cores);
+        Raised(int cores, const std::atomic<bool>& is_recalled);
+        Raised(const Raised&) = delete;
         ~Raised();
+
+        const std::atomic<bool>& is_recalled;
+        const unsigned long thread = PyThread_get_thread_ident();
+        Raised* const outer;
     };
+    static void announce_recall();
     // For the libraries that have one count for the process. Neither needs the GIL.
     static void set_shared(int threads);
 

@@ -117,6 +117,27 @@ def test_openmp_has_the_cores_of_its_task_beside_other_tasks(team):
     run(source, **team)
 
 
+def test_openmp_starts_no_team_on_cores_that_its_task_has_given_back(team):
+    source = """
+        import team
+
+        def borrow(started, go_on):
+            before = team.size()
+            started.set()
+            assert go_on.wait(60)
+            return before, team.size(), sys.gettrace()
+
+        with sl.Runtime(2, 0, 0):
+            started, go_on = threading.Event(), threading.Event()
+            future = sl.task(borrow)(started, go_on)
+            assert started.wait(60)
+            call.options(threads=1)(go_on.set)
+            assert future.result() == (2, 1, None), future.result()
+            assert call.options(threads=2)(team.size).result() == 2
+    """
+    run(source, **team)
+
+
 @several_cores
 def test_blas_threads_of_all_running_tasks_never_exceed_the_cores():
     run("""
@@ -276,6 +297,11 @@ def test_numba_kernels_run_side_by_side_on_one_thread_each(layer, compiled):
             if {layer != "workqueue"}:
                 wide = call.options(threads=2)(lambda: (numba.get_num_threads(), threads_used(9)))
                 assert wide.result() == (2, (1, 2)) or {layer == "tbb"} and wide.result()[0] == 2
+                started, go_on = threading.Event(), threading.Event()
+                borrower = sl.task(lambda: (started.set(), go_on.wait(60), threads_used(9))[2])()
+                assert started.wait(60)
+                call.options(threads=1)(go_on.set)
+                assert borrower.result() == (1, 1)
         assert (numba.threading_layer(), numba.get_num_threads()) == ({layer!r}, 3)
         assert {layer == "tbb"} or threads_used(9) == (1, 3)
     """)

@@ -48,6 +48,7 @@ Platform read_platform(nb::handle setup) {
     platform.has_serial_queue = nb::cast<bool>(setup.attr("serial_queue")) && holds_gil();
     platform.lends_cores = nb::cast<bool>(setup.attr("lends_cores"));
     platform.set_shared_threads = ThreadLimits::set_shared;
+    platform.announce_recall = ThreadLimits::announce_recall;
     platform.topology = read_topology(setup.attr("cores"), platform.cpus);
     platform.task_bytes = sizeof(Job);
     return platform;

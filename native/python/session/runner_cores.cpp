@@ -18,7 +18,7 @@ Outcome Runner::run_wide(Job& job, int worker, Interpreter& interpreter) {
     Executor& executor = parts_.core.executor();
     const bool is_alone = executor.await_cores(job, interpreter);
     if (job.cores == 1) return run_body(job, worker, interpreter);
-    const ThreadLimits::Raised raised(job.cores);
+    const ThreadLimits::Raised raised(job.cores, job.is_recalled);
     if (job.threads) return run_body(job, worker, interpreter);
 
     const Executor::CpuTimes before = executor.cpu_times(worker, is_alone);

@@ -18,7 +18,7 @@ from threadpoolctl import LibController, ThreadpoolController
 
 from starloom import _core
 from starloom.devices import cpu, openmp
-from starloom.runtime import numba_threads
+from starloom.runtime import numba_threads, recalls
 from starloom.signals import shielded
 
 _FORK_PATIENCE_S = 3.0
@@ -114,6 +114,7 @@ class _Limits:
                 _core.announce_thread_limits()
             if on_worker or self._worker.limited is not None:
                 self._apply_to_this_worker()
+                recalls.pass_on()
 
     def release(self, holder: object) -> None:
         with self._lock:
