@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "engine/profile.hpp"
@@ -91,6 +92,16 @@ struct Platform {
     double seconds(const Task& task, int place) const {
         if (!task.profile) return 0;
         return task.profile->resolved().planning_seconds(places[place].hardware);
+    }
+    // Calls `visit(place, seconds)` for each of the task's places. Like devices are asked once.
+    void for_each_duration(const Task& task, auto&& visit) const {
+        int hardware = -1;
+        double known = 0;
+        for_each_place(task.places, [&](int place) {
+            if (std::exchange(hardware, places[place].hardware) != places[place].hardware)
+                known = seconds(task, place);
+            visit(place, known);
+        });
     }
 };
 

@@ -218,9 +218,9 @@ void AutoMixed::price(const Task& task) {
     const Profile* profile = task.profile ? &task.profile->resolved() : nullptr;
     if (priced_.profile == profile && priced_.places == task.places) return;
     priced_ = {profile, task.places};
-    for_each_place(task.places, [&](int place) {
+    platform_.for_each_duration(task, [&](int place, double seconds) {
         Prospect& here = prospects_[place];
-        here.seconds = platform_.seconds(task, place) + platform_.places[place].launch_s;
+        here.seconds = seconds + platform_.places[place].launch_s;
         here.energy_s = profile ? ranking_->energy_s(*profile, place) : 0;
         here.work_s = ranking_->price(place) * here.seconds + here.energy_s;
         priced_.least_s = std::min(priced_.least_s, here.seconds);
@@ -284,6 +284,20 @@ int AutoMixed::best_place(Places places, double due_s) {
     return cheapest_place(places, due_s);
 }
 
+void AutoMixed::foresee(const Task& task, int place, double now) {
+    Prospect& here = prospects_[place];
+    const Forecast::Fetch fetch = forecast_.fetch(task, place, now);
+    here.blocked = fetch.blocked;
+    here.fetch_s = fetch.seconds;
+    here.return_s = place == kHost && here.seconds > priced_.least_s ? return_trip_s(task) : 0;
+    here.shared_fetch_s = fetch.shared_s;
+    here.link_s = link_weight_ * (fetch.seconds + fetch.shared_s + here.return_s);
+    here.wait_s = std::max(forecast_.data_at(fetch, place, now) - free_at_[place], 0.0);
+    // A copy that later tasks will use too is not this one's delay alone.
+    const double for_others_s = std::min(here.wait_s, fetch.seconds - fetch.shared_s);
+    here.end_s = free_at_[place] - now + here.wait_s - kSharedDelay * for_others_s + here.seconds;
+}
+
 // Returns whether the CPUs would take the task, or might have.
 bool AutoMixed::consider(Lane& lane, size_t index, Places open, double now, Choice& best) {
     Task& task = *lane.tasks[index];
@@ -300,20 +314,17 @@ bool AutoMixed::consider(Lane& lane, size_t index, Places open, double now, Choi
     const double least_score = (open & place_bit(kHost) ? 0 : kSlackWeight * slack_s) - bonus_s;
     if (task.priority == best.priority && least_score >= best.score) return true;
 
-    for_each_place(task.places, [&](int place) {
-        Prospect& here = prospects_[place];
-        const Forecast::Fetch fetch = forecast_.fetch(task, place, now);
-        here.blocked = fetch.blocked;
-        here.fetch_s = fetch.seconds;
-        here.return_s = place == kHost && here.seconds > priced_.least_s ? return_trip_s(task) : 0;
-        here.shared_fetch_s = fetch.shared_s;
-        here.link_s = link_weight_ * (fetch.seconds + fetch.shared_s + here.return_s);
-        here.wait_s = std::max(forecast_.data_at(fetch, place, now) - free_at_[place], 0.0);
-        // A copy that later tasks will use too is not this one's delay alone.
-        const double for_others_s = std::min(here.wait_s, fetch.seconds - fetch.shared_s);
-        here.end_s =
-            free_at_[place] - now + here.wait_s - kSharedDelay * for_others_s + here.seconds;
+    // Most candidates lose on their own transfers, whatever the other places would offer.
+    bool may_win = task.priority > best.priority || (open & place_bit(kHost));
+    for_each_place(task.places & open, [&](int place) {
+        foresee(task, place, now);
+        const Prospect& here = prospects_[place];
+        may_win |= least_score + kLocalityWeight * 2 * link_weight_ * here.shared_fetch_s +
+                       kStallWeight * ranking_->price(place) * here.wait_s <
+                   best.score;
     });
+    if (!may_win) return true;
+    for_each_place(task.places & ~open, [&](int place) { foresee(task, place, now); });
 
     const Prospect& cheapest = prospects_[best_place(task.places, due_in_s(task))];
     const double least_total_s = cheapest.total_s();

@@ -100,6 +100,7 @@ class AutoMixed final : public OfferingPolicy {
     size_t release_neighbours(Lane& lane, size_t index);
     bool steal_from_cpus(Places open, double now);
     void consider_lane(Lane& lane, Places open, double now, Choice& best);
+    void foresee(const Task& task, int place, double now);
     bool consider(Lane& lane, size_t index, Places open, double now, Choice& best);
 
     std::shared_ptr<Ranking> ranking_;

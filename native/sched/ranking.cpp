@@ -29,8 +29,7 @@ double Ranking::energy_s(const Profile& profile, int place) const {
 double Ranking::path_seconds(const Task& task) const {
     if (!task.profile) return 0;
     double best = 0, best_cost = kNever;
-    for_each_place(task.places, [&](int place) {
-        const double seconds = platform_.seconds(task, place);
+    platform_.for_each_duration(task, [&](int place, double seconds) {
         const double cost = seconds + energy_s(task.profile->resolved(), place);
         if (cost < best_cost) best = seconds, best_cost = cost;
     });
@@ -45,8 +44,7 @@ double Ranking::path_seconds(const Task& task) const {
 double Ranking::least_priced_s(const Task& task) const {
     if (!task.profile) return 0;
     double best = 0, best_cost = kNever;
-    for_each_place(task.places, [&](int place) {
-        const double seconds = platform_.seconds(task, place);
+    platform_.for_each_duration(task, [&](int place, double seconds) {
         const double cost = priced_s(task.profile->resolved(), place, seconds);
         if (cost < best_cost) best = price(place) * seconds, best_cost = cost;
     });
