@@ -59,8 +59,6 @@ void ConcurrentQueues::before_lock(int worker) {
     guard.unlock();
     prefetch(next.task, sizeof(Task));
     for (const Group* group : next.task->groups) prefetch(group, sizeof(Group));
-    if (!has_devices_) return;
-    for (const Group* group : next.task->groups) __builtin_prefetch(&group->region->copies);
 }
 
 void ConcurrentQueues::after_unlock(int worker) {

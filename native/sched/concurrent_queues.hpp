@@ -19,7 +19,6 @@ class ConcurrentQueues {
   public:
     explicit ConcurrentQueues(const Platform& platform)
         : topology_(platform.topology),
-          has_devices_(platform.devices()),
           queues_(platform),
           hands_(platform.is_crowded() ? platform.cpus : 0) {}
 
@@ -76,7 +75,6 @@ class ConcurrentQueues {
     Task* take_best(Hand& hand, int position);
 
     const Topology& topology_;
-    const bool has_devices_;
     size_t size_ = 0;  // with those in hands
     alignas(64) std::mutex mutex_;
     std::atomic<bool> has_tasks_ = false;  // a hint for those without the mutex

@@ -32,6 +32,7 @@ SCALARS = [
 ]  # fmt: skip
 LIMITS = [1, 1, 8], [1, 4, 16, 64], [2, 8, 32], [2, 16, 1024], [64, 64, 32, 0]
 USUAL = 4096, 1024, 65536, 1024, 64  # with these, nothing in the programs is recorded
+BATCHED = 1, 4, 32, 64, 64, 500  # and with these, most kernels are too short for tasks of their own
 PRELUDE = """
 def data(seed, shape, dtype):
     rng = numpy.random.default_rng(seed)
@@ -52,8 +53,8 @@ PRELUDE_CODE = compile(PRELUDE, "prelude", "exec")
 
 
 @contextmanager
-def tiny_tiles(smallest=1, block=4, tile=8, window=16, vector_bytes=64):
-    old = native.set_limits(smallest, block, tile, window, vector_bytes, 1e-3)
+def tiny_tiles(smallest=1, block=4, tile=8, window=16, vector_bytes=64, shared_ns=1e-3):
+    old = native.set_limits(smallest, block, tile, window, vector_bytes, shared_ns)
     try:
         yield
     finally:
@@ -372,7 +373,7 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     failed = 0
     for start in range(first, first + count, 50):
-        threads, limits = 1 + (start % 500 == 450) * 2, USUAL if start % 200 == 0 else None
+        threads, limits = 1 + (start % 500 == 450) * 2, {0: USUAL, 50: BATCHED}.get(start % 200)
         for failure in check_batch(range(start, start + 50), threads, limits):
             failed += 1
             print(failure, end="\n\n", flush=True)

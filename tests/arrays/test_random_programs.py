@@ -1,13 +1,17 @@
 """Whole programs against NumPy, bit for bit."""
 
 import pytest
-from arrays.random_programs import check_batch
+from arrays.random_programs import BATCHED, check_batch
 from support import THREADS
 
 
 @pytest.mark.parametrize("first", range(0, 200, 20))
 def test_programs_agree(first):
     assert check_batch(range(first, first + 20)) == []
+
+
+def test_programs_agree_in_batches():
+    assert check_batch(range(4000, 4060), limits=BATCHED) == []
 
 
 def test_programs_agree_in_several_threads():

@@ -1,12 +1,11 @@
 #include "python/arrays/workers.hpp"
 
 #include <cmath>
-#include <list>
 #include <unordered_map>
 
-#include "array/wavefront.hpp"
 #include "python/arrays/device.hpp"
 #include "python/arrays/sites.hpp"
+#include "python/arrays/tiles.hpp"
 #include "python/session/session.hpp"
 
 namespace starloom::arrays {
@@ -14,96 +13,16 @@ namespace {
 
 using array::limits;
 
-constexpr int kMostTilesPerWorker = 256;
-constexpr int kSharesInTile = 50;    // of `shared_ns`, while the arrays fit the cache
-constexpr double kSharesToWake = 2;  // likewise; a shorter plan is over before workers could help
-constexpr int kTilesInCache = 16;    // of one array of doubles, for each worker
-constexpr int kTilesInBudget = 32, kFewestSpilledTiles = 64, kMostSpilledTiles = 8192;
+constexpr double kSharesToWake =
+    2;  // of `shared_ns`; a shorter plan is over before workers could help
 constexpr int kKernelsBeforeOpening = 500;  // of the shortest that are shared
 constexpr size_t kMostDescribed = 4096;     // further kinds of kernel go without a name and a model
 
-constexpr int kFewestArraysInBatch = 16;
-constexpr size_t kMostInBatch = 256;
-constexpr int kSharesInBatch = 8;
-constexpr double kArraysInShare = 6;
-
-class TileTask;
-using Launches = std::vector<std::unique_ptr<array::Launch>>;
-
-// All are guarded by the GIL, and never destroyed.
-auto& unretired = *new std::list<TileTask*>;  // in the order of submission
-nb::object& in_use = *new nb::object;         // the session that has them
-nb::object& fallback = *new nb::object;       // for when the program has no runtime open
-
-array::Wavefront wavefront;
+// Both are guarded by the GIL, and never destroyed.
+nb::object& in_use = *new nb::object;    // the session that has the tiles
+nb::object& fallback = *new nb::object;  // for when the program has no runtime open
 
 Session& session_of(nb::handle object) { return *nb::inst_ptr<Session>(object); }
-
-Layout all_of(const array::Memory& memory) {
-    return Layout::of({memory.data, int64_t(memory.bytes), 0, nullptr, nullptr});
-}
-
-void run_tile(const array::Kernel& kernel, array::Tile tile, device::CpuTime* time) {
-    if (!time) return kernel.run(tile);
-    const Clock::time_point start = Clock::now();
-    kernel.run(tile);
-    time->nanoseconds += nanoseconds(Clock::now()) - nanoseconds(start);
-}
-
-class TileTask : public NativeWork {
-  public:
-    TileTask(array::Launch& launch, array::Tile tile, Job& job,
-             std::shared_ptr<device::CpuTime> time = {})
-        : launch(launch),
-          job(job),
-          tile_(tile),
-          time_(std::move(time)),
-          entry_(unretired.insert(unretired.end(), this)) {}
-    ~TileTask() override {
-        unretired.erase(entry_);
-        if (--launch.unretired) return;
-        log.retire(std::unique_ptr<array::Launch>(&launch));
-        release_unused();
-    }
-    void run() noexcept override { run_tile(launch.kernel, tile_, time_.get()); }
-
-    array::Launch& launch;
-    Job& job;
-
-  private:
-    const array::Tile tile_;
-    const std::shared_ptr<device::CpuTime> time_;
-    const std::list<TileTask*>::iterator entry_;
-};
-
-// Kernels that follow each other, each of which is too short to be worth a task.
-class BatchTask final : public TileTask {
-  public:
-    BatchTask(array::Launch& first, Launches others, Job& job)
-        : TileTask(first, first.kernel.whole(), job), others_(std::move(others)) {}
-    ~BatchTask() override {
-        for (auto& other : others_) log.retire(std::move(other));
-    }
-    void run() noexcept override {
-        TileTask::run();
-        for (const auto& other : others_) other->kernel.run(other->kernel.whole());
-    }
-
-  private:
-    Launches others_;
-};
-
-class EndOfTasks final : public TileTask {
-  public:
-    EndOfTasks(array::Launch& launch, Job& job, std::function<void(uint64_t, bool)> on_retire)
-        : TileTask(launch, {}, job), on_retire_(std::move(on_retire)) {}
-    ~EndOfTasks() override { on_retire_(launch.number, has_run_); }
-    void run() noexcept override { has_run_ = true; }
-
-  private:
-    const std::function<void(uint64_t, bool)> on_retire_;
-    bool has_run_ = false;
-};
 
 bool is_trace_asked_for() {
     static const bool is_asked = std::getenv("STARLOOM_TRACE") && *std::getenv("STARLOOM_TRACE");
@@ -131,23 +50,13 @@ nb::object choose_session(double nanoseconds) {
     return fallback.is_none() ? nb::object() : fallback;
 }
 
-// Under one, it is not worth cutting into tiles. The engine pays for each array of each tile.
-double shares_in(const array::Fusion& fusion) {
-    return fusion.nanoseconds / (limits.shared_ns * std::max(fusion.arrays / kArraysInShare, 1.0));
-}
-
 // What the session `in_use` knows each kind of kernel by.
 class Kinds {
   public:
-    struct Known {
-        Profile* profile = nullptr;
-        uint32_t site = 0;
-    };
-
     void forget() { known_.clear(); }
-    Known of(const array::Fusion& fusion, int cpus) const {
+    KnownKernel of(const array::Fusion& fusion, int cpus) const {
         const auto found = known_.find(Kind(fusion, cpus).key());
-        return found == known_.end() ? Known() : found->second;
+        return found == known_.end() ? KnownKernel() : found->second;
     }
 
     // It runs Python only if it returns true.
@@ -167,37 +76,13 @@ class Kinds {
             const nb::object number =
                 array_hook("describe_kernel")(session, kind.id, int64_t(std::exp2(kind.size / 4.0)),
                                               kind.count, or_none(line.code), line.instruction);
-            Known known{nullptr, session_of(session).recording().number_of_site(line.code,
-                                                                                line.instruction)};
+            KnownKernel known{nullptr, session_of(session).recording().number_of_site(
+                                           line.code, line.instruction)};
             if (!number.is_none())
                 known.profile = &session_of(session).profiles().at(nb::cast<size_t>(number));
             if (in_use.is(session)) known_[kind.key()] = known;
         }
         return !kinds.empty();
-    }
-
-    static int tiles_for(const array::Fusion& fusion, int cpus) {
-        const double worth_sharing = shares_in(fusion);
-        if (worth_sharing < 1) return 1;
-        // While data is spilled, the budget must hold many tiles for each worker.
-        HostPool& pool = HostPool::shared();
-        const int64_t most =
-            pool.spill().is_in_use()
-                ? std::clamp<double>(8.0 * fusion.count / pool.budget() * kTilesInBudget,
-                                     kFewestSpilledTiles,
-                                     kMostSpilledTiles / cpus + kFewestSpilledTiles)
-                : kMostTilesPerWorker;
-        const int64_t cached = wavefront.cache_bytes / sizeof(double);
-        double tiles = fusion.count / limits.tile;
-        // A task costs far more than usual when kernels push the engine's data out of the cache.
-        if (!pool.spill().is_in_use()) {
-            const int64_t tile =
-                std::clamp(cached / cpus / kTilesInCache, limits.tile / 2 + 1, 2 * limits.tile);
-            tiles = 2 * fusion.count > cached ? fusion.count / tile
-                                              : std::min(tiles, worth_sharing / kSharesInTile);
-        }
-        const int64_t rounds = std::clamp<int64_t>(tiles / cpus, 1, most);
-        return std::min<double>(rounds * cpus, 2 * worth_sharing);
     }
 
   private:
@@ -217,91 +102,10 @@ class Kinds {
         int64_t count;
     };
 
-    std::unordered_map<uint64_t, Known> known_;
+    std::unordered_map<uint64_t, KnownKernel> known_;
 };
 
 Kinds& kinds = *new Kinds;
-
-void submit(Session& session, std::unique_ptr<array::Launch> owned, Kinds::Known known, int tiles,
-            const std::shared_ptr<device::CpuTime>& time) {
-    array::Launch& launch = *owned.release();
-    launch.unretired = tiles;
-    std::vector<array::Kernel::Touch> touches;
-    std::vector<Access> accesses;
-    // In the program's own runtime, priorities are its to give. Spilled data has its own order.
-    const bool is_in_band = fallback.is(session.object()) && !launch.kernel.message &&
-                            !HostPool::shared().spill().is_in_use();
-    if (is_in_band) wavefront.add(launch.kernel, tiles, session.core().platform().cpus);
-    for (int i = 0; i < tiles; ++i) {
-        const array::Tile tile = launch.kernel.tile(i, tiles);
-        launch.kernel.find_touches(tile, is_in_band, touches);
-        accesses.clear();
-        for (const auto& [layout, writes] : touches)
-            accesses.push_back({layout, writes ? Mode::InOut : Mode::In, nullptr});
-        Job::Owner job = Job::make();
-        job->native = std::make_unique<TileTask>(launch, tile, *job, time);
-        job->is_cancellable = false;
-        job->priority = launch.kernel.priority;
-        if (is_in_band) wavefront.place(*job, i);
-        job->profile = known.profile;
-        job->counted = known.profile;
-        job->site_number = known.site;
-        session.core().executor().submit(*job.release(), accesses);
-    }
-}
-
-// The task counts as using all the memory of its kernels' arrays.
-void submit_batch(Session& session, Launches launches) {
-    std::vector<Access> accesses;
-    for (const auto& launch : launches) {
-        for (const array::Stream& stream : launch->kernel.streams) {
-            const Layout all = all_of(*stream.memory);
-            auto known = std::ranges::find(accesses, all, &Access::layout);
-            if (known == accesses.end()) known = accesses.insert(known, {all, Mode::In, nullptr});
-            if (stream.is_written) known->mode = Mode::InOut;
-        }
-    }
-    array::Launch& first = *launches.front().release();
-    launches.erase(launches.begin());
-    first.unretired = 1;
-    Job::Owner job = Job::make();
-    job->native = std::make_unique<BatchTask>(first, std::move(launches), *job);
-    job->is_cancellable = job->counted = false;
-    wavefront.place_whole(*job);
-    session.core().executor().submit(*job.release(), accesses);
-}
-
-// Gathers short kernels that follow each other. A few stay tasks of their own, whose exact bytes
-// let the tiles on either side of them overlap.
-class Batcher {
-  public:
-    explicit Batcher(Session& session) : session_(session) {}
-
-    void add(std::unique_ptr<array::Launch> launch, Kinds::Known known,
-             const array::Fusion& fusion) {
-        launches_.push_back(std::move(launch));
-        if ((arrays_ += std::max(fusion.arrays, 1)) < kFewestArraysInBatch)
-            known_[launches_.size() - 1] = known;
-        if ((nanoseconds_ += fusion.nanoseconds) >= kSharesInBatch * limits.shared_ns ||
-            launches_.size() >= kMostInBatch)
-            submit_all();
-    }
-    void submit_all() {
-        Launches launches = std::exchange(launches_, {});
-        nanoseconds_ = 0;
-        if (std::exchange(arrays_, 0) >= kFewestArraysInBatch)
-            return submit_batch(session_, std::move(launches));
-        for (size_t i = 0; i < launches.size(); ++i)
-            submit(session_, std::move(launches[i]), known_[i], 1, {});
-    }
-
-  private:
-    Session& session_;
-    Launches launches_;
-    Kinds::Known known_[kFewestArraysInBatch];
-    int arrays_ = 0;
-    double nanoseconds_ = 0;
-};
 
 // A trace should show all the work.
 bool is_traced() {
@@ -323,19 +127,21 @@ void commit(const array::Plan& plan, nb::handle session) {
     if (session && session_of(session).core().is_usable() && may_batch())
         batcher.emplace(session_of(session));
     log.commit([&](std::unique_ptr<array::Launch> launch, const array::Fusion& fusion) {
-        const Kinds::Known known = session ? kinds.of(fusion, cpus) : Kinds::Known();
+        const KnownKernel known = session ? kinds.of(fusion, cpus) : KnownKernel();
         const int tiles =
-            session ? launch->kernel.cut(Kinds::tiles_for(fusion, cpus), cpus, fusion.fixes_blocks)
-                    : 1;
+            session ? launch->kernel.cut(tiles_for(fusion, cpus), cpus, fusion.fixes_blocks) : 1;
         device::work_to_go_ns -= fusion.nanoseconds;
-        if (batcher && shares_in(fusion) < 1 && !launch->kernel.message)
+        // Providing its memory may have begun to spill.
+        if (batcher && shares_in(fusion) < 1 && !launch->kernel.message &&
+            !HostPool::shared().spill().is_in_use())
             return batcher->add(std::move(launch), known, fusion);
         if (batcher) batcher->submit_all();
         auto start = [known, tiles, session = nb::borrow(session)](
                          std::unique_ptr<array::Launch> launch,
                          std::shared_ptr<device::CpuTime> time) {
             if (session && session_of(session).core().is_usable())
-                return submit(session_of(session), std::move(launch), known, tiles, time);
+                return submit_tiles(session_of(session), std::move(launch), known, tiles,
+                                    fallback.is(session), time);
             run_tile(launch->kernel, launch->kernel.whole(), time.get());
             log.retire(std::move(launch));
         };
@@ -349,14 +155,9 @@ void commit(const array::Plan& plan, nb::handle session) {
     if (device::is_open) device::start_held();
 }
 
-bool is_running() {
-    return !unretired.empty() && unretired.back()->launch.number > array::Memory::finished_through;
-}
-
 // Only one session at a time has launches, since none sees the order of another's.
 void switch_to(nb::handle session) {
-    if (session && !wavefront.cache_bytes)
-        wavefront.cache_bytes = nb::cast<int64_t>(array_hook("cache_bytes")());
+    if (session) find_cache_size();
     while (!session.is(in_use) && (is_running() || device::has_held()))
         wait_through(log.last_launch());
     if (session.is(in_use)) return;
@@ -375,20 +176,8 @@ nb::object session_for_tasks() {
 uint64_t follow_tasks(nb::handle session, std::unique_ptr<array::Launch> owned,
                       std::function<void(uint64_t, bool)> on_retire) {
     switch_to(session);
-    Executor& executor = session_of(session).core().usable_executor();
-    array::Launch& launch = *owned.release();
-    log.number(launch);
-    launch.unretired = 1;
-    std::vector<Access> accesses;
-    for (const array::Stream& stream : launch.kernel.streams) {
-        const array::Memory& memory = *stream.memory;
-        if (stream.is_written && memory.bytes)
-            accesses.push_back({all_of(memory), Mode::In, nullptr});
-    }
-    Job::Owner job = Job::make();
-    job->native = std::make_unique<EndOfTasks>(launch, *job, std::move(on_retire));
-    job->is_cancellable = job->counted = job->touches_data = false;
-    executor.submit(*job.release(), accesses);
+    submit_end(session_of(session).core().usable_executor(), std::move(owned),
+               std::move(on_retire));
     return log.last_launch();
 }
 
@@ -409,8 +198,7 @@ void flush(const array::Request& request) {
         for (const array::Fusion& fusion : plan.fusions())
             nanoseconds += fusion.nanoseconds,
                 longest_ns = std::max(longest_ns, fusion.nanoseconds);
-        // A full log is flushed while the program goes on, so even short kernels gain from a
-        // worker.
+        // While the program goes on recording, even short kernels gain from a worker.
         const bool is_shared =
             !plan.fusions().empty() &&
             (is_running() || is_traced() || always_shares ||
@@ -441,21 +229,14 @@ void flush(const array::Request& request) {
     release_unused();
 }
 
-bool has_running_tiles() {
-    return std::any_of(unretired.rbegin(), unretired.rend(),
-                       [](TileTask* tile) { return !tile->job.finished.load(); });
-}
+bool has_running_tiles() { return latest_running(UINT64_MAX); }
 
 // Tiles mostly finish in order, so waiting for the latest first wakes this thread least often.
 void wait_for_tiles(uint64_t launch) {
     const nb::object keep_alive = in_use;
-    for (;;) {
-        const auto latest = std::find_if(unretired.rbegin(), unretired.rend(), [&](TileTask* tile) {
-            return tile->launch.number <= launch && !tile->job.finished.load();
-        });
-        if (latest == unretired.rend()) return;
+    while (Job* latest = latest_running(launch)) {
         Session& session = session_of(keep_alive);
-        Wait finish(session.core().usable_executor(), Wait::For::Finish, &(*latest)->job);
+        Wait finish(session.core().usable_executor(), Wait::For::Finish, latest);
         session.waiter().block(finish);
     }
 }

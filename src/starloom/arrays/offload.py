@@ -1,4 +1,4 @@
-"""What native/python/arrays/device.cpp calls to compile and launch kernels on a device."""
+"""What native/python/arrays calls to compile and launch kernels on a device."""
 
 import atexit
 import os

@@ -1,4 +1,4 @@
-"""Products of stacks of matrices. `code_of_product` in device.cpp makes their launches."""
+"""Products of stacks of matrices. device_products.cpp makes their launches."""
 
 from importlib.resources import files
 from typing import NamedTuple
