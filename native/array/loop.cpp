@@ -277,12 +277,6 @@ Loop::Function faster_function(const std::string& name, const std::string& types
         (*made)[{"cast", "d->f"}] = unary<double, float, std::identity>;
         (*made)[{"cast", "l->d"}] = unary<long, double, std::identity>;
         (*made)[{"cast", "?->l"}] = unary<uint8_t, long, IsTrue>;
-        // NumPy 2.4's loop is wrong for inputs that are one vector apart, unless its output is
-        // contiguous. Our loops may come to such strides where NumPy's own call does not.
-        for (const char* types : {"i->i", "I->I"})
-            (*made)[{"negative", types}] = unary<uint32_t, uint32_t, std::negate<>>;
-        for (const char* types : {"l->l", "L->L", "q->q", "Q->Q"})
-            (*made)[{"negative", types}] = unary<uint64_t, uint64_t, std::negate<>>;
         return made;
     }();
     const auto found = functions.find({name, types});

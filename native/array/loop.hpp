@@ -27,6 +27,9 @@ struct Loop {
     uint8_t sizes[kMostLoopArguments] = {};
     // Its bits do not depend on the strides. NumPy picks other code for some of them.
     bool is_exact = true;
+    // Some of NumPy's loops, such as `isfinite`, are wrong for an output with gaps. NumPy's own
+    // calls seldom come to such strides.
+    bool needs_packed_output = false;
     bool may_warn = false;     // it can set a floating-point flag
     float nanoseconds = 0.1f;  // a guess for one element in the cache
     std::string name;          // as in NumPy's warnings

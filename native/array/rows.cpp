@@ -1,6 +1,9 @@
 #include "array/rows.hpp"
 
+#include <utility>
 #include <vector>
+
+#include "array/items.hpp"
 
 namespace starloom::array {
 namespace {
@@ -62,12 +65,33 @@ void run_by_rows(const Loop& loop, Loop::Function function, void* data, char* co
     });
 }
 
+void run_through_buffer(const Loop& loop, char* const* first, LoopBox& box) {
+    constexpr int64_t kAtOnce = 256;
+    alignas(kLineBytes) char buffer[kAtOnce * kLargestItem];
+    const LoopBox::Axis& row = box.axes[--box.ndim];
+    const int out = loop.inputs;
+    auto steps = row.strides;
+    steps[out] = loop.result_size();
+    box.for_each([&](const auto& at) {
+        for (int64_t done = 0; done < row.extent; done += kAtOnce) {
+            const int64_t count = std::min(kAtOnce, row.extent - done);
+            char* arguments[kMostLoopArguments];
+            for (int i = 0; i <= out; ++i) arguments[i] = first[i] + at[i] + done * row.strides[i];
+            char* const target = std::exchange(arguments[out], buffer);
+            loop.function(arguments, &count, steps.data(), loop.data);
+            copy_box(target, &row.strides[out], buffer, &steps[out], &count, 1, steps[out]);
+        }
+    });
+}
+
 }  // namespace
 
 void run_over(const Loop& loop, char* const* first, LoopBox box) {
     if (run_as_code(loop, first, box)) return;
     if (!box.ndim) box.add_outer_unit();
     if (box.inner().extent < kShortestRowOfLoop) box.put_longest_inside();
+    if (loop.needs_packed_output && box.inner().strides[loop.inputs] != loop.result_size())
+        return run_through_buffer(loop, first, box);
     run_by_rows(loop, loop.function, loop.data, first, box);
 }
 

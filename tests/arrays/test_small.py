@@ -45,6 +45,25 @@ def test_every_vector_form_on_short_rows(vector_bytes, quiet):
                     assert bits(got) == bits(ufunc(a[left], b[right])), (ufunc, codes)
 
 
+def test_every_loop_with_gaps_in_its_output(quiet):
+    """Short rows make the long axis the inner one. The oracle gets no strides that could fail it."""
+    for ufunc in UFUNCS - {numpy.matmul, numpy.power}:
+        for codes in {each.partition("-")[0] for each in ufunc.types}:
+            if not {*codes} <= {*"?bHilfd"} or ufunc.nout > 1:
+                continue
+            plain = [numpy.resize(each, (300, 4)) for each in operands(ufunc, codes)]
+            for key in (numpy.s_[:, 2::-1], numpy.s_[:, 1:], numpy.s_[:, 1]):
+                try:
+                    expected = ufunc(*(each[key].copy() for each in plain))
+                except TypeError:
+                    continue
+                out = np.zeros((300, 4), expected.dtype)[key]
+                for options in ({}, {"out": out}):
+                    got = ufunc(*(np.array(each)[key] for each in plain), **options)
+                    close = numpy.allclose(numpy.array(got), expected, 1e-5, 0, equal_nan=True)
+                    assert close, (ufunc, codes, key)
+
+
 @pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "i4", "c16", "?"])
 def test_reductions_have_numpys_bits(dtype):
     x = (numpy.random.default_rng(0).normal(size=(5, 6, 1, 4, 19)) * 9).astype(dtype)

@@ -118,6 +118,7 @@ nb::object apply_at_once(const Resolution& resolution, std::span<Argument> input
     };
     if (loop.outputs > 1 || resolution.needs_natural_exponent) return {};
     if (out && !(take(*out, last) && out->is_writeable && steps[last] >= out->item_size)) return {};
+    if (out && loop.needs_packed_output && steps[last] != out->item_size) return {};
     Operand constants[kMostInputs];
     for (size_t i = 0; i < last; ++i) {
         Array* array = inputs[i].array;

@@ -36,6 +36,8 @@ void read_resolution(Resolution& resolution, PyObject* object, int inputs, nb::h
     loop.numpys_data = ufunc->data ? ufunc->data[index] : nullptr;
     loop.data = loop.function ? &loop : loop.numpys_data;
     if (!loop.function) loop.function = loop.numpys_function;
+    loop.needs_packed_output = loop.function == loop.numpys_function ||
+                               loop.vector.step.kind == array::Step::Kind::Extreme;
     loop.types = signature;
     loop.inputs = inputs;
     loop.outputs = count - inputs;
