@@ -1,5 +1,9 @@
-"""A pytest plug-in that runs other projects' tests on `starloom.numpy`, with tiny tiles."""
+"""A pytest plug-in that runs other projects' tests on `starloom.numpy`.
 
+Tiles are tiny unless USUAL_SIZES is set, which leaves most of them to the paths of small arrays.
+"""
+
+import os
 from pathlib import Path
 
 import numpy
@@ -13,6 +17,7 @@ from starloom.linalg import running
 def pytest_configure():
     import starloom.numpy  # noqa: F401
 
-    native.set_limits(1, 4, 8, 16, 64, 1e-3)
-    running.forced_tile, products.LEAST_WORK = 2, 0
+    if not os.environ.get("USUAL_SIZES"):
+        native.set_limits(1, 4, 8, 16, 64, 1e-3)
+        running.forced_tile, products.LEAST_WORK = 2, 0
     redirect_numpy(Path(numpy.__file__).parent.glob("*/tests"))

@@ -80,7 +80,12 @@ def test_reductions_have_numpys_bits(dtype):
         *("x.sum((0, 0))", "x.sum(2)", "x.min(True)", "x.sum(())", "x.sum(0, axis=1)"),
         *("(x * -0.0).sum(0)", "(x[0] * -0.0).sum()", "(x * 0 + 1e308).sum(0)", "x[:0].max()"),
         *(f"x[0, {key}]" for key in ("-99:99", "3:1", "2**70:", ":-2**70", "True:", "1.0:")),
-        *("x[np.uint64(2**63)]", "x[2**70]", "x[np.int8(-1), np.uint32(2) : np.int32(-1)]"),
+        *(
+            "x[np.uint64(2**63)]",
+            "x[2**70]",
+            "x[0.0:, 0.0]",
+            "x[np.int8(-1), np.uint32(2) : np.int32(-1)]",
+        ),
         *(EMPTY_INDEX, f"{EMPTY_INDEX} @ {EMPTY_INDEX}", f"{EMPTY_INDEX}.strides", "x[x > 99]"),
         *(
             "np.flip(x[:, ::2])",

@@ -96,11 +96,13 @@ struct View {
     bool find(const Array& array, std::span<PyObject* const> parts) {
         int taken = 0, ellipses = 0, d = 0;
         for (PyObject* part : parts) {
-            taken += part != Py_None && part != Py_Ellipsis;
-            ellipses += part == Py_Ellipsis;
+            if (int64_t index; PySlice_Check(part) || read_integer(part, index)) {
+                ++taken;
+            } else if (part != Py_None && (part != Py_Ellipsis || ellipses++)) {
+                return false;
+            }
         }
-        if (parts.size() + array.ndim > NPY_MAXDIMS || taken > array.ndim || ellipses > 1)
-            return false;
+        if (parts.size() + array.ndim > NPY_MAXDIMS || taken > array.ndim) return false;
         offset = array.offset;
         auto keep_until = [&](int end) {
             for (; d < end; ++d) add(array.shape[d], array.strides()[d]);
