@@ -46,7 +46,7 @@ def test_every_vector_form_on_short_rows(vector_bytes, quiet):
 
 
 def test_every_loop_with_gaps_in_its_output(quiet):
-    """Short rows make the long axis the inner one. The oracle gets no strides that could fail it."""
+    """Short rows make the long axis the inner one. The oracle gets contiguous copies."""
     for ufunc in UFUNCS - {numpy.matmul, numpy.power}:
         for codes in {each.partition("-")[0] for each in ufunc.types}:
             if not {*codes} <= {*"?bHilfd"} or ufunc.nout > 1:
