@@ -64,7 +64,8 @@ void Log::free_memory(Memory& memory) {
 bool Log::is_full() const {
     const size_t size = operations_.size();
     // With short operations, it matters more that the log stays in the cache than how far it sees.
-    const bool are_short = work_ < double(size) * limits.tile / 4 && size >= limits.window / 2;
+    const bool are_short =
+        work_ + kept_work_ < double(size) * limits.tile / 4 && size >= limits.window / 2;
     return size >= 2 * limits.window || holds_dead_buffers() ||
            ((work_ > kMostWork || are_short) && size >= kFewestInWindow);
 }
@@ -213,7 +214,7 @@ void Log::drop_uses(const Operation& operation) {
 
 void Log::compact(bool is_complete) {
     size_t kept = 0;
-    work_ = 0;
+    work_ = kept_work_ = 0;
     for (size_t i = 0; i < operations_.size(); ++i) {
         if (!plan_.stays(i)) continue;
         Operation& operation = operations_[i];
@@ -223,6 +224,7 @@ void Log::compact(bool is_complete) {
             drop_uses(operation);
             continue;
         }
+        kept_work_ += operation.count();
         operation.is_repeat |= plan_.runs(i);
         operation.age += operation.age < 255;
         if (kept++ != i) operations_[kept - 1] = operation;

@@ -87,7 +87,8 @@ class Log {
     std::vector<Operation> operations_;
     Plan plan_;
     uint64_t version_ = 0;
-    double work_ = 0;  // elements of the operations since the last flush
+    double work_ = 0;       // elements of the operations since the last flush
+    double kept_work_ = 0;  // and of those that it left
     uint64_t last_launch_ = 0;
 
     // NumPy would have memory for the owed buffers, and would have freed the held ones, which only

@@ -32,6 +32,7 @@ def test_it_equals_numpys(kind, quiet):
         "100, weights=w",
         "7, (0, 1), True, w",
         "3, (1, 0)",
+        "3, (np.array(0.0), np.array(1.0))",
         "[0, 0.3, 2]",
     ):
         outcomes = []

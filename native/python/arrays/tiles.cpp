@@ -117,7 +117,7 @@ double shares_in(const array::Fusion& fusion) {
 
 int tiles_for(const array::Fusion& fusion, int cpus) {
     const double worth_sharing = shares_in(fusion);
-    if (worth_sharing < 1) return 1;
+    if (worth_sharing < 1 || fusion.first->is_message()) return 1;
     // While data is spilled, the budget must hold many tiles for each worker.
     HostPool& pool = HostPool::shared();
     const int64_t most =

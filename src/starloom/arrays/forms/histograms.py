@@ -27,7 +27,7 @@ def histogram(
         return NotImplemented
     ends = (a.min(), a.max()) if range is None else range
     try:
-        edges = np.histogram_bin_edges(np.empty(0), bins, ends)
+        edges = np.array(np.histogram_bin_edges(np.empty(0), bins, ends))
     except (TypeError, ValueError):
         return NotImplemented
     if edges.dtype != a.dtype or not np.all(edges[:-1] < edges[1:]):
