@@ -34,6 +34,11 @@ class Wavefront {
         task.slack = std::min(kRoundsAhead * kPositions / rounds_, kPositions - 1);
     }
 
+    // For a receive, which holds its worker until the bytes come. It goes after the rest of the
+    // band, but before the next one, so that the tiles which wait for it are few enough for the
+    // cache.
+    void place_last(Task& task) const { task.priority = 1 - (band_ + 1) * kPositions; }
+
     // For a task that has several kernels whole. It stays with one worker, and ends the band.
     void place_whole(Task& task) {
         task.priority = -(++band_ * kPositions);

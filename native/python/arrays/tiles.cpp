@@ -153,8 +153,8 @@ void submit_tiles(Session& session, std::unique_ptr<array::Launch> owned, KnownK
     std::vector<array::Kernel::Touch> touches;
     std::vector<Access> accesses;
     // In the program's own runtime, priorities are its to give. Spilled data has its own order.
-    const bool is_in_band =
-        is_default && !launch.kernel.message && !HostPool::shared().spill().is_in_use();
+    const bool has_bands = is_default && !HostPool::shared().spill().is_in_use();
+    const bool is_in_band = has_bands && !launch.kernel.message;
     if (is_in_band) wavefront.add(launch.kernel, tiles, session.core().platform().cpus);
     for (int i = 0; i < tiles; ++i) {
         const array::Tile tile = launch.kernel.tile(i, tiles);
@@ -167,6 +167,7 @@ void submit_tiles(Session& session, std::unique_ptr<array::Launch> owned, KnownK
         job->is_cancellable = false;
         job->priority = launch.kernel.priority;
         if (is_in_band) wavefront.place(*job, i);
+        if (has_bands && launch.kernel.priority < 0) wavefront.place_last(*job);
         job->profile = known.profile;
         job->counted = known.profile;
         job->site_number = known.site;
