@@ -342,6 +342,15 @@ void Spill::read_ahead(Lock& lock, size_t window) {
     lock.lock();
 }
 
+void Spill::unmap_unannounced(char* data, size_t bytes) {
+    if (!is_in_use()) return;
+    Lock lock(mutex_);
+    for_each_chunk(data, bytes, [&](const ChunkRef& chunk, char*, size_t) {
+        if (!chunk->is_resident)
+            chunk->file.unmap_pages(chunk->alias ? chunk->alias : chunk->data, kChunk);
+    });
+}
+
 void Spill::unmap_unannounced_aliases() {
     for (const auto& [end, alias] : aliases_) {
         char* first = const_cast<char*>(end) - alias.size;

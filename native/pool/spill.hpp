@@ -70,6 +70,10 @@ class Spill {
     // tasks may use it.
     void expire(char* data, size_t bytes);
 
+    // For code that is no task, and has just used this range. It need not wait for the watching
+    // thread, which may lag on a crowded machine.
+    void unmap_unannounced(char* data, size_t bytes);
+
     void copy_for_child();
     void before_fork() { mutex_.lock(); }
     void after_fork(bool is_child);

@@ -96,6 +96,9 @@ void bind_pool(nb::module_& module) {
     module.def("is_spilled", [](uintptr_t address) {
         return HostPool::shared().spill().contains(reinterpret_cast<void*>(address));
     });
+    module.def("unmap_spilled", [](uintptr_t address, size_t bytes) {
+        HostPool::shared().spill().unmap_unannounced(reinterpret_cast<char*>(address), bytes);
+    });
     module.def("spill_totals", [] {
         const Spill::Totals totals = HostPool::shared().spill().totals();
         return nb::make_tuple(totals.written_bytes, totals.read_bytes, totals.nanoseconds * 1e-9,

@@ -80,8 +80,8 @@ def test_a_rank_keeps_to_its_budget_through_files_and_a_restart(command, tmp_pat
         assert state["planes"].min() == 2
         print(state["u"][-1, -1], state["u"][1, 0])
         """
-    within = "assert peak() < (24 + 200) << 20, peak()"
-    for size, script in [(2, first), (3, second)]:
+    for size, script, beyond in [(2, first, 200), (3, second, 100)]:
+        within = f"assert peak() < (24 + {beyond}) << 20, peak()"
         script = checkpoint + textwrap.dedent(script) + within
         job = run_job(size, *command(script, "--memory=24MiB"))
         assert job.returncode == 0, job.stderr

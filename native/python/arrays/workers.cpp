@@ -29,10 +29,12 @@ bool is_trace_asked_for() {
     return is_asked;
 }
 
-// Opening a runtime takes tens of milliseconds, which a short program would never get back.
+// Opening a runtime takes tens of milliseconds, which a short program would never get back. But
+// only tasks announce the spilled pages that they use.
 bool is_worth_opening(double nanoseconds) {
     static double so_far = 0;
-    return (so_far += nanoseconds) >= kKernelsBeforeOpening * limits.shared_ns;
+    return (so_far += nanoseconds) >= kKernelsBeforeOpening * limits.shared_ns ||
+           HostPool::shared().spill().is_in_use();
 }
 
 // Null if it is better to run on this thread. It may run Python.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from starloom import _core
 from starloom._core import arrays as native
 from starloom.arrays.functions import wrap
 from starloom.arrays.ranks.files import changing, is_shared
@@ -17,6 +18,7 @@ from starloom.arrays.ranks.job import is_same_on_all, job, on_each, on_first
 from starloom.arrays.ranks.naming import path_of
 from starloom.arrays.ranks.parts import Runs, as_bytes, large_shape
 
+_READ_AT_ONCE = 8 << 20  # bytes, which may be beyond the budget
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 
 
@@ -118,8 +120,11 @@ def load(file: Any = None, mmap_mode: Any = None, *_: Any, **__: Any) -> Any:
         def read_own_part() -> None:
             for first, run in runs:
                 opened.seek(start + first * run.itemsize)
-                if opened.readinto(as_bytes(run)) < run.nbytes:
-                    raise EOFError(f"{path} became shorter while it was read")
+                for at in range(0, run.nbytes, _READ_AT_ONCE):
+                    piece = as_bytes(run)[at : at + _READ_AT_ONCE]
+                    if opened.readinto(piece) < len(piece):
+                        raise EOFError(f"{path} became shorter while it was read")
+                    _core.unmap_spilled(run.ctypes.data + at, len(piece))
 
         on_each("load", read_own_part)
     return native.as_owner(array.T) if is_fortran else array
