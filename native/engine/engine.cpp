@@ -26,14 +26,18 @@ bool occupies_worker(const Task& task) {
 
 }  // namespace
 
-void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after,
-                    const void* after_readers_of, const RegionTable::Found* found) {
+void Engine::add(Task& task) {
     unfinished_.wait_until_unpinned();
-    if (found && task.profile && !task.profile->published_s.load(std::memory_order_relaxed))
-        task.profile->publish(platform_.seconds(task, kHost));
+    if (platform_.is_crowded() && task.profile && task.profile->published.empty())
+        platform_.publish(*task.profile);
     task.sequence = next_sequence_++;
     ++platform_.submissions;
     unfinished_.add(task);
+}
+
+void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task* const> after,
+                    const void* after_readers_of, const RegionTable::Found* found) {
+    add(task);
     for (Task* earlier : after) {
         if (earlier->state() == Task::State::Finished) continue;
         earlier->successors.push_back(&task);
@@ -61,10 +65,7 @@ void Engine::submit(Task& task, std::span<const Access> accesses, std::span<Task
 }
 
 void Engine::start_at_once(Task& task, int worker) {
-    unfinished_.wait_until_unpinned();
-    task.sequence = next_sequence_++;
-    ++platform_.submissions;
-    unfinished_.add(task);
+    add(task);
     task.weight = task.threads = 1;
     task.past_policy = true;
     backlog_.note_submission(task);
@@ -128,7 +129,7 @@ void Engine::make_ready(Task& task, int worker) {
     if (task.on_host) {
         for (Group* group : task.groups) {
             Region::Copies& copies = group->region->copies;
-            copies.places = place_bit(kHost) | (writes(group->mode) ? 0 : copies.places);
+            copies.places = place_bit(kHost) | (writes(group->mode) ? 0 : Places(copies.places));
             if (!writes(group->mode)) continue;
             for (const Region::Link& link : group->region->links) link.other->copies.era = 0;
         }
@@ -302,7 +303,8 @@ void Engine::prefetch_shared_state() const {
 }
 
 void Engine::reprofile(Task& task, Profile& actual) {
-    task.profile->likely = &actual;
+    platform_.publish(actual);
+    task.profile->likely.store(&actual, std::memory_order_release);
     if (task.option) task.option->withdraw();
     choose_option(task, actual);
 }
@@ -314,9 +316,13 @@ void Engine::choose_option(Task& task, Profile& profile) {
 }
 
 void Engine::record_cost(Task& task) {
-    if (task.option)
-        platform_.cost_jumps += task.chosen_from->record(
-            *task.option, task.failed ? kUnknown : task.seconds, task.failed);
+    constexpr int kSamplesPerQuote = 16;
+    if (!task.option) return;
+    const bool has_jumped =
+        task.chosen_from->record(*task.option, task.failed ? kUnknown : task.seconds, task.failed);
+    platform_.cost_jumps += has_jumped;
+    if (has_jumped || task.is_trial || task.option->samples % kSamplesPerQuote == 0)
+        platform_.publish(*task.chosen_from);
 }
 
 // Conflicting accesses run in program order, so the damage that a task finds when it starts is
@@ -382,6 +388,7 @@ void Engine::defer(Task& task) {
 }
 
 void Engine::complete(Task& task) {
+    unfinished_.wait_until_unpinned(task);
     record_cost(task);
     policy_.completed(task, task.worker);
     end(task, kNoWorker);
@@ -448,10 +455,7 @@ bool Engine::is_needed(const Layout& layout) {
 }
 
 void Engine::note_evicted(const Layout& layout, int place) {
-    Region* region = regions_.find(layout);
-    if (region && !(region->copies.places &= ~place_bit(place))) {
-        region->copies.places = place_bit(kHost);
-    }
+    if (Region* region = regions_.find(layout)) region->copies.evict_from(place);
 }
 
 void Engine::for_each_blocked(const Task& task, const std::function<void(Task&)>& visit) {

@@ -176,6 +176,7 @@ class Engine {
     // A task with many edges fills the window faster, which bounds their memory and search time.
     static constexpr uint32_t kEdgesPerWeight = 16;
 
+    void add(Task& task);
     void wait_for_conflicts(Task& task, Region& region, const Access& access);
     void join_group(Task& task, Region& region, const Access& access);
     void leave_group(Group& group, int worker);

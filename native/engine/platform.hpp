@@ -65,7 +65,7 @@ struct Platform {
     Unfinished* unfinished = nullptr;
     uint64_t submissions = 0;  // and so the newest task's sequence number
     uint64_t cost_jumps = 0;
-    uint32_t era = 1;  // a region last placed in an earlier one is in host memory alone
+    Relaxed<uint32_t> era = 1;  // a region last placed in an earlier one is in host memory alone
 
     static Platform of(int cpus, int devices) {
         Platform platform{.cpus = cpus};
@@ -76,6 +76,7 @@ struct Platform {
     // With fewer workers they seldom meet at the driver's lock, and further locks would only cost.
     bool is_crowded() const { return cpus > 4 && !is_simulated; }
     int devices() const { return static_cast<int>(places.size()) - 1; }
+    Places all_places() const { return ~Places{0} >> (64 - places.size()); }
     int node_workers() const { return cpus + devices(); }
     int workers() const { return nodes * node_workers(); }
     int workers_at(int place) const { return place == kHost ? cpus : 1; }
@@ -93,14 +94,34 @@ struct Platform {
         if (!task.profile) return 0;
         return task.profile->resolved().planning_seconds(places[place].hardware);
     }
-    // Calls `visit(place, seconds)` for each of the task's places. Like devices are asked once.
-    void for_each_duration(const Task& task, auto&& visit) const {
-        int hardware = -1;
-        double known = 0;
+
+    // On a crowded platform ranks and plans are made without the driver's lock, from the quotes
+    // that were last published under it.
+    void publish(Profile& profile) const {
+        if (!is_crowded()) return;
+        if (profile.published.empty()) profile.published.resize(places.size());
+        for_each_fresh_quote(profile, all_places(), [&](int place, Quote quote) {
+            profile.published[place] = {quote.seconds, quote.joules, quote.trial_within_s};
+        });
+    }
+    // Calls `visit(place, quote)` for each of the task's places.
+    void for_each_quote(const Task& task, auto&& visit) const {
+        if (!task.profile) return for_each_place(task.places, [&](int at) { visit(at, Quote{}); });
+        const Profile& profile = task.profile->resolved();
+        if (!is_crowded()) return for_each_fresh_quote(profile, task.places, visit);
         for_each_place(task.places, [&](int place) {
+            const auto& [seconds, joules, trial_within_s] = profile.published[place];
+            visit(place, Quote{seconds, joules, trial_within_s});
+        });
+    }
+    // Like devices are asked once.
+    void for_each_fresh_quote(const Profile& profile, Places wanted, auto&& visit) const {
+        int hardware = -1;
+        Quote quote;
+        for_each_place(wanted, [&](int place) {
             if (std::exchange(hardware, places[place].hardware) != places[place].hardware)
-                known = seconds(task, place);
-            visit(place, known);
+                quote = profile.quote(hardware);
+            visit(place, quote);
         });
     }
 };

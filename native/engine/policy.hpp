@@ -4,6 +4,17 @@
 
 namespace starloom {
 
+// The driver's way to run a part of a plan outside its lock. This one keeps the lock.
+class Unlocker {
+  public:
+    virtual ~Unlocker() = default;
+    void operator()(auto&& call) { unlock(), call(), lock(); }
+
+  private:
+    virtual void unlock() {}
+    virtual void lock() {}
+};
+
 // Decides which ready task runs where, and when.
 //
 // A task that runs on a device is *launched*, which makes the next users of its data ready, and
@@ -30,6 +41,13 @@ class Policy {
     virtual void before_lock(int /*worker*/) {}
     virtual void before_unlock(int /*worker*/) {}
     virtual void after_unlock(int /*worker*/) {}
+
+    // If the first is true, some tasks become available only through plans, which the driver has to
+    // ask for. The second gives the places that are waiting for one. One thread at a time makes a
+    // plan, and any other call may come while that is outside the lock.
+    virtual bool plans_unlocked() const { return false; }
+    virtual Places awaits_plan() { return 0; }
+    virtual void plan(Unlocker&) {}
 
     // Whether it has tasks for which the driver must choose a worker.
     virtual bool awaits_decision() const { return false; }

@@ -73,11 +73,18 @@ bool Profile::calibrating() const {
     });
 }
 
-bool Profile::is_due(const Option& option, double extra_s) const {
-    if (option.fixed || option.trial != Option::Trial::None) return false;
-    if (option.time.seems_too_high()) return true;
+Quote Profile::quote(int hardware) const {
+    const Option* option = best(hardware);
+    return {planning_seconds(hardware), option && option->joules > 0 ? option->joules : 0,
+            trial_within_s(hardware)};
+}
+
+double Profile::trial_within_s(const Option& option) const {
+    if (option.fixed || option.trial != Option::Trial::None) return -kNever;
+    if (option.time.seems_too_high()) return kNever;
     const bool is_new = !option.stored && !option.failed && option.samples < 2;
-    if (!is_new && calls_ - option.profile_calls < kCallsBetweenRetries) return false;
+    const bool is_recent = calls_ - option.profile_calls < kCallsBetweenRetries;
+    if (!is_new && is_recent) return -kNever;
 
     double best_other = kUnknown;
     bool has_sibling = false;
@@ -86,27 +93,35 @@ bool Profile::is_due(const Option& option, double extra_s) const {
         best_other = std::fmin(best_other, seconds(*other));
         has_sibling |= other->hardware == option.hardware;
     }
-    if (is_new && !(least_seconds(option) > best_other)) return true;
+    if (is_new && !(least_seconds(option) > best_other)) return kNever;
+    if (is_recent) return -kNever;
 
     const double patience = option.failed || option.time.recent().count >= kFewSamples
                                 ? kPatienceWhenSure
                             : has_sibling ? kPatienceWithImplementation
                                           : kPatienceWithDevice;
-    const double cost = std::fmax(seconds(option), best_other) + extra_s;
-    return calls_ - option.profile_calls >= kCallsBetweenRetries &&
-           spent_s_ - option.profile_spent_s >= patience * cost;
+    return (spent_s_ - option.profile_spent_s) / patience - std::fmax(seconds(option), best_other);
 }
 
-Option* Profile::due(int hardware, double extra_s) const {
+double Profile::trial_within_s(int hardware) const {
+    double most = -kNever;
+    if (!learns || options.size() < 2) return most;
+    for (const Option* option : options) {
+        if (option->hardware == hardware) most = std::max(most, trial_within_s(*option));
+    }
+    return most;
+}
+
+Option* Profile::due(int hardware) const {
     if (!learns || options.size() < 2) return nullptr;
     for (Option* option : options) {
-        if (option->hardware == hardware && is_due(*option, extra_s)) return option;
+        if (option->hardware == hardware && trial_within_s(*option) >= 0) return option;
     }
     return nullptr;
 }
 
-void Profile::reserve_trial(int hardware, double extra_s) {
-    if (Option* option = due(hardware, extra_s)) option->trial = Option::Trial::Reserved;
+void Profile::reserve_trial(int hardware) {
+    if (Option* option = due(hardware)) option->trial = Option::Trial::Reserved;
 }
 
 Option* Profile::choose(int hardware) {
@@ -114,7 +129,7 @@ Option* Profile::choose(int hardware) {
     auto reserved = std::ranges::find_if(options, [&](const Option* option) {
         return option->hardware == hardware && option->trial == Option::Trial::Reserved;
     });
-    Option* trial = reserved != options.end() ? *reserved : due(hardware, 0);
+    Option* trial = reserved != options.end() ? *reserved : due(hardware);
     if (!trial) return best(hardware);
     trial->trial = Option::Trial::Running;
     return trial;

@@ -10,6 +10,7 @@
 #include "engine/contention.hpp"
 #include "engine/core_use.hpp"
 #include "engine/estimator.hpp"
+#include "engine/relaxed.hpp"
 
 namespace starloom {
 
@@ -52,6 +53,14 @@ struct Option {
     }
 };
 
+// What a plan needs to know of a profile on one kind of hardware.
+struct Quote {
+    double seconds = 0;
+    double joules = 0;
+    // The next call should run there to be measured, if getting there costs at most this.
+    double trial_within_s = -kNever;
+};
+
 // The calls of one task with one footprint.
 class Profile {
   public:
@@ -61,23 +70,24 @@ class Profile {
     double worker_watts = kNever;
     std::vector<Option*> options;
     // For calls whose arrays are not known yet: what the last such call turned out to be.
-    Profile* likely = nullptr;
+    std::atomic<Profile*> likely = nullptr;
 
     Contention contention;
     CoreUse core_use;
 
-    // A recent `planning_seconds` on the CPUs, for threads that lack the driver's lock.
-    std::atomic<float> published_s = 0;
-    void publish(float seconds) {
-        const float old = published_s.load(std::memory_order_relaxed);
-        if (std::abs(seconds - old) > 0.02f * old)
-            published_s.store(seconds, std::memory_order_relaxed);
-    }
+    // By place: recent quotes, for threads that lack the driver's lock; see Platform::publish.
+    struct Published {
+        Relaxed<double> seconds, joules, trial_within_s;
+    };
+    std::vector<Published> published;
 
     // Scratch space for whoever counts pending calls.
     uint32_t tally = 0;
 
-    Profile& resolved() { return likely ? *likely : *this; }
+    Profile& resolved() {
+        Profile* other = likely.load(std::memory_order_acquire);
+        return other ? *other : *this;
+    }
 
     // The option's expected time, or unknown if there is nothing to go by.
     double seconds(const Option& option) const {
@@ -90,9 +100,9 @@ class Profile {
     // Whether some option's first measurement is under way.
     bool calibrating() const;
 
-    // Whether the next call should run there to be measured. `extra_s` is what getting there costs.
-    bool wants_trial(int hardware, double extra_s) const { return due(hardware, extra_s); }
-    void reserve_trial(int hardware, double extra_s);
+    Quote quote(int hardware) const;
+    double trial_within_s(int hardware) const;  // see Quote
+    void reserve_trial(int hardware);
     // The engine calls this as a task starts, and `record` as it ends.
     Option* choose(int hardware);
     // `seconds` is unknown if the call was not timed. Returns whether an estimate has jumped.
@@ -101,8 +111,8 @@ class Profile {
   private:
     double guess(const Option& option) const;
     double least_seconds(const Option& option) const;
-    Option* due(int hardware, double extra_s) const;
-    bool is_due(const Option& option, double extra_s) const;
+    Option* due(int hardware) const;
+    double trial_within_s(const Option& option) const;
 
     double spent_s_ = 0;
     uint64_t calls_ = 0;

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "engine/ready_queue.hpp"
+#include "engine/relaxed.hpp"
 #include "engine/task.hpp"
 
 namespace starloom {
@@ -18,18 +19,23 @@ struct Region {
 
     // Where a policy believes the data to be. The driver knows; this only steers placement.
     struct Copies {
-        uint32_t era = 0;  // see Platform
-        int node = 0;
-        Places places = place_bit(kHost);
-        int writer = kHost;     // the place of the last launch that wrote it,
-        uint64_t launch = 0;    // its number there,
-        double launched_s = 0;  // and the seconds of work launched there by then
+        Relaxed<uint32_t> era = 0;  // see Platform
+        Relaxed<int> node = 0;
+        Relaxed<Places> places = place_bit(kHost);
+        Relaxed<int> writer = kHost;     // the place of the last launch that wrote it,
+        Relaxed<uint64_t> launch = 0;    // its number there,
+        Relaxed<double> launched_s = 0;  // and the seconds of work launched there by then
+
+        void evict_from(int place) {
+            const Places others = places & ~place_bit(place);
+            places = others ? others : place_bit(kHost);
+        }
     };
 
     const Layout* layout = nullptr;
     int64_t bytes = 0;
-    uint32_t users = 0;    // unfinished accesses
-    bool written = false;  // at any time since it was interned
+    Relaxed<uint32_t> users = 0;  // unfinished accesses
+    bool written = false;         // at any time since it was interned
     bool recently_used = false;
     int last_worker = kNoWorker;  // the last to write it, whose cache may still hold it
     Copies copies;

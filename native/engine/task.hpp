@@ -1,6 +1,7 @@
 // The nodes of the dependency graph.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -29,6 +30,11 @@ using Places = uint64_t;
 constexpr int kHost = 0;
 constexpr Places place_bit(int place) { return Places{1} << place; }
 
+template <class Visit>
+void for_each_place(Places places, Visit&& visit) {
+    for (; places; places &= places - 1) visit(std::countr_zero(places));
+}
+
 // Why some data is bad. The engine only passes it on, and may drop it under the caller's lock.
 using Fault = std::shared_ptr<void>;
 
@@ -49,7 +55,7 @@ struct Group {
     bool sealed = false;  // something waits for it, so a new member could close a cycle
     uint32_t unfinished = 0;
     uint32_t contributing = 0;  // members that have not yet called Engine::leave_reduction
-    uint32_t ranked_in = 0;     // see Ranking
+    uint32_t ranked_in = 0;     // see Sweep
     float rank = 0;
     SmallVector<Task*, 4> waiting;
 };
@@ -87,6 +93,7 @@ struct Task {
 
     // The policy's.
     uint32_t ranked_in = 0;
+    uint32_t ranked_as = 0;
     float rank = 0;
     float work_s = 0;
     float urgency = 0;  // orders tasks of equal priority

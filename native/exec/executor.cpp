@@ -13,6 +13,7 @@ namespace starloom {
 Executor::Executor(Platform& platform, Policy& policy, Recorder* recorder)
     : recorder_(recorder),
       assigns_to_workers_(policy.assigns_to_workers()),
+      plans_unlocked_(policy.plans_unlocked()),
       cpus_(platform.cpus),
       is_crowded_(platform.is_crowded()),
       spill_(HostPool::shared().spill()),
@@ -90,6 +91,13 @@ void Executor::stop() {
 
 Executor::Lock Executor::lock() { return lock_spinning(mutex_); }
 
+// A submission has to wait for pinned tasks, but others need not wait with it.
+Executor::Lock Executor::lock_to_submit() {
+    for (;; engine_.unfinished().wait_until_unpinned()) {
+        if (Lock guard = lock(); !is_crowded_ || !engine_.unfinished().is_pinned()) return guard;
+    }
+}
+
 void Executor::announce_attached() {
     ++attached_;
     attached_wakeup_.notify_one();
@@ -104,7 +112,7 @@ uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
     RegionTable::Found found;
     const bool looks_up = is_crowded_ && !work.runs_at_call;
     if (looks_up) engine_.look_up(accesses, found);
-    Lock guard = lock();
+    Lock guard = lock_to_submit();
     if (work.counted && counts_.submitted++ == 0) {
         first_submission_ = recorder_ ? time_point(work.submitted_ns) : now();
     }
@@ -191,8 +199,9 @@ void Executor::complete_launches(std::vector<Work*>& launches) {
     const Clock::time_point end = Clock::now();
     Lock guard = lock();
     event_ns_ = nanoseconds(end);
-    std::erase_if(launches, [](Work* work) {
+    std::erase_if(launches, [&](Work* work) {
         if (work->state() == Task::State::InFlight) return false;
+        engine_.unfinished().wait_until_unpinned(*work);
         work->move_to(Task::State::CompletedEarly);
         return true;
     });

@@ -207,10 +207,12 @@ class Executor {
     };
 
     Lock lock();
+    Lock lock_to_submit();
     void work(int index);
     void lock_interpreter(Worker& worker, Host::Interpreter& interpreter);
     // Both leave the interpreter locked. The first is false if there was nothing to decide.
     bool decide(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
+    bool plan(Lock& guard, Worker& worker);
     void poll(Lock& guard, Worker& worker, Host::Interpreter& interpreter);
     void record_pauses(int index, bool idle);
     void assign(Work& work, int index, Clock::time_point just_read);
@@ -250,6 +252,9 @@ class Executor {
     void count_finished(const Work& work, Clock::time_point end);
     bool needs_poller() const { return deferred_ && polling_wanted_ && !polling_; }
     bool needs_decider() { return !deciding_ && engine_.policy().awaits_decision(); }
+    Places awaits_plan() {
+        return plans_unlocked_ && !deciding_ ? engine_.policy().awaits_plan() : 0;
+    }
     Worker& nearest_parked();
     void wake(Worker& worker);
     void defer_retirement(Work& work);
@@ -269,6 +274,7 @@ class Executor {
     Recorder* const recorder_;
     std::function<Clock::time_point()> virtual_now_;
     const bool assigns_to_workers_;
+    const bool plans_unlocked_;
     const int cpus_;
     const bool is_crowded_;
     Spill& spill_;
@@ -303,9 +309,9 @@ class Executor {
     Work* outside_graph_ = nullptr;
     std::span<const Access> accesses_;  // of that work
     std::thread::id
-        quick_caller_;  // set if that is a quick call, of which the engine knows nothing
-    bool deciding_ = false;
-    std::vector<Worker*> parked_;           // CPU workers
+        quick_caller_;             // set if that is a quick call, of which the engine knows nothing
+    bool deciding_ = false;        // or planning
+    std::vector<Worker*> parked_;  // CPU workers
     std::atomic<bool> any_parked_ = false;  // a hint for those without the mutex
     size_t deferred_ = 0;
     bool polling_wanted_ = false;

@@ -39,6 +39,7 @@ void Executor::work(int index) {
     for (Work* finished = nullptr;;) {
         const Clock::time_point just_read = std::exchange(ended, {});
         if (assigns_to_workers_ && decide(guard, self, *interpreter)) continue;
+        if (plans_unlocked_ && plan(guard, self)) continue;
         // A task taken before the interpreter's lock would be stuck with this worker while
         // another, which has the lock, could have run it.
         const bool lock_first = !interpreter->locked() &&
@@ -49,7 +50,7 @@ void Executor::work(int index) {
         if (!next && !lock_first && !interpreter->locked()) {
             if (stopping_) break;
             // Looking for a task may have released one from the backlog.
-            if (assigns_to_workers_ && needs_decider()) continue;
+            if ((assigns_to_workers_ && needs_decider()) || awaits_plan()) continue;
             if (!on_device && needs_poller()) {
                 poll(guard, self, *interpreter);
                 continue;
@@ -161,6 +162,27 @@ bool Executor::decide(Lock& guard, Worker& worker, Host::Interpreter& interprete
     return true;
 }
 
+// A worker with a task to run leaves the plans for other places to their own workers.
+bool Executor::plan(Lock& guard, Worker& worker) {
+    const Places waiting = awaits_plan();
+    if (!waiting ||
+        (!(waiting & place_bit(worker.place)) && engine_.has_work_for(&worker - workers_.data())))
+        return false;
+    struct Outside final : Unlocker {
+        Outside(Executor& executor, Lock& guard, Worker& worker)
+            : executor_(executor), guard_(guard), worker_(worker) {}
+        void unlock() override { executor_.wake_workers_and_unlock(guard_, &worker_); }
+        void lock() override { guard_ = executor_.lock(); }
+        Executor& executor_;
+        Lock& guard_;
+        Worker& worker_;
+    } outside(*this, guard, worker);
+    deciding_ = true;
+    engine_.policy().plan(outside);
+    deciding_ = false;
+    return true;
+}
+
 void Executor::poll(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
     polling_ = true;
     --searching_;
@@ -180,9 +202,16 @@ void Executor::wake_workers() {
     // Tasks that are held back need a worker to time them, and undecided ones a worker to ask.
     const bool needs_any_worker =
         engine_.backlog().holds_tasks() || (assigns_to_workers_ && needs_decider());
+    // One worker can plan for all. A device's comes first, since most plans end in a launch.
+    Places unplanned = awaits_plan();
     for (size_t i = assigns_to_workers_ ? 0 : cpus_; i < workers_.size(); ++i) {
         Worker& worker = workers_[i];
         if (!worker.parked) continue;
+        if (unplanned & place_bit(worker.place)) {
+            unplanned = 0;
+            wake(worker);
+            continue;
+        }
         const bool on_cpu = worker.place == kHost;
         if (on_cpu ? engine_.assigned(i)
                    : engine_.has_work_for(i) ||
@@ -195,7 +224,8 @@ void Executor::wake_workers() {
         reviewer_wakeup_.notify_one();
     }
     if (parked_.empty()) return;
-    const size_t wanted = std::max<size_t>(engine_.available(), needs_any_worker || needs_poller());
+    const size_t wanted = std::max<size_t>(
+        engine_.available(), needs_any_worker || needs_poller() || (unplanned & place_bit(kHost)));
     while (!parked_.empty() && searching_ < wanted) wake(nearest_parked());
 }
 

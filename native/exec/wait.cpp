@@ -132,7 +132,8 @@ bool Wait::occupies_last_worker() const {
             return wait->thread_ == worker.id && !wait->done_ && !wait->gave_up_;
         });
         const bool has_work = executor_.engine_.has_work_for(&worker - executor_.workers_.data()) ||
-                              executor_.deciding_ || executor_.needs_decider();
+                              executor_.deciding_ || executor_.needs_decider() ||
+                              executor_.awaits_plan();
         if (!waits && has_work) return false;
         waiting += waits && worker.running;
     }

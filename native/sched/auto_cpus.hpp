@@ -29,7 +29,6 @@ class AutoOnCpus final : public Policy {
     void push(Task& task, int worker) override {
         if (task.is_spilled && !task.priority) return spilled_.push(task);
         const double seconds = platform_.workers() == 1 ? 0 : platform_.seconds(task, kHost);
-        if (task.profile) task.profile->publish(seconds);
         if (seconds < kTinyOnCpuS || task.home >= 0 || ranks_->is_stopped()) {
             task.urgency = 0;
             return tiny_.push(task, worker);
@@ -66,6 +65,11 @@ class AutoOnCpus final : public Policy {
     }
     void after_unlock(int worker) override;
 
+    // Leaves the tasks' ranks to someone else, once no worker is using them.
+    void stop_ranking() {
+        while (ranker_.load(std::memory_order_acquire) != kNoWorker) std::this_thread::yield();
+        ranks_->stop();
+    }
     // One of the first unranked tasks, for a device. It may find none.
     Task* steal() { return tiny_.steal(); }
 

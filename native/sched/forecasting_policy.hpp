@@ -7,11 +7,6 @@
 
 namespace starloom {
 
-template <class Visit>
-void for_each_place(Places places, Visit&& visit) {
-    for (; places; places &= places - 1) visit(std::countr_zero(places));
-}
-
 // What the policies that go by predicted times have in common.
 class ForecastingPolicy : public Policy {
   public:
@@ -35,26 +30,18 @@ class ForecastingPolicy : public Policy {
         if (!profile.learns) return 0;
         Places wanted = 0;
         for_each_place(task.places & open, [&](int place) {
-            const int hardware = platform_.places[place].hardware;
-            if (profile.wants_trial(hardware, 0) &&
-                profile.wants_trial(hardware, detour_s(task, place))) {
+            const double within_s = profile.trial_within_s(platform_.places[place].hardware);
+            if (within_s >= 0 && within_s >= forecast_.detour_s(task, place))
                 wanted |= place_bit(place);
-            }
         });
         return wanted;
     }
     void reserve_trial(Task& task, int place) const {
-        task.profile->resolved().reserve_trial(platform_.places[place].hardware, 0);
+        task.profile->resolved().reserve_trial(platform_.places[place].hardware);
     }
 
     const Platform& platform_;
     Forecast forecast_;
-
-  private:
-    // The data has to go there, and probably back.
-    double detour_s(const Task& task, int place) const {
-        return 2 * forecast_.fetch(task, place).seconds + platform_.places[place].launch_s;
-    }
 };
 
 }  // namespace starloom

@@ -17,7 +17,6 @@ class HeteroPrio final : public OfferingPolicy {
         Bucket& bucket = buckets_[{step_of(task), task.places}];
         bucket.tasks.push(task);
         ++bucket.size;
-        ++size_;
         changed();
     }
 
@@ -35,8 +34,8 @@ class HeteroPrio final : public OfferingPolicy {
     static constexpr int kStepsPerDoubling = 4;
     static constexpr int kOnlyOneKind = 1000;
 
-    size_t kept() const override { return size_; }
-    bool has_room(int place) const override { return forecast_.in_flight(place) < 2; }
+    Places kept_for() const override { return buckets_.empty() ? 0 : platform_.all_places(); }
+    bool has_room(int place) override { return forecast_.in_flight(place) < 2; }
 
     // The logarithm of the acceleration factor.
     int step_of(const Task& task) const {
@@ -77,11 +76,11 @@ class HeteroPrio final : public OfferingPolicy {
 
     void offer_top(Buckets::iterator entry, int place) {
         offer(entry->second.tasks.pop(), place);
-        --size_;
         if (--entry->second.size == 0) buckets_.erase(entry);
     }
 
-    bool offer_one(Places open, double now) override {
+    bool offer_one(Places open, Unlocker&) override {
+        const double now = platform_.now();
         for (auto entry = buckets_.begin(); entry != buckets_.end(); ++entry) {
             Task& task = *entry->second.tasks.top().task;
             if (const Places trials = trial_places(task, open)) {
@@ -106,7 +105,6 @@ class HeteroPrio final : public OfferingPolicy {
     }
 
     Buckets buckets_;
-    size_t size_ = 0;
     std::vector<Task*> early_;  // their predecessors have not completed
 };
 

@@ -19,6 +19,16 @@ class OfferingPolicy : public ForecastingPolicy {
     }
     size_t available(int place) override { return update(), offers_[place].size(); }
 
+    Places awaits_plan() override {
+        if (!stale_) return 0;
+        const Places open = open_places();
+        if (open && !is_resting()) return open;
+        stale_ = false;
+        declined_ = open;
+        return 0;
+    }
+    void plan(Unlocker& unlocked) override { plan_for(open_places(), unlocked); }
+
     void finished(Task& task, int worker, bool in_flight) override {
         ForecastingPolicy::finished(task, worker, in_flight);
         changed();
@@ -44,13 +54,21 @@ class OfferingPolicy : public ForecastingPolicy {
     OfferingPolicy(const Platform& platform, int node)
         : ForecastingPolicy(platform, node), offers_(platform.places.size()) {}
 
-    virtual size_t kept() const = 0;
+    // The places that could run one of the tasks that it keeps.
+    virtual Places kept_for() const = 0;
+    // Asked only of a place that has a free worker.
+    virtual bool has_room(int place) = 0;
+    // Whether too little has changed since the last plan.
+    virtual bool is_resting() const { return false; }
     // Calls `offer` for one of the `open` places and returns true, or finds nothing for them.
-    virtual bool offer_one(Places open, double now) = 0;
-    // How many CPU workers have other work to take.
-    virtual size_t cpus_spoken_for() const { return 0; }
-    virtual bool has_room(int place) const = 0;
+    virtual bool offer_one(Places open, Unlocker& unlocked) = 0;
 
+    size_t busy_cpus() const { return forecast_.running_cpus() + offers_[kHost].size(); }
+    bool has_free_worker(int place) const {
+        return place == kHost
+                   ? busy_cpus() < static_cast<size_t>(platform_.cpus)
+                   : offers_[place].empty() && !forecast_.is_running(platform_.worker_at(place));
+    }
     void changed() {
         stale_ = true;
         reviews_ = 0;
@@ -64,24 +82,24 @@ class OfferingPolicy : public ForecastingPolicy {
   private:
     static constexpr double kFirstReviewS = 1e-3;
 
-    Places open_places() const {
-        const size_t busy = forecast_.running_cpus() + offers_[kHost].size() + cpus_spoken_for();
-        Places open = busy < static_cast<size_t>(platform_.cpus) ? place_bit(kHost) : 0;
-        for (int place = 1; place <= platform_.devices(); ++place) {
-            if (offers_[place].empty() && !forecast_.is_running(platform_.worker_at(place)) &&
-                has_room(place)) {
-                open |= place_bit(place);
-            }
-        }
+    Places open_places() {
+        Places open = 0;
+        for_each_place(kept_for(), [&](int place) {
+            if (has_free_worker(place) && has_room(place)) open |= place_bit(place);
+        });
         return open;
     }
 
+    void plan_for(Places open, Unlocker& unlocked) {
+        stale_ = false;
+        declined_ = !offer_one(open, unlocked);
+        stale_ |= !declined_;
+    }
+
     void update() {
-        if (!std::exchange(stale_, false)) return;
-        Places open = kept() ? open_places() : 0;
-        const double now = open ? platform_.now() : 0;
-        while (open && offer_one(open, now)) open = kept() ? open_places() : 0;
-        declined_ = open;
+        if (!stale_ || plans_unlocked()) return;
+        Unlocker locked;
+        while (const Places open = OfferingPolicy::awaits_plan()) plan_for(open, locked);
     }
 
     std::vector<std::deque<Task*>> offers_;

@@ -1,6 +1,6 @@
 #include "sched/prices.hpp"
 
-#include "sched/forecasting_policy.hpp"
+#include <span>
 
 namespace starloom {
 namespace {
@@ -9,77 +9,47 @@ constexpr size_t kMostKinds = 32;
 constexpr int kRounds = 60;
 constexpr double kLeastWatts = 1e-6;
 
-// Pending calls that cost the same.
-struct Kind {
-    const Task* example;
-    double count;
-    std::vector<double> seconds{};  // by place
-    std::vector<double> joules{};
-};
-
 struct Totals {
     double seconds = 0;
     double joules = 0;
 };
 
-std::vector<Kind> kinds_of(const Platform& platform, std::span<Task* const> tasks) {
-    std::vector<Kind> kinds;
-    for (const Task* task : tasks) {
-        if (!task->profile) continue;
-        uint32_t& index = task->profile->resolved().tally;
-        if (index >= kinds.size() || kinds[index].example->places != task->places ||
-            &kinds[index].example->profile->resolved() != &task->profile->resolved()) {
-            index = kinds.size();
-            kinds.push_back({task, 0});
-        }
-        kinds[index].count += 1.0 / platform.nodes;
-    }
-    if (kinds.size() > kMostKinds) {  // each run of neighbours is merged into its commonest
-        std::vector<Kind> merged;
-        for (size_t i = 0; i < kMostKinds; ++i) {
-            const std::span run(kinds.begin() + i * kinds.size() / kMostKinds,
-                                kinds.begin() + (i + 1) * kinds.size() / kMostKinds);
-            merged.push_back({std::ranges::max_element(run, {}, &Kind::count)->example, 0});
-            for (const Kind& kind : run) merged.back().count += kind.count;
-        }
-        kinds = std::move(merged);
-    }
-    for (Kind& kind : kinds) {
-        kind.seconds = kind.joules = std::vector<double>(platform.places.size());
-        for_each_place(kind.example->places, [&](int place) {
-            kind.seconds[place] = platform.seconds(*kind.example, place) + 1e-12;
-            const Option* option =
-                kind.example->profile->resolved().best(platform.places[place].hardware);
-            if (option && option->joules > 0) kind.joules[place] = option->joules;
-        });
+// Of too many kinds, each run of neighbours is merged into its commonest.
+std::vector<PendingCalls> merged(const std::vector<PendingCalls>& calls) {
+    std::vector<PendingCalls> kinds;
+    const size_t runs = std::min(calls.size(), kMostKinds);
+    for (size_t i = 0; i < runs; ++i) {
+        const std::span run(calls.begin() + i * calls.size() / runs,
+                            calls.begin() + (i + 1) * calls.size() / runs);
+        kinds.emplace_back(*std::ranges::max_element(run, {}, &PendingCalls::count)).count = 0;
+        for (const PendingCalls& kind : run) kinds.back().count += kind.count;
     }
     return kinds;
 }
 
 // Gives each kind to the places where it is cheapest, and lowers the price of those that then end
 // early, until all end together.
-Totals balance(const Platform& platform, const std::vector<Kind>& kinds, Prices& prices) {
+Totals balance(const Platform& platform, const std::vector<PendingCalls>& kinds, Prices& prices) {
     std::vector<double>& price = prices.of_worker;
     std::vector<double> load(price.size()), share(price.size());
     Totals totals;
     for (int round = 0; round < kRounds; ++round) {
         std::ranges::fill(load, 0);
         totals = {};
-        for (const Kind& kind : kinds) {
+        for (const PendingCalls& kind : kinds) {
             double least = kNever, sum = 0;
-            for_each_place(kind.example->places, [&](int place) {
-                share[place] =
-                    price[place] * kind.seconds[place] + kind.joules[place] / prices.time_watts;
+            for_each_place(kind.places, [&](int place) {
+                share[place] = kind.cost(place, price[place], prices.time_watts);
                 least = std::min(least, share[place]);
             });
             // Nearly all goes to the cheapest place, but smoothly, or the prices would oscillate.
             // Places that are equally cheap share by their speed, so that they end together.
-            for_each_place(kind.example->places, [&](int place) {
+            for_each_place(kind.places, [&](int place) {
                 double part = least / share[place];
                 for (int i = 0; i < 3; ++i) part *= part;
                 sum += share[place] = part * platform.workers_at(place) / kind.seconds[place];
             });
-            for_each_place(kind.example->places, [&](int place) {
+            for_each_place(kind.places, [&](int place) {
                 const double calls = kind.count * share[place] / sum;
                 load[place] += calls * kind.seconds[place] / platform.workers_at(place);
                 totals.joules += calls * kind.joules[place];
@@ -98,16 +68,10 @@ Totals balance(const Platform& platform, const std::vector<Kind>& kinds, Prices&
     return totals;
 }
 
-// With each call where it would go if it alone were holding up the program.
-Totals one_at_a_time(const std::vector<Kind>& kinds, double time_watts) {
+Totals one_at_a_time(const std::vector<PendingCalls>& kinds, double time_watts) {
     Totals totals;
-    for (const Kind& kind : kinds) {
-        auto cost = [&](int place) {
-            return kind.seconds[place] + kind.joules[place] / time_watts;
-        };
-        int best = std::countr_zero(kind.example->places);
-        for_each_place(kind.example->places,
-                       [&](int place) { best = cost(place) < cost(best) ? place : best; });
+    for (const PendingCalls& kind : kinds) {
+        const int best = kind.fastest_place(time_watts);
         totals.seconds += kind.count * kind.seconds[best];
         totals.joules += kind.count * kind.joules[best];
     }
@@ -122,8 +86,9 @@ Prices Prices::initial(const Platform& platform) {
                                                   : std::max(platform.idle_watts, kLeastWatts)};
 }
 
-void Prices::update(const Platform& platform, std::span<Task* const> tasks, double serial_share) {
-    const std::vector<Kind> kinds = kinds_of(platform, tasks);
+void Prices::update(const Platform& platform, const std::vector<PendingCalls>& calls,
+                    double serial_share) {
+    const std::vector<PendingCalls> kinds = merged(calls);
     if (kinds.empty()) return;
     if (platform.objective != Objective::EnergyDelay) {
         balance(platform, kinds, *this);

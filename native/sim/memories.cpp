@@ -131,8 +131,7 @@ bool Memories::evict(int node, int place, uint64_t task, Steps& after) {
     after.push_back(victim->at[place].copied_out);
     after.push_back(victim->at[place].last_use);
     drop(*victim, place);
-    Places& believed = victim->region->copies.places;
-    if (!(believed &= ~place_bit(place))) believed = place_bit(kHost);
+    victim->region->copies.evict_from(place);
     if (timeline_.recorder) {
         timeline_.recorder->evicted(timeline_.memory_of(node, place), victim->region->bytes,
                                     timeline_.now_ns(), written_back);

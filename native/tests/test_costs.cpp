@@ -35,7 +35,7 @@ struct Calls {
             }
         }
         for (const Option& option : options) {
-            if (profile.wants_trial(option.hardware, 0)) hardware = option.hardware;
+            if (profile.trial_within_s(option.hardware) >= 0) hardware = option.hardware;
         }
         Option& chosen = *profile.choose(hardware);
         profile.record(chosen, seconds(chosen.implementation), false);
@@ -127,15 +127,8 @@ TEST_CASE("a device whose first 12 samples were 400 times too slow is found out,
 
 TEST_CASE("workers that share one kind of task are worth as much as they are fast") {
     const Platform platform = Platform::of(20, 2);
-    Option on_cpu, on_device;
-    on_cpu.prior_s = 100;
-    on_device.prior_s = on_device.hardware = 1;
-    Profile profile;
-    profile.options = {&on_cpu, &on_device};
-    Task task;
-    task.profile = &profile;
-    task.places = 0b111;
+    const PendingCalls calls{0b111, 100, {100, 1, 1}, {0, 0, 0}};
     Prices prices = Prices::initial(platform);
-    for (int i = 0; i < 2; ++i) prices.update(platform, std::vector(100, &task), 0);
+    for (int i = 0; i < 2; ++i) prices.update(platform, {calls}, 0);
     CHECK(prices.of_worker[1] / prices.of_worker[kHost] == doctest::Approx(100).epsilon(0.1));
 }

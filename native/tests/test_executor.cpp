@@ -185,7 +185,7 @@ TEST_CASE("many busy workers rank and place tasks outside the lock, and keep the
 
 TEST_CASE("every policy runs everything, whatever the tasks cost and wherever they can run") {
     for (const char* policy : {"auto", "eager", "ws", "dmda", "dmdas", "heteroprio"}) {
-        for (auto [cpus, devices] : {std::pair(3, 0), {0, 2}, {1, 1}, {3, 2}, {6, 2}}) {
+        for (auto [cpus, devices] : {std::pair(3, 0), {0, 2}, {1, 1}, {3, 2}, {6, 1}, {6, 2}}) {
             std::array<Profile, 6> profiles;
             std::deque<Option> options;
             std::array<TaskKind, 6> kinds;

@@ -12,6 +12,13 @@ using namespace starloom;
 
 namespace {
 
+// Plays what other threads do while a plan is outside the lock.
+struct Meanwhile final : Unlocker {
+    void unlock() override { before(); }
+    void lock() override { after(); }
+    std::function<void()> before = [] {}, after = [] {};
+};
+
 // An engine on a played machine, where worker n is on core n unless a test moves it.
 struct Node {
     Node(const char* name, int workers, const Topology::Cores& cores = {}, int devices = 0)
@@ -25,8 +32,9 @@ struct Node {
         for (int worker = 0; worker < workers; ++worker) take(worker);
     }
     ~Node() {
+        meanwhile = {};
         for (Task& task : tasks) {
-            if (task.state() == Task::State::Running) engine->finish(task, 0);
+            if (task.state() == Task::State::Running) engine->finish(task, task.worker);
         }
         while (Task* task = take(0)) engine->finish(*task, 0);
     }
@@ -41,7 +49,15 @@ struct Node {
     }
     Task* take(int worker, int on_core = -1) {
         core = on_core < 0 ? worker : on_core;
+        while (policy->awaits_plan() & place_bit(platform.place_of(worker)))
+            policy->plan(meanwhile);
         return engine->take(worker);
+    }
+    // Tasks get these costs. Those of over 20 µs for each CPU are planned.
+    void set_costs(double on_cpus_s, double on_device_s) {
+        option.prior_s = on_cpus_s;
+        on_device = {.hardware = 1, .fixed = true, .prior_s = on_device_s, .time = {}};
+        profile.options.push_back(&on_device);
     }
     // Each worker writes the tile with its own number.
     void write_tiles() {
@@ -55,13 +71,16 @@ struct Node {
     }
 
     int core = 0;
-    Option option;
+    Meanwhile meanwhile;
+    Option option, on_device;
     Profile profile;
     Platform platform;
     std::unique_ptr<Policy> policy;
     std::unique_ptr<Engine> engine;
     std::deque<Task> tasks;
 };
+
+constexpr Places kAnywhere = place_bit(kHost) | place_bit(1);
 
 // Linux often numbers a socket's cores like this, and not in a row.
 const Topology::Cores kTwoSockets{{{0, 4}, {2, 6}}, {{1, 5}, {3, 7}}};
@@ -196,13 +215,10 @@ TEST_CASE("the longest path also comes to go first when it is ranked outside the
 
 TEST_CASE("beside a device, a crowd gets its short tasks with no plan, and the device steals") {
     Node node("auto", 128, {}, 1);
-    Option on_device{.hardware = 1, .fixed = true, .prior_s = 5e-6, .time = {}};
-    node.profile.options.push_back(&on_device);
-    node.profile.learns = false;
-    const Places anywhere = place_bit(kHost) | place_bit(1);
-    for (int i = 0; i < 1000; ++i) node.submit({Node::tile(i)}, 0, anywhere);
+    node.set_costs(100e-6, 5e-6);
+    for (int i = 0; i < 1000; ++i) node.submit({Node::tile(i)}, 0, kAnywhere);
     for (int worker = 0; worker < 128; ++worker) REQUIRE(node.take(worker));
-    int on_cpus = 0, unplanned = 0, stolen = 0;
+    int on_cpus = 0, planned = 0, stolen = 0;
     node.platform.now = [&] { return on_cpus * 1e-6; };
     auto run = [&](int worker) {
         Task* task = node.take(worker);
@@ -210,14 +226,82 @@ TEST_CASE("beside a device, a crowd gets its short tasks with no plan, and the d
         return task;
     };
     node.engine->finish(*std::ranges::find(node.tasks, 0, &Task::worker), 0);
-    while (Task* task = run(0)) {
-        unplanned += task->ranked_in == 0;
-        if (++on_cpus % 20 == 0) stolen += run(128) != nullptr;
+    for (bool has_run = true; has_run;) {
+        node.meanwhile.before = [&] { planned += on_cpus < 700; };
+        has_run = run(0);
+        node.meanwhile = {};
+        if (has_run && ++on_cpus % 20 == 0) stolen += run(128) != nullptr;
     }
     while (run(128)) ++stolen;
     CHECK(on_cpus + stolen == 1000 - 128);
     CHECK(stolen >= on_cpus / 20);
-    CHECK(unplanned > 0.7 * on_cpus);
+    CHECK(planned == 0);
+}
+
+TEST_CASE("a plan ranks the graph outside the lock, in slices, while the graph changes") {
+    Node node("auto", 8, {}, 1);
+    node.set_costs(1, 0.1);
+    for (int i = 0; i < 1000; ++i) node.submit({Node::tile(i + 1)}, 0, kAnywhere);
+    Task* chain = node.submit({Node::tile(0)}, 0, kAnywhere);
+    for (int i = 0; i < 1000; ++i) node.submit({Node::tile(0)}, 0, kAnywhere);
+    CHECK(node.engine->take(8) == nullptr);
+
+    auto ranked = [&] { return std::ranges::count_if(node.tasks, &Task::rank); };
+    int64_t seen = 0, most_at_once = 0;
+    node.meanwhile.before = [&] { REQUIRE(ranked() == seen); };
+    node.meanwhile.after = [&] {
+        most_at_once = std::max(most_at_once, ranked() - seen);
+        seen = ranked();
+        node.submit({Node::tile(0)}, 0, kAnywhere);
+    };
+    CHECK(node.take(8) == chain);
+    CHECK(chain->rank == doctest::Approx(1001 * 0.1).epsilon(0.01));
+    CHECK(most_at_once > 0);
+    CHECK(most_at_once < 128);
+}
+
+TEST_CASE("a task that becomes ready during a plan gets the next one") {
+    Node node("auto", 8, {}, 1);
+    node.set_costs(1, 0.1);
+    Task* first = node.submit({Node::tile(0)}, 0, kAnywhere);
+    Task* late = nullptr;
+    node.meanwhile.after = [&] { late = late ? late : node.submit({Node::tile(1)}); };
+    CHECK(node.take(8) == first);
+    CHECK(node.take(0) == late);
+}
+
+TEST_CASE("a task is not kept for a device that has begun another during the plan") {
+    Node node("auto", 8, {}, 1);
+    node.set_costs(1, 0.9);
+    Task* planned = node.submit({Node::tile(0)}, 0, kAnywhere);
+    Task short_launch;
+    short_launch.places = place_bit(1);
+    node.meanwhile.after = [&] {
+        if (!short_launch.sequence) node.engine->submit(short_launch, {});
+    };
+    int steps = 0;
+    node.meanwhile.before = [&] {
+        if (++steps == 3) REQUIRE(node.engine->take(8) == &short_launch);  // as the choice is made
+    };
+    node.policy->plan(node.meanwhile);
+    CHECK(steps == 3);
+    CHECK(node.engine->available(1) == 0);
+    node.platform.now = [] { return 1.0; };
+    node.policy->stalled(8);
+    CHECK(node.take(0) == planned);
+    node.engine->finish(short_launch, 8);
+}
+
+TEST_CASE("a long task goes before a crowd of short ones only if its priority is higher") {
+    for (int priority : {0, 1}) {
+        Node node("auto", 8, {}, 1);
+        node.set_costs(1, 0.1);
+        node.submit({}, 0, kAnywhere);  // plans begin with the first that can use a device
+        node.engine->finish(*node.take(8), 8);
+        Task* long_task = node.submit({Node::tile(0)}, priority);
+        for (int i = 0; i < 20; ++i) node.engine->submit(node.tasks.emplace_back(), {});
+        CHECK((node.take(0) == long_task) == priority);
+    }
 }
 
 TEST_CASE("a task in one worker's hand is within reach of the others") {
