@@ -36,7 +36,7 @@ void Forecast::claim(const Task& task, int place) {
         if (!is_placed(region)) region.copies = {.era = platform_->era, .node = node_};
         Places places = region.copies.places;
         if (!(places & place_bit(place)) && needs_contents(group->mode)) {
-            claimed_s_[place] += copy_seconds(region, places, place);
+            claimed_s_[place] += routes_from(places)[place].seconds(region.bytes);
             if (!platform_->direct_link(std::countr_zero(places), place))
                 places |= place_bit(kHost);
         }

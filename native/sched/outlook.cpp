@@ -8,16 +8,29 @@ constexpr uint32_t kMostSharers = 64;
 
 }  // namespace
 
-double Outlook::copy_seconds(const Region& region, Places from, int to) const {
-    const double upload = to == kHost ? 0 : platform_->places[to].upload.seconds(region.bytes);
-    if (from & place_bit(kHost)) return upload;
-    const int source = std::countr_zero(from);
-    if (const Link* link = platform_->direct_link(source, to)) return link->seconds(region.bytes);
-    return platform_->places[source].download.seconds(region.bytes) + upload;
+Outlook::Outlook(const Platform& platform, int node)
+    : platform_(&platform), node_(node), flights_(platform.places.size()) {
+    auto routes = std::make_shared<std::vector<Route>>();
+    for (int from = 0; from <= platform.devices(); ++from) {
+        for (int to = 0; to <= platform.devices(); ++to) {
+            Route& route = routes->emplace_back();
+            auto add = [&](const Link& link) {
+                route.latency_s += link.latency_s, route.s_per_byte += 1 / link.bytes_per_s;
+            };
+            if (const Link* direct = from == kHost ? nullptr : platform.direct_link(from, to)) {
+                add(*direct);
+                continue;
+            }
+            if (from != kHost) add(platform.places[from].download);
+            if (to != kHost) add(platform.places[to].upload);
+        }
+    }
+    routes_ = std::move(routes);
 }
 
-Outlook::Fetch Outlook::fetch(const Task& task, int place, double now) const {
-    Fetch fetch;
+void Outlook::look_up(const Task& task, double now, Needs& needs) const {
+    needs.inputs.clear();
+    needs.launches.clear();
     for (const Group* group : task.groups) {
         const Region& region = *group->region;
         if (!region.bytes) continue;
@@ -25,22 +38,14 @@ Outlook::Fetch Outlook::fetch(const Task& task, int place, double now) const {
         if (is_placed(region)) {
             const Region::Copies& copies = region.copies;
             places = copies.places;
-            const int writer = copies.writer;
-            if (copies.launch > flights_[writer].completed) {
-                fetch.in_flight = true;
-                if (writer != place) {
-                    fetch.blocked = true;
-                    fetch.ready_at =
-                        std::max(fetch.ready_at, flights_[writer].end_of(copies.launched_s, now));
-                }
-            }
+            if (const int writer = copies.writer; copies.launch > flights_[writer].completed)
+                needs.launches.push_back({writer, flights_[writer].end_of(copies.launched_s, now)});
         }
-        if ((places & place_bit(place)) || !needs_contents(group->mode)) continue;
-        const double seconds = copy_seconds(region, places, place);
-        fetch.seconds += seconds;
-        fetch.shared_s += seconds / std::min<uint32_t>(region.users, kMostSharers);
+        if (needs_contents(group->mode)) {
+            needs.inputs.push_back({places, routes_from(places), static_cast<double>(region.bytes),
+                                    1.0 / std::min<uint32_t>(region.users, kMostSharers)});
+        }
     }
-    return fetch;
 }
 
 int Outlook::home_of(const Task& task) const {
@@ -50,13 +55,6 @@ int Outlook::home_of(const Task& task) const {
             return std::bit_width<Places>(region.copies.places) - 1;
     }
     return kHost;
-}
-
-double Outlook::data_at(const Fetch& fetch, int place, double now) const {
-    double start = std::max(now, fetch.ready_at);
-    if (fetch.seconds > 0)
-        start = std::max({start, flights_[place].link_free_at, flights_[kHost].link_free_at});
-    return start + fetch.seconds;
 }
 
 }  // namespace starloom

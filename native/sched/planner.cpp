@@ -134,12 +134,14 @@ int MixedPlanner::cheapest_place(Places places, double due_s) {
     double first_end_s = kNever;
     for_each_place(
         places, [&](int place) { first_end_s = std::min(first_end_s, prospects_[place].end_s); });
+    due_s = std::max(due_s, first_end_s);
     int best = std::countr_zero(places);
+    double least_s = kNever;
     for_each_place(places, [&](int place) {
         Prospect& here = prospects_[place];
-        here.late_s = kLatenessWeight * path_share_ *
-                      std::max(here.end_s - std::max(due_s, first_end_s), 0.0);
-        if (here.total_s() < prospects_[best].total_s()) best = place;
+        here.late_s = kLatenessWeight * path_share_ * (std::max(here.end_s, due_s) - due_s);
+        best += (here.total_s() < least_s) * (place - best);
+        least_s = std::min(least_s, here.total_s());
     });
     return best;
 }
@@ -166,56 +168,59 @@ int MixedPlanner::best_place(Places places, double due_s) {
     return cheapest_place(places, due_s);
 }
 
-void MixedPlanner::foresee(const Task& task, int place) {
-    Prospect& here = prospects_[place];
-    const double now = situation_.now, free_at = situation_.free_at[place];
-    const Outlook::Fetch fetch = situation_.outlook.fetch(task, place, now);
-    here.blocked = fetch.blocked;
-    here.fetch_s = fetch.seconds;
-    here.return_s = place == kHost && here.seconds > priced_.least_s ? return_trip_s(task) : 0;
-    here.shared_fetch_s = fetch.shared_s;
-    here.link_s = link_weight_ * (fetch.seconds + fetch.shared_s + here.return_s);
-    here.wait_s = std::max(situation_.outlook.data_at(fetch, place, now) - free_at, 0.0);
-    // A copy that later tasks will use too is not this one's delay alone.
-    const double for_others_s = std::min(here.wait_s, fetch.seconds - fetch.shared_s);
-    here.end_s = free_at - now + here.wait_s - kSharedDelay * for_others_s + here.seconds;
+void MixedPlanner::foresee(const Task& task, Places places) {
+    const double now = situation_.now;
+    for_each_place(places, [&](int place) {
+        Prospect& here = prospects_[place];
+        const double free_at = situation_.free_at[place];
+        const Outlook::Fetch fetch = needs_.at(place);
+        here.blocked = fetch.blocked;
+        here.fetch_s = fetch.seconds;
+        here.return_s = place == kHost && here.seconds > priced_.least_s ? return_trip_s(task) : 0;
+        here.shared_fetch_s = fetch.shared_s;
+        here.link_s = link_weight_ * (fetch.seconds + fetch.shared_s + here.return_s);
+        here.wait_s = std::max(situation_.outlook.data_at(fetch, place, now), free_at) - free_at;
+        // A copy that later tasks will use too is not this one's delay alone.
+        const double for_others_s = std::min(here.wait_s, fetch.seconds - fetch.shared_s);
+        here.end_s = free_at - now + here.wait_s - kSharedDelay * for_others_s + here.seconds;
+    });
 }
 
-// Returns whether the CPUs would take the task, or might have.
-bool MixedPlanner::consider(Lane& lane, size_t index, Places open, Choice& best) {
+MixedPlanner::Verdict MixedPlanner::consider(Lane& lane, size_t index, Places open, Choice& best) {
     Task& task = *lane.tasks[index];
-    if (task.priority < best.priority || best.trial) return true;
+    if (task.priority < best.priority || best.trial) return Verdict::Outranked;
     price(task);
     for_each_place(priced_.trials & open, [&](int place) {
         if (!best.trial &&
             prospects_[place].trial_within_s >= situation_.outlook.detour_s(task, place))
             best = {&lane, index, place, task.priority, -kNever, true};
     });
-    if (best.trial) return true;
+    if (best.trial) return Verdict::Outranked;
 
     const double slack_s = std::max(ranking_.work_above(task.rank), path_s_ - task.rank);
     const bool is_critical = path_s_ - task.rank < kCriticalWithin * priced_.least_s;
     const double bonus_s = is_critical ? kCriticalWeight * priced_.least_s * path_share_ : 0;
     const double least_score = (open & place_bit(kHost) ? 0 : kSlackWeight * slack_s) - bonus_s;
-    if (task.priority == best.priority && least_score >= best.score) return true;
+    if (task.priority == best.priority && least_score >= best.score) return Verdict::Outranked;
 
     // Most candidates lose on their own transfers, whatever the other places would offer.
     bool may_win = task.priority > best.priority || (open & place_bit(kHost));
-    for_each_place(task.places & open, [&](int place) {
-        foresee(task, place);
+    situation_.outlook.look_up(task, situation_.now, needs_);
+    foresee(task, open);
+    for_each_place(open, [&](int place) {
         const Prospect& here = prospects_[place];
         may_win |= least_score + kLocalityWeight * 2 * link_weight_ * here.shared_fetch_s +
                        kStallWeight * ranking_.price(place) * here.wait_s <
                    best.score;
     });
-    if (!may_win) return true;
-    for_each_place(task.places & ~open, [&](int place) { foresee(task, place); });
+    if (!may_win) return Verdict::Other;
+    foresee(task, task.places & ~open);
 
     const Prospect& cheapest = prospects_[best_place(task.places, due_in_s(task))];
     const double least_total_s = cheapest.total_s();
 
     bool suits_cpus = false;
-    for_each_place(task.places & open, [&](int place) {
+    for_each_place(open, [&](int place) {
         const Prospect& here = prospects_[place];
         const double regret_s = here.total_s() - least_total_s;
         if (here.blocked && (place == kHost || regret_s > 0)) return;
@@ -237,7 +242,7 @@ bool MixedPlanner::consider(Lane& lane, size_t index, Places open, Choice& best)
             best = {&lane, index, place, task.priority, score};
         }
     });
-    return suits_cpus;
+    return suits_cpus ? Verdict::SuitsCpus : Verdict::Other;
 }
 
 void MixedPlanner::consider_lane(Lane& lane, Choice& best) {
@@ -257,8 +262,10 @@ void MixedPlanner::consider_lane(Lane& lane, Choice& best) {
         for_cpus ? std::min(size - top, is_short ? kFewCandidates : kCandidatesFromBottom) : 0;
     double loss_s = for_cpus ? kNever : 0;
     for (size_t i = 0; i < top + bottom; ++i) {
-        const bool suits_cpus = consider(lane, i < top ? size - 1 - i : i - top, open, best);
-        loss_s = std::min(loss_s, suits_cpus ? 0 : prospects_[kHost].seconds - priced_.least_s);
+        const Verdict verdict = consider(lane, i < top ? size - 1 - i : i - top, open, best);
+        if (verdict == Verdict::Outranked && !for_cpus) return;  // and so are those below it
+        loss_s = std::min(
+            loss_s, verdict == Verdict::Other ? prospects_[kHost].seconds - priced_.least_s : 0);
     }
     if (for_cpus) lane.cpus_ask_at = now + kPauseOfCpus * loss_s;
 }

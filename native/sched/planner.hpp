@@ -93,9 +93,10 @@ class MixedPlanner {
     double return_trip_s(const Task& task) const;
     int cheapest_place(Places places, double due_s);
     int best_place(Places places, double due_s);
-    void foresee(const Task& task, int place);
+    void foresee(const Task& task, Places places);
     void consider_lane(Lane& lane, Choice& best);
-    bool consider(Lane& lane, size_t index, Places open, Choice& best);
+    enum class Verdict { Outranked, SuitsCpus, Other };
+    Verdict consider(Lane& lane, size_t index, Places open, Choice& best);
 
     const Platform& platform_;
     Ranking& ranking_;
@@ -115,6 +116,7 @@ class MixedPlanner {
 
     std::vector<Prospect> prospects_;  // by place
     Priced priced_;
+    Outlook::Needs needs_;
     std::vector<Profile*> consulted_;
 };
 
