@@ -59,6 +59,8 @@ void ConcurrentQueues::before_lock(int worker) {
     guard.unlock();
     prefetch(next.task, sizeof(Task));
     for (const Group* group : next.task->groups) prefetch(group, sizeof(Group));
+    if (!has_devices_) return;
+    for (const Group* group : next.task->groups) prefetch(group->region, 96);
 }
 
 void ConcurrentQueues::after_unlock(int worker) {

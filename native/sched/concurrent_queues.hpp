@@ -19,6 +19,7 @@ class ConcurrentQueues {
   public:
     explicit ConcurrentQueues(const Platform& platform)
         : topology_(platform.topology),
+          has_devices_(platform.devices()),
           queues_(platform),
           hands_(platform.is_crowded() ? platform.cpus : 0) {}
 
@@ -75,7 +76,8 @@ class ConcurrentQueues {
     Task* take_best(Hand& hand, int position);
 
     const Topology& topology_;
-    size_t size_ = 0;  // with those in hands
+    const bool has_devices_;  // then a task's start notes where its data is
+    size_t size_ = 0;         // with those in hands
     alignas(64) std::mutex mutex_;
     std::atomic<bool> has_tasks_ = false;  // a hint for those without the mutex
     StealingQueues queues_;
