@@ -24,6 +24,10 @@ constexpr size_t kSlackDivisor = 32;  // a block may be about 3% larger than the
 
 constexpr size_t kSparseSlackDivisor = 4;  // an idle sparse one may hold a quarter in vain
 
+// A tile of a few MiB gets huge pages only if it is aligned. Each then takes two of the 65,530
+// mappings that Linux allows a process.
+constexpr size_t kMostAligned = 8192;
+
 // Sparse blocks seldom suit another shape. With none to spare, a step whose arrays have several
 // shapes would clear fresh pages for most of them.
 constexpr size_t kSparseBeyondPeak = 96 << 20;
@@ -88,8 +92,10 @@ void* HostPool::allocate(size_t size, Request request) noexcept {
     }
     if (!block.data && !reserves) make_room(lock, size);
     while (!block.data) {
+        const bool aligns = request == Request::Reserve && size >= pages::kHugePage &&
+                            in_use_.size() < kMostAligned;
         lock.unlock();
-        block = make(size, zeroed);
+        block = make(size, zeroed, aligns);
         lock.lock();
         if (block.data) break;
         if (idle_.empty()) return spill_.forget_failure(), nullptr;
@@ -284,15 +290,18 @@ HostPool::FirstWrite::~FirstWrite() {
     pool_.enforce_limit(lock, false);
 }
 
-HostPool::Block HostPool::make(size_t size, bool zeroed) {
+HostPool::Block HostPool::make(size_t size, bool zeroed, bool aligns) {
     Block block{.capacity = size};
     if (size > kLargestFromMalloc) {
         block.capacity = pages::rounded_up(size);
         block.data = pages::map(block.capacity, block.mapping);
+    } else if (void* data; aligns) {
+        if (!posix_memalign(&data, pages::kHugePage, size)) block.data = static_cast<char*>(data);
     } else {
         block.data = static_cast<char*>(zeroed ? std::calloc(size, 1) : std::malloc(size));
     }
-    if (block.data && size >= 2 * pages::kHugePage) pages::prefer_huge(block.data, block.capacity);
+    if (block.data && (aligns || size >= 2 * pages::kHugePage))
+        pages::prefer_huge(block.data, block.capacity);
     return block;
 }
 

@@ -96,7 +96,7 @@ class HostPool {
     struct Timer;
     static constexpr size_t kNoBudget = PTRDIFF_MAX;
 
-    static Block make(size_t size, bool zeroed);
+    static Block make(size_t size, bool zeroed, bool aligns);
     static void destroy(const Block& block);
     std::optional<Block> take_in_use(void* data);
     std::optional<Block> take_idle(size_t size);

@@ -206,3 +206,14 @@ TEST_CASE("AddressSanitizer sees an idle block as freed") {
     }
 }
 #endif
+
+TEST_CASE("a reserved tile is aligned, so that a huge page fits inside it") {
+    HostPool pool(1h);
+    char* tile = allocate(pool, pages::kHugePage, Request::Reserve);
+    CHECK(reinterpret_cast<uintptr_t>(tile) % pages::kHugePage == 0);
+    tile[0] = 7;
+    tile = static_cast<char*>(pool.resize(tile, 2 * pages::kHugePage));
+    CHECK(tile[0] == 7);
+    pool.release(tile, 2 * pages::kHugePage);
+    CHECK(pool.usage().in_use_bytes == 0);
+}
