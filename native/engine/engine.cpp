@@ -231,7 +231,7 @@ Task* Engine::take_urgent() {
 }
 
 Task* Engine::take(int worker) {
-    platform_.topology.locate(worker);
+    locate(worker);
     if (!urgent_.empty() && place_of(worker) == kHost) return take_urgent();
     if (!has_core(worker)) return nullptr;
     Task* task = backlog_.is_active() ? dequeue_past_backlog(worker) : dequeue(worker);

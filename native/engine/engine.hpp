@@ -141,6 +141,8 @@ class Engine {
     // Visits each task that cannot start until this one has finished, transitive ones apart.
     static void for_each_blocked(const Task& task, const std::function<void(Task&)>& visit);
 
+    // Notes which core a worker is on. `take` does so too.
+    void locate(int worker) { platform_.topology.locate(worker); }
     int place_of(int worker) const { return platform_.place_of(worker); }
     // How many workers of that place would find a task.
     size_t available(int place = kHost) {

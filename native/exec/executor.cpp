@@ -126,6 +126,7 @@ uint64_t Executor::submit(Work& work, std::span<const Access> accesses,
     engine_.submit(work, accesses, after, after_readers_of, looks_up ? &found : nullptr);
     if (recorder_) recorder_->submitted(work, producers);
     ++pending_;
+    pending_for_stand_in_ += work.suits_stand_in;
     pending_weight_ += work.weight;
     if (work.joins_batch) engine_.serial().note_disturbance();
     const bool is_batched = work.joins_batch && engine_.serial().accepts(work);
@@ -263,6 +264,7 @@ void Executor::count_finished(const Work& work, Clock::time_point end) {
 void Executor::note_finished(Work& work, Clock::time_point end, bool launched) {
     --running_;
     --pending_;
+    pending_for_stand_in_ -= work.suits_stand_in;
     pending_weight_ -= work.weight;
     count_finished(work, end);
     if (recorder_) {

@@ -182,6 +182,7 @@ class Executor {
   private:
     friend class Census;
     friend class Simulator;
+    friend class StandIn;
     friend class Wait;
     using Lock = std::unique_lock<std::mutex>;
 
@@ -226,6 +227,9 @@ class Executor {
     }
     void enter_graph();
     void borrow_worker(Work& work, std::thread::id caller = std::this_thread::get_id());
+    void lend(Worker& worker, std::thread::id caller = std::this_thread::get_id());
+    void take_back(Worker& worker);
+    bool all_suit_stand_in() const { return pending_ == pending_for_stand_in_; }
     void add_to_batch(const Work& work);
     void end_batch();
     void note_body_starts(Work& work, Clock::time_point just_read);
@@ -256,6 +260,8 @@ class Executor {
         return plans_unlocked_ && !deciding_ ? engine_.policy().awaits_plan() : 0;
     }
     Worker& nearest_parked();
+    void mark_parked(Worker& worker);
+    void unpark(Worker& worker);
     void wake(Worker& worker);
     void defer_retirement(Work& work);
     Lock lock_to_finish(Worker& worker, const Work& work);
@@ -295,6 +301,7 @@ class Executor {
     size_t running_ = 0;           // tasks that have started and not finished
     SmallVector<Worker*, 8>* notify_later_ = nullptr;
     uint64_t pending_ = 0;
+    uint64_t pending_for_stand_in_ = 0;
     uint64_t pending_weight_ = 0;
     Clock::time_point last_progress_;
     Counts counts_;

@@ -132,13 +132,20 @@ void Executor::enter_graph() {
     engine_.add_accesses(work, accesses_);
 }
 
+void Executor::lend(Worker& worker, std::thread::id caller) {
+    unpark(worker);
+    worker.lender = std::exchange(worker.id, caller);
+}
+
+void Executor::take_back(Worker& worker) {
+    worker.id = std::exchange(worker.lender, {});
+    mark_parked(worker);
+    if (stopping_) worker.wakeup.notify_one();
+}
+
 // The work has been started on the last worker to park.
 void Executor::borrow_worker(Work& work, std::thread::id caller) {
-    Worker& worker = *parked_.back();
-    parked_.pop_back();
-    worker.parked = false;
-    worker.lender = std::exchange(worker.id, caller);
-    ++searching_;
+    lend(*parked_.back(), caller);
     assign(work, work.worker, {});
     if (recorder_) record_pauses(work.worker, false);
 }
@@ -171,10 +178,7 @@ bool Executor::finish_for_caller(Work& work, Outcome& outcome) {
     if (outside_graph_ == &work) outside_graph_ = nullptr;
     const bool finished = apply_outcome(work, index, outcome, end);
     if (recorder_) record_pauses(index, true);
-    --searching_;
-    worker.id = std::exchange(worker.lender, {});
-    worker.parked = true;
-    parked_.push_back(&worker);
+    take_back(worker);
     wake_workers();
     return finished;
 }

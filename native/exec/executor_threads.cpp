@@ -252,24 +252,32 @@ Executor::Worker& Executor::nearest_parked() {
     return *nearest;
 }
 
-void Executor::wake(Worker& worker) {
+void Executor::unpark(Worker& worker) {
     if (worker.place == kHost) {
         parked_.erase(std::find(parked_.rbegin(), parked_.rend(), &worker).base() - 1);
         if (parked_.empty()) any_parked_.store(false, std::memory_order_relaxed);
         ++searching_;
     }
     worker.parked = false;
+}
+
+void Executor::wake(Worker& worker) {
+    unpark(worker);
     worker.woken.store(true, std::memory_order_relaxed);
     notify_later_ ? notify_later_->push_back(&worker) : worker.wakeup.notify_one();
 }
 
-void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
+void Executor::mark_parked(Worker& worker) {
     if (worker.place == kHost) {
         --searching_;
         if (parked_.empty()) any_parked_.store(true, std::memory_order_relaxed);
         parked_.push_back(&worker);
     }
     worker.parked = true;
+}
+
+void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter) {
+    mark_parked(worker);
     worker.woken.store(false, std::memory_order_relaxed);
     auto woken = [&] { return worker.woken.load(std::memory_order_relaxed); };
 
@@ -281,9 +289,10 @@ void Executor::park(Lock& guard, Worker& worker, Host::Interpreter& interpreter)
         std::this_thread::yield();
     guard = lock();
 
-    while (!woken() && !stopping_) {
+    auto is_lent = [&] { return worker.lender != std::thread::id(); };
+    while (!woken() && (!stopping_ || is_lent())) {
         Backlog& backlog = engine_.backlog();
-        if (!backlog.holds_tasks() || worker.lender != std::thread::id()) {
+        if (!backlog.holds_tasks() || is_lent()) {
             sleep(guard, worker, interpreter);
             continue;
         }

@@ -32,6 +32,7 @@ class Wait {
 
   private:
     friend class Executor;
+    friend class StandIn;
 
     // All under the executor's mutex.
     void count_finished(const Work& work) { remaining_ -= work.sequence < limit_; }

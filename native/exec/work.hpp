@@ -34,12 +34,13 @@ struct Work : Task {
     bool skipped = false;        // set by the host if it did not run the body
     bool joins_batch = false;    // the program submitted it, and can wait once the batch is full
     CallerRuns caller_runs = CallerRuns::Never;
-    bool runs_at_call = false;   // the submitter offers to run it at once; see Executor::submit
-    bool reads_usage = false;    // so `cpu_s` and `sleeps` are filled in
-    bool blocks_others = false;  // it kept a worker waiting for the interpreter's lock
-    bool is_cancellable = true;  // false if nothing could tell the program that it did not run
-    bool counted = true;         // the user's own, not the runtime's bookkeeping
-    bool touches_data = true;    // false if its accesses only order it
+    bool runs_at_call = false;    // the submitter offers to run it at once; see Executor::submit
+    bool suits_stand_in = false;  // its body can't fail or block, and needs no worker's thread
+    bool reads_usage = false;     // so `cpu_s` and `sleeps` are filled in
+    bool blocks_others = false;   // it kept a worker waiting for the interpreter's lock
+    bool is_cancellable = true;   // false if nothing could tell the program that it did not run
+    bool counted = true;          // the user's own, not the runtime's bookkeeping
+    bool touches_data = true;     // false if its accesses only order it
     std::unique_ptr<Spill::Claim> pages;
 
     int64_t start_ns = 0;  // of its body; zero if unknown

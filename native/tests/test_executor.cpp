@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "exec/c_call.hpp"
-#include "exec/wait.hpp"
+#include "exec/stand_in.hpp"
 #include "sched/policies.hpp"
 #include "tests/views.hpp"
 
@@ -227,6 +227,46 @@ TEST_CASE("every policy runs everything, whatever the tasks cost and wherever th
             REQUIRE(driver.wait(Wait::For::Drain) == Wait::Status::Done);
             CHECK(cells == expected);
         }
+    }
+}
+
+TEST_CASE("threads that stand in for workers keep the order, and run only what suits them") {
+    for (int workers : {1, 2, 6}) {
+        Driver driver(workers, "auto");
+        std::atomic<int> by_callers = 0, misplaced = 0, wrong = 0;
+        auto program = [&](int thread) {
+            const std::thread::id own = std::this_thread::get_id();
+            unsigned cells[4] = {}, expected[4] = {};
+            for (int step = 0; step < 400; ++step) {
+                std::optional<StandIn> stand_in(*driver.executor);
+                for (int i = 0; i < 8; ++i) {
+                    auto update = [=](unsigned* v) { v[i % 4] = v[i % 4] * 31 + step + i; };
+                    update(expected);
+                    auto* job = new Job;
+                    const bool suits = job->suits_stand_in = step % 10 || i != 5;
+                    job->body = [&, update, suits] {
+                        update(cells);
+                        (suits ? by_callers : misplaced) += std::this_thread::get_id() == own;
+                    };
+                    const Access access = bytes_at(4 * thread + i % 4, 1, Mode::InOut);
+                    driver.executor->submit(*job, {&access, 1});
+                }
+                Wait drain(*driver.executor, Wait::For::Drain);
+                if (*stand_in)
+                    stand_in->work_during(drain,
+                                          [](Work& work) { static_cast<Job&>(work).body(); });
+                stand_in.reset();
+                wrong += drain.sleep(Seconds(60)) != Wait::Status::Done ||
+                         !std::ranges::equal(cells, expected);
+            }
+        };
+        std::jthread(program, 0).join();
+        std::jthread other(program, 1);
+        program(2);
+        other.join();
+        CHECK(by_callers > 0);
+        CHECK(misplaced == 0);
+        CHECK(wrong == 0);
     }
 }
 

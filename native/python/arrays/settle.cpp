@@ -27,15 +27,9 @@ void finish(std::span<const Demand> demands, const char* cause) {
     const Clock::time_point start = log.times_lines ? Clock::now() : Clock::time_point();
     bool has_waited = false;
     for (;; has_waited = true) {
-        uint64_t launch = 0;
-        for (const auto& [buffer, for_writing] : demands) {
-            const array::Memory* memory = buffer->memory;
-            if (memory && (for_writing ? memory->is_being_used() : memory->is_being_written()))
-                launch = std::max(launch, for_writing ? memory->used_in : memory->written_in);
-        }
         if (std::ranges::any_of(demands, is_recorded)) {
-            flush({demands});
-        } else if (launch) {
+            flush({demands}, true);
+        } else if (const uint64_t launch = awaited_launch(demands)) {
             wait_through(launch);
         } else if (!device::is_open || !device::fetch(demands)) {
             break;
@@ -99,7 +93,7 @@ void settle_without_fail(std::span<const Demand> demands, const char* cause) {
 }
 
 void settle_everything() {
-    if (!log.operations().empty()) flush({.demands = {}, .keeps_recipes = false});
+    if (!log.operations().empty()) flush({.demands = {}, .keeps_recipes = false}, true);
     wait_through(log.last_launch());
     check_task_groups();
     report_warnings();

@@ -100,6 +100,7 @@ void submit_batch(Session& session, Launches launches) {
     Job::Owner job = Job::make();
     job->native = std::make_unique<BatchTask>(first, std::move(launches), *job);
     job->is_cancellable = job->counted = false;
+    job->suits_stand_in = true;
     wavefront.place_whole(*job);
     session.core().executor().submit(*job.release(), accesses);
 }
@@ -165,6 +166,7 @@ void submit_tiles(Session& session, std::unique_ptr<array::Launch> owned, KnownK
         Job::Owner job = Job::make();
         job->native = std::make_unique<TileTask>(launch, tile, *job, time);
         job->is_cancellable = false;
+        job->suits_stand_in = !launch.kernel.message;
         job->priority = launch.kernel.priority;
         if (is_in_band) wavefront.place(*job, i);
         if (has_bands && launch.kernel.priority < 0) wavefront.place_last(*job);

@@ -157,6 +157,19 @@ void commit(const array::Plan& plan, nb::handle session) {
     if (device::is_open) device::start_held();
 }
 
+void commit_and_help(const array::Plan& plan, nb::handle session,
+                     std::span<const array::Demand> demands) {
+    Executor& executor = session_of(session).core().usable_executor();
+    StandIn stand_in(executor);
+    commit(plan, session);
+    if (!stand_in || !may_batch()) return;
+    const uint64_t launch = demands.empty() ? log.last_launch() : awaited_launch(demands);
+    while (Job* latest = latest_running(launch)) {
+        Wait finish(executor, Wait::For::Finish, latest);
+        if (!session_of(session).runner().run_for_caller(stand_in, finish)) return;
+    }
+}
+
 // Only one session at a time has launches, since none sees the order of another's.
 void switch_to(nb::handle session) {
     if (session) find_cache_size();
@@ -188,7 +201,17 @@ void start_default_workers() {
         fallback = array_hook("default_session")();
 }
 
-void flush(const array::Request& request) {
+uint64_t awaited_launch(std::span<const array::Demand> demands) {
+    uint64_t launch = 0;
+    for (const auto& [buffer, for_writing] : demands) {
+        const array::Memory* memory = buffer->memory;
+        if (memory && (for_writing ? memory->is_being_used() : memory->is_being_written()))
+            launch = std::max(launch, for_writing ? memory->used_in : memory->written_in);
+    }
+    return launch;
+}
+
+void flush(const array::Request& request, bool is_awaited) {
     if (is_running() && !session_of(in_use).core().inherited())
         session_of(in_use).retirement().retire_finished();
     if (device::work_to_go_ns <= 0) device::follow_runtime();
@@ -224,7 +247,8 @@ void flush(const array::Request& request) {
         } else if (!session.is(in_use)) {
             switch_to(session);
         } else if (!kinds.describe_new(plan, session)) {
-            commit(plan, session);
+            is_awaited&& may_batch() ? commit_and_help(plan, session, request.demands)
+                                     : commit(plan, session);
             break;
         }
     }

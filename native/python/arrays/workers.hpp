@@ -11,8 +11,11 @@ inline bool always_shares = false;
 
 // Opens the runtime that serves while the program has none.
 void start_default_workers();
-// Plans and starts. It may run Python before it does so.
-void flush(const array::Request& request);
+// Plans and starts. It may run Python before it does so. With `is_awaited`, this thread is about to
+// wait for the demands, or for everything if there are none, so it helps to run the tiles.
+void flush(const array::Request& request, bool is_awaited = false);
+// The latest unfinished launch that the demands must wait for, or zero.
+uint64_t awaited_launch(std::span<const array::Demand> demands);
 // The session in which tasks may join the kernels, or null if there is none.
 nb::object session_for_tasks();
 // Starts a launch with no code, which ends after the tasks so far that write its streams. Returns

@@ -31,6 +31,11 @@ class PythonThread final : public Host::Interpreter {
     PyThreadState* state_;
 };
 
+void run_native(Work& work) {
+    const Stopwatch stopwatch(&work);
+    static_cast<Job&>(work).native->run();
+}
+
 }  // namespace
 
 Runner::Runner(const Parts& parts, nb::handle setup)
@@ -75,11 +80,7 @@ Outcome Runner::run(Work& work, int worker, Interpreter& interpreter) {
 
 // A native body whose arguments were all known at the call runs here, without the GIL.
 Outcome Runner::run_body(Job& job, int worker, Interpreter& interpreter) {
-    if (job.native) {
-        const Stopwatch stopwatch(&job);
-        job.native->run();
-        return {};
-    }
+    if (job.native) return run_native(job), Outcome();
     auto on_cpu = [&] { return parts_.core.executor().place_of(worker) == kHost; };
     if (!job.first_writes.empty() && on_cpu() && !job.cancelled) job.first_writes.start();
     if (!job.interpreted && job.may_run()) {
@@ -106,6 +107,12 @@ void Runner::run_for_caller(Work& work) {
         is_caller_ = false;
     }
     if (parts_.core.executor().finish_for_caller(job, outcome)) parts_.retirement.retire(job);
+}
+
+bool Runner::run_for_caller(StandIn& stand_in, const Wait& wait) {
+    Instruments::of_this_thread = &parts_.instruments;
+    const WithoutGil unlocked;
+    return stand_in.work_during(wait, run_native);
 }
 
 Outcome Runner::simulate(Work& work) {

@@ -1,6 +1,7 @@
 // The workers' side of a session: it runs the jobs that the executor hands out.
 #pragma once
 
+#include "exec/stand_in.hpp"
 #include "python/session/gil_sharing.hpp"
 #include "python/session/launcher.hpp"
 #include "python/session/python_policy.hpp"
@@ -33,6 +34,8 @@ class Runner final : public Host {
 
     // Runs one short serial task on this thread; see Executor::take_for_caller.
     void run_for_caller(Work& work);
+    // See StandIn::work_during.
+    bool run_for_caller(StandIn& stand_in, const Wait& wait);
 
     // The rest is for a layer over several processes, whose tasks can outlive their bodies: a
     // message has been posted, for example, and has yet to arrive.
