@@ -18,7 +18,8 @@ void Executor::claim_pages(Work& work, std::span<const Access> accesses) {
         });
     }
     work.pages = spill_.claim(ranges);
-    if ((work.is_spilled = bool(work.pages))) work.caller_runs = CallerRuns::Never;
+    work.is_spilled = bool(work.pages);
+    if (work.is_spilled) work.caller_runs = CallerRuns::Never, work.suits_stand_in = false;
 }
 
 void Executor::bring_in_pages(Work& work, int worker, Host::Interpreter& interpreter) {

@@ -94,6 +94,15 @@ def test_random_programs_equal_their_sequential_run(kind, cap, direct, monkeypat
     assert on_devices > 250
 
 
+def test_random_programs_keep_their_result_where_plans_are_made_outside_the_lock(kind):
+    count, on_devices = min(require(kind), 2), 0
+    for seed in range(4):
+        with runtime_with(kind, count, cpus=6) as rt:
+            assert run_program(seed, rt, kind) == run_program(seed, None, kind), f"seed {seed}"
+        on_devices += rt.stats().tasks_by_device[kind]
+    assert on_devices > 100
+
+
 def run_hiding_program(seed, run):
     """Its arrays are hidden, its plain values are refilled, and its objects change shape."""
     rng, noise = random.Random(seed), np.random.default_rng(seed)
