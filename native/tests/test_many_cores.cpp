@@ -36,7 +36,11 @@ struct Node {
         for (Task& task : tasks) {
             if (task.state() == Task::State::Running) engine->finish(task, task.worker);
         }
-        while (Task* task = take(0)) engine->finish(*task, 0);
+        for (bool has_run = true; std::exchange(has_run, false);) {
+            for (int worker : {0, platform.workers() - 1}) {
+                if (Task* task = take(worker)) engine->finish(*task, worker), has_run = true;
+            }
+        }
     }
 
     Task* submit(std::vector<Access> accesses, int priority = 0, Places places = place_bit(kHost)) {
