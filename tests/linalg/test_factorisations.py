@@ -1,6 +1,7 @@
 """Each tiled algorithm against LAPACK: its results, its backward error and its errors."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -115,6 +116,18 @@ def test_qr_and_lstsq_on_the_default_tiles(shape):
     a, b = numbers("f8", *shape), numbers("f8", shape[0], 2)
     assert_like_numpy(sl.linalg.qr, np.linalg.qr, a)
     assert_like_numpy(sl.linalg.lstsq, np.linalg.lstsq, a, b)
+
+
+def test_a_tall_matrix_is_not_copied_whole_unless_q_is_wanted():
+    a, b = numbers("f8", 100_000, 20), numbers("f8", 100_000, 1)
+    with sl.Runtime(2, cuda=0, opencl=0):
+        assert_like_numpy(sl.linalg.qr, np.linalg.qr, a, "r")
+        assert_like_numpy(sl.linalg.lstsq, np.linalg.lstsq, a, b)
+        tracemalloc.start()
+        sl.linalg.qr(a, "r"), sl.linalg.lstsq(a, b)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < a.nbytes / 2
 
 
 @every_type

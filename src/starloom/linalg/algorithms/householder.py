@@ -5,6 +5,7 @@ are a less tall matrix. The first n rows join the stack as they are. Householder
 depends on the other rows only through their inner products, so Q and R get LAPACK's signs.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from starloom.linalg.workspace import DType, Workspace
 
 Array = NDArray[Any]
 
+_BANDS_PER_WORKER = 3  # in memory at once, if their reflections are not kept
 _SAFE_SIZES = 1e-280, 1e280  # LAPACK's least squares scale a matrix that is beyond these
 
 
@@ -41,18 +43,23 @@ class _Reflections(NamedTuple):
                 reflect(self.v[below, k], self.t[: k.stop - k.start, k], transposed, c[below, j])
 
 
-class _Level(NamedTuple):
-    """Of the tree. Each leaf has its rows here, and the rows of its triangle in the stack."""
+# Of the tree: its rows, the rows of its triangle in the stack, and what made that.
+_Leaf = tuple[slice, slice, _Reflections]
 
+
+class _Level(NamedTuple):
     height: int  # of a band
-    leaves: list[tuple[slice, slice, _Reflections]]
+    leaves: list[_Leaf]
 
 
 def qr(work: Workspace, a: Matrix, *targets: Matrix, dtype: DType) -> None:
     """The targets are Q and R, or R alone. Q may have more columns than `a`."""
-    n, wanted = a.shape[1], targets[0].shape[1]
+    n, wanted, levels = a.shape[1], targets[0].shape[1], []
+    while wanted <= n and (height := tiling.band(work.tiling(n, dtype), *a.shape)):
+        a, leaves = _reduce_bands(work, a, height, dtype, keeps=len(targets) > 1)
+        levels.append(_Level(height, list(leaves)))
     with work.working_on(targets[-1], dtype) as r:
-        levels, root = _reduce(work, a, r, dtype, by_tree=wanted <= n)
+        root = _reduce_whole(work, a if levels else work.copied(a, dtype), r)
     if len(targets) == 1:
         return
     if not levels:
@@ -84,23 +91,25 @@ def lstsq(
 ) -> None:
     """The targets are NumPy's four results. `a` must be tall."""
     n, columns = a.shape[1], b.shape[1]
-    levels, root = _reduce(work, a, r := work.whole(n, n, dtype), dtype, by_tree=True)
-    # A row for each level, with the squares of what no solution can match.
-    squares = work.whole(len(levels) + 1, columns, np.finfo(dtype).dtype)
-    for step, level in enumerate([*levels, None]):
-        c = work.empty(b.shape[0], columns, dtype, level.height if level else None)
-        work.copy(b, c)
-        if level is None:
-            root.apply(work, c, True)
-            work.copy(c[:n, :], b := work.whole(n, columns, dtype))
-        else:
-            b = work.empty(level.leaves[-1][1].stop, columns, dtype)
-            work.copy(c[:n, :], b[:n, :])
-            for own, stacked, reflections in level.leaves:
-                reflections.apply(work, part := c[own, :], True)
-                work.copy(kept := part[: stacked.stop - stacked.start, :], b[stacked, :])
-                work.clear(kept)
-        _add_up_squares(work, c[n:, :], squares[step : step + 1, :])
+    unmatched = []  # for each level, the part of `b` that no solution can match
+    while height := tiling.band(work.tiling(n, dtype), *a.shape):
+        a, leaves = _reduce_bands(work, a, height, dtype, keeps=False)
+        work.copy(b, c := work.empty(b.shape[0], columns, dtype, height))
+        b = work.empty(a.shape[0], columns, dtype)
+        work.copy(c[:n, :], b[:n, :])
+        for own, stacked, reflections in leaves:
+            reflections.apply(work, part := c[own, :], True)
+            work.copy(kept := part[: stacked.stop - stacked.start, :], b[stacked, :])
+            work.clear(kept)
+        unmatched.append(c[n:, :])
+    r = work.whole(n, n, dtype)
+    root = _reduce_whole(work, a if unmatched else work.copied(a, dtype), r)
+    root.apply(work, c := work.copied(b, dtype), True)
+    work.copy(c[:n, :], b := work.whole(n, columns, dtype))
+    unmatched.append(c[n:, :])
+    squares = work.whole(len(unmatched), columns, np.finfo(dtype).dtype)
+    for step, rest in enumerate(unmatched):
+        _add_up_squares(work, rest, squares[step : step + 1, :])
     solved = [work.whole(target.shape[0], target.shape[1], target.dtype) for target in targets]
     finish = partial(_solve_triangle, rcond=rcond)
     work.apply("lstsq of a triangle", finish, (r, b, squares), solved, threads=None)
@@ -108,34 +117,42 @@ def lstsq(
         work.copy(source, target)
 
 
-def _reduce(
-    work: Workspace, a: Matrix, r: Matrix, dtype: DType, by_tree: bool
-) -> tuple[list[_Level], _Reflections]:
-    n, levels = a.shape[1], []
-    while by_tree and (height := tiling.band(work.tiling(n, dtype), *a.shape)):
-        m = a.shape[0]
-        bands = blocks(n, m, height)
-        v = work.empty(m, n, dtype, height)
-        # Each leaf's triangles, and its R, are on the rank that has its rows.
-        t = tiling.for_leaf(work.tiling(n, dtype), n)
-        spare = 2 * t.size + n
-        extras = work.empty(spare * len(bands), n, dtype, spare)
-        stack = work.empty(n + sum(min(i.stop - i.start, n) for i in bands), n, dtype)
-        work.copy(a[:n, :], stack[:n, :])
-        levels.append(_Level(height, []))
+def _reduce_bands(
+    work: Workspace, a: Matrix, height: int, dtype: DType, keeps: bool
+) -> tuple[Matrix, Iterator[_Leaf]]:
+    """One level of the tree: the stack, and its leaves, each of which is reduced when it is drawn.
+
+    Without `keeps`, a later leaf may overwrite the reflections of one that has been drawn.
+    """
+    (m, n), usual = a.shape, work.tiling(a.shape[1], dtype)
+    bands, t = blocks(n, m, height), tiling.for_leaf(usual, n)
+    rows = m if keeps or not usual.is_free else _BANDS_PER_WORKER * max(work.call.cpus, 1) * height
+    v = work.empty(min(rows, m), n, dtype, height)
+    # Each leaf's triangles, and its R, are on the rank that has its rows.
+    spare = 2 * t.size + n
+    extras = work.empty(spare * -(-v.shape[0] // height), n, dtype, spare)
+    stack = work.empty(n + sum(min(i.stop - i.start, n) for i in bands), n, dtype)
+    work.copy(a[:n, :], stack[:n, :])
+
+    def leaves() -> Iterator[_Leaf]:
         for index, own in enumerate(bands):
-            top, kept = (index + 1) * n, min(own.stop - own.start, n)
-            extra = extras[index * spare : (index + 1) * spare, :]
+            top, first, count = (index + 1) * n, own.start % rows, own.stop - own.start
+            slot, kept = first // height, min(count, n)
+            extra = extras[slot * spare : (slot + 1) * spare, :]
             triangle = extra[spare - n : spare - n + kept, :]
-            work.copy(a[own, :], v[own, :])
-            reflections = _factorise(work, v[own, :], triangle, extra, t)
+            work.copy(a[own, :], band := v[first : first + count, :])
+            reflections = _factorise(work, band, triangle, extra, t)
             work.copy(triangle, stack[top : top + kept, :])
-            levels[-1].leaves.append((own, slice(top, top + kept), reflections))
-        a = stack
-    m = a.shape[0]
-    t = tiling.for_panels(work.call, work.tiling(min(m, n), dtype), m, n, min(m, n))
-    v = a if levels else work.copied(a, dtype)
-    return levels, _factorise(work, v, r, work.empty(2 * t.size, n, dtype), t)
+            yield own, slice(top, top + kept), reflections
+
+    return stack, leaves()
+
+
+def _reduce_whole(work: Workspace, a: Matrix, r: Matrix) -> _Reflections:
+    """It overwrites `a`."""
+    m, n = a.shape
+    t = tiling.for_panels(work.call, work.tiling(min(m, n), a.dtype), m, n, min(m, n))
+    return _factorise(work, a, r, work.empty(2 * t.size, n, a.dtype), t)
 
 
 def _factorise(work: Workspace, a: Matrix, r: Matrix, extra: Matrix, t: Tiling) -> _Reflections:
