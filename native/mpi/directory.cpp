@@ -111,8 +111,8 @@ void Directory::remove(CopyList::iterator copy) {
 // No reference is dropped here, since that could run Python in the middle of a change.
 void Directory::release(Copy& copy) {
     if (!copy.local) return;
-    released.push_back(
-        {std::move(copy.local), copy.exposed ? DataEntry::kUnnumbered : copy.datum->id});
+    released.push_back({std::move(copy.local),
+                        copy.exposed ? DataEntry::kUnnumbered : copy.datum->id, copy.is_spent});
 }
 
 }  // namespace starloom::mpi

@@ -33,6 +33,7 @@ struct Copy {
     nb::object local;      // the array that tasks get, on `rank` only
     bool exposed = false;  // the program has seen its array, so that is never reused
     bool is_outdated = false;
+    bool is_spent = false;  // its last reader ends before the data's next version is written
 };
 using CopyList = std::list<Copy>;
 
@@ -74,8 +75,9 @@ struct DataEntry {
     DataEntry* whole = this;
     Layout elements{};
     std::map<uint64_t, std::unique_ptr<DataEntry>> slices;  // by fingerprint
-    size_t sweep_at = 0;     // with this many slices, those that hold nothing are dropped
-    uint64_t last_used = 0;  // of a slice: by which call
+    size_t sweep_at = 0;        // with this many slices, those that hold nothing are dropped
+    uint64_t last_written = 0;  // by which call
+    uint64_t last_used = 0;     // of a slice: by which call
 
     Directory* directory = nullptr;  // valid while there are copies
     std::vector<CopyList::iterator> copies;
@@ -91,6 +93,7 @@ class Directory {
     struct Released {
         nb::object local;
         uint64_t id;
+        bool is_spent;
     };
 
     explicit Directory(const std::vector<int64_t>& budgets);

@@ -453,6 +453,12 @@ void Router::conclude(int runner) {
             first_written_.append(member_field.of(whole_of(use.data)));
         }
         const bool goes_back = runner != kEverywhere && runner != datum.owner && !use.reduction;
+        for (CopyList::iterator copy : datum.copies) {
+            copy->is_spent = std::ranges::any_of(uses_.data, [&](const DataUse& other) {
+                return other.datum->last_written == copy->last_call;
+            });
+        }
+        datum.last_written = calls() + pruned_calls;
         directory_.invalidate(datum, goes_back && !use.is_aliased ? runner : kNowhere);
         if (!goes_back || !follows(use, runner)) continue;
         const uint64_t message = key(datum, position_of(use), Phase::Return, runner);
@@ -504,7 +510,7 @@ void Router::recycle_released() {
         const nb::handle memory = owner_of_memory(as_array(released.local));
         const bool large = PyArray_NBYTES(as_array(memory)) >= kSmallestReused;
         if (large && released.id != DataEntry::kUnnumbered) {
-            spares_.attr("give")(memory, released.id);
+            spares_.attr("give")(memory, released.id, released.is_spent);
         }
     }
 }

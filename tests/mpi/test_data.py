@@ -95,6 +95,23 @@ def test_a_copy_beyond_the_bound_is_still_reused_until_another_comes(comm):
         assert read(rt, sums)[0] == 7
 
 
+@sl.task
+def note_address(source: sl.In, target: sl.InOut, step: int):
+    target[step] = source.ctypes.data
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("answers", [False, True])
+def test_a_copy_has_a_second_buffer_only_if_the_next_version_could_come_early(comm, answers):
+    with runtime(comm) as rt:
+        question, addresses = filled(1, 0, 5000), filled(0, 1, 5000)
+        nap(addresses, 0.3)  # so that no copy is freed before all calls are made
+        for step in range(6):
+            note_address(question, addresses, step)
+            add(addresses, question) if answers else fill(question, step)
+        assert len(set(read(rt, addresses)[:6])) == (1 if answers else 2)
+
+
 @on_ranks(2)
 @pytest.mark.parametrize("pattern", ["many tiles", "many versions", "dropped tiles"])
 def test_copies_stay_within_their_bound_however_far_the_program_runs_ahead(comm, pattern):

@@ -29,11 +29,13 @@ class Spares:
         # By a serial number, oldest first: the array, its bytes, and the number of its datum.
         self._spares: OrderedDict[int, tuple[weakref.ref[Array], int, int]] = OrderedDict()
         self._by_number: dict[int, list[int]] = {}
+        self._spent: set[int] = set()
         self._serial = self._bytes = 0
 
     def take(self, data: Data, number: int) -> Array:
         """An array like `data`, whose first access must be Out."""
-        while len(own := self._by_number.get(number, [])) >= _BUFFERS_PER_DATUM:
+        buffers = 1 if number in self._spent else _BUFFERS_PER_DATUM
+        while len(own := self._by_number.get(number, [])) >= buffers:
             if (oldest := self._remove(own[0])) is not None:
                 return oldest
         replaced: list[Array] = []
@@ -51,7 +53,12 @@ class Spares:
             self._order(replaced, fresh)
         return fresh
 
-    def give(self, array: Array, number: int) -> None:
+    def give(self, array: Array, number: int, is_spent: bool = False) -> None:
+        """`is_spent` says that its readers end before the next version is written.
+
+        A second buffer could then overlap nothing, and would only crowd the cache.
+        """
+        (self._spent.add if is_spent else self._spent.discard)(number)
         self._serial += 1
         self._spares[self._serial] = (weakref.ref(array), array.nbytes, number)
         self._by_number.setdefault(number, []).append(self._serial)
@@ -63,5 +70,6 @@ class Spares:
         self._by_number[number].remove(key)
         if not self._by_number[number]:
             del self._by_number[number]
+            self._spent.discard(number)
         self._bytes -= nbytes
         return array()
