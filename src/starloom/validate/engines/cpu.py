@@ -21,6 +21,7 @@ from starloom.validate.engines.kernels import Kernels
 from starloom.validate.errors import Unsupported
 from starloom.validate.gemm import Gemm
 
+_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 _REALS = {"float32": ("sgemm", ctypes.c_float), "float64": ("dgemm", ctypes.c_double)}
 # BLAS may be built for 32-bit or 64-bit integers. With the low half first, this serves both.
 _BlasInt = ctypes.c_int64 if sys.byteorder == "little" else ctypes.c_int
@@ -48,10 +49,13 @@ class CpuEngine(Engine):
             yield
 
     def host_memory(self, nbytes: int) -> Memory:
-        return np.empty(nbytes, np.uint8)
+        # Rates are lower on memory that starts inside a cache line or a huge page.
+        unit = _HUGE_PAGE if nbytes >= _HUGE_PAGE else _CACHE_LINE
+        block = np.empty(nbytes + unit, np.uint8)
+        return block[-block.ctypes.data % unit :][:nbytes]
 
     def allocate(self, nbytes: int) -> Memory:
-        return np.empty(nbytes, np.uint8)
+        return self.host_memory(nbytes)
 
     def buffer_for(self, memory: Memory) -> Memory:
         return memory
